@@ -1,0 +1,55 @@
+"""Showing a view once, or keeping it up to date."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from nbkit.display.sinks import get_sink
+from nbkit.display.view import View
+
+FRAME_INTERVAL_S = 0.25
+
+_unfinished: dict[int, "Live"] = {}
+
+
+def show(view: View) -> None:
+    """Display a view in the cell that is running, from the kernel or a rank, or print it in a script."""
+    get_sink().show(view)
+
+
+class Live:
+    """An output redrawn in place from ``draw()``, about four times a second.
+
+    Within one cell, all ``Live`` objects with one key share an output. Frames that ranks send under one
+    key are combined in the kernel by the view's ``merge``.
+    """
+
+    def __init__(self, key: str, draw: Callable[[], View]) -> None:
+        self._key = key
+        self._draw = draw
+        self._due = 0.0
+
+    def tick(self) -> None:
+        """Send a frame if one is due. Cheap enough for every step."""
+        if monotonic() >= self._due:
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Send a frame now."""
+        _unfinished[id(self)] = self
+        get_sink().frame(self._key, self._draw(), final=False)
+        self._due = monotonic() + FRAME_INTERVAL_S
+
+    def finish(self) -> None:
+        """Send the last frame. The end of the cell does so for outputs left unfinished, as by an error."""
+        _unfinished.pop(id(self), None)
+        self._due = 0.0
+        get_sink().frame(self._key, self._draw(), final=True)
+
+
+def end_cell() -> None:
+    """Send the last frame of every unfinished live output. Runs after each cell and each call on a rank."""
+    try:
+        for live in list(_unfinished.values()):
+            live.finish()
+    finally:
+        get_sink().end_cell()

@@ -1,0 +1,124 @@
+"""Where views go: a notebook cell, a terminal or a log file. A rank installs a sink of its own."""
+
+import os
+import sys
+import uuid
+from typing import TYPE_CHECKING, Any, Protocol
+
+from nbkit.display.view import View
+
+if TYPE_CHECKING:
+    import rich.live
+
+
+class Sink(Protocol):
+    """A destination for views."""
+
+    def show(self, view: View) -> None:
+        """Add a view that will not change."""
+
+    def frame(self, key: str, view: View, *, final: bool) -> None:
+        """Put ``view`` in this cell's live output called ``key``, which is made on first use.
+
+        ``final`` marks a frame worth keeping, such as the end of an epoch. More may follow under the key.
+        """
+
+    def end_cell(self) -> None:
+        """Settle all live outputs; the next frame under any key starts a new one."""
+
+
+def is_live() -> bool:
+    """False under ``NBKIT_LIVE=0``, which shows only final frames and orders output by rank."""
+    return os.environ.get("NBKIT_LIVE", "1").strip().lower() not in ("0", "false", "no", "off")
+
+
+def notebook_shell() -> Any:
+    """The IPython shell if this process is a Jupyter kernel, else None. Never imports IPython."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    shell = get_ipython() if get_ipython else None
+    return shell if hasattr(shell, "kernel") else None
+
+
+class NotebookSink:
+    """One ``display_id`` output per key and cell: the only kind whose last frame a notebook saves."""
+
+    def __init__(self, shell: Any) -> None:
+        from nbkit.display.live import end_cell
+
+        self._publish = shell.display_pub.publish
+        self._display_ids: dict[str, str] = {}
+        self._held: dict[str, View] = {}
+        shell.events.register("post_execute", end_cell)
+
+    def show(self, view: View) -> None:
+        self._publish(view.bundle())
+
+    def frame(self, key: str, view: View, *, final: bool) -> None:
+        if not is_live():
+            self._held[key] = view
+            return
+        known = key in self._display_ids
+        display_id = self._display_ids.setdefault(key, uuid.uuid4().hex)
+        self._publish(view.bundle(), transient={"display_id": display_id}, update=known)
+
+    def end_cell(self) -> None:
+        held, self._held, self._display_ids = self._held, {}, {}
+        for view in held.values():
+            self.show(view)
+
+
+class StreamSink:
+    """Standard output: rich redraws in place on a terminal, and a log file gets the final frames."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, View] = {}
+        self._screen: rich.live.Live | None = None
+
+    def show(self, view: View) -> None:
+        print(view.text(), flush=True)
+
+    def frame(self, key: str, view: View, *, final: bool) -> None:
+        self._open[key] = view
+        if final:
+            del self._open[key]
+            self._erase()
+            self.show(view)
+        if self._open and is_live() and sys.stdout.isatty():
+            self._redraw()
+
+    def end_cell(self) -> None:
+        for key, view in list(self._open.items()):
+            self.frame(key, view, final=True)
+
+    def _redraw(self) -> None:
+        from rich.console import Group
+        from rich.live import Live
+
+        if self._screen is None:
+            self._screen = Live(auto_refresh=False, transient=True)
+            self._screen.start()
+        self._screen.update(Group(*(view.terminal() for view in self._open.values())), refresh=True)
+
+    def _erase(self) -> None:
+        if self._screen is not None:
+            self._screen.stop()
+            self._screen = None
+
+
+_sink: Sink | None = None
+
+
+def get_sink() -> Sink:
+    """This process's sink."""
+    global _sink
+    if _sink is None:
+        shell = notebook_shell()
+        _sink = NotebookSink(shell) if shell else StreamSink()
+    return _sink
+
+
+def set_sink(sink: Sink | None) -> Sink | None:
+    """Send views to ``sink``, or to the default for None. Returns the sink it replaces."""
+    global _sink
+    previous, _sink = _sink, sink
+    return previous

@@ -1,0 +1,66 @@
+"""The base of everything that nbkit draws."""
+
+from collections.abc import Mapping
+from html import escape
+from typing import TYPE_CHECKING, Any, Self
+
+from nbkit.display.ranks import rank_label
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+class View:
+    """Data that draws itself. A live view is pickled on its way from a rank, so it holds plain data only."""
+
+    def text(self) -> str:
+        """The view as plain text, without colour codes."""
+        raise NotImplementedError
+
+    def html(self) -> str:
+        """The view as HTML without scripts, with all user text escaped."""
+        return f"<pre>{escape(self.text())}</pre>"
+
+    def terminal(self) -> "RenderableType":
+        """What rich draws in a terminal."""
+        from rich.text import Text
+
+        return Text(self.text())
+
+    def bundle(self) -> dict[str, Any]:
+        """The MIME bundle that a notebook receives."""
+        return {"text/plain": self.text(), "text/html": self.html()}
+
+    @classmethod
+    def merge(cls, by_rank: Mapping[int, Self]) -> "View":
+        """One view from the latest frame of each rank that has sent one."""
+        return ByRank(by_rank)
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, Any]:
+        return self.bundle()
+
+    def __repr__(self) -> str:
+        return self.text()
+
+
+class ByRank(View):
+    """Several ranks' views: once if all are alike, else each under its ranks' label."""
+
+    def __init__(self, by_rank: Mapping[int, View]) -> None:
+        alike: dict[str, list[int]] = {}
+        for rank in sorted(by_rank):
+            alike.setdefault(by_rank[rank].html(), []).append(rank)
+        self._parts = [(rank_label(ranks), by_rank[ranks[0]]) for ranks in alike.values()]
+
+    def text(self) -> str:
+        if len(self._parts) == 1:
+            return self._parts[0][1].text()
+        return "\n".join(f"[{label}]\n{view.text()}" for label, view in self._parts)
+
+    def html(self) -> str:
+        if len(self._parts) == 1:
+            return self._parts[0][1].html()
+        return "".join(
+            f'<div style="opacity:.7;font-family:monospace">[{label}]</div>{view.html()}'
+            for label, view in self._parts
+        )

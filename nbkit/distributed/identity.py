@@ -1,0 +1,69 @@
+"""Who this process is: from the process group, or before one exists, from the launcher's variables."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+# torchrun's variables first: it often runs inside a Slurm step, whose own describe the agents.
+_RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+_LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def _from_launcher(names: tuple[str, ...], default: int) -> int:
+    for name in names:
+        if value := os.environ.get(name, "").strip():
+            if not value.isdecimal():
+                raise ValueError(f"{name}={value!r} is not a whole number. Correct or unset the variable.")
+            return int(value)
+    return default
+
+
+def is_initialized() -> bool:
+    """Whether this process belongs to a process group.
+
+    >>> is_initialized()
+    False
+    """
+    return dist.is_available() and dist.is_initialized()
+
+
+def get_rank() -> int:
+    """This process's rank; 0 when it runs alone.
+
+    >>> get_rank()
+    0
+    """
+    return dist.get_rank() if is_initialized() else _from_launcher(_RANK, 0)
+
+
+def get_local_rank() -> int:
+    """This process's rank on its host.
+
+    >>> get_local_rank()
+    0
+    """
+    return _from_launcher(_LOCAL_RANK, 0)
+
+
+def get_world_size() -> int:
+    """The number of ranks; 1 when this process runs alone.
+
+    >>> get_world_size()
+    1
+    """
+    return dist.get_world_size() if is_initialized() else _from_launcher(_WORLD_SIZE, 1)
+
+
+def get_device() -> torch.device:
+    """The device this process should compute on. On an nbkit rank, the one that ``start`` gave it.
+
+    >>> get_device().type in ("cpu", "cuda")
+    True
+    """
+    if assigned := os.environ.get("NBKIT_DEVICE"):
+        return torch.device(assigned)
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", get_local_rank() % torch.cuda.device_count())

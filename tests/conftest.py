@@ -1,0 +1,40 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import nbkit
+from tests.kernel import Kernel
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def shared_group(size):
+    with nbkit.start(size, devices="cpu", name=f"shared-{size}", start_method="forkserver") as group:
+        yield group
+
+
+@pytest.fixture(scope="session")
+def group():
+    """Two CPU ranks, shared by all tests that leave them alive."""
+    yield from shared_group(2)
+
+
+@pytest.fixture(scope="session")
+def group4():
+    """Four CPU ranks, shared likewise."""
+    yield from shared_group(4)
+
+
+@pytest.fixture(scope="session")
+def kernel(tmp_path_factory):
+    """A real kernel that has imported nbkit and torch and started two CPU ranks as `group`."""
+    with Kernel(tmp_path_factory.mktemp("kernel")) as kernel:
+        kernel.run("import nbkit, torch, torch.distributed as dist\ngroup = nbkit.start(2, devices='cpu')")
+        yield kernel

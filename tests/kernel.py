@@ -1,0 +1,125 @@
+"""A real Jupyter kernel, driven the way a front end drives it."""
+
+import os
+import queue
+import re
+import sys
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Cell:
+    """What a front end holds after a cell: every message, and the outputs as it would save them."""
+
+    msg_id: str
+    messages: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+    done: bool = False
+
+    @property
+    def error(self):
+        return next((output for output in self.outputs if output["type"] == "error"), None)
+
+    @property
+    def traceback(self):
+        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(self.error["traceback"]))
+
+    def stream(self, name):
+        return "".join(o["text"] for o in self.outputs if o["type"] == "stream" and o["name"] == name)
+
+    @property
+    def stdout(self):
+        return self.stream("stdout")
+
+    @property
+    def stderr(self):
+        return self.stream("stderr")
+
+    @property
+    def displays(self):
+        return [output["data"] for output in self.outputs if "data" in output]
+
+    @property
+    def updates(self):
+        return [m["content"]["data"] for m in self.messages if m["msg_type"] == "update_display_data"]
+
+    @property
+    def text(self):
+        """All that the cell shows, as plain text."""
+        return "".join(
+            o["data"].get("text/plain", "") + "\n" if "data" in o else o.get("text", "") for o in self.outputs
+        )
+
+
+class Kernel:
+    def __init__(self, cwd, env=None):
+        from jupyter_client import KernelManager
+
+        self.cwd = cwd
+        self.cells = {}
+        self.manager = KernelManager(transport="ipc", ip=str(cwd / "k"), connection_file=str(cwd / "k.json"))
+        self.manager.kernel_spec.argv[0] = sys.executable
+        self.manager.start_kernel(cwd=str(cwd), env=os.environ | {"NBKIT_LIVE": "1"} | (env or {}))
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=not self.manager.is_alive())
+
+    def send(self, code):
+        """Start a cell without waiting for it."""
+        cell = Cell(self.client.execute(code, allow_stdin=True, stop_on_error=False))
+        self.cells[cell.msg_id] = cell
+        return cell
+
+    def until(self, condition, timeout=120):
+        """Take messages until `condition()` holds."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert time.monotonic() < deadline, f"timed out; last cell: {list(self.cells.values())[-1].text}"
+            try:
+                self._apply(self.client.get_iopub_msg(timeout=0.05))
+            except queue.Empty:
+                continue
+
+    def finish(self, cell):
+        self.until(lambda: cell.done)
+        return cell
+
+    def run(self, code, *, raises=None):
+        """Run a cell, which must end without an error or with the one named."""
+        cell = self.finish(self.send(code))
+        assert (cell.error and cell.error["ename"]) == raises, cell.traceback if cell.error else cell.text
+        return cell
+
+    def answer(self, text):
+        """Wait for an input prompt, type `text`, and return the prompt."""
+        prompt = self.client.get_stdin_msg(timeout=60)["content"]["prompt"]
+        self.client.input(text)
+        return prompt
+
+    def _apply(self, message):
+        kind, content = message["msg_type"], message["content"]
+        if kind == "update_display_data":
+            for cell in self.cells.values():
+                for output in cell.outputs:
+                    if output.get("transient") == content["transient"]:
+                        output["data"] = content["data"]
+                        cell.messages.append(message)
+            return
+        cell = self.cells.get(message["parent_header"].get("msg_id"))
+        if cell is None:
+            return
+        cell.messages.append(message)
+        if kind in ("stream", "display_data", "execute_result", "error"):
+            cell.outputs.append({"type": kind, **content})
+        elif kind == "clear_output":
+            cell.outputs.clear()
+        elif kind == "status" and content["execution_state"] == "idle":
+            cell.done = True
