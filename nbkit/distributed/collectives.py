@@ -1,0 +1,91 @@
+"""Collectives that take numbers as well as tensors, and that also work in a process that runs alone."""
+
+import numbers
+from typing import Any, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+
+from nbkit.distributed.identity import get_device, is_initialized
+from nbkit.tensors.dtypes import to_full
+
+T = TypeVar("T")
+
+
+def group_size(group: dist.ProcessGroup | None = None) -> int:
+    """How many ranks a collective would join: 1 without a process group."""
+    return dist.get_world_size(group) if is_initialized() else 1
+
+
+def wire_device(device: torch.device, group: dist.ProcessGroup | None = None) -> torch.device:
+    """Where a tensor that is now on ``device`` has to be for a collective: NCCL takes no CPU tensors."""
+    backend = str(dist.get_backend(group)) if is_initialized() else "gloo"
+    # The answer for a group never depends on the tensor, or ranks could pick different backends.
+    if "nccl" in backend:
+        return device if device.type == "cuda" else get_device()
+    return torch.device("cpu") if "gloo" in backend else get_device()
+
+
+def barrier(group: dist.ProcessGroup | None = None) -> None:
+    """Wait for all ranks. Returns at once without a process group.
+
+    >>> barrier()
+    """
+    if group_size(group) > 1:
+        on_gpu = dist.get_backend(group) == "nccl"
+        dist.barrier(group, device_ids=[torch.cuda.current_device()] if on_gpu else None)
+
+
+@overload
+def all_reduce_mean(value: torch.Tensor, *, group: dist.ProcessGroup | None = None) -> torch.Tensor: ...
+@overload
+def all_reduce_mean(value: float, *, group: dist.ProcessGroup | None = None) -> float: ...
+def all_reduce_mean(
+    value: torch.Tensor | float, *, group: dist.ProcessGroup | None = None
+) -> torch.Tensor | float:
+    """The mean over ranks: a float for a number, and a new, detached tensor for a tensor.
+
+    The sum is taken in float64, so 16-bit values do not overflow. Integer tensors give float64.
+
+    >>> all_reduce_mean(3)
+    3.0
+    """
+    if isinstance(value, torch.Tensor):
+        tensor = to_full(value.detach())
+    elif isinstance(value, numbers.Real):
+        tensor = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    else:
+        raise TypeError(
+            f"all_reduce_mean takes a number or a tensor, not {type(value).__name__} {value!r:.80}. "
+            "For a dict, use nbkit.distributed.reduce_losses."
+        )
+    # One dtype on the wire, because a rank with nothing to report may pass 0 where others pass 0.5.
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    total = tensor.to(
+        wire_device(tensor.device, group), wide, copy=True, memory_format=torch.contiguous_format
+    )
+    if (size := group_size(group)) > 1:
+        dist.all_reduce(total, group=group)
+        total /= size
+    if not isinstance(value, torch.Tensor):
+        return float(total)
+    return total.to(
+        tensor.device, tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else wide
+    )
+
+
+def all_gather(value: T, *, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Every rank's value, in rank order: a number, a tensor or anything else that pickles.
+
+    Tensors may differ in shape, and arrive detached on the device of this rank's own.
+
+    >>> all_gather(7)
+    [7]
+    """
+    device = value.device if isinstance(value, torch.Tensor) else None
+    # A copy, since pickling a view would send all of the storage behind it.
+    own = to_full(value.detach()).to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+    gathered: list[Any] = [own] * group_size(group)
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, own, group=group)
+    return [item.to(device) if device and isinstance(item, torch.Tensor) else item for item in gathered]

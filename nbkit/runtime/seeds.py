@@ -1,0 +1,83 @@
+"""Seeding, and the random state of Python, numpy and torch as one value."""
+
+import operator
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbkit.distributed import get_device, get_rank
+from nbkit.runtime.torch_private import set_cpu_generator_words
+from nbkit.tensors import parse_dtype
+
+
+def _checked(seed: int) -> int:
+    if not hasattr(seed, "__index__") or not 0 <= seed < 2**32:
+        raise ValueError(f"seed={seed!r} must be a whole number from 0 to 2**32 - 1.")
+    return operator.index(seed)
+
+
+def seed_everything(seed: int = 0, *, by_rank: bool = False) -> None:
+    """Seed Python, numpy and torch, on every device.
+
+    With ``by_rank``, each rank gets a stream that no other pair of seed and rank has, where the usual
+    ``seed + rank`` gives rank 1 of seed 0 the stream of rank 0 of seed 1.
+
+    >>> seed_everything(0)
+    >>> torch.rand(1)
+    tensor([0.4963])
+    """
+    seed = _checked(seed)
+    if not by_rank:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        return
+    stream = get_rank() + 1
+    random.seed(stream << 32 | seed)
+    np.random.seed([seed, stream, 1])
+    torch.manual_seed(stream << 32 | seed)
+    # torch's CPU generator keeps only 32 bits of a seed, which would give all ranks one stream.
+    set_cpu_generator_words(np.random.SeedSequence([seed, stream, 2]).generate_state(624))
+
+
+def portable_randn(
+    *shape: int, seed: int, dtype: torch.dtype | str | None = None, device: torch.device | str | None = None
+) -> torch.Tensor:
+    """Normal noise that is the same on every device: ``numpy.random.RandomState(seed).standard_normal``.
+
+    No global random state is used or changed.
+
+    >>> portable_randn(2, seed=0)
+    tensor([1.7641, 0.4002])
+    """
+    kind = torch.get_default_dtype() if dtype is None else parse_dtype(dtype)
+    if not kind.is_floating_point:
+        raise ValueError(f"dtype={dtype!r} cannot hold normal noise. Use a floating-point dtype.")
+    size: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+    noise = np.random.RandomState(_checked(seed)).standard_normal(tuple(size))
+    return torch.from_numpy(np.asarray(noise)).to(kind).to(device or torch.get_default_device())
+
+
+def get_random_state() -> dict[str, Any]:
+    """This process's random state, in types that a default ``torch.load`` reads."""
+    numpy: Any = np.random.get_state(legacy=True)
+    state = {
+        "python": random.getstate(),
+        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
+        "torch": torch.get_rng_state(),
+    }
+    if (device := get_device()).type == "cuda" and torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    """Go back to what ``get_random_state`` returned."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and (device := get_device()).type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], device)

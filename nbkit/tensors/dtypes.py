@@ -1,0 +1,66 @@
+"""Dtypes by name, and the plain tensor inside a distributed one."""
+
+import sys
+
+import torch
+
+_SHORT_NAMES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "f16": torch.float16,
+    "fp32": torch.float32,
+    "f32": torch.float32,
+    "fp64": torch.float64,
+    "f64": torch.float64,
+}
+
+
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    """The dtype that a config means: a short name, any of torch's own names, or a dtype.
+
+    >>> parse_dtype("bf16"), parse_dtype("torch.float32")
+    (torch.bfloat16, torch.float32)
+    """
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    found = _SHORT_NAMES.get(name, vars(torch).get(name))
+    if not isinstance(found, torch.dtype):
+        raise ValueError(
+            f"{dtype!r} is not a dtype. Use 'bf16', 'fp16', 'fp32', 'fp64' or a torch name such as 'int64'."
+        )
+    return found
+
+
+def is_half(value: torch.Tensor | torch.dtype | str) -> bool:
+    """Whether a tensor or dtype is 16-bit floating point.
+
+    >>> is_half("bf16"), is_half(torch.zeros(1, dtype=torch.int16))
+    (True, False)
+    """
+    dtype = value.dtype if isinstance(value, torch.Tensor) else parse_dtype(value)
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def is_dtensor(value: object) -> bool:
+    """Whether ``value`` is a DTensor, without the second that importing the class takes."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return dtensor is not None and isinstance(value, dtensor)
+
+
+def to_local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or the tensor itself. A collective that is still filling it is awaited.
+
+    >>> to_local(torch.ones(2))
+    tensor([1., 1.])
+    """
+    if is_dtensor(tensor):
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    # The result of an asynchronous collective is a tensor subclass with a wait method.
+    wait = getattr(tensor, "wait", None)
+    return wait() if wait else tensor
+
+
+def to_full(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole of a DTensor, which takes a collective, or the tensor itself."""
+    return to_local(tensor.full_tensor() if is_dtensor(tensor) else tensor)  # type: ignore[attr-defined]
