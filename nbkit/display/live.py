@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from nbkit.display.sinks import get_sink
 from nbkit.display.view import View
@@ -9,11 +10,17 @@ from nbkit.display.view import View
 FRAME_INTERVAL_S = 0.25
 
 _unfinished: dict[int, "Live"] = {}
+_cell_state: dict[str, Any] = {}
 
 
 def show(view: View) -> None:
     """Display a view in the cell that is running, from the kernel or a rank, or print it in a script."""
     get_sink().show(view)
+
+
+def cell_state() -> dict[str, Any]:
+    """A place for what a live output must remember until the cell ends, under the output's key."""
+    return _cell_state
 
 
 class Live:
@@ -32,6 +39,10 @@ class Live:
         """Send a frame if one is due. Cheap enough for every step."""
         if monotonic() >= self._due:
             self.refresh()
+
+    def touch(self) -> None:
+        """Note that the data changed, so that the end of the cell sends a frame even if none is due."""
+        _unfinished[id(self)] = self
 
     def refresh(self) -> None:
         """Send a frame now."""
@@ -52,4 +63,5 @@ def end_cell() -> None:
         for live in list(_unfinished.values()):
             live.finish()
     finally:
+        _cell_state.clear()
         get_sink().end_cell()

@@ -3,12 +3,15 @@
 import os
 import sys
 import uuid
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from nbkit.display.view import View
 
 if TYPE_CHECKING:
     import rich.live
+
+LOG_INTERVAL_S = 10.0
 
 
 class Sink(Protocol):
@@ -68,10 +71,11 @@ class NotebookSink:
 
 
 class StreamSink:
-    """Standard output: rich redraws in place on a terminal, and a log file gets the final frames."""
+    """Standard output: rich redraws in place on a terminal, and a log file gets lines and final frames."""
 
     def __init__(self) -> None:
         self._open: dict[str, View] = {}
+        self._line_due: dict[str, float] = {}
         self._screen: rich.live.Live | None = None
 
     def show(self, view: View) -> None:
@@ -85,10 +89,18 @@ class StreamSink:
             self.show(view)
         if self._open and is_live() and sys.stdout.isatty():
             self._redraw()
+        elif not final and is_live():
+            self._log(key, view)
 
     def end_cell(self) -> None:
         for key, view in list(self._open.items()):
             self.frame(key, view, final=True)
+
+    def _log(self, key: str, view: View) -> None:
+        now = monotonic()
+        if now >= self._line_due.setdefault(key, now + LOG_INTERVAL_S) and (line := view.log_line()):
+            self._line_due[key] = now + LOG_INTERVAL_S
+            print(line, flush=True)
 
     def _redraw(self) -> None:
         from rich.console import Group

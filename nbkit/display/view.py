@@ -27,6 +27,10 @@ class View:
 
         return Text(self.text())
 
+    def log_line(self) -> str | None:
+        """One line of progress for a log file, or None if only the final frame belongs there."""
+        return None
+
     def bundle(self) -> dict[str, Any]:
         """The MIME bundle that a notebook receives."""
         return {"text/plain": self.text(), "text/html": self.html()}

@@ -1,0 +1,151 @@
+"""Tables and lines of text, and views that are laid out from them."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nbkit.display.cells import FAINT, Cell
+from nbkit.display.view import View
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_RICH_STYLE = {"plain": "", "muted": "dim", "strong": "bold", "alert": "bold red"}
+_FRAME = (
+    "font-family:var(--jp-code-font-family,ui-monospace,Menlo,Consolas,monospace);font-size:12.5px;"
+    "line-height:20px;overflow-x:auto"
+)
+
+
+def _cell(value: str | Cell) -> Cell:
+    cell = value if isinstance(value, Cell) else Cell(value)
+    if cell.text.isprintable():
+        return cell
+    # A newline or an escape code in a user's name would break the layout, or restyle a terminal.
+    return cell._replace(text="".join(c if c.isprintable() else repr(c)[1:-1] for c in cell.text))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") - bool(unicodedata.combining(c)) for c in text)
+
+
+class Block:
+    """Rows of cells that are drawn together."""
+
+    def lines(self) -> list[list[Cell]]:
+        """Each line of the text form, as pieces that carry their own spacing."""
+        raise NotImplementedError
+
+    def html(self) -> str:
+        raise NotImplementedError
+
+
+class Line(Block):
+    """Cells side by side. ``name`` becomes the HTML class ``nbkit-<name>``."""
+
+    def __init__(self, *cells: str | Cell, name: str = "line") -> None:
+        self._cells = [cell for cell in map(_cell, cells) if cell.text]
+        self._name = name
+
+    def lines(self) -> list[list[Cell]]:
+        return [[piece for cell in self._cells for piece in (Cell("  "), cell)][1:]]
+
+    def html(self) -> str:
+        content = "&ensp;&ensp;".join(cell.html() for cell in self._cells)
+        return f'<div class="nbkit-{self._name}" style="padding:1px 8px;white-space:pre">{content}</div>'
+
+
+class Table(Block):
+    """Rows under column headings. ``align`` has a ``<`` or ``>`` for each column; blank columns are left out.
+
+    >>> print(Page(Table(["name", "size", "note"], [["a", "1", ""], ["bcd", "22", ""]], "<><")))
+    name  size
+    a        1
+    bcd     22
+    """
+
+    def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[str | Cell]], align: str) -> None:
+        body = [[_cell(value) for value in row] for row in rows]
+        kept = [i for i in range(len(columns)) if not body or any(row[i].text for row in body)]
+        self._head = [_cell(Cell(columns[i], "muted")) for i in kept]
+        self._body = [[row[i] for i in kept] for row in body]
+        self._align = [align[i] for i in kept]
+
+    def lines(self) -> list[list[Cell]]:
+        rows = [self._head, *self._body]
+        sizes = [[_width(cell.text) for cell in row] for row in rows]
+        widths = [max(column) for column in zip(*sizes, strict=True)]
+        lines = []
+        for row, row_sizes in zip(rows, sizes, strict=True):
+            line: list[Cell] = []
+            for cell, size, width, side in zip(row, row_sizes, widths, self._align, strict=True):
+                gap, fill = "  " if line else "", " " * (width - size)
+                line.append(Cell(gap + (cell.text + fill if side == "<" else fill + cell.text), cell.tone))
+            lines.append(line)
+        return lines
+
+    def html(self) -> str:
+        styles = [
+            f"text-align:{'left' if side == '<' else 'right'};padding:1px 8px;white-space:pre;max-width:none"
+            for side in self._align
+        ]
+        head = "".join(
+            f'<th style="{style};font-weight:400">{cell.html()}</th>'
+            for cell, style in zip(self._head, styles, strict=True)
+        )
+        body = "".join(
+            '<tr style="background:none">'
+            + "".join([f'<td style="{style}">{c.html()}</td>' for c, style in zip(row, styles, strict=True)])
+            + "</tr>"
+            for row in self._body
+        )
+        return (
+            '<table style="border-collapse:collapse;table-layout:auto;margin:2px 0 4px;font-size:inherit;'
+            f'color:inherit"><thead style="border-bottom:1px solid {FAINT}"><tr>{head}</tr></thead>'
+            f"<tbody>{body}</tbody></table>"
+        )
+
+
+class Layout(View):
+    """A view that says what it holds once, in ``blocks``, and gets all three drawings from that."""
+
+    def blocks(self) -> Sequence[Block]:
+        raise NotImplementedError
+
+    def text(self) -> str:
+        return Page(*self.blocks()).text()
+
+    def html(self) -> str:
+        return Page(*self.blocks()).html()
+
+    def terminal(self) -> "RenderableType":
+        return Page(*self.blocks()).terminal()
+
+    def bundle(self) -> dict[str, Any]:
+        return Page(*self.blocks()).bundle()
+
+
+class Page(View):
+    """Blocks, one under another."""
+
+    def __init__(self, *blocks: Block) -> None:
+        self._blocks = blocks
+
+    @cached_property
+    def _lines(self) -> list[list[Cell]]:
+        return [line for block in self._blocks for line in block.lines()]
+
+    def text(self) -> str:
+        return "\n".join("".join([cell.text for cell in line]).rstrip() for line in self._lines)
+
+    def html(self) -> str:
+        return f'<div style="{_FRAME}">{"".join(block.html() for block in self._blocks)}</div>'
+
+    def terminal(self) -> "RenderableType":
+        from rich.text import Text
+
+        lines = (Text.assemble(*((c.text, _RICH_STYLE[c.tone]) for c in line)) for line in self._lines)
+        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)

@@ -1,0 +1,58 @@
+"""Numbers as people read them."""
+
+import math
+
+MISSING = "-"
+
+
+def format_number(value: float | None) -> str:
+    """Four significant digits, without hiding a small value as zero.
+
+    >>> [format_number(x) for x in (0.123456, 2.5, 3.0, 1e-7, 12345.6, 3e9, None)]
+    ['0.1235', '2.500', '3', '1.000e-07', '12,346', '3.000e+09', '-']
+    """
+    if value is None:
+        return MISSING
+    if not math.isfinite(value):
+        return str(value)
+    if value and not 1e-3 <= abs(value) < 1e7:
+        return f"{value:.3e}"
+    if abs(value) >= 999.95 or value == int(value):
+        return f"{value:,.0f}"
+    return f"{value:#.4g}"
+
+
+def format_bytes(nbytes: float | None) -> str:
+    """A size in binary units, as torch and nvidia-smi report it. None is a figure that cannot be had.
+
+    >>> [format_bytes(n) for n in (512, 1536, 80 * 2**30, None)]
+    ['512 B', '1.5 KiB', '80.0 GiB', 'unavailable']
+    """
+    if nbytes is None:
+        return "unavailable"
+    if abs(nbytes) < 1024:
+        return f"{nbytes:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
+        nbytes /= 1024
+        if abs(nbytes) < 1023.95:
+            return f"{nbytes:.1f} {unit}"
+    return f"{nbytes / 1024:.1f} TiB"
+
+
+def format_duration(seconds: float | None) -> str:
+    """A time span in the unit that suits it.
+
+    >>> [format_duration(s) for s in (0.00002, 0.0123, 4.56, 75, 7384)]
+    ['20 µs', '12.3 ms', '4.56 s', '1:15', '2:03:04']
+    """
+    if seconds is None or not math.isfinite(seconds):
+        return MISSING
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} µs"
+    if seconds < 1:
+        return f"{seconds * 1e3:.1f} ms"
+    if seconds < 60:
+        return f"{seconds:.2f} s"
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"

@@ -1,0 +1,260 @@
+"""The runs that a group has logged, kept in the kernel."""
+
+import csv
+import io
+import json
+import math
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbkit import storage
+from nbkit.display import Block, Cell, Layout, Line, Table, View, format_number
+from nbkit.monitor.curve import Curve, Floats
+from nbkit.monitor.frames import MetricFrame, MetricTable, average, by_metric, smoothed, trend
+from nbkit.monitor.journal import read_records
+from nbkit.monitor.meter import SmoothedValue
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PathLike = str | os.PathLike[str]
+_ROWS_SHOWN = 30
+# How far ranks may start apart, and how far one may trail the others, and still be taken for one run.
+_SKEW_S = 1.0
+_LAG_S = 60.0
+
+
+class Series(NamedTuple):
+    """A metric's curve. Past 512 steps, each point is the mean over a stretch of steps."""
+
+    steps: Floats
+    values: Floats
+
+
+class Run(Layout):
+    """What one logger recorded on all ranks. It displays as its last table; ``run["loss"]`` is a curve."""
+
+    def __init__(self, name: str, frames: dict[int, MetricFrame]) -> None:
+        self.name = name
+        self._frames = frames
+        self._metrics = by_metric(frames)
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names that were logged."""
+        return list(self._metrics)
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that took part."""
+        return sorted(self._frames)
+
+    @property
+    def steps(self) -> int:
+        """The step that the furthest rank reached."""
+        return max(frame.step for frame in self._frames.values())
+
+    @property
+    def averages(self) -> dict[str, float]:
+        """Each metric's mean over all ranks, weighted by count."""
+        return {name: average(readings) for name, readings in self._metrics.items()}
+
+    def series(self, metric: str, *, rank: int | None = None) -> Series:
+        """A metric's curve on one rank, or its weighted mean over all. NaN and inf are left out."""
+        if metric not in self._metrics:
+            raise KeyError(f"The run {self.name!r} has no metric {metric!r}. Choose from {self.metrics}.")
+        readings = self._metrics[metric]
+        if rank is not None and rank not in readings:
+            raise KeyError(f"Rank {rank} did not log {metric!r}. Choose from ranks {list(readings)}.")
+        curves = [reading.curve for owner, reading in readings.items() if rank in (None, owner)]
+        return Series(*Curve.pooled(curves).points())
+
+    def __getitem__(self, metric: str) -> Series:
+        return self.series(metric)
+
+    def blocks(self) -> Sequence[Block]:
+        return MetricTable(self._frames).blocks()
+
+
+@dataclass(eq=False)
+class _Entry:
+    name: str
+    began: float
+    updated: float = 0.0
+    frames: dict[int, MetricFrame] = field(default_factory=dict)
+    joined: dict[int, float] = field(default_factory=dict)
+
+
+class MetricHistory(Layout):
+    """The latest ``max_runs`` runs, by name or position. ``group.metrics`` is one.
+
+    It displays as a comparison of the runs. Memory does not grow with the number of steps.
+    """
+
+    def __init__(self, *, max_runs: int = 100) -> None:
+        if max_runs < 1:
+            raise ValueError(f"max_runs={max_runs!r} would keep nothing. Pass 1 or more.")
+        self._max_runs = max_runs
+        self._lock = threading.Lock()
+        self._entries: list[_Entry] = []
+        self._owners: dict[tuple[int, str], _Entry] = {}
+        self._name_counts: dict[str, int] = {}
+
+    def observe(self, rank: int, view: View) -> None:
+        """Take note of a live frame from a rank. Views of other kinds are ignored. Safe from any thread."""
+        if isinstance(view, MetricFrame):
+            with self._lock:
+                entry = self._owners.get((rank, view.run_id)) or self._place(rank, view)
+                entry.frames[rank], entry.updated = view, monotonic()
+
+    @classmethod
+    def read(cls, *paths: PathLike) -> "MetricHistory":
+        """Load files that ``MetricLogger(log_file=...)`` wrote, for example after a crash."""
+        meters: dict[str, dict[int, dict[str, SmoothedValue]]] = {}
+        last_step: dict[tuple[str, int], int] = {}
+        for path in paths:
+            for run, rank, step, weight, values in read_records(os.fspath(path)):
+                own = meters.setdefault(run, {}).setdefault(rank, {})
+                last_step[run, rank] = max(step, last_step.get((run, rank), 0))
+                for name, value in values.items():
+                    if name not in own:
+                        own[name] = SmoothedValue()
+                    own[name]._push(value, weight, step)
+        history = cls(max_runs=max(len(meters), 100))
+        for run, by_rank in meters.items():
+            entry = history._new_entry(run)
+            for rank, own in by_rank.items():
+                readings = {name: meter._reading(wait=True) for name, meter in own.items()}
+                entry.frames[rank] = MetricFrame(rank, run, run, last_step[run, rank] + 1, readings)
+        return history
+
+    @property
+    def runs(self) -> list[Run]:
+        """The runs as they stand now, oldest first."""
+        with self._lock:
+            entries = [(entry.name, dict(entry.frames)) for entry in self._entries if entry.frames]
+        return [Run(name, frames) for name, frames in entries]
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self.runs)
+
+    def __contains__(self, name: object) -> bool:
+        return any(run.name == name for run in self.runs)
+
+    def __getitem__(self, run: str | int) -> Run:
+        runs = self.runs
+        for position, candidate in enumerate(runs):
+            if run in (candidate.name, position, position - len(runs)):
+                return candidate
+        raise KeyError(f"There is no run {run!r}. The runs are {[one.name for one in runs]}.")
+
+    def clear(self) -> None:
+        """Forget every run."""
+        with self._lock:
+            self._entries, self._owners, self._name_counts = [], {}, {}
+
+    def plot(self, *metrics: str, runs: Sequence[str | int] | None = None, log: bool = False) -> "Figure":
+        """A matplotlib figure: a panel for each metric, a line for each run, a band for the ranks' spread."""
+        from nbkit.monitor.plots import plot_runs
+
+        chosen = (
+            self.runs if runs is None else [self[run] for run in ([runs] if isinstance(runs, str) else runs)]
+        )
+        known = list(dict.fromkeys(name for run in chosen for name in run.metrics))
+        if not known:
+            raise ValueError("No metrics have been logged yet. Loop over MetricLogger.log_every first.")
+        if unknown := [name for name in metrics if name not in known]:
+            raise KeyError(f"No run has a metric {unknown[0]!r}. Choose from {known}.")
+        return plot_runs(chosen, metrics or known, log=log)
+
+    def records(self) -> list[dict[str, Any]]:
+        """Every point as a dict of run, rank, metric, step and value, as ``pandas.DataFrame`` takes them."""
+        return [
+            {"run": run.name, "rank": rank, "metric": name, "step": round(step, 1), "value": value}
+            for run in self.runs
+            for name, readings in run._metrics.items()
+            for rank, reading in readings.items()
+            for step, value in zip(*(row.tolist() for row in reading.curve.points()), strict=True)
+            if math.isfinite(value)
+        ]
+
+    def export(self, path: PathLike) -> PathLike:
+        """Write ``records()`` to a ``.csv`` or ``.json`` file, and return the path."""
+        suffix = os.path.splitext(path)[1].lower()
+        text = io.StringIO()
+        if suffix == ".csv":
+            writer = csv.DictWriter(text, ["run", "rank", "metric", "step", "value"], lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(self.records())
+        elif suffix == ".json":
+            json.dump(self.records(), text)
+        else:
+            raise ValueError(f"The format of {os.fspath(path)!r} is not known. End it in .csv or .json.")
+        with storage.atomic_write(path) as file:
+            file.write(text.getvalue().encode())
+        return path
+
+    def blocks(self) -> Sequence[Block]:
+        runs = self.runs
+        names = dict.fromkeys(name for run in runs for name in run.metrics)
+        if not names:
+            return [Line(Cell("No metrics yet: they appear once a MetricLogger has shown a table.", "muted"))]
+        latest = max(_ROWS_SHOWN // len(names), 2)
+        rows: list[list[str | Cell]] = []
+        hidden = 0
+        for name in names:
+            having = [run for run in runs if name in run._metrics]
+            hidden += len(having[:-latest])
+            for position, run in enumerate(having[-latest:]):
+                readings = run._metrics[name]
+                final = Cell(format_number(smoothed(readings)), "strong")
+                figures = [f"{run.steps:,}", final, format_number(average(readings)), trend(readings)]
+                rows.append(["" if position else name, run.name, *figures])
+        table = Table(["metric", "run", "steps", "smoothed", "average", "trend"], rows, "<<>>><")
+        return [table, Line(Cell(f"and {hidden} rows of older runs", "muted"))] if hidden else [table]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock())
+
+    def _place(self, rank: int, frame: MetricFrame) -> _Entry:
+        """Find the run of a logger first heard from. Ranks share no id, so they pair by name and time."""
+        now = monotonic()
+        alike = [e for e in self._entries if any(f.run_name == frame.run_name for f in e.frames.values())]
+        taken = max((i for i, entry in enumerate(alike) if rank in entry.frames), default=-1)
+        if taken + 1 < len(alike):
+            entry = alike[taken + 1] if taken >= 0 and now - alike[taken + 1].updated < _LAG_S else alike[-1]
+        else:
+            entry = self._new_entry(frame.run_name)
+            # A rank that sat out the previous run, and spoke first in this one, was put in the wrong run.
+            previous = alike[-1] if alike else _Entry("", now)
+            for other, joined in list(previous.joined.items()):
+                if (
+                    joined > previous.joined.get(rank, now)
+                    and now - joined < joined - previous.began - _SKEW_S
+                ):
+                    moved = entry.frames[other] = previous.frames.pop(other)
+                    entry.joined[other] = previous.joined.pop(other)
+                    self._owners[other, moved.run_id] = entry
+        entry.joined[rank] = now
+        self._owners[rank, frame.run_id] = entry
+        return entry
+
+    def _new_entry(self, name: str) -> _Entry:
+        if len(self._entries) >= self._max_runs:
+            oldest = min(self._entries, key=lambda entry: entry.updated)
+            self._entries.remove(oldest)
+            self._owners = {key: entry for key, entry in self._owners.items() if entry is not oldest}
+        number = self._name_counts[name] = self._name_counts.get(name, 0) + 1
+        entry = _Entry(name if number == 1 else f"{name} ({number})", monotonic())
+        self._entries.append(entry)
+        return entry

@@ -1,0 +1,395 @@
+"""``MetricLogger``: named meters, and a live table of them around a loop."""
+
+import functools
+import os
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Any, TypeVar
+
+from nbkit.display import Block, Layout, format_bytes, format_duration, get_sink, is_live, show
+from nbkit.display.live import FRAME_INTERVAL_S, cell_state
+from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
+from nbkit.distributed import get_rank, get_world_size
+from nbkit.monitor.curve import Curve
+from nbkit.monitor.frames import SPARKLINE_POINTS, MetricFrame, MetricTable
+from nbkit.monitor.history import MetricHistory
+from nbkit.monitor.journal import Journal, OnLog
+from nbkit.monitor.loop import Board, Lineage, Loop, split_epoch
+from nbkit.monitor.memory import device_in_use, peak_bytes
+from nbkit.monitor.meter import BATCH, SmoothedValue, as_weight, gather
+from nbkit.monitor.scalars import as_scalar
+
+T = TypeVar("T")
+
+# Above this many ranks, whole curves travel only in a loop's last frame.
+_MANY_RANKS = 16
+
+
+class Meters(dict[str, SmoothedValue]):
+    """A logger's meters by name. Asking for a new name makes its meter."""
+
+    def __init__(self, logger: "MetricLogger") -> None:
+        self._logger = logger
+
+    def __missing__(self, name: str) -> SmoothedValue:
+        meter = self[name] = SmoothedValue(self._logger.window)
+        return meter
+
+    def __setitem__(self, name: str, meter: SmoothedValue) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A metric's name is a string, not {name!r}. Pass str({name!r}).")
+        if not callable(getattr(meter, "update", None)):
+            raise TypeError(f"The meter {meter!r} for {name!r} has no update(). Pass a SmoothedValue.")
+        super().__setitem__(name, meter)
+        if type(meter).update is SmoothedValue.update:
+            # So that meters[name].update(value, n) is stamped with the step and reaches the log file.
+            meter._route = functools.partial(self._logger.add, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class MetricLogger(Layout):
+    """Keeps named metrics, and shows them live for all ranks. A drop-in for the DETR and MAE class.
+
+    Args:
+        delimiter: Separates the fields of ``str()`` and of the lines in a log file.
+        window: How many recent values each meter smooths over.
+        log_file: A JSON Lines file to append every logged value to. ``{rank}`` in it is filled in.
+        on_log: Called with a dict of ``step`` and the values of each ``update`` or ``add``.
+        name: The run's name in ``group.metrics``. By default, the first loop's header.
+
+    >>> log = MetricLogger(delimiter="  ")
+    >>> log.update(loss=0.5, lr=1e-7)
+    >>> log.add("accuracy", 1.0, n=30); log.add("accuracy", 0.0, n=10)
+    >>> print(log)
+    loss: 0.5000 (0.5000)  lr: 1.0000e-07 (1.0000e-07)  accuracy: 0.5000 (0.7500)
+    """
+
+    def __init__(
+        self,
+        delimiter: str = "\t",
+        *,
+        window: int = 20,
+        log_file: str | os.PathLike[str] | None = None,
+        on_log: OnLog | None = None,
+        name: str | None = None,
+    ) -> None:
+        SmoothedValue(window)  # refuses a bad window now, not at the first update
+        self.delimiter = delimiter
+        self.window = window
+        self.meters = Meters(self)
+        self._name = name
+        self._log_file = None if log_file is None else os.fspath(log_file)
+        self._journal = Journal(self._log_file, on_log) if log_file or on_log is not None else None
+        self._step = 0
+        self._names_this_step: set[str] = set()
+        self._until_fold = BATCH
+        self._lineage = Lineage(uuid.uuid4().hex)
+        self._loop: Loop | None = None
+        self._last_loop: Loop | None = None
+        self._board_key: str | None = None
+        self._alerted = False
+
+    def update(self, /, **values: Any) -> None:
+        """Log numbers or one-element tensors by name, skipping None. It never waits for a GPU."""
+        if self._loop is None:
+            self._count_step(values)
+        step, meters = self._step, self.meters
+        if self._journal is not None:
+            self._record(values, 1.0)
+        else:
+            for name, value in values.items():
+                meter = meters[name]
+                if type(value) is float and type(meter) is SmoothedValue:
+                    meter._queue += (value, 1.0, step)
+                else:
+                    self._record({name: value}, 1.0)
+            self._until_fold -= 1
+            if not self._until_fold:
+                self._fold()
+        if self._loop is None and self._board_key is not None:
+            self._changed_outside_loop(self._board_key)
+
+    def add(self, name: str, value: Any, *, n: float = 1) -> None:
+        """Log a value that is the mean of ``n`` samples, so that uneven batches average rightly."""
+        weight = as_weight(name, n)
+        if self._loop is None:
+            self._count_step((name,))
+        self._record({name: value}, weight)
+        if self._loop is None and self._board_key is not None:
+            self._changed_outside_loop(self._board_key)
+
+    def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        """Use ``meter`` for ``name``, to give it a window or format of its own."""
+        self.meters[name] = meter
+
+    def log_every(
+        self,
+        iterable: Iterable[T],
+        print_freq: int | None = None,
+        header: str | None = None,
+        *,
+        total: int | None = None,
+    ) -> Iterator[T]:
+        """Yield from ``iterable`` under a live table of progress and metrics.
+
+        When output goes to a file, a line is printed every ``print_freq`` steps, or else every ten
+        seconds. ``total`` gives the length of an iterable that has none.
+        """
+        if print_freq is not None and (isinstance(print_freq, str) or print_freq < 1):
+            raise ValueError(
+                f"print_freq={print_freq!r} is not a step count. Pass 1 or more; a title goes in header=."
+            )
+        if total is not None and total < 0:
+            raise ValueError(f"total={total!r} is not a number of steps. Pass 0 or more, or leave it out.")
+        if total is None:
+            try:
+                total = len(iterable)  # type: ignore[arg-type]
+            except (TypeError, NotImplementedError):
+                total = None
+        return self._iterate(iterable, print_freq, "" if header is None else str(header), total)
+
+    def show(self) -> None:
+        """Open the live table for a loop that does not use ``log_every``. A script prints it once."""
+        if isinstance(get_sink(), StreamSink):
+            show(self._frame())
+        else:
+            self._board_key = self._board_key or Board.key_for(self._name or "")
+            self._changed_outside_loop(self._board_key)
+
+    def synchronize_between_processes(self) -> None:
+        """Make every meter's ``global_avg`` cover all ranks, whatever each logged. All must call it."""
+        ours = self._own_meters()
+        by_rank = gather({name: meter._own_totals() for name, meter in ours.items()})
+        for name in dict.fromkeys(name for totals in by_rank for name in totals):
+            self.meters[name]._adopt_totals([totals.get(name, (0.0, 0.0)) for totals in by_rank])
+        for name in sorted(self.meters.keys() - self._own_meters().keys()):
+            self.meters[name].synchronize_between_processes()
+        self.flush()
+
+    def flush(self) -> None:
+        """Wait for values still on a GPU, and hand them to ``log_file`` and ``on_log``."""
+        if self._journal is not None:
+            self._journal.drain(wait=True)
+
+    @property
+    def history(self) -> MetricHistory:
+        """This process's curves, to plot or export. ``group.metrics`` has those of all ranks."""
+        history = MetricHistory()
+        history.observe(get_rank(), self._frame())
+        return history
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step and all meters, as plain Python values."""
+        self.flush()
+        return {
+            "step": self._step,
+            "names_this_step": sorted(self._names_this_step),
+            "meters": {name: meter.state_dict() for name, meter in self._own_meters().items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from what ``state_dict`` returned."""
+        self._step, self._names_this_step = state["step"], set(state["names_this_step"])
+        for meter in self._own_meters().values():
+            meter.reset()
+        for name, meter_state in state["meters"].items():
+            self.meters[name].load_state_dict(meter_state)
+
+    def blocks(self) -> Sequence[Block]:
+        return self._frame().blocks()
+
+    def __getattr__(self, name: str) -> SmoothedValue:
+        meters: dict[str, SmoothedValue] = self.__dict__.get("meters", {})
+        if name in meters:
+            return meters[name]
+        raise AttributeError(f"This MetricLogger has no attribute or meter {name!r}. Meters: {list(meters)}")
+
+    def __str__(self) -> str:
+        return self.delimiter.join(f"{name}: {meter}" for name, meter in self.meters.items())
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return self.__dict__ | {"meters": dict(self.meters), "_journal": None, "_loop": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, meters=Meters(self), _board_key=None)
+        for name, meter in state["meters"].items():
+            self.meters[name] = meter
+        if self._log_file:
+            self._journal = Journal(self._log_file, None)
+
+    def _own_meters(self) -> dict[str, SmoothedValue]:
+        """Leaves out meters of foreign classes, which ``add_meter`` accepts but the table cannot read."""
+        return {name: meter for name, meter in self.meters.items() if isinstance(meter, SmoothedValue)}
+
+    def _count_step(self, names: Iterable[str]) -> None:
+        """Outside ``log_every``, a step ends when a name comes round again."""
+        if self._names_this_step.isdisjoint(names):
+            self._names_this_step.update(names)
+        else:
+            self._step += 1
+            self._names_this_step = set(names)
+
+    def _record(self, values: Mapping[str, Any], weight: float) -> None:
+        scalars = {name: as_scalar(name, value) for name, value in values.items() if value is not None}
+        for name, scalar in scalars.items():
+            meter = self.meters[name]
+            if type(meter).update is SmoothedValue.update:
+                meter._push(scalar, weight, self._step)
+            elif weight == 1:
+                meter.update(float(scalar))
+            else:
+                meter.update(float(scalar), n=weight)
+        if self._journal is not None and scalars:
+            self._journal.record(self._name or "run", self._lineage.step + self._step, scalars, weight)
+
+    def _fold(self) -> None:
+        self._until_fold = BATCH
+        for meter in self._own_meters().values():
+            meter._fold(wait=False)
+
+    def _frame(self) -> MetricFrame:
+        running = self._loop is not None
+        readings = {name: meter._reading(wait=not running) for name, meter in self._own_meters().items()}
+        for name, reading in readings.items():
+            curve = self._whole_curve(name, reading.curve)
+            if running and get_world_size() > _MANY_RANKS:
+                curve = curve.thinned(SPARKLINE_POINTS)
+            bad = reading.nonfinite and (self._lineage.step + reading.nonfinite[0], *reading.nonfinite[1:])
+            readings[name] = reading._replace(curve=curve, nonfinite=bad)
+        loop, device = self._loop or self._last_loop, device_in_use()
+        return MetricFrame(
+            get_rank(),
+            self._lineage.run_id,
+            self._name or "run",
+            self._lineage.step + self._step,
+            readings,
+            loop.progress() if loop else None,
+            peak_bytes=peak_bytes(device),
+            memory_kind="resident" if device.type == "cpu" else "GPU memory",
+        )
+
+    def _whole_curve(self, name: str, curve: Curve) -> Curve:
+        if not self._lineage.step:
+            return curve
+        steps, values = curve.points()
+        weights = curve.sums[0][curve.sums[0] > 0]
+        return self._lineage.curves.get(name, Curve()).extended(steps + self._lineage.step, values, weights)
+
+    def _board(self, key: str) -> Board:
+        board = Board.of_this_cell(key)
+        board.give_to(self._frame)
+        return board
+
+    def _changed_outside_loop(self, key: str) -> None:
+        if not isinstance(get_sink(), StreamSink):
+            board = self._board(key)
+            board.stale = True
+            board.live.touch()
+            board.live.tick()
+
+    def _begin(self, header: str) -> str:
+        """Choose the table for a loop, and carry on the run of a logger that did the epoch before."""
+        name, epoch = split_epoch(header)
+        self._name = self._name or name or None
+        if self._board_key not in cell_state():
+            self._board_key = Board.key_for(header or self._name or "")
+        assert self._board_key is not None
+        board = Board.of_this_cell(self._board_key)
+        follows = epoch is not None and board.epoch and board.epoch[0] == name and board.epoch[1] < epoch
+        if follows and board.source and self._last_loop is None and not self._step:
+            before = board.source()
+            if before.run_name == self._name:
+                curves = {name: reading.curve for name, reading in before.readings.items()}
+                self._lineage = Lineage(before.run_id, before.step, curves)
+        board.epoch = None if epoch is None else (name, epoch)
+        return self._board_key
+
+    def _iterate(
+        self, iterable: Iterable[T], print_freq: int | None, header: str, total: int | None
+    ) -> Iterator[T]:
+        key = self._begin(header)
+        in_script = isinstance(get_sink(), StreamSink)
+        # Under a launcher all ranks share one terminal, so the first speaks for them.
+        speaks = not in_script or get_rank() == 0
+        plain = in_script and not (sys.stdout.isatty() and is_live())
+        before = {name: meter._own_totals() for name, meter in self._own_meters().items()}
+        loop, outer = Loop(header, total), self._loop
+        self._loop = loop
+        report: Callable[[], None] = (
+            self._print_alert
+            if not speaks
+            else functools.partial(self._print_line, loop)
+            if plain
+            else lambda: self._board(key).live.refresh()
+        )
+        interval_s = LOG_INTERVAL_S if plain else FRAME_INTERVAL_S
+        every = print_freq if plain else None
+        self._board(key)
+        try:
+            if not plain:
+                report()
+            due, asked = 0.0, perf_counter()
+            for item in iterable:
+                loop.data_s += perf_counter() - asked
+                yield item
+                loop.done += 1
+                self._step += 1
+                asked = perf_counter()
+                if ((loop.done - 1) % every == 0 or loop.done == total) if every else asked >= due:
+                    report()
+                    asked = perf_counter()
+                    due = asked + interval_s
+        finally:
+            loop.ended = perf_counter()
+            if self._loop is loop:
+                self._loop = outer if outer and not outer.ended else None
+            self._last_loop = loop
+            self._names_this_step.clear()
+            self.flush()
+            if not speaks or plain:
+                if speaks:
+                    self._print_total(loop)
+                self._print_alert()
+            elif key in cell_state():  # else the loop was abandoned, and its cell has ended
+                board = self._board(key)
+                board.add_pass(header, self._sums_since(before))
+                board.live.finish()
+
+    def _sums_since(self, before: Mapping[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+        sums = {}
+        for name, meter in self._own_meters().items():
+            (count, total), (old_count, old_total) = meter._own_totals(), before.get(name, (0.0, 0.0))
+            if count > old_count:
+                sums[name] = (count - old_count, total - old_total)
+        return sums
+
+    def _print_line(self, loop: Loop) -> None:
+        progress, device = loop.progress(), device_in_use()
+        fields = [
+            loop.header,
+            f"[{progress.position}]",
+            f"eta: {format_duration(progress.eta_s)}" if loop.total is not None else "",
+            str(self),
+            f"time: {format_duration(progress.step_s)}",
+            f"data: {format_duration(progress.data_s)}",
+            f"max {'resident' if device.type == 'cpu' else 'mem'}: {format_bytes(peak_bytes(device))}",
+        ]
+        print(self.delimiter.join(filter(None, fields)), flush=True)
+        self._print_alert()
+
+    def _print_total(self, loop: Loop) -> None:
+        progress = loop.progress()
+        each = f"{format_duration(progress.step_s)} / it" if loop.done else "no steps"
+        print(
+            f"{loop.header} Total time: {format_duration(progress.elapsed_s)} ({each})".lstrip(), flush=True
+        )
+
+    def _print_alert(self) -> None:
+        if not self._alerted and (alerts := MetricTable({get_rank(): self._frame()}).alerts()):
+            self._alerted = True
+            print("\n".join(alerts), file=sys.stderr, flush=True)

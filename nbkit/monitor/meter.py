@@ -1,0 +1,238 @@
+"""One metric: its recent values, its running average and its curve."""
+
+import collections
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from nbkit.distributed import is_initialized
+from nbkit.monitor.curve import Curve
+from nbkit.monitor.frames import Reading
+from nbkit.monitor.scalars import Readback, Scalar, as_scalar
+
+# Values are queued and then folded in by numpy this many at a time, which is what makes logging cheap.
+BATCH = 1024
+
+
+def as_weight(name: str, n: Any) -> float:
+    weight = n if type(n) is int else n.item() if getattr(n, "ndim", None) == 0 else n
+    if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+        raise ValueError(f"n={n!r} for {name!r} is not a count. Pass the number of samples behind the value.")
+    return float(weight)
+
+
+def gather(value: Any) -> list[Any]:
+    """``value`` from every rank, or from this process alone."""
+    if not is_initialized():
+        return [value]
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, value)
+    return gathered
+
+
+class SmoothedValue:
+    """A series of values, with statistics over the last ``window_size`` and an average over all.
+
+    ``fmt`` is what ``str()`` fills with ``median``, ``avg``, ``global_avg``, ``max`` and ``value``.
+    The statistics of an empty meter are NaN.
+
+    >>> loss = SmoothedValue(window_size=2)
+    >>> for value in (9, 2, 1):
+    ...     loss.update(value)
+    >>> loss.median, loss.global_avg, str(loss)
+    (1.5, 4.0, '1.5000 (4.0000)')
+    """
+
+    def __init__(self, window_size: int | None = 20, fmt: str | None = None) -> None:
+        if window_size is not None and (not isinstance(window_size, int) or window_size < 1):
+            raise ValueError(f"A window of {window_size!r} values is not possible. Pass 1 or more.")
+        self.fmt = fmt
+        self._recent: collections.deque[float] = collections.deque(maxlen=window_size)
+        # Value, weight and step of each entry in turn. A logger appends here too, so it is never rebound.
+        self._queue: list[Any] = []
+        self._queue_has_tensors = False
+        self._in_flight: collections.deque[Readback] = collections.deque()
+        self._route: Callable[..., None] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every value."""
+        self._queue.clear()
+        self._in_flight.clear()
+        self._recent.clear()
+        self._updates = 0
+        self._count = self._total = 0.0
+        # The other ranks' share at the last synchronisation, kept apart so that it is never added twice.
+        self._peer_count = self._peer_total = 0.0
+        self._curve = Curve()
+        self._nonfinite: tuple[int, float, int] | None = None
+
+    def update(self, value: Any, n: float = 1) -> None:
+        """Add a value that is the mean of ``n`` samples."""
+        if self._route is not None:
+            self._route(value, n=n)
+        else:
+            self._push(as_scalar("value", value), as_weight("value", n), self._updates)
+            self._updates += 1
+
+    def synchronize_between_processes(self) -> None:
+        """Make ``count``, ``total`` and ``global_avg`` cover all ranks. Every rank must call it."""
+        self._adopt_totals(gather(self._own_totals()))
+
+    @property
+    def deque(self) -> collections.deque[float]:
+        """The values in the window, oldest first."""
+        self._fold()
+        return self._recent
+
+    @property
+    def count(self) -> float:
+        """The number of samples so far."""
+        count = self._own_totals()[0] + self._peer_count
+        return int(count) if count.is_integer() else count
+
+    @count.setter
+    def count(self, count: float) -> None:
+        self._fold()
+        self._count, self._peer_count = float(count), 0.0
+
+    @property
+    def total(self) -> float:
+        """The sum over all samples."""
+        return self._own_totals()[1] + self._peer_total
+
+    @total.setter
+    def total(self, total: float) -> None:
+        self._fold()
+        self._total, self._peer_total = float(total), 0.0
+
+    @property
+    def global_avg(self) -> float:
+        """The mean over all samples."""
+        return self.total / self.count if self.count else math.nan
+
+    @property
+    def median(self) -> float:
+        """The median of the window: for an even number of values, the mean of the middle two."""
+        return _over(self.deque, statistics.median)
+
+    @property
+    def avg(self) -> float:
+        """The mean of the window."""
+        return _over(self.deque, lambda values: sum(values) / len(values))
+
+    @property
+    def max(self) -> float:
+        """The largest value in the window."""
+        return _over(self.deque, max)
+
+    @property
+    def value(self) -> float:
+        """The latest value."""
+        return self.deque[-1] if self.deque else math.nan
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything in the meter, as plain Python values."""
+        self._fold()
+        return {
+            "window_size": self._recent.maxlen,
+            "fmt": self.fmt,
+            "recent": list(self._recent),
+            "updates": self._updates,
+            "totals": [self._count, self._total, self._peer_count, self._peer_total],
+            "curve": [self._curve.width, self._curve.sums.tolist()],
+            "nonfinite": self._nonfinite,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from what ``state_dict`` returned."""
+        self.reset()
+        self.fmt = state["fmt"]
+        self._recent = collections.deque(state["recent"], state["window_size"])
+        self._updates = state["updates"]
+        self._count, self._total, self._peer_count, self._peer_total = state["totals"]
+        self._curve = Curve(state["curve"][0], np.array(state["curve"][1]))
+        self._nonfinite = state["nonfinite"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._fold()
+        return self.__dict__ | {
+            "_route": None,
+            "_queue": [],
+            "_in_flight": collections.deque(),
+            "_recent": self._recent.copy(),
+        }
+
+    def __str__(self) -> str:
+        if self.fmt is None:
+            return f"{_fixed(self.median)} ({_fixed(self.global_avg)})"
+        fields = ("median", "avg", "global_avg", "max", "value", "count", "total")
+        return self.fmt.format(**{field: getattr(self, field) for field in fields})
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self}>"
+
+    def _push(self, value: Scalar, weight: float, step: int) -> None:
+        if weight:  # the mean of an empty batch is NaN, and must not spoil the total
+            self._queue_has_tensors |= type(value) is not float
+            self._queue.extend((value, weight, step))
+            if len(self._queue) >= 3 * BATCH:
+                self._fold(wait=False)
+
+    def _fold(self, *, wait: bool = True) -> None:
+        """Take queued values into the statistics; without ``wait``, only those that the host has."""
+        if self._queue:
+            entries = self._queue.copy()
+            self._queue.clear()
+            if self._queue_has_tensors or self._in_flight:
+                self._queue_has_tensors = False
+                self._in_flight.append(Readback(entries))
+            else:
+                self._absorb(entries)
+        while self._in_flight and (wait or self._in_flight[0].ready()):
+            self._absorb(self._in_flight.popleft().result())
+
+    def _absorb(self, entries: list[float]) -> None:
+        values, weights, steps = np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3).T
+        self._recent.extend(values[-(self._recent.maxlen or 0) :].tolist())
+        with np.errstate(all="ignore"):
+            self._count += float(weights.sum())
+            self._total += float((values * weights).sum())
+            finite = np.isfinite(values)
+            if not finite.all():
+                first = finite.argmin()
+                step, value, times = self._nonfinite or (int(steps[first]), float(values[first]), 0)
+                self._nonfinite = (step, value, times + int((~finite).sum()))
+                values, weights, steps = values[finite], weights[finite], steps[finite]
+            self._curve = self._curve.extended(steps, values, weights)
+
+    def _own_totals(self, *, wait: bool = True) -> tuple[float, float]:
+        self._fold(wait=wait)
+        return self._count, self._total
+
+    def _adopt_totals(self, by_rank: list[tuple[float, float]]) -> None:
+        del by_rank[dist.get_rank() if is_initialized() else 0]
+        self._peer_count = float(sum(count for count, _ in by_rank))
+        self._peer_total = float(sum(total for _, total in by_rank))
+
+    def _reading(self, *, wait: bool) -> Reading:
+        """This rank's own figures, whether or not they were synchronised."""
+        count, total = self._own_totals(wait=wait)
+        latest = self._recent[-1] if self._recent else math.nan
+        return Reading(
+            latest, _over(self._recent, statistics.median), count, total, self._curve, self._nonfinite
+        )
+
+
+def _over(window: collections.deque[float], statistic: Callable[[Any], float]) -> float:
+    # Sorting and max() give arbitrary answers around a NaN.
+    return math.nan if not window or any(map(math.isnan, window)) else statistic(window)
+
+
+def _fixed(value: float) -> str:
+    return f"{value:.4e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
