@@ -1,0 +1,1 @@
+"""Ranks on other hosts, started by the cluster's own launcher."""

@@ -1,0 +1,89 @@
+"""Starting groups, and remembering them by name."""
+
+import atexit
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nbkit.display import notebook_shell
+from nbkit.errors import GroupError
+from nbkit.group.group import Group
+from nbkit.group.placement import Devices, checked_env
+from nbkit.group.recipe import Recipe
+
+_groups: dict[str, Group] = {}
+
+
+def start(
+    nprocs: int | None = None,
+    *,
+    devices: Devices = None,
+    backend: str | None = None,
+    env: Mapping[str, object] | None = None,
+    name: str = "default",
+    start_method: str = "spawn",
+    launcher: str | Sequence[str] | None = None,
+    address: str | None = None,
+    timeout: float | None = None,
+) -> Group:
+    """Start ranks that stay alive between cells, and return once they have passed a test collective.
+
+    Args:
+        nprocs: The number of ranks. By default one per GPU, or two where there is none.
+        devices: One device for each rank of a host, such as ``[0, 0]`` to share a GPU, or ``"cpu"``.
+        backend: By default NCCL when each rank has a GPU to itself, else gloo.
+        env: Extra environment variables for the ranks.
+        name: Starting a group closes an earlier one of the same name.
+        start_method: ``"forkserver"`` imports torch once, which makes later starts nearly instant.
+        launcher: A command such as ``["srun", "--ntasks=16"]`` that starts the ranks, or ``"manual"``.
+        address: With a launcher, the IP address or interface at which the nodes can reach this process.
+        timeout: With a launcher, the seconds to wait for all ranks to join; see docs/clusters.md.
+    """
+    recipe = Recipe(nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout)
+    if shell := notebook_shell():
+        from nbkit.group.magics import register
+
+        register(shell)
+    if earlier := _groups.pop(name, None):
+        earlier._close("was replaced by a newer one of that name")
+    group = _groups[name] = Group(name, recipe)
+    # Registered last, so that it runs before multiprocessing's own handler terminates the ranks.
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
+    return group
+
+
+def launch(
+    fn: Callable[..., Any], args: Sequence[Any] = (), nprocs: int | None = None, **start_options: Any
+) -> list[Any]:
+    """Start a group, run ``fn(*args)`` on every rank, close the group, and return the results by rank.
+
+    Unless it is given a ``name``, it leaves running groups alone.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not {args!r:.80}. For the number of ranks, write nprocs=.")
+    name = start_options.pop("name", f"launch-{id(start_options):x}")
+    try:
+        with start(nprocs, name=name, **start_options) as group:
+            return group.run(fn, *args)
+    finally:
+        if name in _groups and _groups[name].closed:
+            del _groups[name]
+
+
+def find_group(name: str | None) -> Group:
+    """The group that a magic means: the one named, else the default, else the only one."""
+    running = {key: group for key, group in _groups.items() if not group.closed}
+    if name is None:
+        name = next(iter(running)) if len(running) == 1 else "default"
+    if name in running:
+        return running[name]
+    if running:
+        raise GroupError(f"No group called {name!r} is running. Pass --group with one of {sorted(running)}.")
+    if name in _groups:
+        _groups[name]._check_open()
+    raise GroupError("No group is running. Run `group = nbkit.start(2)` first.")
+
+
+def _close_all() -> None:
+    for group in list(_groups.values()):
+        group.close()

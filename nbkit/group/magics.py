@@ -1,0 +1,93 @@
+"""``%%ranks`` and ``%ranks``, and Tab completion inside them."""
+
+import re
+from concurrent.futures import Future
+from typing import Any
+
+from IPython.core.completer import SimpleCompletion, context_matcher
+from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
+
+from nbkit.display import get_sink
+from nbkit.errors import GroupError
+from nbkit.group.lifecycle import find_group
+from nbkit.group.selection import select_ranks
+from nbkit.group.shipping.shipper import PREDEFINED
+
+_OPTION = re.compile(r"\s*(?:(--background)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
+
+
+def register(shell: Any) -> None:
+    @no_var_expand  # braces and dollars in the line are Python's
+    def ranks(line: str, cell: str | None = None) -> "Future[None] | None":
+        """Run code on the ranks of a group.
+
+        %%ranks [RANKS] [--group NAME] [--background]
+            The cell, on all ranks or some: 0, or 0,2, or 0 2, or [0, 1], or 1-3.
+        %ranks [--ranks RANKS] [--group NAME] STATEMENT
+            One line. With no statement, shows the group's status.
+        """
+        return _run(shell, line, cell)
+
+    shell.register_magic_function(ranks, "line_cell")
+    if _complete not in shell.Completer.custom_matchers:
+        shell.Completer.custom_matchers.append(_complete)
+    get_sink()  # made now, so that it hears the end of this very cell
+
+
+def _options(line: str, *, anywhere: bool) -> tuple[dict[str, str], str]:
+    """The options in a magic's line, and the rest of it."""
+    options = {}
+    while match := (_OPTION.search if anywhere else _OPTION.match)(line):
+        options[match[1] or match[2]] = (match[3] or "").strip("'\"")
+        line = line[: match.start()] + line[match.end() :]
+    return options, line.strip()
+
+
+def _run(shell: Any, line: str, cell: str | None) -> "Future[None] | None":
+    options, rest = _options(line if cell is None else line.partition("#")[0], anywhere=cell is not None)
+    if unknown := (re.match if cell is None else re.search)(r"--[a-z]\S*", rest):
+        raise UsageError(f"{unknown[0]} is not understood. The options are --background, --group NAME and --ranks.")
+    group = find_group(options.get("--group"))
+    if cell is None and not rest:
+        shell.display_pub.publish(group._status().bundle())
+        return None
+    choice = options.get("--ranks") or (rest if cell is not None else None) or None
+    try:
+        select_ranks(choice, group.size)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    source = shell.transform_cell(rest if cell is None else cell)
+    if cell is not None:  # keep the line numbers of the editor, whose first line is the magic
+        source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + source.lstrip("\n")
+    job = group._cell_job(source, choice, f"cell {_cell_number(shell)}")
+    if "--background" in options:
+        return group._perform_later(lambda _: None, *job)
+    group._perform(*job)
+    return None
+
+
+def _cell_number(shell: Any) -> int:
+    # Some IPython versions advance execution_count before the cell runs, and some after.
+    result = shell.displayhook.exec_result
+    return int(getattr(result, "execution_count", None) or shell.execution_count)
+
+
+@context_matcher(priority=100)  # type: ignore[untyped-decorator, unused-ignore]
+def _complete(context: Any) -> Any:
+    first = context.full_text.lstrip().partition("\n")[0]
+    inside = first.startswith("%%ranks") or context.line_with_cursor.lstrip().startswith("%ranks ")
+    word = re.search(r"(?<![\w.)\]'\"])((?:[^\W\d]\w*\.)*)(\w*)$", context.text_until_cursor) if inside else None
+    if not word:
+        return {"completions": []}
+    try:
+        group = find_group(_options(first, anywhere=True)[0].get("--group"))
+    except GroupError:
+        return {"completions": []}
+    path, start = word[1].split(".")[:-1], word[2]
+    names = set(PREDEFINED).union(*group._shipper.owned)
+    if path:
+        answers = group._crew.ask(group._crew.living[:8], "attributes", path, timeout=0.5)
+        names = {name for answer in answers.values() if isinstance(answer, list) for name in answer}
+    found = [name for name in sorted(names) if name.startswith(start) and (start or not name.startswith("_"))]
+    return {"completions": [SimpleCompletion(word[1] + name) for name in found], "matched_fragment": word[0]}

@@ -1,0 +1,1 @@
+"""Turning what many ranks write into one cell's output."""

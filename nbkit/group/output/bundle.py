@@ -1,0 +1,27 @@
+"""Output from ``display()``, as a view."""
+
+from typing import Any
+
+from nbkit.display import View
+
+
+class BundleView(View):
+    """A ready MIME bundle."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._data = data
+
+    def text(self) -> str:
+        return str(self._data.get("text/plain", ""))
+
+    def html(self) -> str:
+        for kind in ("text/html", "image/svg+xml"):
+            if kind in self._data:
+                return str(self._data[kind])
+        for kind in ("image/png", "image/jpeg", "image/gif"):
+            if kind in self._data:
+                return f'<img src="data:{kind};base64,{self._data[kind]}">'
+        return super().html()
+
+    def bundle(self) -> dict[str, Any]:
+        return self._data

@@ -1,0 +1,185 @@
+"""All that the ranks write and show during one call, merged for the cell that asked."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from nbkit.display import View, is_live, rank_label
+from nbkit.group.output.console import Board, Console, Text
+from nbkit.group.output.merge import Merger
+from nbkit.group.output.screen import Screen
+from nbkit.group.output.transcript import Transcript
+
+_FRAME_INTERVAL_S = 0.25
+_MOST_DISPLAYS = 300
+_MOST_BARS = 12
+_MOST_HELD = 20_000
+_numbers = itertools.count()
+
+
+class CellOutput:
+    def __init__(self, console: Console, ranks: Sequence[int]) -> None:
+        self._console, self._ranks = console, ranks
+        self._number = next(_numbers)
+        self._screens: dict[tuple[int, str], Screen] = {}
+        # The two streams race each other, so they are lined up apart. Displays keep their place in stdout.
+        self._mergers: dict[str, Merger] = {}
+        self._transcript = Transcript()
+        self._displays = 0
+        self._views: dict[str, dict[int, View]] = {}
+        self._opened: set[str] = set()
+        self._changed: set[str] = set()
+        self._transients: dict[str, str] = {}
+        self._due = 0.0
+
+    def text(self, rank: int, stream: str, text: str) -> None:
+        screen = self._screens.get((rank, stream)) or self._screens.setdefault((rank, stream), Screen())
+        self._add_lines(rank, stream, screen.feed(text, monotonic()))
+
+    def display(self, rank: int, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        # The plain form of a picture or table often holds an address, which differs by rank.
+        rich = {kind: value for kind, value in data.items() if kind != "text/plain"}
+        self._add(rank, "stdout", ("display", repr(rich or data)), (data, metadata))
+
+    def clear(self, rank: int, wait: bool) -> None:
+        self._add(rank, "stdout", ("clear", wait))
+
+    def frame(self, rank: int, key: str, view: View, final: bool) -> None:
+        views = self._views.setdefault(key, {})
+        if rank not in views:
+            self._add(rank, "stdout", ("open", key))
+        views[rank] = view
+        self._changed.add(key)
+        if final:
+            self._add(rank, "stdout", ("final", key), view)
+
+    def note(self, text: str) -> None:
+        """A line of nbkit's own."""
+        self._console.write("stderr", text + "\n")
+
+    def failed(self, error: BaseException) -> None:
+        """The call is about to raise. A background call has no cell left to show that, so its board does."""
+        if isinstance(self._console, Board):
+            self._drain()
+            self.note(f"{type(error).__name__}: {error}")
+
+    def transient(self, name: str, text: str) -> None:
+        """Text that is shown while it is true, and leaves no trace."""
+        if text != self._transients.get(name, "") and self._console.redraws:
+            self._transients[name] = text
+            self._console.frame(f"{name}-{self._number}", Text(text), final=False)
+
+    def read_line(self, prompt: str) -> str:
+        self._drain()
+        self._transcript.clear()
+        return self._console.read_line(prompt)
+
+    def flush(self) -> None:
+        """Show what is ready."""
+        now = monotonic()
+        for (rank, stream), screen in self._screens.items():
+            self._add_lines(rank, stream, screen.settle(now))
+        for stream, merger in self._mergers.items():
+            if is_live() or merger.backlog > _MOST_HELD:
+                self._emit(stream, merger.take(now if merger.backlog <= _MOST_HELD else math.inf))
+        if now >= self._due:
+            self._due = now + _FRAME_INTERVAL_S
+            for key in sorted(self._changed & self._opened):
+                self._draw(key, {}, final=False)
+            self.transient("bars", self._bars())
+            if self._transcript.changed:
+                self._console.frame(f"tail-{self._number}", Text(self._transcript.tail()), final=False)
+        self._console.flush(final=False)
+
+    def close(self) -> None:
+        self._drain()
+        for key in sorted(self._changed):
+            self._draw(key, {}, final=True)
+        for name in self._transients:
+            self.transient(name, "")
+        if tail := self._transcript.close():
+            self._console.frame(f"tail-{self._number}", Text(tail), final=True)
+        self._console.flush(final=True)
+
+    def _drain(self) -> None:
+        for (rank, stream), screen in self._screens.items():
+            self._add_lines(rank, stream, screen.finish())
+        for stream, merger in sorted(self._mergers.items(), reverse=True):
+            self._emit(stream, merger.take())
+
+    def _add_lines(self, rank: int, stream: str, lines: Iterable[str]) -> None:
+        for line in lines:
+            self._add(rank, stream, line)
+
+    def _add(self, rank: int, stream: str, key: Any, payload: Any = None) -> None:
+        if rank in self._ranks:
+            merger = self._mergers.get(stream) or self._mergers.setdefault(stream, Merger(self._ranks))
+            merger.add(rank, key, payload, monotonic())
+        else:  # from a thread on a rank that this call is not for
+            self._emit(stream, [(key, {rank: payload})])
+
+    def _label(self, ranks: Iterable[int]) -> str:
+        ranks = list(ranks)
+        if len(ranks) == 1 and len(self._ranks) > 1:
+            return f"[rank {ranks[0]}] "
+        return "" if ranks == list(self._ranks) else f"[{rank_label(ranks)}] "
+
+    def _emit(self, stream: str, items: Iterable[tuple[Any, Mapping[int, Any]]]) -> None:
+        lines: list[str] = []
+        for key, by_rank in items:
+            if isinstance(key, str):
+                if self._transcript.admit(line := self._label(by_rank) + key):
+                    lines.append(line + "\n")
+                continue
+            if lines:
+                self._console.write(stream, "".join(lines))
+                lines.clear()
+            self._emit_other(*key, by_rank=by_rank)
+        if lines:
+            self._console.write(stream, "".join(lines))
+
+    def _emit_other(self, kind: str, detail: Any, *, by_rank: Mapping[int, Any]) -> None:
+        if kind == "display":
+            data, metadata = next(iter(by_rank.values()))
+            label, self._displays = self._label(by_rank), self._displays + 1
+            if self._displays > _MOST_DISPLAYS:
+                self._transcript.admit(label + str(data.get("text/plain", "")), fits=False)
+            elif label and list(data) == ["text/plain"]:
+                gap = "\n" if "\n" in data["text/plain"] else " "
+                self._console.display({"text/plain": label.rstrip() + gap + data["text/plain"]}, metadata)
+            else:
+                if label:
+                    self._console.write("stdout", label.rstrip() + "\n")
+                self._console.display(data, metadata)
+        elif kind == "clear":
+            self._console.clear(detail)
+            self._transcript.clear()
+            self._displays = 0
+            self._changed |= self._opened
+        elif kind == "final" or detail not in self._opened:
+            self._opened.add(detail)
+            self._draw(detail, by_rank if kind == "final" else {}, final=kind == "final")
+
+    def _draw(self, key: str, finals: Mapping[int, View], *, final: bool) -> None:
+        latest = self._views[key]
+        views = dict(sorted({**latest, **finals}.items()))
+        if all(view is latest[rank] for rank, view in views.items()):
+            self._changed.discard(key)
+        else:
+            self._changed.add(key)
+        try:
+            view = type(next(iter(views.values()))).merge(views)
+            self._console.frame(key, view, final=final)
+        except Exception as error:  # a picture must not cost the run
+            self._console.frame(key, Text(f"nbkit could not draw this view: {error!r}"), final=final)
+
+    def _bars(self) -> str:
+        alike: dict[str, list[int]] = {}
+        for (rank, _), screen in sorted(self._screens.items()):
+            for row in screen.unfinished():
+                alike.setdefault(row[-500:], []).append(rank)
+        rows = [self._label(ranks) + row for row, ranks in alike.items()]
+        hidden = [f"... and {len(rows) - _MOST_BARS} more"] if len(rows) > _MOST_BARS else []
+        return "\n".join(rows[:_MOST_BARS] + hidden)

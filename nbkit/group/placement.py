@@ -1,0 +1,168 @@
+"""Giving each rank its device, backend and variables."""
+
+import contextlib
+import math
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+Devices = str | torch.device | Sequence[int | str | torch.device] | None
+
+_STALE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NBKIT_DEVICE")
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in the group."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    node: int
+    device: str
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def visible_gpus(env: Mapping[str, str]) -> int:
+    """How many GPUs a rank will see. Counting makes no CUDA context."""
+    count = torch.cuda.device_count()
+    if count and "CUDA_VISIBLE_DEVICES" in env:
+        return len([name for name in env["CUDA_VISIBLE_DEVICES"].split(",") if name.strip() not in ("", "-1")])
+    return count
+
+
+def choose_devices(nprocs: int | None, devices: Devices, gpus: int) -> tuple[list[str], str | None]:
+    """The device of each rank on one host, and a line for the user if that is not what they would expect.
+
+    >>> choose_devices(None, None, gpus=2)
+    (['cuda:0', 'cuda:1'], None)
+    >>> choose_devices(2, None, gpus=1)
+    (['cpu', 'cpu'], 'nbkit: 2 ranks run on the CPU, as there is 1 GPU. devices=[0, 0] would share it.')
+    """
+    if isinstance(devices, str | torch.device):
+        if str(devices) == "cpu":
+            return ["cpu"] * (nprocs or 2), None
+        devices = range(nprocs or max(gpus, 1)) if str(devices) == "cuda" else [devices] * (nprocs or 1)
+    if devices is None:
+        count = nprocs or gpus or 2
+        if count <= gpus:
+            return [f"cuda:{index}" for index in range(count)], None
+        reason = "is no GPU." if not gpus else f"{'is' if gpus == 1 else 'are'} {plural(gpus, 'GPU')}."
+        if gpus:
+            reason += f" devices={[i % gpus for i in range(count)]} would share {'it' if gpus == 1 else 'them'}."
+        verb = "runs" if count == 1 else "run"
+        return ["cpu"] * count, f"nbkit: {plural(count, 'rank')} {verb} on the CPU, as there {reason}"
+    if not isinstance(devices, Sequence) or not devices:
+        raise ValueError(f'devices={devices!r} is not a list of devices. Write devices=[0, 1] or devices="cpu".')
+    if nprocs is not None and nprocs != len(devices):
+        raise ValueError(
+            f"devices={devices!r} names {plural(len(devices), 'device')} for {plural(nprocs, 'rank')}. "
+            "Give one for each rank, repeating a GPU to share it."
+        )
+    return [_device_name(device, gpus) for device in devices], None
+
+
+def _device_name(device: object, gpus: int) -> str:
+    index = str(device).removeprefix("cuda:")
+    if index == "cpu":
+        return index
+    if not index.isdecimal():
+        raise ValueError(f'{device!r} is not a device. Use a GPU\'s index, "cuda:1" or "cpu".')
+    if int(index) >= gpus:
+        raise ValueError(
+            f"There is no GPU {index}: {plural(gpus, 'GPU')} can be seen. "
+            'Check CUDA_VISIBLE_DEVICES, or pass devices="cpu".'
+        )
+    return f"cuda:{int(index)}"
+
+
+def choose_backend(backend: str | None, own_gpus: bool) -> str:
+    """NCCL when each rank has a GPU to itself, since it refuses shared ones; else gloo."""
+    if backend is None:
+        return "nccl" if own_gpus and dist.is_nccl_available() else "gloo"
+    name = str(backend).lower()
+    if name not in ("gloo", "nccl", "cpu:gloo,cuda:nccl"):
+        raise ValueError(f'backend={backend!r} is unknown. Use "nccl", "gloo" or "cpu:gloo,cuda:nccl".')
+    if "nccl" in name and not own_gpus:
+        raise ValueError(f'backend={backend!r} needs a separate GPU for each rank. Use backend="gloo".')
+    return name
+
+
+def has_own_gpus(devices: Sequence[str]) -> bool:
+    return "cpu" not in devices and len(set(devices)) == len(devices)
+
+
+def clean_environment() -> dict[str, str]:
+    """This process's variables, without those that describe some other job's ranks."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _STALE and not name.startswith("TORCHELASTIC_")
+    }
+
+
+def free_port() -> int:
+    """For MASTER_PORT. nbkit does not listen there, but a library that starts its own store may."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]) -> dict[str, str]:
+    """A rank's variables: ours where the user has none, torchrun's, then ``env``."""
+    defaults = {"PYTHONHASHSEED": "0", "TORCH_FR_BUFFER_SIZE": "128"}
+    assigned = {
+        "RANK": seat.rank,
+        "WORLD_SIZE": seat.size,
+        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_WORLD_SIZE": seat.local_size,
+        "GROUP_RANK": seat.node,
+        "GROUP_WORLD_SIZE": math.ceil(seat.size / seat.local_size),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": seat.rank,
+        "ROLE_WORLD_SIZE": seat.size,
+        "MASTER_ADDR": master[0],
+        "MASTER_PORT": master[1],
+        "TORCHELASTIC_RUN_ID": "nbkit",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "OMP_NUM_THREADS": max(1, _cores() // seat.local_size),
+        "NBKIT_DEVICE": seat.device,
+        # NCCL's watchdog must leave a failed rank alive, for nbkit to abort and reconnect.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0,
+        "TORCH_NCCL_ENABLE_MONITORING": 0,
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": 0,
+    }
+    if seat.device == "cpu":
+        assigned["CUDA_VISIBLE_DEVICES"] = ""
+    variables = defaults | clean_environment() | {name: str(value) for name, value in assigned.items()}
+    variables |= env
+    if variables["PYTHONHASHSEED"] in ("", "random"):
+        variables["PYTHONHASHSEED"] = "0"  # sets must iterate alike on all ranks
+    return variables
+
+
+def checked_env(env: Mapping[str, object] | None) -> dict[str, str]:
+    for name in env or ():
+        if name in _STALE and not name.startswith("MASTER_"):
+            raise ValueError(f"env sets {name}, which nbkit gives each rank itself. Remove it from env.")
+    return {name: str(value) for name, value in (env or {}).items()}
+
+
+def _cores() -> int:
+    """The least of torch's own choice, the allowed cores and a container's quota."""
+    limits = [torch.get_num_threads()]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)

@@ -1,0 +1,105 @@
+"""The insides of DDP, FSDP and DTensor: resetting them after a fault, and seeing through them."""
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+
+def _class(module: str, name: str) -> Any:
+    """A class for ``isinstance``, without importing its module: none of its instances can exist before."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, _class("torch.distributed.tensor", "DTensor"))
+
+
+def wrapper_types() -> tuple[Any, ...]:
+    return DistributedDataParallel, _class("torch.distributed.fsdp", "FSDPModule")
+
+
+def finished_tensor(value: Any) -> Any:
+    """The result behind a functional collective's placeholder; any other value as it is."""
+    pending = _class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return value.wait() if isinstance(value, pending) else value
+
+
+def inner_module(module: Any) -> Any:
+    """The module inside a DDP, compile or activation-checkpoint wrapper, or None."""
+    if isinstance(module, DistributedDataParallel):
+        return module.module
+    return module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
+
+
+def _belongs_to_fsdp(hook: Any) -> bool:
+    hook = getattr(hook, "hook", hook)
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def without_fsdp(module: Any) -> tuple[type, dict[str, Any]] | None:
+    """The class and state that a module had before ``fully_shard``, or None if FSDP never touched it."""
+    sharded = isinstance(module, _class("torch.distributed.fsdp", "FSDPModule"))
+    if not sharded and "_is_fsdp_managed_module" not in vars(module):
+        return None
+    kind = type(module)
+    if sharded:
+        module.reshard()
+        kind = kind.__bases__[1]
+    state = {
+        key: value
+        for key, value in module.__getstate__().items()
+        if not key.startswith(("__composable_api", "_is_fsdp_managed", "_fsdp_use_orig"))
+    }
+    for key, hooks in state.items():
+        if key.endswith("_hooks") and isinstance(hooks, dict):
+            state[key] = type(hooks)((n, hook) for n, hook in hooks.items() if not _belongs_to_fsdp(hook))
+    flags = state["_forward_pre_hooks_with_kwargs"] = copy.copy(state["_forward_pre_hooks_with_kwargs"])
+    for number in flags.keys() - state["_forward_pre_hooks"].keys():
+        del flags[number]
+    return kind, state
+
+
+def reset(wrapper: Any) -> None:
+    """Forget an iteration that was cut short, with its partial gradients."""
+    if isinstance(wrapper, DistributedDataParallel):
+        if hasattr(wrapper, "reducer"):  # absent if the fault came during construction
+            wrapper.zero_grad()
+            wrapper._update_process_group(wrapper.process_group)
+            wrapper.require_forward_param_sync = True
+        return
+    state = wrapper._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in filter(None, groups):
+        group._all_gather_result = None  # torch's own reset would wait on it, and raise
+        for parameter in group.fsdp_params:
+            parameter.sharded_param.grad = parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+    if not hasattr(state, "_reset_iter_state"):
+        _reset_fsdp_by_hand(state, list(filter(None, groups)))
+    elif state._is_root:
+        state._reset_iter_state()
+
+
+def _reset_fsdp_by_hand(state: Any, groups: list[Any]) -> None:
+    """For torch 2.11, which has no ``reset_iter_state``."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    if state._is_root:
+        state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
+        getattr(state._comm_ctx, "reduce_scatter_states", []).clear()
+        state._comm_ctx.post_forward_order.clear()
+    for group in groups:
+        group._post_reduce_event = group._all_reduce_state = None
+        group._reshard_after_forward_event = group._partial_reduce_output = None
+        group._post_forward_indices.clear()
+        group._training_state = idle
+        group._to_sharded()

@@ -1,0 +1,62 @@
+"""An exception on a rank, in a form that always reaches the kernel."""
+
+import contextlib
+import re
+import traceback
+from dataclasses import dataclass
+
+from nbkit.group.rank import places
+from nbkit.group.shipping.results import ResultPickler
+from nbkit.group.wire import Parcel
+
+_TRANSPORT = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|pair closure|NCCL communicator was aborted"
+    r"|ncclRemoteError|nbkit released"
+)
+
+
+@dataclass
+class Failure:
+    summary: str
+    """The exception's type and message."""
+    trace: str
+    place: str
+    interrupted: bool
+    transport: bool
+    """A connection broke, which is usually the echo of a fault on another rank."""
+    in_model: bool
+    """It came out of a forward or backward pass."""
+    original: Parcel | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        frames = places.frames_of(error.__traceback__)
+        summary = _summary(error)
+        trace = places.render(frames)
+        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if earlier is not None:
+            origin = places.render(places.frames_of(earlier.__traceback__))
+            trace += f"\nwhich followed {_summary(earlier)}\n{origin}".rstrip()
+        original = None
+        with contextlib.suppress(Exception):
+            original = ResultPickler(alone=True).pack(error)
+        return cls(
+            summary,
+            trace,
+            places.place(frames),
+            isinstance(error, KeyboardInterrupt),
+            bool(_TRANSPORT.search(summary)),
+            any(function in ("backward", "_call_impl") for _, _, function in frames),
+            original,
+        )
+
+    def exception(self) -> BaseException:
+        """The original exception, or a stand-in with its words if it cannot be rebuilt here."""
+        with contextlib.suppress(Exception):
+            if self.original and isinstance(error := self.original.load(), BaseException):
+                return error
+        return RuntimeError(self.summary)
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()

@@ -1,0 +1,68 @@
+"""How a group's ranks are started, kept so that ``restart`` can do it again."""
+
+import operator
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbkit.group import placement
+from nbkit.group.process import Link, LocalRank
+
+
+@dataclass
+class Recipe:
+    nprocs: int | None
+    devices: placement.Devices
+    backend: str | None
+    env: dict[str, str]
+    start_method: str
+    launcher: str | Sequence[str] | None
+    address: str | None
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        if self.nprocs is not None:
+            if isinstance(self.nprocs, bool) or not hasattr(self.nprocs, "__index__") or self.nprocs < 1:
+                raise ValueError(f"nprocs={self.nprocs!r} is not a number of ranks. Give a whole number from 1.")
+            self.nprocs = operator.index(self.nprocs)
+        if self.start_method not in ("spawn", "forkserver"):
+            raise ValueError(
+                f'start_method={self.start_method!r} is not supported. Use "spawn" or "forkserver": '
+                "a fork of the kernel would inherit its CUDA state and threads."
+            )
+        if self.launcher is not None:
+            from nbkit.group.cluster.launch import check_options
+
+            check_options(self)
+            return
+        if self.address is not None:
+            raise ValueError(f"address={self.address!r} is only used with a launcher. Pass one, or drop it.")
+        self._local_plan()
+
+    def start(self) -> tuple[list[Link], str]:
+        """Start the processes. Returns the links to them and their backend."""
+        if self.launcher is not None:
+            from nbkit.group.cluster.launch import gather
+
+            return gather(self)
+        devices, backend, note = self._local_plan()
+        if note:
+            print(note)
+        loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
+        env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | self.env
+        master, size = ("127.0.0.1", placement.free_port()), len(devices)
+        links: list[Link] = []
+        try:
+            for rank, device in enumerate(devices):
+                seat = placement.Seat(rank, size, rank, size, 0, device)
+                links.append(LocalRank(placement.rank_environment(seat, master, env), self.start_method))
+        except BaseException:
+            for link in links:
+                link.listen(lambda message: None)
+                link.kill()
+            raise
+        return links, backend
+
+    def _local_plan(self) -> tuple[list[str], str, str | None]:
+        devices, note = placement.choose_devices(self.nprocs, self.devices, placement.visible_gpus(self.env))
+        return devices, placement.choose_backend(self.backend, placement.has_own_gpus(devices)), note

@@ -1,0 +1,1 @@
+"""Moving notebook code and values to the ranks, and results back."""

@@ -1,0 +1,55 @@
+"""Finding the part of a value that cannot be pickled."""
+
+import types
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+_MOST_PARTS = 10_000
+
+
+def culprit(path: str, value: Any, attempt: Callable[[Any], object]) -> tuple[str, Any]:
+    """The attribute path and value of the innermost part on which ``attempt`` raises.
+
+    >>> import pickle, threading
+    >>> culprit("config", {"a": 1, "b": [2, threading.Lock()]}, pickle.dumps)[0]
+    "config['b'][1]"
+    """
+    seen = {id(value)}
+    while True:
+        failing = [(step, part) for step, part in islice(_parts(value), _MOST_PARTS) if _fails(attempt, part)]
+        failing = [(step, part) for step, part in failing if id(part) not in seen]
+        if not failing:
+            return path, value
+        # A part with no parts of its own is to blame itself; another may only lead back to its parent.
+        step, value = min(failing, key=lambda pair: next(_parts(pair[1]), None) is not None)
+        seen.add(id(value))
+        path += step
+
+
+def _fails(attempt: Callable[[Any], object], value: Any) -> bool:
+    try:
+        attempt(value)
+    except Exception:
+        return True
+    return False
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
+    elif isinstance(value, types.MethodType):
+        yield ".__self__", value.__self__
+    elif isinstance(value, types.FunctionType):
+        yield ".__defaults__", value.__defaults__
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            if cell != types.CellType():
+                yield f".<closure>.{name}", cell.cell_contents
+    elif not isinstance(value, types.ModuleType):
+        for name, part in getattr(value, "__dict__", {}).items():
+            if name == "_modules":
+                yield from ((f".{child}", module) for child, module in part.items())
+            elif not name.startswith("__") and name != "_abc_impl":
+                yield f".{name}", part

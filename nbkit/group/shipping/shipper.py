@@ -1,0 +1,253 @@
+"""Deciding which notebook names travel with a call: those it needs, that changed, and that no rank owns."""
+
+import linecache
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbkit.display import notebook_shell
+from nbkit.group.shipping.blame import culprit
+from nbkit.group.shipping.needs import Needs
+from nbkit.group.shipping.outbound import Everything, NotebookPickler, Survey, new_token, survey
+from nbkit.group.shipping.surroundings import Changes, Surroundings
+from nbkit.group.wire import Parcel
+
+PREDEFINED = frozenset({"rank", "world_size", "device"})
+# Each process has its own of these. Sending IPython's would drag the kernel along.
+_NEVER_SENT = PREDEFINED | {"get_ipython", "display", "open", "exit", "quit", "In", "Out"}
+_ABSENT = object()
+
+
+@dataclass
+class Shipment:
+    """What a rank needs before it runs a call."""
+
+    changes: Changes | None = None
+    sources: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
+    """File name -> the label and lines of a notebook cell."""
+    submodules: list[str] = field(default_factory=list)
+    forget: list[str] = field(default_factory=list)
+    variables: Parcel | None = None
+    """Changed definitions, values by name, and the linkable objects within them by token."""
+    payload: Parcel | None = None
+
+
+@dataclass
+class Receipt:
+    """What a call did to a rank's names."""
+
+    loaded: bool
+    taken: list[str]
+    dropped: list[str]
+    dead_links: list[int]
+
+
+@dataclass
+class _Sent:
+    value: Any
+    survey: Survey
+
+
+@dataclass
+class _Plan:
+    variables: dict[str, _Sent] = field(default_factory=dict)
+    definitions: dict[int, _Sent] = field(default_factory=dict)
+    hidden: set[str] = field(default_factory=set)
+    unsendable: set[str] = field(default_factory=set)
+
+
+class Shipper:
+    def __init__(self, size: int) -> None:
+        self.owned: list[set[str]] = [set() for _ in range(size)]
+        """By rank, the names that it assigned."""
+        self.notes: list[str] = []
+        self.labels: dict[str, str] = {}
+        """File name -> "cell 7", for all code that the ranks were given."""
+        self._variables: dict[str, _Sent] = {}
+        self._definitions: dict[int, bytes] = {}
+        self._links: dict[int, int] = {}  # id of a part of a sent variable -> its token on the ranks
+        self._lasting: set[str] = set()
+        self._hidden: dict[str, Any] = {}  # what the notebook held when the ranks took the name
+        self._sources: set[str] = set()
+        self._surroundings = Surroundings()
+        self._in_flight: tuple[list[str], list[int], list[str]] = [], [], []
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        return vars(sys.modules["__main__"])
+
+    def pack(self, needs: Needs, payload: dict[str, Any] | None, ranks: Sequence[int]) -> Shipment:
+        """Everything for one call. ``payload`` is keyed by how an error should name each value."""
+        shipment = Shipment(submodules=needs.submodules)
+        plan = _Plan()
+        names, definitions, filenames = set(needs.required), {}, set()
+        if payload is not None:
+            # The payload only mentions definitions: those that changed travel ahead of it.
+            pickler = NotebookPickler(self.namespace, Everything())
+            try:
+                shipment.payload = pickler.pack(list(payload.values()))
+            except Exception:
+                for label, value in payload.items():
+                    self._survey(label, value)
+                raise
+            names, definitions, filenames = names | pickler.names, pickler.definitions, pickler.filenames
+        self._explore(plan, names, definitions, ranks, optional=needs.assigned - needs.required)
+        # An object that the ranks own may run any code that they were ever given.
+        wanted = needs.optional | (self._lasting if plan.hidden else set())
+        self._explore(plan, wanted, {}, ranks, optional=None)
+
+        shipment.forget = [
+            name
+            for name, sent in self._variables.items()
+            if name not in plan.variables
+            and (name in plan.unsendable or self.namespace.get(name, _ABSENT) is not sent.value)
+        ]
+        variables = {name: new for name, new in plan.variables.items() if not self._is_current(name, new)}
+        changed = {t: new for t, new in plan.definitions.items() if self._definitions.get(t) != new.survey.digest}
+        if variables or changed:
+            shipment.variables = self._pack_variables(variables, changed, plan, shipment.forget)
+        for name in shipment.forget:
+            self._variables.pop(name, None)
+        if variables or shipment.forget:
+            self._links = {
+                key: self._links[key]
+                for sent in self._variables.values()
+                for key in sent.survey.parts.keys() & self._links.keys()
+            }
+        for sent in [*variables.values(), *changed.values()]:
+            filenames |= sent.survey.filenames
+            self._lasting |= sent.survey.names
+        self._lasting |= needs.lasting | (names - needs.required)
+        shipment.sources = self._new_sources(filenames)
+        shipment.changes = self._surroundings.changes()
+        self._in_flight = list(variables), list(changed), list(shipment.sources)
+        self._note_hidden_edits(plan.hidden)
+        return shipment
+
+    def settle(self, rank: int, receipt: Receipt) -> None:
+        """Take in what one rank reports after the call."""
+        self.owned[rank].update(receipt.taken)
+        self.owned[rank].difference_update(receipt.dropped)
+        for name in receipt.taken:
+            self._hidden[name] = self.namespace.get(name, _ABSENT)
+        for name in receipt.dropped:
+            self._variables.pop(name, None)
+        if receipt.dead_links:
+            dead = set(receipt.dead_links)
+            self._links = {key: token for key, token in self._links.items() if token not in dead}
+        if not receipt.loaded:
+            names, tokens, sources = self._in_flight
+            for name in names:
+                for key in self._variables.pop(name).survey.parts if name in self._variables else ():
+                    self._links.pop(key, None)
+            for token in tokens:
+                self._definitions.pop(token, None)
+            self._sources.difference_update(sources)
+            self._surroundings.forget()
+
+    def _explore(
+        self,
+        plan: _Plan,
+        names: Iterable[str],
+        definitions: dict[int, Any],
+        ranks: Sequence[int],
+        optional: set[str] | None,
+    ) -> None:
+        """Survey names and definitions, and all that they lead to. None makes every name optional."""
+        names, pending = sorted(names), dict(definitions)
+        while names or pending:
+            if pending:
+                token, value = pending.popitem()
+                if token in plan.definitions:
+                    continue
+                found = self._survey(value.__qualname__, value, inside=True)
+                plan.definitions[token] = _Sent(value, found)
+            else:
+                name = names.pop()
+                if name in plan.variables or name in _NEVER_SENT or name.startswith("__"):
+                    continue
+                owners = [name in self.owned[rank] for rank in ranks]
+                if any(owners):
+                    plan.hidden.add(name)
+                if all(owners) or (value := self.namespace.get(name, _ABSENT)) is _ABSENT:
+                    continue
+                try:
+                    found = self._survey(name, value)
+                except TypeError:
+                    if optional is not None and name not in optional:
+                        raise
+                    plan.unsendable.add(name)
+                    continue
+                plan.variables[name] = _Sent(value, found)
+            names += sorted(found.names)
+            pending |= found.definitions
+
+    def _survey(self, label: str, value: Any, *, inside: bool = False) -> Survey:
+        try:
+            return survey(value, self.namespace, inside=inside)
+        except Exception as error:
+            path, part = culprit(label, value, lambda part: survey(part, self.namespace))
+            raise TypeError(
+                f"{path} ({type(part).__name__}) cannot be sent to the ranks: {str(error).rstrip('.')}. "
+                "Nothing ran. Create it on the ranks instead, in a %%ranks cell or inside the function."
+            ) from None
+
+    def _is_current(self, name: str, new: _Sent) -> bool:
+        old = self._variables.get(name)
+        return old is not None and old.value is new.value and old.survey.digest == new.survey.digest
+
+    def _pack_variables(
+        self, variables: dict[str, _Sent], changed: dict[int, _Sent], plan: _Plan, forget: list[str]
+    ) -> Parcel:
+        parts = {key: part for sent in variables.values() for key, part in sent.survey.parts.items()}
+        links = {}
+        for name, old in list(self._variables.items()):
+            shared = old.survey.parts.keys() & parts.keys()
+            if name in variables or name in forget or not shared:
+                continue
+            if name in plan.variables or self._is_unchanged(old):
+                links.update({key: self._links[key] for key in shared if key in self._links})
+            else:
+                forget.append(name)
+        fresh = {key: new_token() for key in parts if key not in links}
+        pickler = NotebookPickler(self.namespace, self._definitions.keys() - changed.keys(), links)
+        parcel = pickler.pack(
+            (
+                [sent.value for sent in changed.values()],
+                {name: sent.value for name, sent in variables.items()},
+                {token: parts[key] for key, token in fresh.items()},
+            )
+        )
+        self._links |= fresh
+        self._variables |= variables
+        self._definitions |= {token: sent.survey.digest for token, sent in changed.items()}
+        return parcel
+
+    def _is_unchanged(self, sent: _Sent) -> bool:
+        try:
+            return survey(sent.value, self.namespace).digest == sent.survey.digest
+        except Exception:
+            return False
+
+    def _new_sources(self, filenames: set[str]) -> dict[str, tuple[str, list[str]]]:
+        shell = notebook_shell()
+        sources = {}
+        for filename in filenames - self._sources:
+            name = shell.compile.format_code_name(filename) if shell else None
+            label = f"cell {name[1].removeprefix('In[').removesuffix(']')}" if name else filename
+            self.labels[filename] = label
+            sources[filename] = label, linecache.getlines(filename)
+        self._sources |= filenames
+        return sources
+
+    def _note_hidden_edits(self, names: set[str]) -> None:
+        for name in sorted(names):
+            value = self.namespace.get(name, _ABSENT)
+            if value is not self._hidden.get(name, value) and value is not _ABSENT:
+                if not isinstance(value, type(sys)):
+                    self.notes.append(
+                        f"nbkit: `{name}` changed in the notebook, but the ranks keep the `{name}` that they "
+                        f"assigned. To replace theirs, run group.push({name}={name})."
+                    )
+                self._hidden[name] = value
