@@ -18,6 +18,12 @@ def show(view: View) -> None:
     get_sink().show(view)
 
 
+def show_merged(name: str, view: View) -> None:
+    """Display a view once. Those that ranks show under ``name`` are combined by the view's ``merge``."""
+    number = _cell_state[f"merged:{name}"] = _cell_state.get(f"merged:{name}", 0) + 1
+    get_sink().frame(f"{name}:{number}", view, final=True)
+
+
 def cell_state() -> dict[str, Any]:
     """A place for what a live output must remember until the cell ends, under the output's key."""
     return _cell_state

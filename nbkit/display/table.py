@@ -149,3 +149,18 @@ class Page(View):
 
         lines = (Text.assemble(*((c.text, _RICH_STYLE[c.tone]) for c in line)) for line in self._lines)
         return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
+
+
+def branches(depths: Sequence[int]) -> list[str]:
+    """The lines that join rows into a tree, from each row's depth.
+
+    >>> branches([0, 1, 2, 1])
+    ['', '├─ ', '│  └─ ', '└─ ']
+    """
+    drawn = []
+    continuing: set[int] = set()
+    for depth in reversed(depths):
+        trunk = "".join("│  " if level in continuing else "   " for level in range(1, depth))
+        drawn.append(trunk + ("├─ " if depth in continuing else "└─ ") if depth else "")
+        continuing = {level for level in continuing if level < depth} | {depth}
+    return drawn[::-1]

@@ -30,8 +30,9 @@ class Curve:
             width *= 2
         old = self._widened(width)
         buckets = steps.astype(np.int64) // width
-        sums = np.array(
-            [np.bincount(buckets, row, old.shape[1]) for row in (weights, weights * values, weights * steps)]
+        sums: Floats = np.array(
+            [np.bincount(buckets, row, old.shape[1]) for row in (weights, weights * values, weights * steps)],
+            np.float64,
         )
         sums[:, : old.shape[1]] += old
         return Curve(width, sums)

@@ -215,7 +215,12 @@ class MetricHistory(Layout):
             for position, run in enumerate(having[-latest:]):
                 readings = run._metrics[name]
                 final = Cell(format_number(smoothed(readings)), "strong")
-                figures = [f"{run.steps:,}", final, format_number(average(readings)), trend(readings)]
+                figures: list[str | Cell] = [
+                    f"{run.steps:,}",
+                    final,
+                    format_number(average(readings)),
+                    trend(readings),
+                ]
                 rows.append(["" if position else name, run.name, *figures])
         table = Table(["metric", "run", "steps", "smoothed", "average", "trend"], rows, "<<>>><")
         return [table, Line(Cell(f"and {hidden} rows of older runs", "muted"))] if hidden else [table]

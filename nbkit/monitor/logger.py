@@ -1,5 +1,6 @@
 """``MetricLogger``: named meters, and a live table of them around a loop."""
 
+import copy
 import functools
 import os
 import sys
@@ -15,40 +16,17 @@ from nbkit.distributed import get_rank, get_world_size
 from nbkit.monitor.curve import Curve
 from nbkit.monitor.frames import SPARKLINE_POINTS, MetricFrame, MetricTable
 from nbkit.monitor.history import MetricHistory
+from nbkit.monitor.inbox import Clock, Inbox
 from nbkit.monitor.journal import Journal, OnLog
 from nbkit.monitor.loop import Board, Lineage, Loop, split_epoch
 from nbkit.monitor.memory import device_in_use, peak_bytes
 from nbkit.monitor.meter import BATCH, SmoothedValue, as_weight, gather
-from nbkit.monitor.scalars import as_scalar
+from nbkit.monitor.scalars import Scalar, as_scalar
 
 T = TypeVar("T")
 
 # Above this many ranks, whole curves travel only in a loop's last frame.
 _MANY_RANKS = 16
-
-
-class Meters(dict[str, SmoothedValue]):
-    """A logger's meters by name. Asking for a new name makes its meter."""
-
-    def __init__(self, logger: "MetricLogger") -> None:
-        self._logger = logger
-
-    def __missing__(self, name: str) -> SmoothedValue:
-        meter = self[name] = SmoothedValue(self._logger.window)
-        return meter
-
-    def __setitem__(self, name: str, meter: SmoothedValue) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"A metric's name is a string, not {name!r}. Pass str({name!r}).")
-        if not callable(getattr(meter, "update", None)):
-            raise TypeError(f"The meter {meter!r} for {name!r} has no update(). Pass a SmoothedValue.")
-        super().__setitem__(name, meter)
-        if type(meter).update is SmoothedValue.update:
-            # So that meters[name].update(value, n) is stamped with the step and reaches the log file.
-            meter._route = functools.partial(self._logger.add, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
 
 
 class MetricLogger(Layout):
@@ -80,47 +58,52 @@ class MetricLogger(Layout):
         SmoothedValue(window)  # refuses a bad window now, not at the first update
         self.delimiter = delimiter
         self.window = window
-        self.meters = Meters(self)
+        self._inbox = Inbox(window, self.add)
         self._name = name
         self._log_file = None if log_file is None else os.fspath(log_file)
         self._journal = Journal(self._log_file, on_log) if log_file or on_log is not None else None
-        self._step = 0
-        self._names_this_step: set[str] = set()
-        self._until_fold = BATCH
+        self._clock = Clock()
         self._lineage = Lineage(uuid.uuid4().hex)
         self._loop: Loop | None = None
         self._last_loop: Loop | None = None
         self._board_key: str | None = None
         self._alerted = False
+        self._set_loop(None)
 
     def update(self, /, **values: Any) -> None:
         """Log numbers or one-element tensors by name, skipping None. It never waits for a GPU."""
-        if self._loop is None:
-            self._count_step(values)
-        step, meters = self._step, self.meters
-        if self._journal is not None:
-            self._record(values, 1.0)
-        else:
-            for name, value in values.items():
-                meter = meters[name]
-                if type(value) is float and type(meter) is SmoothedValue:
-                    meter._queue += (value, 1.0, step)
-                else:
-                    self._record({name: value}, 1.0)
-            self._until_fold -= 1
-            if not self._until_fold:
-                self._fold()
-        if self._loop is None and self._board_key is not None:
-            self._changed_outside_loop(self._board_key)
+        # This runs in every step, and each attribute of a class with __getattr__ is slow to reach.
+        inbox, clock = self._inbox, self._clock
+        for value in values.values():
+            if type(value) is not float:
+                values = {name: as_scalar(name, v) for name, v in values.items() if v is not None}
+                inbox.has_tensors |= any(type(v) is not float for v in values.values())
+                break
+        if clock.counting:
+            clock.count(values)
+        inbox.rows.append(values)
+        inbox.steps.append(clock.step)
+        if inbox.foreign or len(inbox.rows) >= BATCH:
+            inbox.deliver()
+        if clock.followed:
+            self._announce(values, 1.0)
 
     def add(self, name: str, value: Any, *, n: float = 1) -> None:
         """Log a value that is the mean of ``n`` samples, so that uneven batches average rightly."""
-        weight = as_weight(name, n)
-        if self._loop is None:
-            self._count_step((name,))
-        self._record({name: value}, weight)
-        if self._loop is None and self._board_key is not None:
-            self._changed_outside_loop(self._board_key)
+        if value is None:
+            return
+        weight, scalar = as_weight(name, n), as_scalar(name, value)
+        if self._clock.counting:
+            self._clock.count({name: scalar})
+        self._inbox.deliver()
+        self._inbox.push(name, scalar, weight, self._clock.step)
+        self._announce({name: scalar}, weight)
+
+    @property
+    def meters(self) -> dict[str, SmoothedValue]:
+        """The meters by name. Asking for a new name makes its meter."""
+        self._inbox.deliver()
+        return self._inbox
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
         """Use ``meter`` for ``name``, to give it a window or format of its own."""
@@ -158,6 +141,7 @@ class MetricLogger(Layout):
             show(self._frame())
         else:
             self._board_key = self._board_key or Board.key_for(self._name or "")
+            self._set_loop(self._loop)
             self._changed_outside_loop(self._board_key)
 
     def synchronize_between_processes(self) -> None:
@@ -186,14 +170,14 @@ class MetricLogger(Layout):
         """The step and all meters, as plain Python values."""
         self.flush()
         return {
-            "step": self._step,
-            "names_this_step": sorted(self._names_this_step),
+            "step": self._clock.step,
+            "names_this_step": sorted(self._clock.names),
             "meters": {name: meter.state_dict() for name, meter in self._own_meters().items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from what ``state_dict`` returned."""
-        self._step, self._names_this_step = state["step"], set(state["names_this_step"])
+        self._clock.step, self._clock.names = state["step"], dict.fromkeys(state["names_this_step"])
         for meter in self._own_meters().values():
             meter.reset()
         for name, meter_state in state["meters"].items():
@@ -203,7 +187,7 @@ class MetricLogger(Layout):
         return self._frame().blocks()
 
     def __getattr__(self, name: str) -> SmoothedValue:
-        meters: dict[str, SmoothedValue] = self.__dict__.get("meters", {})
+        meters = self.meters if "_inbox" in self.__dict__ else {}
         if name in meters:
             return meters[name]
         raise AttributeError(f"This MetricLogger has no attribute or meter {name!r}. Meters: {list(meters)}")
@@ -213,44 +197,34 @@ class MetricLogger(Layout):
 
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
-        return self.__dict__ | {"meters": dict(self.meters), "_journal": None, "_loop": None}
+        return self.__dict__ | {
+            "_inbox": dict(self.meters),
+            "_clock": copy.copy(self._clock),
+            "_journal": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, meters=Meters(self), _board_key=None)
-        for name, meter in state["meters"].items():
+        self.__dict__.update(state, _inbox=Inbox(state["window"], self.add), _board_key=None)
+        for name, meter in state["_inbox"].items():
             self.meters[name] = meter
         if self._log_file:
             self._journal = Journal(self._log_file, None)
+        self._set_loop(None)
 
     def _own_meters(self) -> dict[str, SmoothedValue]:
         """Leaves out meters of foreign classes, which ``add_meter`` accepts but the table cannot read."""
         return {name: meter for name, meter in self.meters.items() if isinstance(meter, SmoothedValue)}
 
-    def _count_step(self, names: Iterable[str]) -> None:
-        """Outside ``log_every``, a step ends when a name comes round again."""
-        if self._names_this_step.isdisjoint(names):
-            self._names_this_step.update(names)
-        else:
-            self._step += 1
-            self._names_this_step = set(names)
+    def _set_loop(self, loop: Loop | None) -> None:
+        self._loop = loop
+        self._clock.counting = loop is None
+        self._clock.followed = self._journal is not None or (loop is None and self._board_key is not None)
 
-    def _record(self, values: Mapping[str, Any], weight: float) -> None:
-        scalars = {name: as_scalar(name, value) for name, value in values.items() if value is not None}
-        for name, scalar in scalars.items():
-            meter = self.meters[name]
-            if type(meter).update is SmoothedValue.update:
-                meter._push(scalar, weight, self._step)
-            elif weight == 1:
-                meter.update(float(scalar))
-            else:
-                meter.update(float(scalar), n=weight)
-        if self._journal is not None and scalars:
-            self._journal.record(self._name or "run", self._lineage.step + self._step, scalars, weight)
-
-    def _fold(self) -> None:
-        self._until_fold = BATCH
-        for meter in self._own_meters().values():
-            meter._fold(wait=False)
+    def _announce(self, values: dict[str, Scalar], weight: float) -> None:
+        if self._journal is not None and values:
+            self._journal.record(self._name or "run", self._lineage.step + self._clock.step, values, weight)
+        if self._loop is None and self._board_key is not None:
+            self._changed_outside_loop(self._board_key)
 
     def _frame(self) -> MetricFrame:
         running = self._loop is not None
@@ -266,7 +240,7 @@ class MetricLogger(Layout):
             get_rank(),
             self._lineage.run_id,
             self._name or "run",
-            self._lineage.step + self._step,
+            self._lineage.step + self._clock.step,
             readings,
             loop.progress() if loop else None,
             peak_bytes=peak_bytes(device),
@@ -301,7 +275,7 @@ class MetricLogger(Layout):
         assert self._board_key is not None
         board = Board.of_this_cell(self._board_key)
         follows = epoch is not None and board.epoch and board.epoch[0] == name and board.epoch[1] < epoch
-        if follows and board.source and self._last_loop is None and not self._step:
+        if follows and board.source and self._last_loop is None and not self._clock.step:
             before = board.source()
             if before.run_name == self._name:
                 curves = {name: reading.curve for name, reading in before.readings.items()}
@@ -319,7 +293,7 @@ class MetricLogger(Layout):
         plain = in_script and not (sys.stdout.isatty() and is_live())
         before = {name: meter._own_totals() for name, meter in self._own_meters().items()}
         loop, outer = Loop(header, total), self._loop
-        self._loop = loop
+        self._set_loop(loop)
         report: Callable[[], None] = (
             self._print_alert
             if not speaks
@@ -338,7 +312,7 @@ class MetricLogger(Layout):
                 loop.data_s += perf_counter() - asked
                 yield item
                 loop.done += 1
-                self._step += 1
+                self._clock.step += 1
                 asked = perf_counter()
                 if ((loop.done - 1) % every == 0 or loop.done == total) if every else asked >= due:
                     report()
@@ -347,9 +321,9 @@ class MetricLogger(Layout):
         finally:
             loop.ended = perf_counter()
             if self._loop is loop:
-                self._loop = outer if outer and not outer.ended else None
+                self._set_loop(outer if outer and not outer.ended else None)
             self._last_loop = loop
-            self._names_this_step.clear()
+            self._clock.names = {}
             self.flush()
             if not speaks or plain:
                 if speaks:

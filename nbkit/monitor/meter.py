@@ -11,11 +11,11 @@ import numpy as np
 import torch.distributed as dist
 
 from nbkit.distributed import is_initialized
-from nbkit.monitor.curve import Curve
+from nbkit.monitor.curve import Curve, Floats
 from nbkit.monitor.frames import Reading
 from nbkit.monitor.scalars import Readback, Scalar, as_scalar
 
-# Values are queued and then folded in by numpy this many at a time, which is what makes logging cheap.
+# Values are queued, and folded in by numpy this many at a time.
 BATCH = 1024
 
 
@@ -53,15 +53,19 @@ class SmoothedValue:
             raise ValueError(f"A window of {window_size!r} values is not possible. Pass 1 or more.")
         self.fmt = fmt
         self._recent: collections.deque[float] = collections.deque(maxlen=window_size)
-        # Value, weight and step of each entry in turn. A logger appends here too, so it is never rebound.
+        # Value, weight and step of each entry in turn.
         self._queue: list[Any] = []
         self._queue_has_tensors = False
         self._in_flight: collections.deque[Readback] = collections.deque()
+        # Set by the logger that owns this meter: its way in, and the call that empties its inbox.
         self._route: Callable[..., None] | None = None
+        self._collect: Callable[[], None] | None = None
         self.reset()
 
     def reset(self) -> None:
         """Forget every value."""
+        if self._collect is not None:
+            self._collect()
         self._queue.clear()
         self._in_flight.clear()
         self._recent.clear()
@@ -163,6 +167,7 @@ class SmoothedValue:
         self._fold()
         return self.__dict__ | {
             "_route": None,
+            "_collect": None,
             "_queue": [],
             "_in_flight": collections.deque(),
             "_recent": self._recent.copy(),
@@ -184,8 +189,18 @@ class SmoothedValue:
             if len(self._queue) >= 3 * BATCH:
                 self._fold(wait=False)
 
+    def _push_many(self, values: Floats, steps: Floats) -> None:
+        self._fold(wait=False)
+        if self._in_flight:
+            for value, step in zip(values.tolist(), steps.tolist(), strict=True):
+                self._push(value, 1.0, step)
+        else:
+            self._absorb(values, np.ones(len(values)), steps)
+
     def _fold(self, *, wait: bool = True) -> None:
         """Take queued values into the statistics; without ``wait``, only those that the host has."""
+        if self._collect is not None:
+            self._collect()
         if self._queue:
             entries = self._queue.copy()
             self._queue.clear()
@@ -193,12 +208,11 @@ class SmoothedValue:
                 self._queue_has_tensors = False
                 self._in_flight.append(Readback(entries))
             else:
-                self._absorb(entries)
+                self._absorb(*_columns(entries))
         while self._in_flight and (wait or self._in_flight[0].ready()):
-            self._absorb(self._in_flight.popleft().result())
+            self._absorb(*_columns(self._in_flight.popleft().result()))
 
-    def _absorb(self, entries: list[float]) -> None:
-        values, weights, steps = np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3).T
+    def _absorb(self, values: Floats, weights: Floats, steps: Floats) -> None:
         self._recent.extend(values[-(self._recent.maxlen or 0) :].tolist())
         with np.errstate(all="ignore"):
             self._count += float(weights.sum())
@@ -227,6 +241,10 @@ class SmoothedValue:
         return Reading(
             latest, _over(self._recent, statistics.median), count, total, self._curve, self._nonfinite
         )
+
+
+def _columns(entries: list[float]) -> Floats:
+    return np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3).T
 
 
 def _over(window: collections.deque[float], statistic: Callable[[Any], float]) -> float:

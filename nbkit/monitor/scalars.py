@@ -20,10 +20,10 @@ def as_scalar(name: str, value: Any) -> Scalar:
                 "Reduce it first, for example with .mean()."
             )
         if isinstance(value, torch.Tensor) and not value.is_meta:
-            value = to_local(value.detach())
-            if is_on_accelerator(value):
+            value = tensor = to_local(value.detach())
+            if is_on_accelerator(tensor):
                 # A copy, because the caller may go on to change the tensor in place.
-                return value.reshape(()).clone()
+                return tensor.reshape(()).clone()
     try:
         number = value.item() if hasattr(value, "item") else value
         if not isinstance(number, (str, bytes)):

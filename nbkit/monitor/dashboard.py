@@ -1,0 +1,165 @@
+"""The memory widget, and the thread that keeps it up to date."""
+
+import copy
+import threading
+import uuid
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Self
+
+import ipywidgets
+
+from nbkit.display import is_live, notebook_shell, show
+from nbkit.errors import GroupClosedError, GroupError
+from nbkit.monitor import gauges
+from nbkit.monitor.gauges import Gauge, MemoryView
+from nbkit.monitor.watch import Watchable
+
+# How stale the static copy, which a saved notebook keeps, may get while the widget runs.
+_FALLBACK_INTERVAL_S = 30.0
+
+
+class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
+    """What ``watch_memory`` returns."""
+
+    def __init__(self, group: Watchable | None, interval: float) -> None:
+        self._group = group
+        self._gauges: dict[str, Gauge] = {}
+        self._status = ""
+        self._display_ids: list[str] = []
+        self._shell = notebook_shell()
+        self._stopped = threading.Event()
+        self._reading = threading.RLock()
+        self._table = ipywidgets.HTML()
+        self._buttons = [
+            self._button("Reset peaks", self.reset_peaks),
+            self._button("Empty cache", self.empty_cache),
+            self._button("Stop", self.stop),
+        ]
+        super().__init__([self._table, ipywidgets.HBox(self._buttons)])
+        self._draw(self._sample())
+        threading.Thread(target=self._watch, args=(interval,), name="nbkit-memory", daemon=True).start()
+
+    @property
+    def running(self) -> bool:
+        """Whether it is still taking readings."""
+        return not self._stopped.is_set()
+
+    @property
+    def samples(self) -> list[gauges.Sample | None]:
+        """The latest reading of each row; for a group, by rank."""
+        return [gauge.latest for gauge in self._gauges.values()]
+
+    def snapshot(self) -> MemoryView:
+        """The dashboard as it is now, as a static view."""
+        title = "Memory" if self._group is None else f"Memory of group {self._group.name!r}"
+        return MemoryView(title, {k: copy.copy(gauge) for k, gauge in self._gauges.items()}, self._status)
+
+    def refresh(self) -> None:
+        """Take a reading now."""
+        with self._reading:
+            if self.running:
+                try:
+                    self._draw(self._sample())
+                except GroupClosedError:
+                    self._finish("the group was closed")
+
+    def reset_peaks(self) -> None:
+        """Start every peak again from the present use."""
+        self._everywhere(gauges.reset_peaks)
+
+    def empty_cache(self) -> None:
+        """Give back the memory that is reserved but not in use."""
+        self._everywhere(gauges.empty_cache)
+
+    def stop(self) -> None:
+        """Take a last reading and leave it as a static view. Outside a notebook, this displays it."""
+        with self._reading:
+            self.refresh()
+            if self.running:
+                self._finish("stopped")
+                if self._shell is None:
+                    show(self.snapshot())
+
+    def close(self) -> None:
+        if hasattr(self, "_stopped"):
+            self._stopped.set()
+        super().close()
+
+    def __enter__(self) -> Self:
+        if self._shell is not None:
+            self._ipython_display_()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return self.snapshot().text()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        live = self.running and is_live() and self._shell is not None
+        return ((super()._repr_mimebundle_(**options) or {}) if live else {}) | self.snapshot().bundle()
+
+    def _ipython_display_(self) -> None:
+        if self._shell is None:
+            show(self.snapshot())
+            return
+        with self._reading:
+            self._display_ids.append(uuid.uuid4().hex)
+            transient = {"display_id": self._display_ids[-1]}
+            self._shell.display_pub.publish(self._repr_mimebundle_(), transient=transient)
+
+    def _button(self, label: str, action: Callable[[], None]) -> ipywidgets.Button:
+        button = ipywidgets.Button(description=label, layout={"width": "auto"})
+        button.on_click(lambda _: action())
+        return button
+
+    def _everywhere(self, action: Callable[[], None]) -> None:
+        if self._group is None:
+            action()
+        else:
+            self._group.probe(action)
+        self.refresh()
+
+    def _sample(self) -> dict[str, gauges.Sample | None]:
+        if self._group is None:
+            return dict(gauges.sample_machine())
+        samples, hosts = self._group.probe(gauges.sample_rank), self._group.hosts
+        several = len(set(hosts)) > 1
+        return {f"rank {r}" + (f" on {hosts[r]}" if several else ""): one for r, one in enumerate(samples)}
+
+    def _draw(self, samples: dict[str, gauges.Sample | None]) -> None:
+        self._gauges = {label: self._gauges.get(label, Gauge()) for label in samples}
+        for label, sample in samples.items():
+            self._gauges[label].record(sample, "not answering")
+        self._status = ""
+        self._table.value = self.snapshot().html()
+
+    def _watch(self, interval: float) -> None:
+        fallback_due = monotonic() + _FALLBACK_INTERVAL_S
+        while not self._stopped.wait(interval):
+            with self._reading:
+                try:
+                    self.refresh()
+                except GroupError as error:  # such as a restart under way: the next reading may work
+                    self._status = str(error).partition("\n")[0]
+                    self._table.value = self.snapshot().html()
+                except Exception as error:
+                    self._finish(f"stopped by {error!r}")
+                if self.running and is_live() and monotonic() >= fallback_due:
+                    fallback_due = monotonic() + _FALLBACK_INTERVAL_S
+                    self._republish()
+
+    def _finish(self, status: str) -> None:
+        self._stopped.set()
+        self._status = status
+        self._table.value = self.snapshot().html()
+        for button in self._buttons:
+            button.disabled = True
+        self._republish()
+
+    def _republish(self) -> None:
+        for display_id in self._display_ids:
+            bundle = self._repr_mimebundle_()
+            self._shell.display_pub.publish(bundle, transient={"display_id": display_id}, update=True)

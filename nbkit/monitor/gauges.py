@@ -1,0 +1,190 @@
+"""Memory readings of ranks and cards, and how they are drawn. The functions here run on the ranks."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes, sparkline
+from nbkit.display.cells import ACCENT, FAINT
+from nbkit.distributed import get_device
+from nbkit.monitor import cards, memory
+
+TIMELINE_POINTS = 120
+_ROWS_SHOWN = 16
+_NEARLY_FULL = 0.9
+
+
+class Sample(NamedTuple):
+    """One reading. On the CPU, ``allocated_bytes`` is resident memory and the card is the host."""
+
+    device: str
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    peak_bytes: int | None
+    card: cards.Card
+    cpu_s: float = 0.0
+    clock_s: float = 0.0
+
+    @property
+    def used_bytes(self) -> int | None:
+        return self.card.used_bytes if self.allocated_bytes is None else self.allocated_bytes
+
+
+def sample(device: torch.device) -> Sample:
+    if device.type == "cpu":
+        stats = memory.memory_stats(device)
+        host = psutil.virtual_memory()
+        card = cards.Card(used_bytes=host.total - host.available, total_bytes=host.total)
+        return Sample(
+            "cpu", stats.allocated_bytes, None, stats.peak_bytes, card, time.process_time(), time.monotonic()
+        )
+    properties = torch.cuda.get_device_properties(device)
+    card = cards.find_card(device.index, str(properties.uuid))
+    return Sample(
+        str(device),
+        torch.cuda.memory_allocated(device),
+        torch.cuda.memory_reserved(device),
+        memory.peak_bytes(device),
+        card._replace(total_bytes=card.total_bytes or properties.total_memory),
+    )
+
+
+def sample_rank() -> Sample:
+    return sample(memory.resolve(get_device()))
+
+
+def _devices_in_use() -> list[torch.device]:
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    used = [index for index in range(count) if torch.cuda.max_memory_reserved(index)]
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in used)]
+
+
+def sample_machine() -> dict[str, Sample]:
+    """This process, on the devices that it already uses, and then the machine's other cards."""
+    samples = {f"this process, {device}": sample(device) for device in _devices_in_use()}
+    seen = {one.card.uuid for one in samples.values()} - {None}
+    for index, card in enumerate(cards.all_cards()):
+        if card.uuid not in seen:
+            samples[f"card {index}"] = Sample(card.name or "GPU", None, None, None, card)
+    return samples
+
+
+def reset_peaks() -> None:
+    for device in _devices_in_use():
+        memory.reset_peak(device)
+
+
+def empty_cache() -> None:
+    """Return unused memory: the CUDA allocator's cache to the card, and glibc's free pages to the host."""
+    for device in _devices_in_use()[1:]:
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@dataclass
+class Gauge:
+    """A row of the dashboard: the latest sample, and the use of memory leading up to it."""
+
+    latest: Sample | None = None
+    timeline: list[float] = field(default_factory=list)
+    utilisation: float | None = None
+    problem: str = ""
+
+    def record(self, new: Sample | None, problem: str = "") -> None:
+        self.problem = "" if new else problem
+        if new is None:
+            return
+        old, self.latest = self.latest, new
+        if new.device != "cpu":
+            self.utilisation = new.card.utilisation
+        elif old and new.clock_s > old.clock_s and new.cpu_s >= old.cpu_s:
+            self.utilisation = (new.cpu_s - old.cpu_s) / (new.clock_s - old.clock_s)
+        if new.used_bytes is not None:
+            self.timeline = [*self.timeline[1 - TIMELINE_POINTS :], new.used_bytes]
+
+    @property
+    def fullness(self) -> float:
+        if self.latest is None or not self.latest.card.total_bytes:
+            return 0.0
+        return (self.latest.peak_bytes or self.latest.used_bytes or 0) / self.latest.card.total_bytes
+
+
+@dataclass(repr=False)
+class MemoryView(Layout):
+    """Gauges by label. Of many, it shows those with a problem and the fullest."""
+
+    title: str
+    gauges: dict[str, Gauge]
+    status: str = ""
+
+    def blocks(self) -> Sequence[Block]:
+        urgent = sorted(self.gauges, key=lambda k: (not self.gauges[k].problem, -self.gauges[k].fullness))
+        shown = set(urgent[:_ROWS_SHOWN])
+        on_cpu = {gauge.latest.device == "cpu" for gauge in self.gauges.values() if gauge.latest}
+        mixed = len(on_cpu) > 1
+        used = "resident" if on_cpu == {True} else "allocated"
+        everyone = "host in use" if on_cpu == {True} else "in use by all"
+        rows = [_row(label, gauge, mixed) for label, gauge in self.gauges.items() if label in shown]
+        columns = ["", "device", "", used, "reserved", "peak", everyone, "total", "busy", "timeline", ""]
+        hidden = f"the fullest {_ROWS_SHOWN} of {len(self.gauges)}" if len(urgent) > _ROWS_SHOWN else ""
+        heading = Line(Cell(self.title, "strong"), Cell(hidden, "muted"), Cell(self.status, "muted"))
+        return [heading, Table(columns, rows, "<<<>>>>>><<")]
+
+
+def _row(label: str, gauge: Gauge, mixed: bool) -> list[str | Cell]:
+    now, problem = gauge.latest, Cell(gauge.problem, "alert")
+    if now is None:
+        return [label, *[""] * 9, problem]
+    on_cpu, bare_card = now.device == "cpu", now.allocated_bytes is None
+    busy = "unavailable" if gauge.utilisation is None else f"{gauge.utilisation:.0%}"
+    return [
+        label.partition(",")[0],
+        Cell(now.device, "muted"),
+        _stacked_bar(now),
+        Cell(
+            "" if bare_card else format_bytes(now.allocated_bytes) + " resident" * (on_cpu and mixed),
+            "strong",
+        ),
+        "" if on_cpu or bare_card else format_bytes(now.reserved_bytes),
+        Cell(
+            "" if bare_card else format_bytes(now.peak_bytes),
+            "alert" if gauge.fullness > _NEARLY_FULL else "plain",
+        ),
+        format_bytes(now.card.used_bytes),
+        format_bytes(now.card.total_bytes),
+        "-" if on_cpu and gauge.utilisation is None else busy,
+        sparkline(gauge.timeline, pixels=100, limits=(0, max(gauge.timeline, default=0))),
+        problem,
+    ]
+
+
+def _stacked_bar(now: Sample) -> Cell:
+    """Allocated in blue, reserved in pale blue, everyone's use in grey, and a tick at the peak."""
+    total = now.card.total_bytes
+    if not total or now.used_bytes is None:
+        return Cell("")
+
+    def layer(nbytes: int | None, style: str) -> str:
+        width = min((nbytes or 0) / total, 1)
+        place = f"position:absolute;left:0;top:0;height:12px;box-sizing:border-box;width:{width:.1%}"
+        return f'<span style="{place};{style}"></span>' if nbytes else ""
+
+    layers = (
+        layer(now.card.used_bytes, "background-color:rgba(128,128,128,0.35)")
+        + layer(now.reserved_bytes, "background-color:#9cc6f4")
+        + layer(now.used_bytes, f"background-color:{ACCENT}")
+        + layer(now.peak_bytes, "border-right:2px solid #e8912d")
+    )
+    frame = "display:inline-block;position:relative;vertical-align:middle;width:150px;height:12px"
+    markup = (
+        f'<span style="{frame};border-radius:3px;overflow:hidden;background-color:{FAINT}">{layers}</span>'
+    )
+    return Cell(bar(now.used_bytes / total).text, markup=markup)

@@ -1,0 +1,107 @@
+"""Where a logger's updates wait until someone reads them, and the meters that they then go to."""
+
+import functools
+from collections.abc import Callable
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from nbkit.monitor.meter import SmoothedValue
+from nbkit.monitor.scalars import Scalar
+
+# Below this many updates, numpy's overhead outweighs its speed.
+_FEW = 32
+
+
+class Inbox(dict[str, SmoothedValue]):
+    """A logger's meters by name, with the updates that they have not yet seen. A new name makes its meter.
+
+    Keeping each update's dict as it came, and sorting a thousand at a time, is what makes logging cheap.
+    """
+
+    __slots__ = ("add", "foreign", "has_tensors", "rows", "steps", "window")
+
+    def __init__(self, window: int, add: Callable[..., None]) -> None:
+        self.window = window
+        self.add = add
+        self.rows: list[dict[str, Any]] = []
+        self.steps: list[int] = []
+        self.has_tensors = False
+        #: Whether any meter has an ``update`` of its own, and so must be given each value at once.
+        self.foreign = False
+
+    def __missing__(self, name: str) -> SmoothedValue:
+        self.deliver()
+        if name not in self:
+            self[name] = SmoothedValue(self.window)
+        return self[name]
+
+    def __setitem__(self, name: str, meter: SmoothedValue) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A metric's name is a string, not {name!r}. Pass str({name!r}).")
+        if not callable(getattr(meter, "update", None)):
+            raise TypeError(f"The meter {meter!r} for {name!r} has no update(). Pass a SmoothedValue.")
+        self.deliver()
+        super().__setitem__(name, meter)
+        if type(meter).update is SmoothedValue.update:
+            # So that meters[name].update(value, n) is stamped with the step and reaches the log file.
+            meter._route = functools.partial(self.add, name)
+            meter._collect = self.deliver
+        else:
+            self.foreign = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.deliver()
+        return dict, (dict(self),)
+
+    def deliver(self) -> None:
+        """Hand the waiting updates to their meters. It does not wait for a GPU."""
+        if not self.rows:
+            return
+        rows, steps, has_tensors = self.rows, self.steps, self.has_tensors
+        self.rows, self.steps, self.has_tensors = [], [], False
+        if len(rows) < _FEW or has_tensors or self.foreign:
+            for row, step in zip(rows, steps, strict=True):
+                for name, value in row.items():
+                    self.push(name, value, 1.0, step)
+            return
+        all_steps = np.fromiter(steps, np.float64, len(steps))
+        for name in dict.fromkeys(chain.from_iterable(rows)):
+            try:
+                values, when = np.fromiter(map(itemgetter(name), rows), np.float64, len(rows)), all_steps
+            except KeyError:
+                having = [index for index, row in enumerate(rows) if name in row]
+                values, when = np.array([rows[index][name] for index in having]), all_steps[having]
+            self[name]._push_many(values, when)
+
+    def push(self, name: str, value: Scalar, weight: float, step: int) -> None:
+        meter = self[name]
+        if type(meter).update is SmoothedValue.update:
+            meter._push(value, weight, step)
+        elif weight == 1:
+            meter.update(float(value))
+        else:
+            meter.update(float(value), n=weight)
+
+
+class Clock:
+    """A logger's step. Outside ``log_every``, a step ends when a name comes round again."""
+
+    __slots__ = ("counting", "followed", "names", "step")
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.counting = True
+        #: Whether a file, a callback or a table must hear of each update.
+        self.followed = False
+        self.names: dict[str, Any] = {}
+
+    def count(self, values: dict[str, Any]) -> None:
+        for name in values:
+            if name in self.names:
+                self.step += 1
+                self.names = values
+                return
+        self.names = self.names | values

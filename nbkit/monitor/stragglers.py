@@ -1,0 +1,299 @@
+"""Finding the rank that holds the others up."""
+
+import contextlib
+import math
+import socket
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch.distributed as dist
+
+from nbkit.display import Block, Cell, Layout, Line, Live, Table, View, format_duration, get_sink
+from nbkit.display.sinks import StreamSink
+from nbkit.distributed import get_rank, is_initialized
+from nbkit.monitor.meter import gather
+from nbkit.monitor.timers import check_section, wait_for_device
+from nbkit.monitor.torch_internals import Collective, collective_starts, collectives_so_far
+
+_STEPS_KEPT = 20
+_REPORTS_KEPT = 20
+_LINES_SHOWN = 8
+
+
+class Streak:
+    """Counts truthy values in a row, and calls ``callback()`` when there have been ``length``.
+
+    >>> streak = Streak(2)
+    >>> [streak.update(value) for value in ([3], 0, "slow", 1.5, True)]
+    [False, False, False, True, True]
+    """
+
+    def __init__(self, length: int, callback: Callable[[], object] | None = None) -> None:
+        if length < 1:
+            raise ValueError(f"A streak of {length!r} is not possible. Pass 1 or more.")
+        self.length = length
+        self.count = 0
+        self._callback = callback
+
+    def update(self, value: object) -> bool:
+        """Take the next value, and say whether the streak has reached its length."""
+        self.count = self.count + 1 if value else 0
+        if self.count == self.length and self._callback is not None:
+            self._callback()
+        return self.count >= self.length
+
+    def reset(self) -> None:
+        """Count from zero again."""
+        self.count = 0
+
+
+class Straggler(NamedTuple):
+    """A slow rank, and the section where it loses most. ``against`` is ``"peers"`` or ``"past"``."""
+
+    rank: int
+    host: str
+    section: str
+    seconds: float
+    expected_s: float
+    against: str
+
+    def __str__(self) -> str:
+        others = "on its peers" if self.against == "peers" else "earlier"
+        return (
+            f"rank {self.rank} on {self.host} is slow in {self.section}: "
+            f"{format_duration(self.seconds)} against {format_duration(self.expected_s)} {others}"
+        )
+
+
+@dataclass(repr=False)
+class StragglerReport(Layout):
+    """One comparison, the same on every rank. It is truthy if a rank is slow.
+
+    ``seconds`` holds each section's median time per step by rank, without waiting in collectives.
+    """
+
+    step: int
+    seconds: dict[str, dict[int, float]]
+    stragglers: list[Straggler]
+
+    @property
+    def slow_ranks(self) -> list[int]:
+        return sorted(straggler.rank for straggler in self.stragglers)
+
+    def __bool__(self) -> bool:
+        return bool(self.stragglers)
+
+    def blocks(self) -> Sequence[Block]:
+        rows: list[list[str | Cell]] = []
+        for section, by_rank in self.seconds.items():
+            slowest = max(by_rank, key=by_rank.__getitem__)
+            named = any(straggler.section == section for straggler in self.stragglers)
+            worst = Cell(format_duration(by_rank[slowest]), "alert" if named else "plain")
+            typical = format_duration(statistics.median_low(by_rank.values()))
+            rows.append([section, typical, worst, Cell(f"rank {slowest}", "muted")])
+        verdict = [Cell(str(straggler), "alert") for straggler in self.stragglers[:_LINES_SHOWN]]
+        if len(self.stragglers) > _LINES_SHOWN:
+            verdict.append(Cell(f"and {len(self.stragglers) - _LINES_SHOWN} more ranks", "alert"))
+        table = Table(["section", "typical", "slowest", "on"], rows, "<>><")
+        return [*map(Line, verdict or [Cell(f"No slow rank at step {self.step:,}", "strong")]), table]
+
+    @classmethod
+    def merge(cls, by_rank: Mapping[int, Self]) -> View:
+        return max(by_rank.values(), key=lambda report: report.step)
+
+
+class StragglerError(RuntimeError):
+    """A rank stayed slow. Every rank raises it at the same step, so none is left in a collective."""
+
+    def __init__(self, message: str, report: StragglerReport | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class Span(NamedTuple):
+    section: str
+    start_ns: int
+    end_ns: int
+    had_collective: bool
+
+
+class StragglerDetector:
+    """Compares the time that ranks spend in named sections, with each other and with their own past.
+
+    Args:
+        every: Steps between reports. A report is a collective, so all ranks must call ``step`` alike.
+        threshold: A section is slow when it takes this many times as long as expected...
+        min_seconds: ...and at least this much longer.
+        patience: Slow reports in a row before ``on_slow`` is called or the error is raised.
+        on_slow: Called on every rank with the report, once for each streak.
+        raises: Raise ``StragglerError`` on every rank.
+        sync: Wait for the GPU at the edges of sections, in the 20 steps before each report.
+        quiet: Do not display the reports.
+    """
+
+    def __init__(
+        self,
+        *,
+        every: int = 100,
+        threshold: float = 1.5,
+        min_seconds: float = 0.005,
+        patience: int = 3,
+        on_slow: Callable[[StragglerReport], object] | None = None,
+        raises: bool = False,
+        sync: bool = True,
+        quiet: bool = False,
+    ) -> None:
+        if every < 1 or patience < 1:
+            raise ValueError(f"every={every!r} and patience={patience!r} are counts. Pass 1 or more.")
+        if not threshold > 1:
+            raise ValueError(f"threshold={threshold!r} is a ratio of times. Pass more than 1, such as 1.5.")
+        self._every, self._threshold, self._min_seconds = every, threshold, min_seconds
+        self._patience, self._on_slow, self._raises = patience, on_slow, raises
+        self._sync, self._quiet = sync, quiet
+        self._step = 0
+        self._names: set[str] = set()
+        self._spans: deque[Span] = deque(maxlen=10_000)
+        self._steps: deque[list[Span]] = deque(maxlen=_STEPS_KEPT)
+        self._past: dict[tuple[str, int], deque[float]] = {}
+        self._streaks: dict[int, Streak] = {}
+        #: The latest report, or None before the first.
+        self.last_report: StragglerReport | None = None
+
+    @contextlib.contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        """Time a block. It also works as a decorator."""
+        if name not in self._names:
+            check_section(name, len(self._names))
+            self._names.add(name)
+        sync = self._sync and self._every - self._step % self._every <= _STEPS_KEPT
+        if sync:
+            wait_for_device()
+        collectives, start = collectives_so_far(), time.time_ns()
+        yield
+        if sync:
+            wait_for_device()
+        self._spans.append(Span(name, start, time.time_ns(), collectives_so_far() != collectives))
+
+    def step(self) -> StragglerReport | None:
+        """Mark the end of a step. Every ``every`` steps it makes a report and returns it."""
+        self._step += 1
+        self._close_step()
+        return None if self._step % self._every else self.report()
+
+    def report(self) -> StragglerReport:
+        """Compare the latest steps now. Every rank must call it."""
+        self._close_step()
+        steps = list(self._steps)
+        self._steps.clear()
+        # Reading torch's record of collectives is slow, so it is left unread if no section can have waited.
+        may_have_waited = any(span.had_collective for spans in steps for span in spans) or (
+            is_initialized() and dist.get_pg_count() > 1
+        )
+        answers = gather((socket.gethostname(), may_have_waited))
+        hosts = [host for host, _ in answers]
+        waits, known_from = _waits(steps, hosts) if any(waited for _, waited in answers) else ([], 0)
+        own = _busy_seconds(steps, waits, known_from)
+        seconds: dict[str, dict[int, float]] = {}
+        for rank, sections in enumerate(gather(own)):
+            for section, value in sections.items():
+                seconds.setdefault(section, {})[rank] = value
+        report = self.last_report = StragglerReport(self._step, seconds, self._judge(seconds, hosts))
+        self._display(report)
+        self._act(report, len(hosts))
+        return report
+
+    def _close_step(self) -> None:
+        if self._spans:
+            self._steps.append(list(self._spans))
+            self._spans.clear()
+
+    def _judge(self, seconds: dict[str, dict[int, float]], hosts: list[str]) -> list[Straggler]:
+        found = []
+        for section, by_rank in seconds.items():
+            typical = statistics.median_low(by_rank.values())
+            for rank, value in by_rank.items():
+                past = self._past.setdefault((section, rank), deque(maxlen=_REPORTS_KEPT))
+                earlier = statistics.median_low(past) if past else math.inf
+                for against, expected in (("peers", typical), ("past", earlier)):
+                    if value > max(expected * self._threshold, expected + self._min_seconds):
+                        found.append(Straggler(rank, hosts[rank], section, value, expected, against))
+                        break
+                else:
+                    past.append(value)  # a slow spell must not become the rank's normal
+        # A rank behind its peers explains more than one behind its past: that may only be sharing a link.
+        suspects = [straggler for straggler in found if straggler.against == "peers"] or found
+        worst: dict[int, Straggler] = {}
+        for straggler in sorted(suspects, key=lambda one: one.expected_s - one.seconds):
+            worst.setdefault(straggler.rank, straggler)
+        return list(worst.values())
+
+    def _display(self, report: StragglerReport) -> None:
+        in_script = isinstance(get_sink(), StreamSink)
+        if self._quiet or (in_script and (get_rank() != 0 or not report)):
+            return
+        live = Live("stragglers", lambda: report)
+        if in_script:
+            live.finish()
+        else:
+            live.refresh()
+
+    def _act(self, report: StragglerReport, size: int) -> None:
+        slow = set(report.slow_ranks)
+        streaks = [self._streaks.setdefault(rank, Streak(self._patience)) for rank in range(size)]
+        lasting = {rank for rank, streak in enumerate(streaks) if streak.update(rank in slow)}
+        if self._on_slow and any(streak.count == self._patience for streak in streaks):
+            self._on_slow(report)
+        if self._raises and lasting:
+            named = [str(one) for one in report.stragglers if one.rank in lasting][:_LINES_SHOWN]
+            raise StragglerError(
+                f"For {self._patience} report(s) in a row, {'; '.join(named)}. "
+                "Check that host's load, storage and GPU clocks.",
+                report,
+            )
+
+
+def _waits(steps: list[list[Span]], hosts: list[str]) -> tuple[list[tuple[int, int]], float]:
+    """The stretches in which this rank had begun a collective that a peer had not; known from which time."""
+    now = time.time_ns()  # all ranks have just left a collective, so this is one moment on every clock
+    if not is_initialized() or len(hosts) == 1:
+        return [], 0
+    own, complete_from = collective_starts() or ({}, math.inf)
+    since = steps[0][0].start_ns - 10**9 if steps else now
+    recent = {collective: start for collective, start in own.items() if start >= since}
+    everyone = gather((now, recent, complete_from))
+    host_clock = {host: clock for host, (clock, _, _) in zip(hosts, everyone, strict=True)}
+    last_start: dict[Collective, int] = {}
+    known_from = 0.0
+    for host, (_, starts, their_complete_from) in zip(hosts, everyone, strict=True):
+        shift = host_clock[hosts[get_rank()]] - host_clock[host]
+        known_from = max(known_from, their_complete_from + shift)
+        for collective, start in starts.items():
+            last_start[collective] = max(start + shift, last_start.get(collective, 0))
+    waits: list[tuple[int, int]] = []
+    for start, end in sorted((start, last_start[collective]) for collective, start in recent.items()):
+        if waits and start <= waits[-1][1]:
+            waits[-1] = (waits[-1][0], max(end, waits[-1][1]))
+        elif end > start:
+            waits.append((start, end))
+    return waits, known_from
+
+
+def _busy_seconds(
+    steps: list[list[Span]], waits: list[tuple[int, int]], known_from: float
+) -> dict[str, float]:
+    per_step: dict[str, list[float]] = {}
+    for spans in steps:
+        busy: dict[str, float] = {}
+        # Without a record of its collectives, a section's work cannot be told from its waiting.
+        unknown = {span.section for span in spans if span.had_collective and span.start_ns < known_from}
+        for section, start, end, _ in spans:
+            if section not in unknown:
+                waited = sum(max(min(end, until) - max(start, since), 0) for since, until in waits)
+                busy[section] = busy.get(section, 0.0) + max(end - start - waited, 0) / 1e9
+        for section, seconds in busy.items():
+            per_step.setdefault(section, []).append(seconds)
+    return {section: statistics.median(values) for section, values in per_step.items()}

@@ -1,0 +1,295 @@
+"""``summarize``: a model as a tree of counts, sizes and shapes."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from torch import nn
+
+from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes
+from nbkit.display.table import branches
+from nbkit.distributed import get_world_size
+from nbkit.monitor import footprint, weights
+from nbkit.monitor.rehearsal import Rehearsal, rehearse
+from nbkit.monitor.torch_internals import contents, inside_wrappers, own_class
+
+Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A module, or ``repeats`` alike ones in a row.
+
+    ``parameters``, ``trainable`` and ``nbytes`` leave out what the rows below it show, so that each adds
+    up to the summary's figure. ``subtotal`` includes them. All cover every repeat.
+    """
+
+    name: str
+    path: str
+    kind: str
+    depth: int
+    repeats: int
+    parameters: int
+    trainable: int
+    nbytes: int
+    local_parameters: int
+    subtotal: int
+    dtypes: tuple[str, ...]
+    output: str
+    note: str
+
+
+@dataclass(repr=False)
+class Summary(Layout):
+    """What ``summarize`` found. ``nbytes`` covers parameters and buffers; ``local_`` is this rank's."""
+
+    rows: list[Row]
+    total: int
+    trainable: int
+    nbytes: int
+    buffer_nbytes: int
+    local_total: int
+    local_nbytes: int
+    _trainable_nbytes: int
+    _block_nbytes: list[int]
+    _activation_nbytes: int
+
+    def estimate_memory(
+        self, world_size: int | None = None, *, optimizer: str = "adamw"
+    ) -> footprint.MemoryEstimate:
+        """Training memory per rank under DDP and FSDP, taking the example inputs as one rank's batch."""
+        parameter_nbytes = self.nbytes - self.buffer_nbytes
+        return footprint.estimate(
+            weights=parameter_nbytes,
+            trainable=self._trainable_nbytes,
+            buffers=self.buffer_nbytes,
+            largest_block=max(self._block_nbytes, default=0),
+            outside_blocks=parameter_nbytes - sum(self._block_nbytes),
+            activations=self._activation_nbytes,
+            world_size=get_world_size() if world_size is None else world_size,
+            optimizer=optimizer,
+        )
+
+    def blocks(self) -> Sequence[Block]:
+        sharded, frozen = self.local_total != self.total, self.trainable != self.total
+        cells: list[list[str | Cell]] = [
+            [
+                Cell(branch + row.name, "plain" if row.depth else "strong"),
+                Cell(row.kind + (f" x{row.repeats}" if row.repeats > 1 else ""), "muted"),
+                row.output,
+                f"{row.parameters:,}" if row.parameters else "",
+                Cell(f"{row.subtotal:,}" if row.subtotal != row.parameters else "", "muted"),
+                f"{row.local_parameters:,}" if sharded and row.parameters else "",
+                bar(row.parameters / self.total, pixels=60) if row.parameters else "",
+                _percent(row.trainable, row.parameters) if frozen and row.parameters else "",
+                Cell(", ".join(row.dtypes), "muted"),
+                format_bytes(row.nbytes) if row.nbytes else "",
+                Cell(row.note, "muted"),
+            ]
+            for row, branch in zip(self.rows, branches([row.depth for row in self.rows]), strict=True)
+        ]
+        columns = ["module", "type", "output", "parameters", "subtotal", "on this rank", "share"]
+        totals: list[str | Cell] = [
+            Cell(f"{self.total:,} parameters", "strong"),
+            f"{self.trainable:,} trainable ({_percent(self.trainable, self.total)})" if self.total else "",
+            format_bytes(self.nbytes),
+            Cell(
+                f"of which buffers {format_bytes(self.buffer_nbytes)}" if self.buffer_nbytes else "", "muted"
+            ),
+            f"on this rank {self.local_total:,} ({format_bytes(self.local_nbytes)})" if sharded else "",
+        ]
+        return [Table([*columns, "trainable", "dtype", "size", ""], cells, "<<<>>><><><"), Line(*totals)]
+
+
+def summarize(
+    model: Models, *example_inputs: Any, depth: int | None = 3, kwargs: Mapping[str, Any] | None = None
+) -> Summary:
+    """A tree of a model's parameters, ``depth`` levels deep (None: all), with repeated blocks folded.
+
+    ``model`` may be a dict or list of models. With example inputs, and keyword inputs in ``kwargs``,
+    output shapes are found on a copy, so neither the model nor the random state changes.
+
+    >>> import torch
+    >>> summarize(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.ones(2, 4))
+    module  type        output  parameters  subtotal  share       dtype     size
+    model   Sequential  [2, 8]                    40
+    ├─ 0    Linear      [2, 8]          40            ██████████  float32  160 B
+    └─ 1    ReLU        [2, 8]
+    40 parameters  40 trainable (100%)  160 B
+    """
+    if depth is not None and (not isinstance(depth, int) or depth < 0):
+        raise ValueError(f"depth={depth!r} is not a number of levels. Pass 0 or more, or None for all.")
+    walk, roots, rows, activation_nbytes = _Walk(), [], [], 0
+    for name, module in _named(model).items():
+        if example_inputs or kwargs:
+            walk.rehearsal = rehearse(module, example_inputs, kwargs or {})
+            activation_nbytes += walk.rehearsal.saved_bytes
+        prefix = "" if isinstance(model, nn.Module) else f"{name}."
+        roots.append(walk.visit(module, prefix))
+        rows += list(_rows(roots[-1], [name], prefix, 0, depth, 1))
+    whole = _add([root.whole for root in roots])
+    return Summary(
+        rows=rows,
+        total=whole[_VALUES],
+        trainable=whole[_TRAINABLE],
+        nbytes=whole[_BYTES],
+        buffer_nbytes=whole[_BUFFER_BYTES],
+        local_total=whole[_LOCAL_VALUES],
+        local_nbytes=whole[_LOCAL_BYTES],
+        _trainable_nbytes=whole[_TRAINABLE_BYTES],
+        _block_nbytes=[nbytes for root in roots for nbytes in _block_sizes(root)],
+        _activation_nbytes=activation_nbytes,
+    )
+
+
+def _named(model: Models) -> dict[str, nn.Module]:
+    named: dict[str, Any]
+    if isinstance(model, Mapping):
+        named = {str(name): module for name, module in model.items()}
+    elif isinstance(model, (list, tuple)):
+        named = {f"model {index}": module for index, module in enumerate(model)}
+    else:
+        named = {"model": model}
+    for name, module in (named or {"model": model}).items():
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"{name} is a {type(module).__name__}, not a torch module. Pass a module, or a dict or list "
+                "of them. For tensors and batches, use nbkit.describe."
+            )
+    return named
+
+
+Tally = tuple[int, ...]
+_VALUES, _TRAINABLE, _BYTES, _LOCAL_VALUES, _LOCAL_BYTES, _TRAINABLE_BYTES, _BUFFER_BYTES = range(7)
+_NOTHING: Tally = (0,) * 7
+
+
+def _add(tallies: list[Tally]) -> Tally:
+    return tallies[0] if len(tallies) == 1 else tuple(map(sum, zip(_NOTHING, *tallies, strict=True)))
+
+
+class _Form:
+    """All that is drawn for a module and those under it. Alike modules share one, so it is added up once."""
+
+    def __init__(
+        self, kind: str, held: tuple["_Held", ...], output: str, note: str, below: tuple["_Child", ...]
+    ) -> None:
+        self.kind, self.output, self.note, self.children = kind, output, note, below
+        self.dtypes = [size[-1] for size, learns in held if learns is not None]
+        self.own = _add([_tally(*one) for one in held])
+        self.whole: Tally = _add([self.own, *(child.whole for _, child in below)])
+
+    def all_dtypes(self) -> list[str]:
+        forms = dict.fromkeys(child for _, child in self.children)
+        return [*self.dtypes, *(dtype for child in forms for dtype in child.all_dtypes())]
+
+
+# A tensor's size, and whether it is trained; None for a buffer.
+_Held = tuple[weights.Size, bool | None]
+_Child = tuple[str, _Form]
+
+
+def _tally(size: weights.Size, learns: bool | None) -> Tally:
+    values, nbytes, local_values, local_nbytes, _ = size
+    if learns is None:
+        return (0, 0, nbytes, 0, local_nbytes, 0, nbytes)
+    return (values, values * learns, nbytes, local_values, local_nbytes, nbytes * learns, 0)
+
+
+class _Walk:
+    """Visits modules in order, charging each weight to the first that holds it."""
+
+    def __init__(self) -> None:
+        self.rehearsal: Rehearsal | None = None
+        self._owners: dict[object, str] = {}
+        self._modules: dict[int, str] = {}
+        self._kinds: dict[type, str] = {}
+        self._form = functools.cache(_Form)
+
+    def visit(self, module: nn.Module, prefix: str) -> _Form:
+        parameters, buffers, children = contents(module)
+        if children and (inner := inside_wrappers(module)) is not module:
+            return self.visit(inner, prefix)
+        kind = self._kinds.get(type(module)) or self._kinds.setdefault(
+            type(module), own_class(module).__name__
+        )
+        if (first := self._modules.setdefault(id(module), prefix)) != prefix:
+            return self._form(kind, (), "", f"same as {first[:-1] or 'model'}", ())
+        held: list[_Held] = []
+        output, notes = "", []
+        if self.rehearsal and (calls := self.rehearsal.outputs.get(id(module))):
+            output, notes = calls[0], [f"called {len(calls)} times"] if len(calls) > 1 else []
+        for label, tensor in (*parameters.items(), *buffers.items()) if buffers else parameters.items():
+            if tensor is None:
+                continue
+            path, is_parameter = prefix + label, label in parameters
+            if (owner := self._owners.setdefault(weights.identity(tensor), path)) != path:
+                notes += [f"{label} tied to {owner}"] if is_parameter else []
+                continue
+            if self.rehearsal and nn.parameter.is_lazy(tensor):
+                tensor = self.rehearsal.copies[id(tensor)]
+            packed = weights.measure_qweight(module, tensor) if label == "qweight" else None
+            held.append(
+                (packed or weights.measure(tensor), tensor.requires_grad if is_parameter or packed else None)
+            )
+        below = (
+            [
+                (name, self.visit(child, f"{prefix}{name}."))
+                for name, child in children.items()
+                if child is not None
+            ]
+            if children
+            else []
+        )
+        return self._form(kind, tuple(held), output, "; ".join(notes), tuple(below))
+
+
+def _runs(children: tuple[_Child, ...]) -> Iterator[tuple[list[str], _Form]]:
+    """Neighbours grouped where they are alike and their names differ only by a number."""
+    for (form, _), run in groupby(children, lambda child: (child[1], child[0].rstrip("0123456789"))):
+        yield [name for name, _ in run], form
+
+
+def _rows(
+    form: _Form, names: list[str], prefix: str, level: int, depth: int | None, copies: int
+) -> Iterator[Row]:
+    opened = depth is None or level < depth
+    tally, dtypes = (form.own, form.dtypes) if opened else (form.whole, form.all_dtypes())
+    yield Row(
+        name=names[0] if len(names) == 1 else f"{names[0]}-{names[-1]}",
+        path=prefix[:-1],
+        kind=form.kind,
+        depth=level,
+        repeats=len(names),
+        parameters=tally[_VALUES] * copies,
+        trainable=tally[_TRAINABLE] * copies,
+        nbytes=tally[_BYTES] * copies,
+        local_parameters=tally[_LOCAL_VALUES] * copies,
+        subtotal=form.whole[_VALUES] * copies,
+        dtypes=tuple(dict.fromkeys(dtypes)),
+        output=form.output,
+        note=form.note,
+    )
+    for run, child in _runs(form.children) if opened else []:
+        yield from _rows(child, run, f"{prefix}{run[0]}.", level + 1, depth, copies * len(run))
+
+
+def _block_sizes(form: _Form) -> list[int]:
+    """The parameter bytes of the outermost repeated modules, which FSDP would gather one at a time."""
+    weighted = [(name, child) for name, child in form.children if child.whole[_VALUES]]
+    kinds = Counter(child.kind for name, child in weighted if name.isdigit())
+    sizes = []
+    for name, child in weighted:
+        if name.isdigit() and kinds[child.kind] > 1:
+            sizes.append(child.whole[_BYTES] - child.whole[_BUFFER_BYTES])
+        else:
+            sizes.extend(_block_sizes(child))
+    return sizes
+
+
+def _percent(part: int, whole: int) -> str:
+    """Only all and nothing read as 100% and 0%."""
+    return f"{part / whole:.0%}" if part in (0, whole) else f"{min(max(part / whole, 1e-4), 0.9999):.2%}"

@@ -1,0 +1,34 @@
+"""``watch_memory``, kept apart from its widget so that importing the monitor does not load ipywidgets."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from nbkit.monitor.dashboard import MemoryDashboard
+
+
+class Watchable(Protocol):
+    """What the dashboard needs of a group."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def hosts(self) -> Sequence[str]: ...
+    def probe(self, fn: Callable[..., Any], /, *args: Any, timeout: float = ...) -> list[Any]: ...
+
+
+def watch_memory(group: Watchable | None = None, *, interval: float = 1.0) -> "MemoryDashboard":
+    """A widget of each rank's memory, read every ``interval`` seconds, also while a cell is running.
+
+    Without a group it watches this process and the machine's cards. It ends with ``stop()``, with a
+    ``with`` block, or when the group closes, and leaves a static view in its place.
+    """
+    if group is not None and not hasattr(group, "probe"):
+        raise TypeError(f"{group!r} is not a group. Pass what nbkit.start() returned, or nothing.")
+    if not interval > 0:
+        raise ValueError(f"interval={interval!r} is not a time in seconds. Pass more than 0.")
+    from nbkit.monitor.dashboard import MemoryDashboard
+
+    return MemoryDashboard(group, interval)

@@ -1,0 +1,162 @@
+import copy
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from nbkit import summarize
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+        self.embed = nn.Embedding(10, 4)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(3))
+        self.head = nn.Linear(4, 10, bias=False)
+        self.head.weight = self.embed.weight
+        self.embed.requires_grad_(False)
+
+    def forward(self, tokens):
+        x = self.embed(tokens) * self.scale
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+GOLDEN = """\
+module       type           output      parameters  subtotal  share       trainable  dtype     size
+model        Tied           [2, 5, 10]           1       101  ░░░░░░░░░░       100%  float32    4 B
+├─ embed     Embedding      [2, 5, 4]           40            ████░░░░░░         0%  float32  160 B
+├─ blocks    ModuleList                                   60
+│  └─ 0-2    Sequential x3  [2, 5, 4]                     60
+│     ├─ 0   Linear         [2, 5, 4]           60            ██████░░░░       100%  float32  240 B
+│     └─ 1   ReLU           [2, 5, 4]
+└─ head      Linear         [2, 5, 10]   weight tied to embed.weight
+101 parameters  61 trainable (60.40%)  404 B"""
+
+
+def test_the_tree():
+    text = summarize(Tied(), torch.zeros(2, 5, dtype=torch.long)).text()
+    assert [line.split() for line in text.splitlines()] == [line.split() for line in GOLDEN.splitlines()]
+
+
+def test_gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with torch.device("meta"):
+        model = GPT2LMHeadModel(GPT2Config())
+    summary = summarize(model)
+    assert summary.total == sum(row.parameters for row in summary.rows) == 124_439_808
+    assert [row.repeats for row in summary.rows if row.kind == "GPT2Block"] == [12]
+    small = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=8, n_head=2))
+    shapes = summarize(small, kwargs={"input_ids": torch.zeros(1, 3, dtype=torch.long)})
+    assert shapes.rows[0].output == "[1, 3, 50257]"
+
+
+trees = st.recursive(st.integers(0, 5), lambda below: st.lists(below, max_size=4), max_leaves=12)
+
+
+@given(trees, st.none() | st.integers(0, 3))
+def test_rows_add_up_to_what_torch_counts(tree, depth):
+    reused = nn.Linear(2, 3)
+    leaves = [nn.ReLU, lambda: nn.Linear(2, 2), lambda: nn.BatchNorm1d(2), lambda: reused]
+    leaves += [lambda: nn.Linear(2, 2).half().requires_grad_(False), lambda: nn.Sequential(reused)]
+
+    def build(tree):
+        return nn.Sequential(*map(build, tree)) if isinstance(tree, list) else leaves[tree]()
+
+    model = build(tree)
+    summary = summarize(model, depth=depth)
+    weights = list(model.parameters())
+    assert summary.total == sum(row.parameters for row in summary.rows) == sum(p.numel() for p in weights)
+    assert summary.trainable == sum(row.trainable for row in summary.rows)
+    assert summary.trainable == sum(p.numel() for p in weights if p.requires_grad)
+    assert summary.nbytes == sum(row.nbytes for row in summary.rows)
+    assert summary.nbytes == sum(t.nbytes for t in [*weights, *model.buffers()])
+
+
+class Meddler(nn.Module):
+    """Changes all that it can, and needs real values to run."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        self.rnn = nn.LSTM(4, 3)
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(random.random())
+        self.norm.weight.data.add_(1)
+        x = self.norm(x.add_(torch.rand_like(x)))
+        return self.rnn(x[: int(x.isfinite().sum())])[0]
+
+
+def test_nothing_changes():
+    model, x, calls = Meddler(), torch.ones(1, 4), []
+    model.rnn.eval().register_forward_hook(lambda *_: calls.append(1))
+    state, torch_state, python_state = (
+        copy.deepcopy(model.state_dict()),
+        torch.get_rng_state(),
+        random.getstate(),
+    )
+    assert summarize(model, x).rows[0].output == "[1, 3]"
+    torch.testing.assert_close(model.state_dict(), state)
+    assert torch.equal(torch.get_rng_state(), torch_state)
+    assert random.getstate() == python_state
+    assert (model.seen, calls, x.sum()) == ([], [], 4)
+    assert [module.training for module in model.modules()] == [True, True, False]
+    assert [len(module._forward_hooks) for module in model.modules()] == [0, 0, 1]
+
+
+def test_a_lazy_model_is_counted_and_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    assert (summarize(model).total, summarize(model).rows[1].dtypes) == (0, ("lazy",))
+    assert summarize(model, torch.ones(2, 5)).total == 18 + 6
+    assert model[0].has_uninitialized_params()
+    assert model(torch.ones(2, 7)).shape == (2, 3)
+
+
+def test_wrappers_and_reparametrised_weights():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    inner = nn.Sequential(checkpoint_wrapper(nn.Linear(2, 3)), nn.utils.spectral_norm(nn.Linear(3, 1)))
+    rows = summarize(torch.compile(inner), torch.ones(4, 2)).rows
+    assert [(row.path, row.output) for row in rows] == [("", "[4, 1]"), ("0", "[4, 3]"), ("1", "[4, 1]")]
+
+
+def test_several_models_count_a_shared_part_once():
+    trunk = nn.Linear(2, 2)
+    summary = summarize({"actor": nn.Sequential(trunk, nn.Linear(2, 1)), "critic": nn.Sequential(trunk)})
+    assert summary.total == 9
+    assert summary.rows[-1].note == "same as actor.0"
+
+
+def test_packed_weights_count_logically():
+    model = nn.Sequential(nn.Module(), nn.Module(), nn.Module())
+    model[0].weight = nn.Parameter(torch.zeros(32, 1, dtype=torch.uint8), requires_grad=False)
+    model[0].weight.quant_state = SimpleNamespace(shape=(8, 8))
+    model[1].weight = nn.Parameter(torch.empty(8, 4, dtype=torch.float4_e2m1fn_x2), requires_grad=False)
+    model[2].bits = 4
+    model[2].register_buffer("qweight", torch.zeros(1, 8, dtype=torch.int32))
+    assert [(row.parameters, row.nbytes) for row in summarize(model).rows[1:]] == [(64, 32)] * 3
+
+
+def test_activations_are_what_backward_needs():
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
+    with torch.no_grad():
+        estimate = summarize(model, torch.ones(100, 8)).estimate_memory()
+    assert estimate.ddp.activations == 100 * (8 + 16) * 4
+
+
+def test_errors_name_the_cause():
+    with pytest.raises(ValueError, match=r"(?s)Linear could not run the example inputs \(\[2, 5\]\).*2x5"):
+        summarize(nn.Linear(4, 4), torch.ones(2, 5))
+    with pytest.raises(TypeError, match="describe"):
+        summarize(torch.ones(2))
+    with pytest.raises(ValueError, match="'lion'"):
+        summarize(nn.Linear(1, 1)).estimate_memory(optimizer="lion")
