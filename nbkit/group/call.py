@@ -40,7 +40,9 @@ class Call:
         if crew.deaths:
             raise reports.death_error(crew, {}, starting=True)
         if problem:
-            raise GroupError(f"The group could not start: {problem}\nRun `python -m nbkit doctor` for advice.")
+            raise GroupError(
+                f"The group could not start: {problem}\nRun `python -m nbkit doctor` for advice."
+            )
         crew.pids = [self.supervisor.outcomes[rank].value for rank in range(crew.size)]
 
     def begin(self, ranks: Sequence[int], job: Message) -> None:
@@ -129,7 +131,9 @@ class Call:
             inventories = self._upkeep("reset_models")
             if any(inventory.replicas or inventory.sharded for inventory in inventories.values()):
                 words.append("The gradients of DDP and FSDP models were cleared.")
-            words += reports.inconsistencies(inventories, {r: each.steps for r, each in seen.outcomes.items()})
+            words += reports.inconsistencies(
+                inventories, {r: each.steps for r, each in seen.outcomes.items()}
+            )
         return " ".join(words)
 
     def _reconnect(self, *, afresh: bool) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkit.display import View
-from nbkit.group.process import EXIT_GRACE_S, Link, LocalRank
+from nbkit.group.process import EXIT_GRACE_S, Link
 from nbkit.group.rank.ledger import Ledger
 from nbkit.group.requests import Requests
 from nbkit.group.store import StoreServer
@@ -31,12 +31,23 @@ class Death:
     last_output: str
 
 
+@dataclass
+class Roster:
+    """Ranks that have been started, and not yet connected to each other."""
+
+    links: Sequence[Link]
+    backend: str
+    release: Callable[[], None] | None = None
+    """Frees what a launcher holds, once the ranks have ended."""
+
+
 class Crew:
-    def __init__(self, links: Sequence[Link], backend: str, on_frame: Callable[[int, View], None]) -> None:
-        self.links = links
-        self.backend = backend
+    def __init__(self, roster: Roster, on_frame: Callable[[int, View], None]) -> None:
+        self.links = links = roster.links
+        self.backend = roster.backend
+        self._release = roster.release
         self.size = len(links)
-        self.local = isinstance(links[0], LocalRank)
+        self.local = roster.release is None
         self.pids: list[int] = []
         self.deaths: dict[int, Death] = {}
         self.ledgers: dict[int, Ledger] = {}
@@ -101,6 +112,8 @@ class Crew:
             for link in self.links:
                 link.kill()
             self._wait(EXIT_GRACE_S)
+            if self._release:
+                self._release()
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout

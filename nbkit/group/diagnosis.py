@@ -90,7 +90,9 @@ class Scene:
     def _recorded(self, rank: int, key: str) -> dict[int, str]:
         name, count = key.rpartition("/")[0], self._groups[key][rank].count
         entries = self.running[rank].recorded if rank in self.running else {}
-        return {number: text for (group, _, number), text in entries.items() if group == name and number <= count}
+        return {
+            number: text for (group, _, number), text in entries.items() if group == name and number <= count
+        }
 
     def _where(self, rank: int) -> str:
         return f" ({place})" if rank in self.running and (place := self.running[rank].place) else ""
@@ -117,7 +119,9 @@ class Scene:
         for key, accounts in self._groups.items():
             done = {rank: account.count for rank, account in accounts.items() if rank in self.finished}
             least = min(done.values(), default=None)
-            if least is not None and (ahead := [r for r, account in accounts.items() if account.count > least]):
+            if least is not None and (
+                ahead := [r for r, account in accounts.items() if account.count > least]
+            ):
                 said = {
                     rank: self.describe(rank)
                     if rank in self.running
@@ -129,7 +133,8 @@ class Scene:
 
     def _without(self, waiting: Mapping[int, str], gone: list[int]) -> str:
         text = {
-            rank: "did not run the cell" if rank in self.absent else "finished the cell without it" for rank in gone
+            rank: "did not run the cell" if rank in self.absent else "finished the cell without it"
+            for rank in gone
         }
         return f"{joined(waiting)}, but {joined(text)}."
 
@@ -157,15 +162,17 @@ class Scene:
                 elif peer in accounts and count > accounts[peer].sent[rank]:
                     yield rank, "recv", {peer}
             for peer, count in account.sent.items():
-                if peer in accounts and count > (received := accounts[peer].received)[rank]:
-                    if not received[ANY_SOURCE] or spare(peer) < 0:
-                        yield rank, "send", {peer}
+                unnamed = peer in accounts and count > accounts[peer].received[rank]
+                if unnamed and (not accounts[peer].received[ANY_SOURCE] or spare(peer) < 0):
+                    yield rank, "send", {peer}
 
     def _blocked_on(self, rank: int) -> set[int]:
         """Whom a rank needs before its main thread can go on, where that is known for sure."""
         status = self.running[rank]
         if status.waits_in_store:
-            return {peer for peer, other in self._ledgers.items() if other.groups_made < status.ledger.groups_made}
+            return {
+                peer for peer, other in self._ledgers.items() if other.groups_made < status.ledger.groups_made
+            }
         if not status.blocked_in or not status.ledger.last:
             return set()
         name, kind, detail = status.ledger.last

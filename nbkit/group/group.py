@@ -111,7 +111,7 @@ class Group:
         senders = self._ranks(rank)
         if rank is not None and len(senders) > 1:
             raise ValueError(f"rank={rank!r} names several ranks. Give one, or leave it out to get all.")
-        needs = Needs(required={name})
+        needs = Needs(required={name}, for_ranks_value=True)
         parcels = self._perform(senders, ("pull", name, senders, len(senders) < self.size), needs)
         if parcels[senders[0]] is None:
             if not self.alive:
@@ -153,7 +153,9 @@ class Group:
         if rank is None and self._failed_ranks:
             rank = self._failed_ranks[0]
         if rank not in self._failed_ranks:
-            failed = f"Choose from {sorted(self._failed_ranks)}." if self._failed_ranks else "Use breakpoint()."
+            failed = (
+                f"Choose from {sorted(self._failed_ranks)}." if self._failed_ranks else "Use breakpoint()."
+            )
             who = "No rank" if rank is None else f"Rank {rank!r} has not"
             raise GroupError(f"{who} failed in the last call, so there is nothing to debug. {failed}")
         self._perform(self._ranks(rank), ("debug",), None)
@@ -202,9 +204,8 @@ class Group:
     def _start(self) -> None:
         from nbkit.runtime import determinism_settings
 
-        links, backend = self._recipe.start()
-        self._crew = Crew(links, backend, lambda rank, view: self.metrics.observe(rank, view))
-        self._shipper = Shipper(len(links))
+        self._crew = Crew(self._recipe.start(), lambda rank, view: self.metrics.observe(rank, view))
+        self._shipper = Shipper(self.size)
         self._failed_ranks = []
         button = StopButton()
         try:
@@ -221,7 +222,9 @@ class Group:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise GroupClosedError(f"The group {self.name!r} {self._closed}. Use the one that nbkit.start returns.")
+            raise GroupClosedError(
+                f"The group {self.name!r} {self._closed}. Use the one that nbkit.start returns."
+            )
 
     def _all_ranks(self) -> list[int]:
         return self._ranks(None)
@@ -247,15 +250,16 @@ class Group:
         payload |= {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
         return self._all_ranks(), ("run", list(kwargs)), Needs(), payload
 
-    def _cell_job(self, code: str, choice: Ranks, label: str | None = None) -> tuple[list[int], Message, Needs]:
+    def _cell_job(
+        self, code: str, choice: Ranks, label: str | None = None
+    ) -> tuple[list[int], Message, Needs]:
         ranks = self._ranks(choice)
         filename = f"<ranks-{next(_cell_numbers)}>"
         label = label or "the executed code"
         try:
             needs = cell_needs(code, filename, self._shipper.namespace)
-        except SyntaxError as error:
-            error.filename = label
-            raise error.with_traceback(None) from None
+        except SyntaxError:
+            needs = Needs()  # the ranks report it like any other error
         self._shipper.labels[filename] = label
         return ranks, ("execute", code, filename, label), needs
 

@@ -47,7 +47,9 @@ def _options(line: str, *, anywhere: bool) -> tuple[dict[str, str], str]:
 def _run(shell: Any, line: str, cell: str | None) -> "Future[None] | None":
     options, rest = _options(line if cell is None else line.partition("#")[0], anywhere=cell is not None)
     if unknown := (re.match if cell is None else re.search)(r"--[a-z]\S*", rest):
-        raise UsageError(f"{unknown[0]} is not understood. The options are --background, --group NAME and --ranks.")
+        raise UsageError(
+            f"{unknown[0]} is not understood. The options are --background, --group NAME and --ranks."
+        )
     group = find_group(options.get("--group"))
     if cell is None and not rest:
         shell.display_pub.publish(group._status().bundle())
@@ -77,7 +79,9 @@ def _cell_number(shell: Any) -> int:
 def _complete(context: Any) -> Any:
     first = context.full_text.lstrip().partition("\n")[0]
     inside = first.startswith("%%ranks") or context.line_with_cursor.lstrip().startswith("%ranks ")
-    word = re.search(r"(?<![\w.)\]'\"])((?:[^\W\d]\w*\.)*)(\w*)$", context.text_until_cursor) if inside else None
+    word = (
+        re.search(r"(?<![\w.)\]'\"])((?:[^\W\d]\w*\.)*)(\w*)$", context.text_until_cursor) if inside else None
+    )
     if not word:
         return {"completions": []}
     try:

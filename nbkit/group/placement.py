@@ -9,11 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 Devices = str | torch.device | Sequence[int | str | torch.device] | None
 
-_STALE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NBKIT_DEVICE")
+_STALE = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "NBKIT_DEVICE",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Seat:
     local_rank: int
     local_size: int
     node: int
+    nodes: int
     device: str
 
 
@@ -36,7 +44,9 @@ def visible_gpus(env: Mapping[str, str]) -> int:
     """How many GPUs a rank will see. Counting makes no CUDA context."""
     count = torch.cuda.device_count()
     if count and "CUDA_VISIBLE_DEVICES" in env:
-        return len([name for name in env["CUDA_VISIBLE_DEVICES"].split(",") if name.strip() not in ("", "-1")])
+        return len(
+            [name for name in env["CUDA_VISIBLE_DEVICES"].split(",") if name.strip() not in ("", "-1")]
+        )
     return count
 
 
@@ -58,11 +68,15 @@ def choose_devices(nprocs: int | None, devices: Devices, gpus: int) -> tuple[lis
             return [f"cuda:{index}" for index in range(count)], None
         reason = "is no GPU." if not gpus else f"{'is' if gpus == 1 else 'are'} {plural(gpus, 'GPU')}."
         if gpus:
-            reason += f" devices={[i % gpus for i in range(count)]} would share {'it' if gpus == 1 else 'them'}."
+            reason += (
+                f" devices={[i % gpus for i in range(count)]} would share {'it' if gpus == 1 else 'them'}."
+            )
         verb = "runs" if count == 1 else "run"
         return ["cpu"] * count, f"nbkit: {plural(count, 'rank')} {verb} on the CPU, as there {reason}"
     if not isinstance(devices, Sequence) or not devices:
-        raise ValueError(f'devices={devices!r} is not a list of devices. Write devices=[0, 1] or devices="cpu".')
+        raise ValueError(
+            f'devices={devices!r} is not a list of devices. Write devices=[0, 1] or devices="cpu".'
+        )
     if nprocs is not None and nprocs != len(devices):
         raise ValueError(
             f"devices={devices!r} names {plural(len(devices), 'device')} for {plural(nprocs, 'rank')}. "
@@ -88,7 +102,7 @@ def _device_name(device: object, gpus: int) -> str:
 def choose_backend(backend: str | None, own_gpus: bool) -> str:
     """NCCL when each rank has a GPU to itself, since it refuses shared ones; else gloo."""
     if backend is None:
-        return "nccl" if own_gpus and dist.is_nccl_available() else "gloo"
+        return "nccl" if own_gpus else "gloo"
     name = str(backend).lower()
     if name not in ("gloo", "nccl", "cpu:gloo,cuda:nccl"):
         raise ValueError(f'backend={backend!r} is unknown. Use "nccl", "gloo" or "cpu:gloo,cuda:nccl".')
@@ -125,7 +139,7 @@ def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]
         "LOCAL_RANK": seat.local_rank,
         "LOCAL_WORLD_SIZE": seat.local_size,
         "GROUP_RANK": seat.node,
-        "GROUP_WORLD_SIZE": math.ceil(seat.size / seat.local_size),
+        "GROUP_WORLD_SIZE": seat.nodes,
         "ROLE_NAME": "default",
         "ROLE_RANK": seat.rank,
         "ROLE_WORLD_SIZE": seat.size,

@@ -63,10 +63,14 @@ class LocalRank:
         self._calls, self._control, self._lifeline = Channel(ours[0]), Channel(ours[1]), ours[2]
         close_in_forks(self._lifeline)
         self._pipes = dict(zip(readers, ("stdout", "stderr", "crash"), strict=True))
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._pipes.values()}
+        self._decoders = {
+            name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._pipes.values()
+        }
         self._crash = ""
         self._ended = threading.Event()
-        self._process = context.Process(target=boot.main, args=(*theirs, list(writers), environment), daemon=True)
+        self._process = context.Process(
+            target=boot.main, args=(*theirs, list(writers), environment), daemon=True
+        )
         try:
             with _as_child_should_see(environment):
                 self._process.start()
@@ -120,7 +124,9 @@ class LocalRank:
                 receive(("exit", status, self._crash))
                 self._ended.set()
 
-    def _drain(self, selector: selectors.BaseSelector, receive: Callable[[Message], None], rounds: int) -> None:
+    def _drain(
+        self, selector: selectors.BaseSelector, receive: Callable[[Message], None], rounds: int
+    ) -> None:
         for _ in range(rounds):
             keys = [key for key, _ in selector.select(0) if key.fileobj in self._pipes]
             if not keys:
@@ -152,9 +158,11 @@ class LocalRank:
 def _prepare_fork_server(context: Any) -> None:
     preload = ["nbkit.group.rank.worker", "numpy.random"]
     if torch.version.cuda is None and torch.version.hip is None:
-        preload.append("torch._dynamo")  # the first optimizer needs it; on a GPU build it may touch the driver
+        preload.append(
+            "torch._dynamo"
+        )  # the first optimizer needs it; on a GPU build it may touch the driver
     context.set_forkserver_preload(preload)
-    janitor.remove_at_exit(Path(multiprocessing.util.get_temp_dir()))  # type: ignore[attr-defined]
+    janitor.remove_at_exit(Path(multiprocessing.util.get_temp_dir()))  # it holds the server's socket
 
 
 @contextlib.contextmanager
@@ -165,7 +173,9 @@ def _as_child_should_see(environment: dict[str, str]) -> Iterator[None]:
     """
     with _starting:
         main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
-        changed = {name: os.environ.get(name) for name, value in environment.items() if os.environ.get(name) != value}
+        changed = {
+            name: os.environ.get(name) for name, value in environment.items() if os.environ.get(name) != value
+        }
         sys.modules["__main__"] = types.ModuleType("__main__")
         os.environ.update({name: environment[name] for name in changed})
         try:

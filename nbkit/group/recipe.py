@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbkit.group import placement
+from nbkit.group.crew import Roster
 from nbkit.group.process import Link, LocalRank
 
 
@@ -23,7 +24,9 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.nprocs is not None:
             if isinstance(self.nprocs, bool) or not hasattr(self.nprocs, "__index__") or self.nprocs < 1:
-                raise ValueError(f"nprocs={self.nprocs!r} is not a number of ranks. Give a whole number from 1.")
+                raise ValueError(
+                    f"nprocs={self.nprocs!r} is not a number of ranks. Give a whole number from 1."
+                )
             self.nprocs = operator.index(self.nprocs)
         if self.start_method not in ("spawn", "forkserver"):
             raise ValueError(
@@ -39,8 +42,8 @@ class Recipe:
             raise ValueError(f"address={self.address!r} is only used with a launcher. Pass one, or drop it.")
         self._local_plan()
 
-    def start(self) -> tuple[list[Link], str]:
-        """Start the processes. Returns the links to them and their backend."""
+    def start(self) -> Roster:
+        """Start the processes."""
         if self.launcher is not None:
             from nbkit.group.cluster.launch import gather
 
@@ -54,14 +57,14 @@ class Recipe:
         links: list[Link] = []
         try:
             for rank, device in enumerate(devices):
-                seat = placement.Seat(rank, size, rank, size, 0, device)
+                seat = placement.Seat(rank, size, rank, size, 0, 1, device)
                 links.append(LocalRank(placement.rank_environment(seat, master, env), self.start_method))
         except BaseException:
             for link in links:
                 link.listen(lambda message: None)
                 link.kill()
             raise
-        return links, backend
+        return Roster(links, backend)
 
     def _local_plan(self) -> tuple[list[str], str, str | None]:
         devices, note = placement.choose_devices(self.nprocs, self.devices, placement.visible_gpus(self.env))

@@ -28,7 +28,9 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
     alike: dict[tuple[str, str], list[int]] = {}
     for rank in sorted(failures):
         alike.setdefault((failures[rank].summary, failures[rank].trace), []).append(rank)
-    blocks = [f"{rank_label(ranks)} raised {summary}\n{trace}".rstrip() for (summary, trace), ranks in alike.items()]
+    blocks = [
+        f"{rank_label(ranks)} raised {summary}\n{trace}".rstrip() for (summary, trace), ranks in alike.items()
+    ]
     if others := [rank for ranks in list(alike.values())[_MOST_ERRORS:] for rank in ranks]:
         blocks[_MOST_ERRORS:] = [f"{rank_label(others)} raised other errors."]
     error = RankError("\n".join([*blocks, aftermath]), min(failures), tuple(sorted(failures)))
@@ -36,7 +38,9 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
     return error
 
 
-def death_error(crew: Crew, labels: Mapping[str, str], circumstances: str = "", *, starting: bool = False) -> RankDiedError:
+def death_error(
+    crew: Crew, labels: Mapping[str, str], circumstances: str = "", *, starting: bool = False
+) -> RankDiedError:
     rank, death = next(iter(crew.deaths.items()))  # the first to go
     name = _signal_name(death)
     who = f"rank {rank} on {crew.links[rank].host}" if death.status is None else f"rank {rank}"
@@ -75,8 +79,7 @@ def _crash_site(crash: str, labels: Mapping[str, str]) -> str:
     """Where the main thread was, from faulthandler's dump."""
     for block in crash.split("\n\n"):
         frames = [(f, int(n), name) for f, n, name in re.findall(r'File "(.*)", line (\d+) in (.*)', block)]
-        if any(name == "_attempt" for _, _, name in frames):
-            frames = frames[: [name for _, _, name in frames].index("_attempt")][::-1]
+        if frames := places.within_call(frames[::-1]):
             operation, place = places.blocking_call(frames), places.place(frames, labels)
             return (f" in {operation}" if operation else "") + (f" ({place})" if place else "")
     return ""

@@ -32,6 +32,8 @@ def _parse(text: str) -> list[tuple[int, ...]]:
     for word in re.sub(r"\s*-\s*", "-", text.strip().strip("[]()")).replace(",", " ").split():
         match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word)
         if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError(f"{text!r} is not a choice of ranks. Write it like 0, or 0,2, or [0, 1], or 1-3.")
+            raise ValueError(
+                f"{text!r} is not a choice of ranks. Write it like 0, or 0,2, or [0, 1], or 1-3."
+            )
         spans.append((int(match[1]), int(match[2] or match[1])))
     return spans

@@ -35,10 +35,18 @@ class GroupStatus(Layout):
                 rows.setdefault((host, link.device.partition(":")[0], "", state), []).append(rank)
         listed = sorted(rows.items(), key=lambda row: row[0][3] != "dead" and len(rows) > _MOST_ROWS)
         body = [
-            [rank_label(ranks).partition(" ")[2], *row[:3], Cell(row[3], "alert" if row[3] == "dead" else "plain")]
+            [
+                rank_label(ranks).partition(" ")[2],
+                *row[:3],
+                Cell(row[3], "alert" if row[3] == "dead" else "plain"),
+            ]
             for row, ranks in listed[:_MOST_ROWS]
         ]
-        more = [Line(Cell(f"and {len(rows) - _MOST_ROWS} more hosts", "muted"))] if len(rows) > _MOST_ROWS else []
+        more = (
+            [Line(Cell(f"and {len(rows) - _MOST_ROWS} more hosts", "muted"))]
+            if len(rows) > _MOST_ROWS
+            else []
+        )
         return [head, Table(["rank", "host", "device", "pid", "state"], body, "><<><"), *more]
 
 
@@ -56,7 +64,9 @@ class Stacks(View, Mapping[int, str]):
             if isinstance(status := answers.get(rank), Status):
                 stacks[rank] = status.stack if status.working and status.stack else "  idle"
             else:
-                stacks[rank] = "  dead" if rank in crew.deaths else "  no answer: C code may be holding the GIL"
+                stacks[rank] = (
+                    "  dead" if rank in crew.deaths else "  no answer: C code may be holding the GIL"
+                )
         return cls(stacks)
 
     def text(self) -> str:

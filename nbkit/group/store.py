@@ -85,7 +85,9 @@ class KernelStore(dist.Store):
         return int(self._ask("store", "add", key, value))
 
     def compare_set(self, key: str, expected_value: str | bytes, desired_value: str | bytes) -> bytes:
-        return bytes(self._ask("store", "compare_set", key, _as_bytes(desired_value), _as_bytes(expected_value)))
+        return bytes(
+            self._ask("store", "compare_set", key, _as_bytes(desired_value), _as_bytes(expected_value))
+        )
 
     def check(self, keys: list[str]) -> bool:
         return bool(self._ask("store", "check", keys))

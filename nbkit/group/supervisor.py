@@ -217,9 +217,10 @@ class Supervisor:
             self._stuck_at = math.inf
             statuses = self._statuses()
             where = {r: f"(at {statuses[r].place})" if r in statuses else "(no answer)" for r in self.pending}
+            again = "again" if self._button.pressed_at else "twice"
             self._output.note(
-                f"nbkit: not stopped yet, probably stuck in C code: {joined(where)}. Waiting keeps the state. "
-                f"Interrupt {'again' if self._button.pressed_at else 'twice'} to end {rank_label(self.pending)}."
+                f"nbkit: not stopped yet, probably stuck in C code: {joined(where)}. Waiting keeps the "
+                f"state. Interrupt {again} to end {rank_label(self.pending)}."
             )
 
     def _kill_pending(self) -> None:
@@ -252,7 +253,8 @@ class Supervisor:
 
 def _waiting_note(scene: Scene, seconds: float) -> str:
     said = {
-        rank: scene.describe(rank) + (f" for {rank_label(scene.waiting[rank])}" if rank in scene.waiting else "")
+        rank: scene.describe(rank)
+        + (f" for {rank_label(scene.waiting[rank])}" if rank in scene.waiting else "")
         for rank in scene.running
     }
     return f"For {seconds:.0f} s: {joined(said)}."

@@ -1,4 +1,4 @@
-"""Messages over a stream socket. Tensor memory goes from storage to socket to storage, with no copy between."""
+"""Messages over a stream socket. Tensor memory goes from storage to socket to storage, uncopied."""
 
 import contextlib
 import ctypes

@@ -18,6 +18,8 @@ _native: Any = torch._C._distributed_c10d
 # A slow rank, or one held in the debugger, must never time out its peers. Fits 32 bits of milliseconds.
 TIMEOUT = timedelta(days=20)
 _UNUSED_TAG = 0x6E626B
+_RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_stale_records: dict[str, int] = {}
 
 
 def lengthen_default_timeouts() -> None:
@@ -74,29 +76,28 @@ def counts_transfers(group: Any, device: torch.device) -> bool:
 
 
 def recorded_collectives() -> dict[tuple[str, str, int], str]:
-    """The flight recorder's last entries, by group, backend and number. They include DDP's own, made in C++."""
+    """The flight recorder's last entries by group, backend and number, including those from C++."""
     found = {}
-    for dump in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        entries = json.loads(getattr(_native, dump)()).get("entries", []) if hasattr(_native, dump) else []
-        for entry in entries:
-            backend, _, name = entry["profiling_name"].partition(":")
-            if entry.get("is_p2p"):
+    for backend in _RECORDERS:
+        for entry in _records(backend):
+            name = entry["profiling_name"].partition(":")[2]
+            if entry.get("is_p2p") or entry["record_id"] <= _stale_records.get(backend, -1):
                 continue
             if name == "all_reduce" and len(entry["input_sizes"]) == 1:
                 name += f" of {math.prod(entry['input_sizes'][0])} values"
-            found[entry["process_group"][0], backend, entry["collective_seq_id"]] = entry["record_id"], name
-    return {key: name for key, (record, name) in found.items() if record > _stale_records.get(key[1], -1)}
+            found[entry["process_group"][0], backend, entry["collective_seq_id"]] = name
+    return found
 
 
-_stale_records: dict[str, int] = {}
+def _records(backend: str) -> list[dict[str, Any]]:
+    dump = getattr(_native, _RECORDERS[backend], None)
+    return list(json.loads(dump()).get("entries", [])) if dump else []
 
 
 def forget_recorded_collectives() -> None:
     """New backends count from 1 again, so older entries must not be compared with theirs."""
-    for backend, dump in (("gloo", "_dump_fr_trace_json"), ("nccl", "_dump_nccl_trace_json")):
-        if hasattr(_native, dump):
-            entries = json.loads(getattr(_native, dump)()).get("entries", [])
-            _stale_records[backend] = max((entry["record_id"] for entry in entries), default=-1)
+    for backend in _RECORDERS:
+        _stale_records[backend] = max((entry["record_id"] for entry in _records(backend)), default=-1)
 
 
 def release() -> None:
@@ -122,14 +123,17 @@ def reconnect(group: Any, prefix: str) -> None:
     """Give a released group new backends. Meshes, wrappers and variables that hold it stay valid."""
     store = dist.PrefixStore(prefix, _c10d._world.pg_map[group][1])
     fresh = [(*_replacement(old, group, store), devices) for old, devices in _backends(group)]
+    name, description = group.group_name, group.group_desc  # these are kept in the backends
     drop_backends = _backend_dropper()
     if drop_backends:
         drop_backends(group)
     for backend, kind, devices in fresh:
         if not drop_backends:
-            kind = _spare_backend_type(group)
+            kind = _spare_backend_type(name)
         for device in devices:
             group._register_backend(device, kind, backend)
+    group._set_group_name(name)
+    group._set_group_desc(description)
 
 
 def _replacement(old: Any, group: Any, store: Any) -> tuple[Any, Any]:
@@ -182,9 +186,9 @@ def _backend_dropper() -> Callable[[Any], None] | None:
 _spare_types: dict[str, int] = {}
 
 
-def _spare_backend_type(group: Any) -> Any:
+def _spare_backend_type(name: str) -> Any:
     """The fallback: register beside the old backend, which leaks, under a type number not used before."""
-    number = _spare_types[group.group_name] = _spare_types.get(group.group_name, 15) + 1
+    number = _spare_types[name] = _spare_types.get(name, 15) + 1
     if number > 255:
         raise RuntimeError(f"torch {torch.__version__} allows 240 repairs of a group, and they are used up")
     return _native.ProcessGroup.BackendType(number)

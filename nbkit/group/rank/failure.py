@@ -59,4 +59,8 @@ class Failure:
 
 
 def _summary(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()
+    lines = traceback.format_exception_only(error)
+    if isinstance(error, SyntaxError) and error.filename in places.labels:
+        where = f"  {places.labels[error.filename]}, line {error.lineno}\n"
+        lines = [lines[-1], where, *lines[1:-1]]
+    return "".join(lines).strip()

@@ -46,7 +46,9 @@ class Namespace:
         outbound.linked.clear()
         self._loaded = True
         payload = shipment.payload
-        shipment.variables = shipment.payload = None  # their buffers would pin every tensor for the whole call
+        shipment.variables = shipment.payload = (
+            None  # their buffers would pin every tensor for the whole call
+        )
         return payload.load() if payload else []
 
     def assign(self, values: dict[str, Any]) -> None:
@@ -66,7 +68,9 @@ class Namespace:
         exec(compile(tree, filename, "exec", dont_inherit=True), self.names, scope)
         if not isinstance(last, ast.Expr):
             return None
-        value = eval(compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), self.names, scope)
+        value = eval(
+            compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), self.names, scope
+        )
         rest = source.splitlines()[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
         return None if rest.lstrip().startswith(b";") else value
 

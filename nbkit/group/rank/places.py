@@ -22,8 +22,13 @@ _MOST_FRAMES = 12
 def stack_of(frame: types.FrameType | None) -> list[Frame]:
     """The frames of a running call, outermost first, from where the user's code begins."""
     frames = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(frame)][::-1]
-    entries = [index for index, each in enumerate(frames) if each[0].endswith("rank/worker.py")]
-    return frames[entries[-1] + 1 :] if entries else frames
+    return within_call(frames)
+
+
+def within_call(frames: list[Frame]) -> list[Frame]:
+    """The frames above the worker's own; none if this is not a main thread that runs a call."""
+    entries = [i for i, (filename, _, name) in enumerate(frames) if name == "_attempt" and is_ours(filename)]
+    return frames[entries[0] + 1 :] if entries else []
 
 
 def frames_of(trace: types.TracebackType | None) -> list[Frame]:

@@ -11,11 +11,14 @@ from traitlets.config import Config
 class _Publisher(DisplayPublisher):
     displays: Any = None
 
-    def publish(self, data: Any, metadata: Any = None, *args: Any, transient: Any = None, **options: Any) -> None:
+    def publish(
+        self, data: Any, metadata: Any = None, *args: Any, transient: Any = None, **options: Any
+    ) -> None:
         data = {
             kind: base64.b64encode(value).decode() if isinstance(value, bytes) else value
             for kind, value in data.items()
-            if kind != "application/vnd.jupyter.widget-view+json"  # the front end cannot reach a rank's widget
+            if kind
+            != "application/vnd.jupyter.widget-view+json"  # the front end cannot reach a rank's widget
         }
         self.displays.publish(data, metadata, (transient or {}).get("display_id"))
 

@@ -17,7 +17,14 @@ tokens: dict[int, int] = {}  # id(definition) -> token
 # On a rank: classes defined there that have been sent out, which a returning copy must not rewrite.
 native_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
-_FUNCTION_FIELDS = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__")
+_FUNCTION_FIELDS = (
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+)
 CACHED_FUNCTION = type(functools.cache(len))
 
 

@@ -31,7 +31,7 @@ def global_names(code: types.CodeType) -> frozenset[str]:
 
 
 def imported_submodules(code: types.CodeType, values: Iterable[object]) -> list[str]:
-    """Submodules that code may reach as attributes, as after ``import xml.dom``; importing ``xml`` omits it."""
+    """Submodules that code may reach as attributes, as after ``import xml.dom``."""
     packages = [value.__name__ for value in values if isinstance(value, types.ModuleType)]
     if not packages:
         return []
@@ -56,6 +56,8 @@ class Needs:
     lasting: set[str] = field(default_factory=set)
     """Names read by functions that the code defines, which later calls may run."""
     submodules: list[str] = field(default_factory=list)
+    for_ranks_value: bool = False
+    """The caller asks for what the ranks hold, so a hidden notebook edit is no surprise."""
 
 
 def cell_needs(source: str, filename: str, namespace: dict[str, object]) -> Needs:

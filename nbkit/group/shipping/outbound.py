@@ -130,7 +130,9 @@ class _Surveyor(NotebookPickler):
     def _is_linkable(self, value: Any) -> bool:
         if isinstance(value, _LINKABLE):
             return True
-        if isinstance(value, type | types.FunctionType | types.ModuleType) or not hasattr(value, "__weakref__"):
+        if isinstance(value, type | types.FunctionType | types.ModuleType) or not hasattr(
+            value, "__weakref__"
+        ):
             return False
         if self._named is None:
             self._named = {id(each) for each in list(self._namespace.values())}
@@ -143,5 +145,9 @@ def survey(value: Any, namespace: dict[str, Any], *, inside: bool = False) -> Su
     surveyor = _Surveyor(namespace)
     surveyor.dump(surveyor.by_value(value)[1:3] if inside else value)
     return Survey(
-        surveyor.hasher.hash.digest(), surveyor.names, surveyor.definitions, surveyor.filenames, surveyor.parts
+        surveyor.hasher.hash.digest(),
+        surveyor.names,
+        surveyor.definitions,
+        surveyor.filenames,
+        surveyor.parts,
     )

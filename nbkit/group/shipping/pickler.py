@@ -1,7 +1,9 @@
 """Pickling values as copies: tensors as raw CPU memory, wrapped and sharded models as plain ones."""
 
 import io
+import marshal
 import pickle
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +41,9 @@ def _dressed(tensor: torch.Tensor, parameter: bool, requires_grad: bool) -> torc
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """The part that both directions share."""
 
-    def __init__(self, file: Any = None, on_buffer: Callable[[pickle.PickleBuffer], None] | None = None) -> None:
+    def __init__(
+        self, file: Any = None, on_buffer: Callable[[pickle.PickleBuffer], None] | None = None
+    ) -> None:
         self._file = file or io.BytesIO()
         self._buffers: list[Any] = []
         super().__init__(self._file, 5, buffer_callback=on_buffer or self._buffers.append)
@@ -51,6 +55,9 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file name, which tracebacks need. Version 2 gives the same bytes each time.
+            return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, torch.nn.Module):
             if (inner := wrappers.inner_module(value)) is not None:
                 return same, (inner,)

@@ -73,7 +73,7 @@ def _reduce_for_child(pickler: Any, value: Any) -> Any:
     namespace = vars(sys.modules["__main__"])
     if isinstance(value, types.CellType):
         return definitions.reduce_cell(value)
-    if isinstance(value, types.ModuleType | types.CodeType):
+    if isinstance(value, types.ModuleType):
         return ValuePickler.dispatch_table[type(value)](value)
     needed = {}
     if isinstance(value, types.FunctionType) and value.__globals__ is namespace:

@@ -104,7 +104,9 @@ class Shipper:
             and (name in plan.unsendable or self.namespace.get(name, _ABSENT) is not sent.value)
         ]
         variables = {name: new for name, new in plan.variables.items() if not self._is_current(name, new)}
-        changed = {t: new for t, new in plan.definitions.items() if self._definitions.get(t) != new.survey.digest}
+        changed = {
+            t: new for t, new in plan.definitions.items() if self._definitions.get(t) != new.survey.digest
+        }
         if variables or changed:
             shipment.variables = self._pack_variables(variables, changed, plan, shipment.forget)
         for name in shipment.forget:
@@ -122,7 +124,8 @@ class Shipper:
         shipment.sources = self._new_sources(filenames)
         shipment.changes = self._surroundings.changes()
         self._in_flight = list(variables), list(changed), list(shipment.sources)
-        self._note_hidden_edits(plan.hidden)
+        if not needs.for_ranks_value:
+            self._note_hidden_edits(plan.hidden)
         return shipment
 
     def settle(self, rank: int, receipt: Receipt) -> None:

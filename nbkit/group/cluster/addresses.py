@@ -1,0 +1,40 @@
+"""Choosing the network interface that a group uses."""
+
+import contextlib
+import socket
+
+import psutil
+
+
+def _interfaces() -> dict[str, list[str]]:
+    """The addresses of each interface that is up, IPv4 first."""
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    return {
+        name: [
+            e.address for family in (socket.AF_INET, socket.AF_INET6) for e in entries if e.family == family
+        ]
+        for name, entries in psutil.net_if_addrs().items()
+        if name in up
+    }
+
+
+def interface_of(address: str) -> str | None:
+    return next((name for name, addresses in _interfaces().items() if address in addresses), None)
+
+
+def listening_address(choice: str | None) -> str:
+    """One address of this host, from an address, interface or host name; by default the host's own name."""
+    interfaces = _interfaces()
+    own = [address for addresses in interfaces.values() for address in addresses if "%" not in address]
+    if choice and interfaces.get(choice):
+        return interfaces[choice][0]
+    named = choice if choice in own else None
+    with contextlib.suppress(OSError):
+        named = named or socket.gethostbyname(choice or socket.gethostname())
+    if choice is None:
+        outward = [address for address in own if not address.startswith("127.") and address != "::1"]
+        return named if named in outward else next(iter(outward), "127.0.0.1")
+    if named not in own:
+        listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in interfaces.items() if addresses)
+        raise ValueError(f"address={choice!r} does not belong to this host. Choose from: {listed}.")
+    return named

@@ -1,0 +1,88 @@
+import os
+import time
+
+import psutil
+import pytest
+
+import nbkit
+from nbkit.group import lifecycle
+from tests.kernel import Kernel
+
+# Inherited by all that these tests start, so that orphans are found too.
+os.environ["NBKIT_TEST_RUN"] = str(os.getpid())
+HELPERS = ("multiprocessing.resource_tracker", "nbkit-janitor")
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def leaked_processes():
+    """Processes of this test run that no open group or running kernel accounts for."""
+    expected = {os.getpid()}
+    expected |= {pid for group in lifecycle._groups.values() if not group.closed for pid in group.pids}
+    leaked = []
+    for process in psutil.process_iter():
+        try:
+            if process.pid in expected or process.environ().get("NBKIT_TEST_RUN") != str(os.getpid()):
+                continue
+            command = " ".join(process.cmdline())
+            family = [process, *process.parents()]
+            ours = process.ppid() == os.getpid()
+            if ours and any(name in command for name in (*HELPERS, "multiprocessing.forkserver")):
+                continue
+            if not any("ipykernel" in " ".join(member.cmdline()) for member in family):
+                leaked.append((process.pid, command))
+        except psutil.Error:
+            continue
+    return leaked
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    yield
+    deadline = time.monotonic() + 10
+    while (leaked := leaked_processes()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not leaked
+
+
+def mortal_group(size):
+    with nbkit.start(size, devices="cpu", name=f"mortal-{size}", start_method="forkserver") as group:
+        yield group
+
+
+@pytest.fixture(scope="session")
+def mortal2():
+    yield from mortal_group(2)
+
+
+@pytest.fixture(scope="session")
+def mortal4():
+    yield from mortal_group(4)
+
+
+@pytest.fixture
+def victim(request):
+    """A group that the test may kill: two ranks, or as many as the test is parametrized with."""
+    group = request.getfixturevalue(f"mortal{getattr(request, 'param', 2)}")
+    if not group.alive:
+        group.restart()
+    return group
+
+
+@pytest.fixture
+def fresh_kernel(tmp_path):
+    with Kernel(tmp_path) as kernel:
+        yield kernel

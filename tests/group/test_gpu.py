@@ -1,0 +1,72 @@
+"""The CUDA and NCCL paths."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nbkit
+from nbkit.errors import DeadlockError, RankError
+from tests.group import training
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module", params=[[0], [0, 0], [0, 1]], ids=["nccl-1", "gloo-shared", "nccl-2"])
+def cards(request):
+    if max(request.param) >= torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    with nbkit.start(devices=request.param, name="cards") as group:
+        yield group, "gloo" if request.param == [0, 0] else "nccl"
+
+
+def test_backend_and_where_values_arrive(cards):
+    group, backend = cards
+    assert set(group.run(dist.get_backend)) == {backend}
+    for on_own_card, result in group.run(
+        lambda x: (x.device == nbkit.get_device(), x + 1), torch.ones(2).cuda()
+    ):
+        assert on_own_card
+        assert torch.equal(result, torch.full((2,), 2.0))
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("how", ["raise", "interrupt"])
+def test_training_goes_on_after_a_fault_in_backward(cards, kind, how, tmp_path):
+    group, _ = cards
+    group.run(training.set_up, kind)
+    group.run(training.step, 0)
+    error = training.submit_fault(group, 1, "backward", how, tmp_path / "flag").exception(200)
+    assert isinstance(error, RankError if how == "raise" else KeyboardInterrupt)
+    group.run(training.step, 1)
+    torch.testing.assert_close(
+        group.pull("model", rank=0).state_dict(), training.reference(2), atol=1e-5, rtol=0
+    )
+
+
+def test_reconnecting_gives_working_communicators(cards):
+    group, _ = cards
+    code = "import torch; x = torch.ones(1, device=device); torch.distributed.all_reduce(x); x = x.item()"
+    if group.size > 1:
+        with pytest.raises(DeadlockError, match="all_reduce"):
+            group.execute(code, ranks=0)
+    else:  # one rank cannot deadlock, but an interrupt that it is slow to obey forces the same repair
+        future = group.submit(exec, "import time\ntry: time.sleep(60)\nfinally: time.sleep(1)")
+        while "<string>" not in group.stacks()[0]:
+            pass
+        group.interrupt()
+        assert "The group was repaired" in str(future.exception(200))
+    group.execute(code)
+    assert group.pull("x") == [group.size] * group.size
+
+
+def test_memory_returns_after_running_out(cards):
+    group, _ = cards
+
+    def hog():
+        held = torch.empty(1 << 28, device="cuda")
+        return held, torch.empty(1 << 45, device="cuda")
+
+    before = group.run(torch.cuda.memory_allocated)
+    with pytest.raises(RankError, match="out of memory"):
+        group.run(hog)
+    assert all(now <= then for now, then in zip(group.run(torch.cuda.memory_allocated), before, strict=True))

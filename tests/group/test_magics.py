@@ -1,0 +1,158 @@
+"""The magics, the stop button and the debugger, in a real kernel."""
+
+import pytest
+
+from tests.group.conftest import eventually
+
+
+def test_load_ext_registers_the_magics_and_two_notebooks_coexist(kernel, fresh_kernel):
+    fresh_kernel.run("%load_ext nbkit")
+    assert "nbkit.start" in fresh_kernel.run("%ranks 1", raises="GroupError").traceback
+    fresh_kernel.run("import nbkit; nbkit.set_determinism(); a = nbkit.start(1, devices='cpu', name='a')")
+    cell = fresh_kernel.run("import torch; b = nbkit.start(2, devices='cpu', name='b')")
+    assert "set_determinism" in cell.stdout
+    assert "--group" in fresh_kernel.run("%ranks 1", raises="GroupError").traceback
+    cell = fresh_kernel.run("%%ranks 1 --group b\nworld_size, torch.are_deterministic_algorithms_enabled()")
+    assert cell.text == "(2, True)\n"
+    assert kernel.run("%ranks nbkit.all_reduce_mean(rank)").text == "0.5\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("1", "1\n"),
+        ("[0]  # the first", "0\n"),
+        *((each, "[rank 0] 0\n[rank 1] 1\n") for each in ("0 1", "0-1", "")),
+    ],
+)
+def test_selecting_ranks(kernel, line, text):
+    assert kernel.run(f"%%ranks {line}\nrank").text == text
+
+
+def test_usage_mistakes(kernel):
+    assert "no rank 5" in kernel.finish(kernel.send("%%ranks 5\nrank")).text
+    assert "--fast is not understood" in kernel.finish(kernel.send("%%ranks --fast\nrank")).text
+
+
+def test_line_magic(kernel):
+    assert kernel.run("%ranks --ranks 1 f'{rank}$x'").text == "'1$x'\n"
+    assert kernel.run("%ranks rank;").text == ""
+    assert "2 ranks over gloo" in kernel.run("%ranks").displays[0]["text/html"]
+
+
+def test_ipython_syntax_works_on_a_rank(kernel):
+    kernel.run("timed = 41")
+    cell = kernel.run("%%ranks 0\n!echo from-a-shell\n%time answer = timed + 1\nanswer")
+    assert "from-a-shell" in cell.stdout
+    assert cell.displays == [{"text/plain": "42"}]
+
+
+@pytest.mark.parametrize(
+    ("typed", "wanted"), [("only_on_r", "only_on_ranks"), ("only_on_ranks.in_f", "in_features")]
+)
+def test_completion_knows_the_ranks_names(kernel, typed, wanted):
+    kernel.run("%ranks only_on_ranks = torch.nn.Linear(1, 1)")
+
+    def completed(code):
+        reply = kernel.client.complete(code, reply=True, timeout=60)["content"]
+        return [code[: reply["cursor_start"]] + match for match in reply["matches"]]
+
+    before = "%%ranks\nx = " + typed.rpartition(".")[0] + "." * ("." in typed)
+    assert before + wanted in completed(f"%%ranks\nx = {typed}")
+    assert not any(wanted in each for each in completed(f"x = {typed}"))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "while True: pass",
+        "dist.barrier() if rank else time.sleep(600)",
+        "next(iter(torch.utils.data.DataLoader([600], collate_fn=lambda b: time.sleep(b[0]), num_workers=1)))",
+    ],
+)
+def test_the_stop_button_keeps_state(kernel, code):
+    cell = kernel.send(f"%%ranks\nimport time\nsaved = {code!r}\nprint('running')\n{code}")
+    kernel.until(lambda: "running" in cell.text)
+    kernel.manager.interrupt_kernel()
+    kernel.manager.interrupt_kernel()  # a double click is one request
+    assert kernel.finish(cell).traceback.startswith("KeyboardInterrupt: The ranks stopped.")
+    assert kernel.run("%ranks print(saved, nbkit.all_reduce_mean(rank))").stdout == f"{code} 0.5\n"
+
+
+def test_an_interrupt_while_idle_harms_nothing(kernel):
+    kernel.manager.interrupt_kernel()
+    eventually(lambda: kernel.finish(kernel.send("pass")).error is None)
+    assert kernel.run("%ranks nbkit.all_reduce_mean(rank)").text == "0.5\n"
+
+
+def test_a_rank_stuck_in_c_is_named_and_a_second_interrupt_ends_it(kernel):
+    cell = kernel.send(
+        "%%ranks\nimport hashlib\nspared = rank\nprint('running')\n"
+        "if rank: hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)"
+    )
+    kernel.until(lambda: "running" in cell.text)
+    kernel.manager.interrupt_kernel()
+    kernel.until(lambda: "stuck in C code: rank 1 (at cell" in cell.text)
+    kernel.manager.interrupt_kernel()
+    assert "ended rank 1 on your second interrupt" in kernel.finish(cell).traceback
+    assert kernel.run("print(group.pull('spared', rank=0)); group.restart()").stdout == "0\n"
+
+
+def test_a_slow_rank_is_named_but_not_failed(kernel):
+    flag = kernel.cwd / "go-on"
+    cell = kernel.send(
+        f"%%ranks\nimport os, time\nwhile rank and not os.path.exists({str(flag)!r}): time.sleep(0.05)\ndist.barrier()"
+    )
+    kernel.until(lambda: "rank 0 waits in barrier (cell" in cell.text)
+    assert "line 4) for rank 1; rank 1 runs at cell" in cell.text
+    flag.touch()
+    assert kernel.finish(cell).error is None
+    assert cell.text.strip() == ""
+
+
+def test_breakpoint_while_a_peer_waits(kernel):
+    cell = kernel.send(
+        "%%ranks\ndef inspect_me(secret):\n    if rank: breakpoint()\n    dist.barrier()\ninspect_me(6)"
+    )
+    assert kernel.answer("p secret * 7") == "(Pdb rank 1) "
+    kernel.answer("continue")
+    assert kernel.finish(cell).error is None
+    assert "42" in cell.stdout
+
+
+def test_debug_after_an_error(kernel):
+    assert "nothing to debug" in kernel.run("group.run(int)\ngroup.debug()", raises="GroupError").traceback
+    kernel.run("def divide(by):\n    return 1 / by")
+    kernel.run("%ranks divide(1 - rank); dist.barrier()", raises="RankError")
+    cell = kernel.send("group.debug()")
+    assert kernel.answer("p 'by is', by") == "(Pdb rank 1) "
+    kernel.answer("quit")
+    assert kernel.finish(cell).error is None
+    assert "('by is', 0)" in cell.stdout
+    assert "return 1 / by" in cell.stdout
+
+
+def test_a_background_cell_leaves_the_kernel_free_and_keeps_its_own_output(kernel):
+    cell = kernel.run(
+        """%%ranks --background
+import time
+print("<b>begun</b>")
+log = nbkit.MetricLogger()
+for step in log.log_every(range(10_000), header="behind"):
+    log.update(loss=step)
+    time.sleep(0.02)"""
+    )
+    kernel.run("job = _")
+    kernel.until(lambda: len({u["text/plain"] for u in cell.updates if "loss" in u["text/plain"]}) > 2)
+    assert (
+        kernel.run(
+            "print(job.done(), 'log_every' in str(group.stacks()) or 'sleep' in str(group.stacks()))"
+        ).stdout
+        == "False True\n"
+    )
+    assert "busy" in kernel.run("%ranks 1", raises="GroupError").traceback
+    assert (
+        kernel.run("group.interrupt(); print(type(job.exception(60)).__name__)").text == "KeyboardInterrupt\n"
+    )
+    kernel.until(lambda: "KeyboardInterrupt" in cell.text)
+    assert "&lt;b&gt;begun" in cell.displays[0]["text/html"]

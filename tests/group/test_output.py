@@ -1,0 +1,122 @@
+"""Rule 3: output goes to the cell that asked."""
+
+import json
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbkit.group.output.merge import Merger
+from nbkit.group.output.screen import Screen
+
+
+def ordered(kernel, code):
+    """Run a cell as nbval would, so that the result does not depend on timing."""
+    kernel.run("import os; os.environ['NBKIT_LIVE'] = '0'")
+    try:
+        return kernel.run(code)
+    finally:
+        kernel.run("os.environ['NBKIT_LIVE'] = '1'")
+
+
+def test_what_is_alike_is_shown_once(kernel):
+    cell = ordered(
+        kernel, "%%ranks\nprint('start é')\nprint('a', rank)\nprint('b', rank)\nprint('end', end='')"
+    )
+    assert cell.stdout == "start é\n[rank 0] a 0\n[rank 0] b 0\n[rank 1] a 1\n[rank 1] b 1\nend\n"
+
+
+def test_warnings_logging_and_c_level_writes_arrive(kernel):
+    cell = ordered(
+        kernel,
+        """%%ranks
+import ctypes, logging, os, warnings
+warnings.warn("careful")
+logging.getLogger("mine").warning("logged")
+os.write(1, b"raw \\xff\\n")
+ctypes.CDLL(None).printf(b"from C");""",
+    )
+    assert cell.stdout == "raw \ufffd\nfrom C\n"
+    assert cell.stderr.count("UserWarning: careful") == cell.stderr.count("logged") == 1
+
+
+def test_output_arrives_while_the_cell_runs(kernel):
+    flag = kernel.cwd / "seen"
+    cell = kernel.send(
+        f"""%%ranks
+import os, time, tqdm.auto
+if rank: print("early")
+for _ in tqdm.auto.trange(2, desc="bar", disable=bool(rank)):
+    while not os.path.exists({str(flag)!r}): time.sleep(0.02)"""
+    )
+    kernel.until(lambda: "[rank 1] early" in cell.stdout and "[rank 0] bar:   0%" in cell.text)
+    flag.touch()
+    kernel.finish(cell)
+    assert cell.text.count("bar:") == 1
+    assert "bar: 100%" in cell.stderr
+
+
+def test_displays_and_figures_keep_their_place(kernel):
+    cell = ordered(
+        kernel,
+        """%%ranks
+import matplotlib.pyplot as plt
+from IPython.display import HTML
+print("before")
+display(HTML("<i>same</i>"))
+print("after")
+plt.plot([0, rank]);""",
+    )
+    kinds = [o["text"] if "text" in o else sorted(o["data"])[0] for o in cell.outputs]
+    assert "".join(kinds) == "before\ntext/htmlafter\n[rank 0]\nimage/png[rank 1]\nimage/png"
+
+
+def test_display_handles_and_clear_output(kernel):
+    assert kernel.run("%ranks display('old', display_id=True).update('new')").text == "'new'\n"
+    code = "%%ranks\nfrom IPython.display import clear_output\nprint('gone'); clear_output(); print('kept')"
+    assert ordered(kernel, code).text == "kept\n"
+
+
+def test_a_flood_keeps_the_notebook_small_and_loses_nothing(kernel):
+    cell = kernel.run("%%ranks\nfor line in range(100_000): print('line', line, 'of', rank)")
+    assert len(json.dumps(cell.outputs)) < 30_000
+    assert len(cell.messages) < 500
+    assert "line 0 of" in cell.stdout
+    assert "line 99999 of" in cell.displays[-1]["text/plain"]
+    lines = Path(cell.text.partition("all output is in ")[2].split()[0]).read_text().splitlines()
+    for rank in (0, 1):
+        own = [line for line in lines if line.startswith(f"[rank {rank}]")]
+        assert own == [f"[rank {rank}] line {number} of {rank}" for number in range(100_000)]
+
+
+def test_one_table_for_all_ranks_and_its_last_frame_after_an_error(kernel):
+    cell = kernel.run(
+        """%%ranks
+log = nbkit.MetricLogger()
+for step in log.log_every(range(9), header="train"):
+    log.update(score=1000.0 * (rank + 1))
+    dist.barrier()
+    assert step < 5""",
+        raises="RankError",
+    )
+    (table,) = cell.displays
+    assert "1500" in table["text/plain"].replace(",", "")
+
+
+@given(st.lists(st.lists(st.sampled_from("abc"), max_size=8), min_size=1, max_size=4))
+def test_merging_keeps_each_ranks_lines_in_order(streams):
+    merger = Merger(range(len(streams)))
+    for rank, lines in enumerate(streams):
+        for line in lines:
+            merger.add(rank, line, None, now=0)
+    merged = list(merger.take())
+    assert [[line for line, ranks in merged if rank in ranks] for rank in range(len(streams))] == streams
+
+
+def test_nested_progress_bars_leave_only_their_last_state():
+    screen, lines = Screen(), []
+    for step in range(3):
+        for piece in (f"\router {step}", "\n", f"\rinner {step}", "\x1b[A"):
+            lines += screen.feed(piece, now=0)
+    assert (lines, screen.unfinished()) == ([], ["outer 2", "inner 2"])
+    assert screen.finish() == ["outer 2", "inner 2"]

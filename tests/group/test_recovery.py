@@ -1,0 +1,338 @@
+import os
+import signal
+import time
+import weakref
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from nbkit.errors import DeadlockError, GroupError, RankDiedError, RankError
+from nbkit.group.private import c10d
+from tests.group import training
+from tests.group.conftest import eventually
+
+PRELUDE = "import time, torch, torch.distributed as dist\n"
+
+
+def total(value):
+    tensor = torch.tensor(value * (dist.get_rank() + 1))
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def failure(group, code, kind, **options):
+    """The error that a cell gives, after checking that the next collective is right."""
+    group.execute(PRELUDE)
+    with pytest.raises(kind) as caught:
+        group.execute(code, **options)
+    assert group.run(total, 100) == [50 * group.size * (group.size + 1)] * group.size
+    return caught.value
+
+
+def test_only_the_root_cause_is_reported(group):
+    error = failure(group, "x = torch.ones(1)\nif rank == 1: {}['typo']\ndist.all_reduce(x)", RankError)
+    assert (error.rank, error.ranks) == (1, (1,))
+    assert isinstance(error.__cause__, KeyError)
+    assert str(error).splitlines()[:3] == [
+        "rank 1 raised KeyError: 'typo'",
+        "  the executed code, line 2",
+        "    if rank == 1: {}['typo']",
+    ]
+    assert "rank 0" not in str(error)
+    assert "nbkit/" not in str(error)
+
+
+def test_identical_errors_merge_and_different_ones_do_not(group4):
+    error = failure(group4, "int('a' if rank < 3 else 'b')", RankError)
+    assert error.ranks == (0, 1, 2, 3)
+    assert "ranks 0-2 raised ValueError" in str(error)
+    assert "rank 3 raised ValueError" in str(error)
+
+
+def test_an_exception_that_cannot_be_rebuilt_keeps_its_words(group):
+    code = "class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a + b)\nraise Odd('x', 'y')"
+    assert "Odd: xy" in str(failure(group, code, RankError).__cause__)
+
+
+def test_a_rank_that_still_computes_is_interrupted(group):
+    error = failure(group, "kept = 5\nassert rank == 0\nwhile True: pass", RankError)
+    assert error.ranks == (1,)
+    assert group.pull("kept") == [5, 5]
+
+
+def test_a_typo_outside_training_keeps_gradients(group):
+    group.run(training.set_up, "ddp")
+    group.execute(PRELUDE + "model(torch.ones(2, 6)).sum().backward()")
+    failure(group, "modle", RankError)
+    group.execute("assert model.module[0].weight.grad is not None")
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("ddp", "replicas of `model` now differ"), ("fsdp", "differ in age")]
+)
+def test_a_step_taken_by_some_ranks_only_is_reported(group, kind, words):
+    group.run(training.set_up, kind)
+    code = """from tests.group.training import run
+model(torch.ones(2, 6)).sum().backward()
+assert rank == 0
+run.optimizer.step()"""
+    assert words in str(failure(group, code, RankError))
+
+
+@pytest.mark.parametrize(
+    ("code", "ranks", "words"),
+    [
+        (
+            "x = 1\nif rank == 0: dist.all_reduce(torch.ones(1))",
+            None,
+            "rank 0 waits in all_reduce (the executed code, line 2), but rank 1 finished the cell without it.",
+        ),
+        ("dist.barrier()", 1, "rank 1 waits in barrier (the executed code, line 1), but rank 0 did not run"),
+        (
+            "if rank: w = dist.all_reduce(torch.ones(1), async_op=True)",
+            None,
+            "rank 1 started all_reduce, but",
+        ),
+        (
+            "if rank: dist.recv(torch.ones(1), 0)",
+            None,
+            "rank 1 waits in recv (the executed code, line 1), but",
+        ),
+        ("if rank: dist.recv(torch.ones(1))", None, "rank 1 waits in recv"),
+        ("if rank: w = dist.isend(torch.ones(1), 0)", None, "rank 1 started send, but rank 0 finished"),
+        ("dist.recv(torch.ones(1), 1 - rank)", None, "wait for each other: ranks 0, 1 wait in recv"),
+        ("if rank: dist.new_group()", None, "rank 1 waits in new_group (the executed code, line 1), but"),
+        (
+            "pair = [dist.new_group(), dist.new_group()]\ndist.barrier(pair[rank])",
+            None,
+            "wait for each other: ranks 0, 1 wait in barrier (the executed code, line 2)",
+        ),
+    ],
+)
+def test_deadlocks(victim, code, ranks, words):
+    assert words in str(failure(victim, code, DeadlockError, ranks=ranks))
+
+
+@pytest.mark.parametrize(
+    ("code", "first", "second"),
+    [
+        ("dist.barrier() if rank else dist.all_reduce(torch.ones(2))", "all_reduce of 2 float32", "barrier"),
+        (
+            "dist.all_reduce(torch.ones(2, dtype=[torch.float32, torch.int32][rank]))",
+            "all_reduce of 2 float32",
+            "all_reduce of 2 int32",
+        ),
+        (
+            "dist.all_reduce(torch.ones(2), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])",
+            "all_reduce of 2 float32",
+            "all_reduce of 2 float32 with MAX",
+        ),
+        (
+            "dist.broadcast(torch.ones(2), 1 - rank)",
+            "broadcast of 2 float32 rooted at 1",
+            "broadcast of 2 float32 rooted at 0",
+        ),
+        ("dist.barrier() if rank else model(torch.ones(6)).sum().backward()", "all_reduce of", "barrier"),
+    ],
+)
+def test_mismatched_collectives(group, code, first, second):
+    group.run(training.set_up, "ddp")
+    message = str(failure(group, code, DeadlockError))
+    assert f"rank 0 called {first}" in message
+    assert f"rank 1 called {second}" in message
+
+
+def test_a_silent_mismatch_early_in_a_long_call_is_caught(group):
+    code = """dist.all_reduce(torch.ones(2, dtype=[torch.float32, torch.int32][rank]))
+for _ in range(50): dist.barrier()"""
+    assert "do not match" in str(failure(group, code, DeadlockError))
+
+
+def test_a_mismatch_that_gloo_answers_by_aborting_names_both_sides(victim):
+    with pytest.raises(RankDiedError) as caught:
+        victim.execute(PRELUDE + "dist.all_reduce(torch.ones(2 + 1000 * rank))")
+    assert "rank 0 was killed by SIGABRT in all_reduce (the executed code, line 2)" in str(caught.value)
+    assert "rank 1 called all_reduce of 1002 float32" in str(caught.value)
+
+
+def test_uneven_but_correct_communication_is_not_failed(group4):
+    group4.execute(
+        PRELUDE
+        + """
+pair = dist.new_group([0, 1])
+if rank < 2: dist.all_reduce(torch.ones(1), group=pair)
+if rank == 0: dist.send(torch.ones(1), 3)
+if rank == 3: time.sleep(1.5); dist.recv(torch.ones(1))
+dist.monitored_barrier()
+joined = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+with joined.join():
+    for _ in range(rank + 1): joined(torch.ones(2)).sum().backward()
+if rank == 2: time.sleep(1.5)
+dist.barrier()
+del joined"""
+    )
+    assert group4.run(total, 1) == [10] * 4
+
+
+def test_subgroups_keep_working_and_keep_their_names(victim):
+    victim.execute(PRELUDE + "part = dist.new_group(group_desc='mine'); before = part.group_name")
+    failure(victim, "assert rank\ndist.barrier(part)", RankError)
+    victim.execute(
+        "x = torch.ones(1); dist.all_reduce(x, group=part)\n"
+        "assert (x, part.group_name, part.group_desc) == (2, before, 'mine')\n"
+        "assert part.get_group_store() is not None\n"
+        "dist.barrier(dist.new_group())"
+    )
+    victim.restart()
+
+
+def test_repairs_leak_no_descriptor_or_thread(victim):
+    def usage():
+        return [(psutil.Process(pid).num_fds(), psutil.Process(pid).num_threads()) for pid in victim.pids]
+
+    failure(victim, "dist.barrier()", DeadlockError, ranks=0)
+    before = usage()
+    for _ in range(3):
+        failure(victim, "dist.barrier()", DeadlockError, ranks=0)
+    eventually(
+        lambda: all(
+            a <= b for now, then in zip(usage(), before, strict=True) for a, b in zip(now, then, strict=True)
+        )
+    )
+
+
+def without_release_resources():
+    c10d._backend_dropper = lambda: None
+
+
+def test_repair_on_a_torch_that_cannot_drop_backends(victim):
+    victim.run(without_release_resources)
+    for _ in range(2):
+        assert "rank 0 waits in barrier" in str(failure(victim, "dist.barrier()", DeadlockError, ranks=0))
+    victim.restart()
+
+
+def unable_to_reconnect():
+    def refuse(*_):
+        raise RuntimeError("no such call on this torch")
+
+    c10d.reconnect = refuse
+
+
+def test_a_group_that_cannot_be_repaired_says_so_and_refuses_work(victim):
+    victim.run(unable_to_reconnect)
+    with pytest.raises(
+        DeadlockError, match=r"could not be repaired: rank \d raised RuntimeError: no such call"
+    ):
+        victim.execute(PRELUDE + "precious = rank\nif rank: dist.barrier()")
+    assert not victim.alive
+    with pytest.raises(GroupError, match="restart"):
+        victim.run(total, 1)
+    assert victim.pull("precious", rank=1) == 1
+
+
+def test_destroying_the_process_group_at_the_end_of_a_function_is_harmless(victim):
+    victim.run(dist.destroy_process_group)
+    assert victim.run(total, 1) == [3, 3]
+    victim.restart()
+
+
+def test_death_between_calls(victim):
+    victim.run(training.set_up, "fsdp")
+    victim.push(note="safe")
+    os.kill(victim.pids[1], signal.SIGKILL)
+    eventually(lambda: not victim.alive)
+    with pytest.raises(RankDiedError, match=r"rank 1 was killed by SIGKILL\.\n.*out-of-memory") as caught:
+        victim.run(total, 1)
+    assert caught.value.signal == "SIGKILL"
+    assert "dead" in repr(victim)
+    assert victim.pull("note", rank=0) == "safe"
+    with pytest.raises(GroupError, match="`model` is sharded"):
+        victim.pull("model", rank=0)
+    victim.restart()
+    assert victim.run(total, 1) == [3, 3]
+
+
+def test_frames_are_kept_for_the_debugger_until_the_next_call(group):
+    def hog():
+        memory = torch.ones(10)
+        training.run.watched = weakref.ref(memory)
+        raise MemoryError
+
+    def held():
+        from tests.group import training
+
+        return training.run.watched() is not None
+
+    with pytest.raises(RankError):
+        group.run(hog)
+    assert group.probe(held) == [True, True]
+    assert group.run(held) == [False, False]
+
+
+def train_forever(flag):
+    schedule = torch.optim.lr_scheduler.ExponentialLR(training.run.optimizer, 1.0)
+    try:
+        while True:
+            training.step(schedule.last_epoch)
+            schedule.step()
+            if schedule.last_epoch == 3:
+                flag.touch()
+    finally:
+        training.run.steps = schedule.last_epoch
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_an_interrupt_stops_all_ranks_on_the_same_step(group, kind, tmp_path):
+    for attempt in range(3):
+        group.run(training.set_up, kind)
+        future = group.submit(train_forever, flag := tmp_path / str(attempt))
+        eventually(flag.exists)
+        group.interrupt()
+        assert "differ" not in str(future.exception(60))
+        first, second = group.run(lambda: training.run.steps)
+        assert first == second
+        weights = group.pull("model", rank=1).state_dict()
+        torch.testing.assert_close(weights, training.reference(first), atol=1e-4, rtol=0)
+
+
+def slow_import(folder):
+    import sys
+
+    sys.path.append(str(folder))
+    import slow_module  # noqa: F401
+
+    time.sleep(60)
+
+
+def test_an_interrupt_lets_an_import_finish(group, tmp_path):
+    flag = tmp_path / "flag"
+    (tmp_path / "slow_module.py").write_text(
+        f"import time\nopen({str(flag)!r}, 'w').close()\ntime.sleep(1)\n"
+    )
+    future = group.submit(slow_import, tmp_path)
+    eventually(lambda: all("slow_module" in stack for stack in group.stacks().values()))
+    group.interrupt()
+    assert isinstance(future.exception(60), KeyboardInterrupt)
+    group.execute("import sys; assert 'slow_module' in sys.modules")
+
+
+def nap():
+    time.sleep(60)
+
+
+def test_a_background_call_can_be_inspected_and_refuses_a_second(group):
+    future = group.submit(nap)
+    eventually(lambda: all("time.sleep(60)" in stack for stack in group.stacks().values()))
+    assert repr(group.stacks()).startswith("ranks 0, 1:\n")
+    assert "busy" in repr(group)
+    assert group.probe(os.getpid) == group.pids
+    with pytest.raises(GroupError, match="busy with an earlier call"):
+        group.run(total, 1)
+    group.interrupt()
+    assert isinstance(future.exception(60), KeyboardInterrupt)
+    group.interrupt()
+    assert group.submit(total, 1).result(60) == [3, 3]
+    assert dict(group.stacks()) == {0: "  idle", 1: "  idle"}
