@@ -89,7 +89,7 @@ class Table(Block):
 
     def html(self) -> str:
         styles = [
-            f"text-align:{'left' if side == '<' else 'right'};padding:1px 8px;white-space:pre;max-width:none"
+            f"text-align:{'left' if side == '<' else 'right'};padding:2px 8px;white-space:pre;max-width:none"
             for side in self._align
         ]
         head = "".join(
@@ -103,7 +103,7 @@ class Table(Block):
             for row in self._body
         )
         return (
-            '<table style="border-collapse:collapse;table-layout:auto;margin:2px 0 4px;font-size:inherit;'
+            '<table style="border-collapse:collapse;table-layout:auto;margin:4px 0 8px;font-size:inherit;'
             f'color:inherit"><thead style="border-bottom:1px solid {FAINT}"><tr>{head}</tr></thead>'
             f"<tbody>{body}</tbody></table>"
         )

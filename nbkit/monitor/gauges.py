@@ -18,6 +18,7 @@ from nbkit.monitor import cards, memory
 TIMELINE_POINTS = 120
 _ROWS_SHOWN = 16
 _NEARLY_FULL = 0.9
+_RESERVED, _PEAK, _EVERYONE = "#9cc6f4", "#e8912d", "rgba(128,128,128,0.45)"
 
 
 class Sample(NamedTuple):
@@ -135,7 +136,13 @@ class MemoryView(Layout):
         rows = [_row(label, gauge, mixed) for label, gauge in self.gauges.items() if label in shown]
         columns = ["", "device", "", used, "reserved", "peak", everyone, "total", "busy", "timeline", ""]
         hidden = f"the fullest {_ROWS_SHOWN} of {len(self.gauges)}" if len(urgent) > _ROWS_SHOWN else ""
-        heading = Line(Cell(self.title, "strong"), Cell(hidden, "muted"), Cell(self.status, "muted"))
+        keys = {used: ACCENT, "reserved": _RESERVED, "peak": _PEAK, everyone: _EVERYONE}
+        legend = [
+            Cell(" ", markup=f'<span style="color:{colour}">■</span> {Cell(name, "muted").html()}')
+            for name, colour in keys.items()
+            if name != "reserved" or False in on_cpu
+        ]
+        heading = Line(Cell(self.title, "strong"), Cell(hidden, "muted"), Cell(self.status, "muted"), *legend)
         return [heading, Table(columns, rows, "<<<>>>>>><<")]
 
 
@@ -178,10 +185,10 @@ def _stacked_bar(now: Sample) -> Cell:
         return f'<span style="{place};{style}"></span>' if nbytes else ""
 
     layers = (
-        layer(now.card.used_bytes, "background-color:rgba(128,128,128,0.35)")
-        + layer(now.reserved_bytes, "background-color:#9cc6f4")
+        layer(now.card.used_bytes, f"background-color:{_EVERYONE}")
+        + layer(now.reserved_bytes, f"background-color:{_RESERVED}")
         + layer(now.used_bytes, f"background-color:{ACCENT}")
-        + layer(now.peak_bytes, "border-right:2px solid #e8912d")
+        + layer(now.peak_bytes, f"border-right:2px solid {_PEAK}")
     )
     frame = "display:inline-block;position:relative;vertical-align:middle;width:150px;height:12px"
     markup = (

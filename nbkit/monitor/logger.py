@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import os
 import sys
 import uuid
@@ -291,7 +292,7 @@ class MetricLogger(Layout):
         # Under a launcher all ranks share one terminal, so the first speaks for them.
         speaks = not in_script or get_rank() == 0
         plain = in_script and not (sys.stdout.isatty() and is_live())
-        before = {name: meter._own_totals() for name, meter in self._own_meters().items()}
+        before = {name: meter._tally() for name, meter in self._own_meters().items()}
         loop, outer = Loop(header, total), self._loop
         self._set_loop(loop)
         report: Callable[[], None] = (
@@ -334,12 +335,12 @@ class MetricLogger(Layout):
                 board.add_pass(header, self._sums_since(before))
                 board.live.finish()
 
-    def _sums_since(self, before: Mapping[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+    def _sums_since(self, before: Mapping[str, tuple[float, float, int]]) -> dict[str, tuple[float, float]]:
         sums = {}
         for name, meter in self._own_meters().items():
-            (count, total), (old_count, old_total) = meter._own_totals(), before.get(name, (0.0, 0.0))
-            if count > old_count:
-                sums[name] = (count - old_count, total - old_total)
+            now, then = meter._tally(), before.get(name, (0.0, 0.0, 0))
+            if now[0] > then[0]:
+                sums[name] = (now[0] - then[0], math.nan if now[2] > then[2] else now[1] - then[1])
         return sums
 
     def _print_line(self, loop: Loop) -> None:

@@ -229,6 +229,11 @@ class SmoothedValue:
         self._fold(wait=wait)
         return self._count, self._total
 
+    def _tally(self) -> tuple[float, float, int]:
+        """The samples, the sum of the finite ones, and how many values were not: one NaN spoils ``total``."""
+        self._fold()
+        return self._count, float(self._curve.sums[1].sum()), self._nonfinite[2] if self._nonfinite else 0
+
     def _adopt_totals(self, by_rank: list[tuple[float, float]]) -> None:
         del by_rank[dist.get_rank() if is_initialized() else 0]
         self._peer_count = float(sum(count for count, _ in by_rank))

@@ -112,6 +112,17 @@ def test_nan_is_reported_in_a_script(script, capsys):
     assert capsys.readouterr().err == "loss was nan on rank 0 at step 3\n"
 
 
+def test_a_nan_spoils_only_its_own_epochs_average(sink):
+    log = MetricLogger()
+    for loss in (math.inf, 2.0):
+        for _ in log.log_every(range(2)):
+            log.update(loss=loss)
+    assert [line.split() for line in sink.frames[-1][1].text().splitlines()[-3:-1]] == [
+        ["#1", "nan"],
+        ["#2", "2"],
+    ]
+
+
 def test_a_foreign_meter_is_fed_and_printed():
     class Last:
         def update(self, value):
