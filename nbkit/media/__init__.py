@@ -1,1 +1,9 @@
-"""."""
+"""Video grids: any tensor to a picture, inline or in a file, and back."""
+
+from nbkit.media.encode import save_video
+from nbkit.media.grid import video_grid
+from nbkit.media.preview import show_video
+from nbkit.media.read import read_video
+from nbkit.media.scrub import scrub_video
+
+__all__ = ["read_video", "save_video", "scrub_video", "show_video", "video_grid"]

@@ -1,0 +1,144 @@
+"""``save_video``, and the table of formats behind it."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from importlib import import_module
+from time import monotonic
+from typing import IO, Any, NamedTuple, TypeVar, Unpack
+
+from nbkit import storage
+from nbkit.display import Block, Cell, Layout, Line, Live, bar, is_live
+from nbkit.media.clips import Videos
+from nbkit.media.grid import Film, Grid, GridOptions
+from nbkit.media.values import Pixels
+
+PathT = TypeVar("PathT", bound=str | os.PathLike[str])
+
+DEFAULT_QUALITY = 75
+QUIET_S = 2.0
+
+
+class Format(NamedTuple):
+    """A writer is named, not imported, so that av and imageio load only when they are used."""
+
+    module: str
+    writer: str
+    mime: str
+    max_side: int
+
+
+FORMATS = {
+    "mp4": Format("mp4", "write_mp4", "video/mp4", 16384),
+    "gif": Format("gif", "write_gif", "image/gif", 65535),
+    "webp": Format("images", "write_webp", "image/webp", 16383),
+    "apng": Format("images", "write_apng", "image/png", 2**31),
+    "png": Format("images", "write_sheet", "image/png", 2**31),
+}
+
+
+def as_format(name: object, described: str) -> str:
+    key = str(name).lower().removeprefix(".")
+    if key not in FORMATS:
+        raise ValueError(f"{described} is not a format that can be written. Use one of {', '.join(FORMATS)}.")
+    return key
+
+
+def as_rate(fps: Any) -> Fraction:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0.01 <= float(fps) <= 1000:
+            return Fraction(float(fps)).limit_denominator(1001)
+    raise ValueError(f"fps={fps!r} is not a frame rate. Pass a number from 0.01 to 1000.")
+
+
+def check_quality(quality: Any) -> None:
+    if not isinstance(quality, (int, float)) or not 0 <= quality <= 100:
+        raise ValueError(f"quality={quality!r} is out of range. Pass 0 (smallest) to 100 (best).")
+
+
+def encode(film: Film, file: IO[bytes], format: str, fps: Fraction, quality: float) -> None:
+    spec = FORMATS[format]
+    if max(film.height, film.width) > spec.max_side:
+        raise ValueError(
+            f"The grid is {film.width}x{film.height} pixels, and {format} allows {spec.max_side} a side. "
+            "Pass fewer clips, or change rows or columns."
+        )
+    getattr(import_module(f"nbkit.media.{spec.module}"), spec.writer)(film, file, fps, quality)
+
+
+@dataclass(repr=False)
+class Encoding(Layout):
+    name: str
+    done: int
+    total: int
+
+    def blocks(self) -> Sequence[Block]:
+        filled = bar(self.done / self.total, chars=20, pixels=220)
+        return [Line(Cell(self.name, "strong"), filled, f"{self.done:,}/{self.total:,} frames")]
+
+    def log_line(self) -> str:
+        return self.text()
+
+
+class Watched:
+    """A film that shows how far its encoder has come, once that has taken a while."""
+
+    def __init__(self, film: Film, name: str) -> None:
+        self.length, self.height, self.width, self.grey = film.length, film.height, film.width, film.grey
+        self._film = film
+        self._done = 0
+        self._live = Live(f"encode:{name}", lambda: Encoding(name, self._done, self.length))
+        self._quiet_until = monotonic() + QUIET_S
+        self._shown = False
+
+    def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
+        chosen = range(self.length) if indices is None else indices
+        for index, frame in zip(chosen, self._film.frames(chosen), strict=True):
+            self._done = index
+            if monotonic() >= self._quiet_until and is_live():
+                self._shown = True
+                self._live.tick()
+            yield frame
+
+    def finish(self, *, complete: bool) -> None:
+        self._done = self.length if complete else self._done
+        if self._shown:
+            self._live.finish()
+
+
+def save_video(
+    videos: Videos,
+    path: PathT,
+    *,
+    fps: float = 16,
+    quality: float = DEFAULT_QUALITY,
+    **grid_options: Unpack[GridOptions],
+) -> PathT:
+    """Write clips as a grid, and return ``path``. An existing file is replaced only once all went well.
+
+    The suffix picks the format: ``.mp4``, ``.gif``, ``.webp``, ``.apng``, or ``.png`` for a contact sheet.
+    ``quality`` runs from 0 to 100, and the other options are those of ``video_grid``.
+
+    >>> import torch
+    >>> save_video(torch.rand(4, 3, 8, 16, 16), "memory://docs/clips.gif", fps=12.5)
+    'memory://docs/clips.gif'
+    """
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path is a {type(path).__name__}. The order is save_video(videos, path).")
+    name = os.fspath(path)
+    # A URL's query may hold a token, which has no place in a suffix or on the screen.
+    name = os.path.basename(re.split(r"\?|::", name)[0] if "://" in name else name)
+    format = as_format(os.path.splitext(name)[1], f"The suffix of {name!r}")
+    rate = as_rate(fps)
+    check_quality(quality)
+    film, complete = Watched(Grid(videos, **grid_options), name), False
+    try:
+        with storage.atomic_write(path) as file:
+            encode(film, file, format, rate, quality)
+        complete = True
+    finally:
+        film.finish(complete=complete)
+    return path

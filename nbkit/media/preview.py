@@ -1,0 +1,208 @@
+"""``show_video``: a grid encoded to fit a notebook."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from html import escape
+from typing import Self, Unpack
+
+import numpy as np
+
+from nbkit.display import Live, View, rank_label, show
+from nbkit.media.clips import Videos
+from nbkit.media.encode import DEFAULT_QUALITY, FORMATS, Watched, as_format, as_rate, check_quality, encode
+from nbkit.media.grid import Film, Grid, GridOptions, whole_number
+from nbkit.media.values import Pixels
+
+MAX_BYTES = 1_000_000
+_TARGET_WIDTH, _TARGET_HEIGHT, _TARGET_CLIP = 900, 480, 192
+_MAX_SIDE = 2048
+_RANKS_SHOWN = 8
+_CAPTION = "font:12px var(--jp-code-font-family,monospace);opacity:0.7;margin:2px 0"
+
+
+@dataclass(repr=False)
+class Preview(View):
+    """Encoded pixels, the width to draw them at, and what to say about them."""
+
+    data: bytes
+    format: str
+    width: int
+    summary: str
+    title: str = ""
+    note: str = ""
+
+    def text(self) -> str:
+        return "  ".join(filter(None, [self.title, f"<video: {self.summary}>", self.note]))
+
+    def html(self) -> str:
+        source = f"data:{FORMATS[self.format].mime};base64,{base64.b64encode(self.data).decode()}"
+        common = (
+            f'width="{self.width}" style="image-rendering:pixelated;max-width:100%;margin:0" src="{source}"'
+        )
+        if self.format == "mp4":
+            picture = f"<video controls autoplay loop muted playsinline {common}></video>"
+        else:
+            picture = f'<img alt="{escape(self.summary)}" {common}>'
+        return f"<div>{_caption(self.title)}{picture}{_caption(self.note)}</div>"
+
+    @classmethod
+    def merge(cls, by_rank: Mapping[int, Self]) -> View:
+        return Gallery(by_rank)
+
+
+class Gallery(View):
+    """Several ranks' previews side by side under their ranks; those that are alike, once."""
+
+    def __init__(self, by_rank: Mapping[int, Preview]) -> None:
+        alike: dict[tuple[bytes, str], list[int]] = {}
+        for rank in sorted(by_rank):
+            alike.setdefault((by_rank[rank].data, by_rank[rank].title), []).append(rank)
+        groups = list(alike.values())
+        self._parts = [(rank_label(ranks), by_rank[ranks[0]]) for ranks in groups[:_RANKS_SHOWN]]
+        hidden = sum(map(len, groups[_RANKS_SHOWN:]))
+        self._more = f"and {hidden} more ranks" if hidden else ""
+
+    def text(self) -> str:
+        return "\n".join([*(f"[{label}] {view.text()}" for label, view in self._parts), self._more]).rstrip()
+
+    def html(self) -> str:
+        box = '<div style="display:inline-block;vertical-align:top;margin:0 12px 6px 0;max-width:100%">'
+        parts = (f"{box}{_caption(label)}{view.html()}</div>" for label, view in self._parts)
+        return "".join(parts) + _caption(self._more)
+
+
+def _caption(text: str) -> str:
+    return f'<div style="{_CAPTION}">{escape(text)}</div>' if text else ""
+
+
+class Reduced:
+    """A film at a fraction of its size, with every ``stride``-th frame."""
+
+    def __init__(self, film: Film, fraction: float, stride: int) -> None:
+        self._film, self._stride, self.grey = film, stride, film.grey
+        self.length = math.ceil(film.length / stride)
+        self.height, self.width = (max(round(side * fraction), 1) for side in (film.height, film.width))
+
+    def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
+        from PIL import Image
+
+        chosen = [index * self._stride for index in (range(self.length) if indices is None else indices)]
+        size = (self.width, self.height)
+        for frame in self._film.frames(chosen):
+            yield np.stack([Image.fromarray(plane).resize(size, Image.Resampling.BOX) for plane in frame])
+
+
+def zoom_for(grid: Grid) -> int:
+    """The whole number of times that a grid can be enlarged and still fit a cell."""
+    clip_side = max(max(clip.shape[2:]) for clip in grid.clips) * grid.scale
+    return max(min(_TARGET_WIDTH // grid.width, _TARGET_HEIGHT // grid.height, _TARGET_CLIP // clip_side), 1)
+
+
+def enlarge(grid: Grid, *, always: bool = False) -> None:
+    """Enlarge in pixels where the browser's doing so would not do: it would enlarge the labels too."""
+    if grid.labelled or always:
+        clip_side = max(max(clip.shape[2:]) for clip in grid.clips)
+        for scale in range(max(_TARGET_CLIP // clip_side, 1), 0, -1):
+            grid.arrange(scale)
+            if grid.width <= _TARGET_WIDTH and grid.height <= _TARGET_HEIGHT:
+                return
+
+
+def make_preview(
+    grid: Grid,
+    rate: Fraction,
+    format: str | None,
+    quality: float,
+    max_bytes: int | None,
+    *,
+    fixed_scale: bool,
+) -> Preview:
+    budget = math.inf if max_bytes is None else max_bytes
+    frames = f"{grid.length} frames at {float(rate):g} fps" if grid.length > 1 else "1 frame"
+    summary = f"{len(grid.clips)} clip{'s' * (len(grid.clips) != 1)}, {frames}"
+    if format is not None:
+        candidates = [format]
+    elif grid.length == 1:
+        candidates = ["png", "webp"]
+    else:
+        # A GIF survives in untrusted notebooks and on GitHub, so it comes first unless it cannot fit.
+        hopeless = grid.length * grid.height * grid.width > 16 * min(budget, 4 * MAX_BYTES)
+        candidates = ["mp4"] if hopeless else ["gif", "mp4"]
+    for chosen in candidates:
+        if not fixed_scale:
+            enlarge(grid, always=chosen == "mp4")  # H.264 would smear small pixels' colours
+        fraction, stride = min(_MAX_SIDE / max(grid.height, grid.width), 1) if max_bytes else 1, 1
+        data = _encoded(grid, fraction, stride, chosen, rate, quality)
+        if len(data) <= budget:
+            break
+    while len(data) > budget:
+        film = Reduced(grid, fraction, stride)
+        excess = len(data) / budget * 1.15
+        if film.length > 1 and (rate / stride >= 16 or max(film.height, film.width) <= 96):
+            stride, excess = stride * 2, excess / 1.5
+        elif max(film.height, film.width) <= 8:
+            raise ValueError(f"No preview fits in max_bytes={max_bytes}. Pass more, or None for no limit.")
+        fraction /= math.sqrt(min(max(excess, 1), 16))
+        data = _encoded(grid, fraction, stride, chosen, rate, quality)
+    changes = [f"{fraction:.0%} of its size"] * (fraction < 1) + [f"1 frame in {stride}"] * (stride > 1)
+    note = f"Preview reduced to {' and '.join(changes)}. Pass max_bytes=None for all of it."
+    width = grid.width * (1 if fixed_scale or grid.labelled else zoom_for(grid))
+    if chosen == "png" and grid.length > 1:
+        width = int.from_bytes(data[16:20])  # a contact sheet's, from the PNG header
+    return Preview(data, chosen, width, summary, note=note if changes else "")
+
+
+def _encoded(grid: Grid, fraction: float, stride: int, format: str, rate: Fraction, quality: float) -> bytes:
+    film = Watched(grid if (fraction, stride) == (1, 1) else Reduced(grid, fraction, stride), "preview")
+    file, complete = io.BytesIO(), False
+    try:
+        encode(
+            film,
+            file,
+            format,
+            max(rate * film.length / grid.length, Fraction(1, 100)).limit_denominator(1001),
+            quality,
+        )
+        complete = True
+    finally:
+        film.finish(complete=complete)
+    return file.getvalue()
+
+
+def show_video(
+    videos: Videos,
+    *,
+    fps: float = 16,
+    format: str | None = None,
+    title: str = "",
+    key: str | None = None,
+    quality: float = DEFAULT_QUALITY,
+    max_bytes: int | None = MAX_BYTES,
+    **grid_options: Unpack[GridOptions],
+) -> None:
+    """Play clips as a grid in the running cell, from the kernel or from a rank.
+
+    Args:
+        videos: As for ``video_grid``, whose options apply too.
+        fps: Frames per second.
+        format: One of gif, mp4, webp, apng and png. By default a GIF if it fits, else MP4.
+        title: A line above the picture.
+        key: Calls in one cell with the same key replace each other's picture.
+        quality: From 0 to 100.
+        max_bytes: The most that the picture may take. A larger one is reduced, and says so. None: no limit.
+    """
+    format = None if format is None else as_format(format, f"format={format!r}")
+    max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
+    rate = as_rate(fps)
+    check_quality(quality)
+    grid = Grid(videos, **grid_options)
+    preview = make_preview(grid, rate, format, quality, max_bytes, fixed_scale="scale" in grid_options)
+    preview.title = str(title)
+    if key is None:
+        show(preview)
+    else:
+        Live(f"video:{key}", lambda: preview).finish()

@@ -1,0 +1,50 @@
+"""``scrub_video``: a slider that steps through a grid's frames."""
+
+import io
+from typing import Any, Unpack
+
+from nbkit.display import is_live, notebook_shell
+from nbkit.media.clips import Videos
+from nbkit.media.encode import DEFAULT_QUALITY, as_rate
+from nbkit.media.grid import Grid, GridOptions, interleaved
+from nbkit.media.preview import MAX_BYTES, Preview, enlarge, make_preview, zoom_for
+
+
+def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridOptions]) -> Any:
+    """An ipywidgets widget that shows one exact frame at a time. Its ``slider`` holds the frame's number.
+
+    On a rank, and in a saved notebook, it displays as ``show_video`` would.
+    """
+    import ipywidgets
+    from PIL import Image
+
+    rate, grid, fixed_scale = as_rate(fps), Grid(videos, **grid_options), "scale" in grid_options
+    if not fixed_scale:
+        enlarge(grid)
+    width = grid.width * (1 if fixed_scale or grid.labelled else zoom_for(grid))
+    # Drawn now, because training may go on to change the tensors.
+    frames = [interleaved(frame) for frame in grid.frames()]
+    fallback = make_preview(grid, rate, None, DEFAULT_QUALITY, MAX_BYTES, fixed_scale=fixed_scale)
+    picture = ipywidgets.HTML()
+    slider = ipywidgets.IntSlider(max=grid.length - 1, description="frame")
+    play = ipywidgets.Play(max=grid.length - 1, interval=max(round(1000 / rate), 1), repeat=True)
+    ipywidgets.jslink((play, "value"), (slider, "value"))
+
+    def draw(_: object = None) -> None:
+        file = io.BytesIO()
+        Image.fromarray(frames[slider.value]).save(file, "png", compress_level=1)
+        picture.value = Preview(file.getvalue(), "png", width, f"frame {slider.value}").html()
+
+    class Scrubber(ipywidgets.VBox):  # type: ignore[misc]
+        def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+            live = is_live() and notebook_shell() is not None
+            return ((super()._repr_mimebundle_(**options) or {}) if live else {}) | fallback.bundle()
+
+        def __repr__(self) -> str:
+            return fallback.text()
+
+    slider.observe(draw, "value")
+    draw()
+    scrubber = Scrubber([picture, ipywidgets.HBox([play, slider])])
+    scrubber.slider = slider
+    return scrubber
