@@ -88,4 +88,6 @@ def all_gather(value: T, *, group: dist.ProcessGroup | None = None) -> list[T]:
     gathered: list[Any] = [own] * group_size(group)
     if len(gathered) > 1:
         dist.all_gather_object(gathered, own, group=group)
-    return [item.to(device) if device and isinstance(item, torch.Tensor) else item for item in gathered]
+    if device is not None:
+        gathered = [item.to(device) if isinstance(item, torch.Tensor) else item for item in gathered]
+    return gathered

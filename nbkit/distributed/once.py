@@ -8,6 +8,8 @@ import torch
 
 from nbkit import storage
 from nbkit.distributed.identity import get_rank
+from nbkit.tensors.nested import leaves
+from nbkit.tensors.shards import sharded_dims
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,11 +62,8 @@ def save_on_master(value: object, path: storage.PathLike, **options: Any) -> Non
     >>> torch.load(storage.open_file("memory://docs/state.pt"))
     {'step': 3}
     """
-    from nbkit.tensors.dtypes import is_dtensor
-    from nbkit.tensors.nested import named_tensors
-
-    for name, tensor in named_tensors(value):
-        if is_dtensor(tensor) and not all(p.is_replicate() for p in tensor.placements):  # type: ignore[attr-defined]
+    for name, tensor in leaves(value):
+        if sharded_dims(tensor):
             raise ValueError(
                 f"{name or 'The value'} is sharded, so rank 0 would save only its own part. "
                 "Use nbkit.save_checkpoint, or pass nbkit.training.full_state_dict(model)."

@@ -77,7 +77,7 @@ def _join(backend: str, rank: int, size: int, device: torch.device, timeout: tim
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((host, port)).detach() if rank == 0 else None
     wait = timeout or timedelta(minutes=10)
-    store = dist.TCPStore(host, port, size, rank == 0, wait, master_listen_fd=listener)
+    store = dist.TCPStore(host, port, size, rank == 0, wait, master_listen_fd=listener)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
@@ -90,7 +90,7 @@ def meeting_point() -> tuple[str, int]:
         # mpirun's daemons are a step of their own, which leaves out the first host.
         nodes = env.get("SLURM_JOB_NODELIST")
         one_host = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == env["OMPI_COMM_WORLD_SIZE"]
-        job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid")  # noqa: SIM112
+        job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid")
     else:
         one_host = env.get("SLURM_STEP_NUM_NODES") == "1"
         job = f"{env['SLURM_JOB_ID']}.{env.get('SLURM_STEP_ID', 0)}" if "SLURM_JOB_ID" in env else None

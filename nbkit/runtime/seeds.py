@@ -35,12 +35,14 @@ def seed_everything(seed: int = 0, *, by_rank: bool = False) -> None:
         np.random.seed(seed)
         torch.manual_seed(seed)
         return
-    stream = get_rank() + 1
-    random.seed(stream << 32 | seed)
-    np.random.seed([seed, stream, 1])
-    torch.manual_seed(stream << 32 | seed)
+    # Whole generator states, since the twister's own seeding maps some short keys to one stream.
+    streams = np.random.SeedSequence(seed, spawn_key=(get_rank(),)).spawn(3)
+    for_python, for_numpy, for_torch = (stream.generate_state(624) for stream in streams)
+    random.seed(for_python.tobytes())
+    np.random.seed(for_numpy)
+    torch.manual_seed((get_rank() + 1) << 32 | seed)
     # torch's CPU generator keeps only 32 bits of a seed, which would give all ranks one stream.
-    set_cpu_generator_words(np.random.SeedSequence([seed, stream, 2]).generate_state(624))
+    set_cpu_generator_words(for_torch)
 
 
 def portable_randn(

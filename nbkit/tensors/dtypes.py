@@ -1,6 +1,7 @@
 """Dtypes by name, and the plain tensor inside a distributed one."""
 
 import sys
+from typing import Any
 
 import torch
 
@@ -63,4 +64,8 @@ def to_local(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_full(tensor: torch.Tensor) -> torch.Tensor:
     """The whole of a DTensor, which takes a collective, or the tensor itself."""
-    return to_local(tensor.full_tensor() if is_dtensor(tensor) else tensor)  # type: ignore[attr-defined]
+    if not is_dtensor(tensor):
+        return to_local(tensor)
+    sharded: Any = tensor
+    # A shard that was offloaded to the CPU has to be on its mesh's device for the collective.
+    return to_local(sharded.to(sharded.device_mesh.device_type).full_tensor())

@@ -31,16 +31,16 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def named_tensors(
-    data: Any, name: str = "", within: tuple[int, ...] = ()
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor in nested data or a module, with its dotted path."""
-    if isinstance(data, torch.Tensor):
+def leaves(data: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """All that is not a container in nested data, with its dotted path. A module contains its tensors."""
+    if id(data) in within:
+        return
+    is_module = isinstance(data, torch.nn.Module)
+    children = [*data.named_parameters(), *data.named_buffers()] if is_module else _children(data)
+    if not children:
         yield name, data
-    elif id(data) not in within:
-        is_module = isinstance(data, torch.nn.Module)
-        for key, child in [*data.named_parameters(), *data.named_buffers()] if is_module else _children(data):
-            yield from named_tensors(child, f"{name}.{key}" if name else str(key), (*within, id(data)))
+    for key, child in children:
+        yield from leaves(child, f"{name}.{key}" if name else str(key), (*within, id(data)))
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:

@@ -1,1 +1,30 @@
-"""."""
+"""Sharding, weight averages, checkpoints, parameter groups, schedules and accuracy."""
+
+from nbkit.runtime.wrappers import unwrap
+from nbkit.training.checkpoint import export_checkpoint, latest_checkpoint, load_checkpoint, save_checkpoint
+from nbkit.training.ema import EMA
+from nbkit.training.fsdp import wrap_fsdp
+from nbkit.training.gradients import grad_norm
+from nbkit.training.parameters import add_weight_decay, count_parameters, parameters_to_buffers, requires_grad
+from nbkit.training.schedules import CosineWarmup
+from nbkit.training.topk import accuracy
+from nbkit.training.weights import full_state_dict, rename_keys
+
+__all__ = [
+    "EMA",
+    "CosineWarmup",
+    "accuracy",
+    "add_weight_decay",
+    "count_parameters",
+    "export_checkpoint",
+    "full_state_dict",
+    "grad_norm",
+    "latest_checkpoint",
+    "load_checkpoint",
+    "parameters_to_buffers",
+    "rename_keys",
+    "requires_grad",
+    "save_checkpoint",
+    "unwrap",
+    "wrap_fsdp",
+]

@@ -1,0 +1,72 @@
+"""Checking that ranks still agree on the weights that they should share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from nbkit.display import Block, Cell, Layout, Line, Table, rank_label
+from nbkit.distributed import all_gather
+from nbkit.runtime.wrappers import clean_name, reshard
+from nbkit.tensors.shards import fingerprint, sharded_dims
+
+_MAX_ROWS = 20
+
+
+class ReplicaReport(Layout):
+    """What ``check_replicas`` returns. ``drifted`` gives, by name, the ranks that hold each version."""
+
+    def __init__(self, compared: int, drifted: dict[str, list[list[int]]]) -> None:
+        self.compared, self.drifted, self.ok = compared, drifted, not drifted
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def blocks(self) -> Sequence[Block]:
+        if not self.compared:
+            return [
+                Line(Cell("Nothing to compare", "strong"), "no two ranks hold the same part of a tensor.")
+            ]
+        if self.ok:
+            return [
+                Line(Cell("In step", "strong"), f"ranks agree bit for bit on all {self.compared} tensors.")
+            ]
+        rows = [[name, "  |  ".join(map(rank_label, camps))] for name, camps in self.drifted.items()]
+        return [
+            Line(Cell("Drifted", "alert"), f"ranks differ on {len(rows)} of {self.compared} tensors."),
+            Table(["tensor", "versions"], rows[:_MAX_ROWS], "<<"),
+            *([Line(Cell(f"and {len(rows) - _MAX_ROWS} more", "muted"))] if len(rows) > _MAX_ROWS else []),
+        ]
+
+
+def check_replicas(model: nn.Module, *, buffers: bool = False) -> ReplicaReport:
+    """Name the parameters on which ranks have drifted apart. All ranks must call it.
+
+    A shard is compared with the other copies of that shard. Buffers are left out unless asked for, since
+    BatchNorm's statistics differ by design.
+
+    >>> check_replicas(nn.Linear(2, 2)).ok
+    True
+    """
+    reshard(model)
+    tensors: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers() if buffers else ())
+    own = {
+        clean_name(model, name): (
+            tuple(tensor.device_mesh.get_local_rank(dim) for dim in sharded_dims(tensor)),
+            fingerprint(tensor),
+        )
+        for name, tensor in tensors.items()
+    }
+    by_rank = all_gather(own)
+    compared, drifted = 0, {}
+    for name in dict.fromkeys(name for theirs in by_rank for name in theirs):
+        shards: dict[object, dict[object, list[int]]] = {}
+        for rank, theirs in enumerate(by_rank):
+            shard, version = theirs.get(name, ((), None))
+            shards.setdefault(shard, {}).setdefault(version, []).append(rank)
+        compared += len(shards) < len(by_rank)
+        if camps := [
+            ranks for versions in shards.values() if len(versions) > 1 for ranks in versions.values()
+        ]:
+            drifted[name] = camps
+    return ReplicaReport(compared, drifted)

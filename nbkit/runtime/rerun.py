@@ -1,0 +1,205 @@
+"""Running a function again, to find the first operation that does not repeat."""
+
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from nbkit.display import Block, Cell, Layout, Line
+from nbkit.distributed import get_device
+from nbkit.runtime.seeds import get_random_state, set_random_state
+from nbkit.runtime.torch_private import watching_operations
+from nbkit.tensors import to_local
+from nbkit.tensors.nested import leaves
+from nbkit.tensors.shards import fingerprint
+
+# Memory that nothing has written yet differs between runs, harmlessly. These keep it out of the comparison.
+_ALLOCATES = re.compile(r"aten\.(new_)?empty")
+_NOT_COMPUTED = re.compile(
+    r"(c10d|_c10d_functional|profiler|prim)\.|aten\.(resize_|set_|record_stream|_unsafe_view)"
+)
+_WRITES_A_PART = re.compile(r"aten\._?(index_\w+|scatter\w*|masked_\w+|put)_\.")
+_RETURNS_SCRATCH = re.compile(
+    r"(?!.*backward).*(rnn|attention|cudnn|miopen|batch_norm|embedding_bag|ctc_loss)"
+)
+_OVERWRITES = re.compile(r"aten\.(copy|fill|zero|normal|uniform|bernoulli|random|exponential)_\.")
+_LIBRARIES = (
+    *(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
+)
+
+
+class _Step(NamedTuple):
+    operation: str
+    place: tuple[str, int]
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where a run first departed from run 1, and what that suggests."""
+
+    run: int
+    index: int
+    operation: str
+    file: str
+    line: int
+    source: str
+    cause: str
+
+
+class DeterminismReport(Layout):
+    """What ``check_determinism`` returns. It is true if ``ok``; otherwise see ``difference``."""
+
+    def __init__(self, runs: int, operations: int, difference: Difference | None) -> None:
+        self.runs, self.operations, self.difference = runs, operations, difference
+        self.ok = difference is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def blocks(self) -> Sequence[Block]:
+        found = self.difference
+        if found is None:
+            return [Line(Cell("Repeatable", "strong"), f"{self.runs} runs agree bit for bit.")]
+        lines = [Line(Cell("Not repeatable", "alert"), f"run {found.run} first differs at {found.operation}")]
+        if found.file:
+            # A notebook cell's file has a made-up name.
+            name = os.path.basename(found.file)
+            where = f"{name}, line" if os.path.exists(found.file) else "line"
+            lines.append(Line(Cell(f"{where} {found.line}", "muted"), Cell(found.source, "strong")))
+        return [*lines, Line(found.cause)]
+
+
+def check_determinism(fn: Callable[[], object], *, runs: int = 2) -> DeterminismReport:
+    """Run ``fn`` several times from one random state, and name the first operation whose output differs.
+
+    Every tensor operation, forward and backward, is compared bit for bit, and so is the return value.
+    ``fn`` should build whatever it changes, such as its model. On ranks, each checks its own operations.
+
+    >>> check_determinism(lambda: torch.randn(3).sum()).ok
+    True
+    >>> fresh = np.random.default_rng
+    >>> check_determinism(lambda: torch.ones(3) * fresh().random()).difference.operation
+    'aten.mul.Tensor'
+    """
+    if not callable(fn):
+        raise TypeError(f"check_determinism takes a function of no arguments, not {fn!r:.80}.")
+    if not isinstance(runs, int) or runs < 2:
+        raise ValueError(f"runs={runs!r} leaves nothing to compare. Use 2 or more.")
+    if get_device().type == "cuda":
+        torch.cuda.init()
+    state = get_random_state()
+    first = _Recorder().run(fn)
+    difference = None
+    # Every run is made even after a difference, since other ranks may be waiting in its collectives.
+    for run in range(2, runs + 1):
+        set_random_state(state)
+        steps = _Recorder().run(fn)
+        difference = difference or _compare(first, steps, run)
+    return DeterminismReport(runs, len(first) - 1, difference)
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+        self.unwritten: set[int] = set()
+
+    def run(self, fn: Callable[[], object]) -> list[_Step]:
+        with watching_operations(self.call):
+            result = fn()
+        return [*self.steps, _Step("the return value", ("", 0), 0, _digest(result))]
+
+    def call(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = str(operation)
+        # lift_fresh is a view, but it is how data from Python and numpy enters torch.
+        is_view = getattr(operation, "is_view", False) and "lift_fresh" not in name
+        if _ALLOCATES.match(name):
+            result = operation(*args, **kwargs)
+            self.unwritten.add(_address(result))
+            return result
+        if (
+            is_view
+            or _NOT_COMPUTED.match(name)
+            or (_WRITES_A_PART.match(name) and _address(args[0]) in self.unwritten)
+        ):
+            return operation(*args, **kwargs)
+
+        inputs = _digest(args[1:] if _OVERWRITES.match(name) else args)
+        result = operation(*args, **kwargs)
+        # In-place operations on lists of tensors, which optimizers use, return nothing.
+        outputs = kwargs.get("out", args[:1]) if result is None else result
+        if isinstance(outputs, tuple) and _RETURNS_SCRATCH.match(name):
+            outputs = outputs[0]
+        if isinstance(result, torch.Tensor) and not (args and result is args[0]):
+            self.unwritten.discard(_address(result))
+        self.steps.append(_Step(name, self.place(), inputs, _digest(outputs)))
+        return result
+
+    def place(self) -> tuple[str, int]:
+        """The innermost line of the user's own code."""
+        frame: types.FrameType | None = sys._getframe()
+        last = None
+        while frame is not None and frame.f_code is not _Recorder.run.__code__:
+            last = frame.f_code.co_filename, frame.f_lineno
+            if not last[0].startswith((*_LIBRARIES, "<frozen")):
+                return last
+            frame = frame.f_back
+        # CUDA runs backward on a thread of its own, where the best guess is the line before.
+        return last if frame is not None and last else self.steps[-1].place if self.steps else ("", 0)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return to_local(tensor).untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _digest(data: object) -> int:
+    parts: list[object] = []
+    for name, leaf in leaves(data):
+        if isinstance(leaf, torch.Tensor):
+            parts.append((name, fingerprint(leaf)))
+        elif isinstance(leaf, np.ndarray | np.generic):
+            parts.append((name, leaf.shape, repr(leaf.tolist()) if leaf.dtype == object else leaf.tobytes()))
+        elif isinstance(leaf, set | frozenset):
+            parts.append((name, *sorted(map(_digest, leaf))))
+        elif isinstance(leaf, int | float | complex | str | bytes | None):
+            parts.append((name, repr(leaf)))
+    return hash(tuple(parts))
+
+
+def _compare(first: list[_Step], later: list[_Step], run: int) -> Difference | None:
+    for index, (before, now) in enumerate(zip_longest(first, later)):
+        if before.operation != now.operation:
+            cause = (
+                f"Run 1 had {before.operation} here, so the code took another path. "
+                "Look for state that the first run left behind, or a branch on something unseeded."
+            )
+        elif before.outputs == now.outputs:
+            continue
+        elif not now.place[0] and index == len(later) - 1:
+            cause = (
+                "All tensor operations agree, so look at the Python code: a clock, or an unseeded generator."
+            )
+        elif before.inputs != now.inputs:
+            cause = (
+                "Its input already differed, so that came from outside these operations: an unseeded "
+                "generator, a clock, a file, another rank, or state that an earlier run changed."
+            )
+        else:
+            cause = (
+                "Its inputs were equal, so it draws from a generator of its own or is not deterministic. "
+                "Seed that generator, or call nbkit.set_determinism()."
+            )
+        file, line = now.place if now.place[0] else before.place
+        return Difference(run, index, now.operation, file, line, linecache.getline(file, line).strip(), cause)
+    return None

@@ -1,0 +1,78 @@
+"""Facts about whole tensors, worked out from their shards."""
+
+import ctypes
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbkit.tensors.dtypes import is_dtensor, to_local
+
+
+def local_values(tensor: Any) -> torch.Tensor:
+    """The elements that this rank holds: a shard, the stored values of a sparse tensor, or all of them."""
+    tensor = tensor.detach()
+    if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
+        from torch.distributed.tensor import Replicate
+
+        tensor = tensor.redistribute(
+            placements=[Replicate() if p.is_partial() else p for p in tensor.placements]
+        )
+    local = to_local(tensor)
+    if local.layout == torch.strided:
+        return local
+    return (local.coalesce() if local.is_sparse else local).values()
+
+
+def sharded_dims(tensor: Any) -> tuple[int, ...]:
+    """The dimensions of its mesh along which a tensor is split. There are none for a plain tensor."""
+    if not is_dtensor(tensor):
+        return ()
+    return tuple(
+        dim
+        for dim, placement in enumerate(tensor.placements)
+        if not (placement.is_replicate() or placement.is_partial()) and tensor.device_mesh.size(dim) > 1
+    )
+
+
+def combine_shards(
+    tensors: Sequence[Any], rows: Sequence[torch.Tensor], combine: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """Turn one row of local figures per tensor into global ones, on the CPU.
+
+    ``combine`` reduces dimension 0, which runs over shards. Replicas are not counted twice. A model under
+    FSDP takes one collective and one device sync. It gathers, since a MAX reduction can lose a NaN.
+    """
+    device = next((row.device for row in rows if not row.is_cpu), torch.device("cpu"))
+    table = torch.stack([row.to(device, non_blocking=True) for row in rows])
+    layouts: dict[tuple[Any, tuple[int, ...]], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if dims := sharded_dims(tensor):
+            layouts.setdefault((tensor.device_mesh, dims), []).append(index)
+    for (mesh, dims), indices in layouts.items():
+        chosen = torch.tensor(indices, device="cpu").to(device, non_blocking=True)
+        part = table.index_select(0, chosen).to(mesh.device_type)
+        for dim in dims:
+            gathered = part.new_empty(mesh.size(dim), *part.shape)
+            dist.all_gather(list(gathered), part, group=mesh.get_group(dim))
+            part = combine(gathered)
+        table.index_copy_(0, chosen, part.to(device))
+    return table.cpu()
+
+
+def fingerprint(tensor: torch.Tensor) -> tuple[tuple[int, ...], str, int]:
+    """The shape, dtype and a checksum of the bits of this rank's part of a tensor."""
+    local = to_local(tensor.detach())
+    if local.is_nested:
+        return (), str(local.dtype), hash(tuple(fingerprint(part)[2] for part in local.unbind()))
+    dense = local.dequantize() if local.is_quantized else local.to_dense()
+    checksum = 0
+    # FSDP frees the storage under a tensor that keeps its shape.
+    if dense.numel() and not dense.is_meta and dense.untyped_storage().nbytes():
+        flat = dense.resolve_conj().resolve_neg().cpu().contiguous()
+        # Not through .numpy(), after which a storage can never be resized, as FSDP needs.
+        if address := flat.data_ptr():
+            checksum = zlib.crc32((ctypes.c_char * flat.nbytes).from_address(address))
+    return tuple(local.shape), str(local.dtype), checksum

@@ -1,0 +1,85 @@
+"""Finding the checkpoint to resume from."""
+
+import os
+import re
+import zipfile
+
+from nbkit import storage
+from nbkit.errors import CheckpointError
+from nbkit.training.checkpoint.folder import MANIFEST, Folder, NewerFormatError, file_size
+from nbkit.training.checkpoint.save import finish_background_save
+
+_SUFFIX = re.compile(r"\.(ckpt|pth|pt)(\.tar)?$")
+_UNFINISHED = re.compile(r"^\.|[._-](tmp|temp|part|partial|incomplete)\b")
+
+
+def latest_checkpoint(folder: storage.PathLike) -> str | None:
+    """The path of the newest complete checkpoint in a folder, or None if there is none or no such folder.
+
+    It knows nbkit's checkpoints and ``.ckpt``, ``.pth`` and ``.pt`` files. One named "last" or "latest" wins;
+    then the highest step, epoch or other number in the name; then, for names without one, the most recent.
+
+    >>> from nbkit.training import save_checkpoint
+    >>> for step in (9, 10):
+    ...     save_checkpoint(f"memory://docs/series/step-{step}", step=step)
+    >>> latest_checkpoint("memory://docs/series")
+    'memory://docs/series/step-10'
+    """
+    finish_background_save()
+    if not storage.exists(folder):
+        return None
+    if not storage.is_dir(folder):
+        raise NotADirectoryError(
+            f"{os.fspath(folder)} is a file. Pass the folder that holds the checkpoints."
+        )
+    filesystem, inner = storage.resolve(folder)
+    base = inner if filesystem is None else os.fspath(folder)
+    names = storage.listdir(base)
+    if MANIFEST in names:
+        return None if _saved_at(base) is None else base
+    by_progress: dict[tuple[int, ...], list[str]] = {}
+    for name in names:
+        if not _UNFINISHED.search(name):
+            by_progress.setdefault(_progress(name), []).append(storage.join(base, name))
+    for progress in sorted(by_progress, reverse=True):
+        if complete := [
+            (when, path) for path in by_progress[progress] if (when := _saved_at(path)) is not None
+        ]:
+            return max(complete)[1]
+    return None
+
+
+def _progress(name: str) -> tuple[int, ...]:
+    # Lightning adds -v1 to a name that is taken.
+    stem = re.sub(r"-v\d+$", "", _SUFFIX.sub("", name).lower())
+    if re.search(r"(^|[._-])(last|latest)$", stem):
+        return (2,)
+    if counters := dict(re.findall(r"(epoch|step|iter)[a-z]*[=_-]?(\d+)", stem)):
+        return (1, *(int(counters[word]) for word in ("epoch", "step", "iter") if word in counters))
+    # Neither a loss of 0.25 nor the 50 of resnet50_best counts progress.
+    numbers = re.findall(r"(?<![a-z\d])\d+|\d+$", re.sub(r"\d+\.\d+", "", stem))
+    return (1, *map(int, numbers)) if numbers else (0,)
+
+
+def _saved_at(path: str) -> float | None:
+    """When a checkpoint was saved, or None if this is not a complete one."""
+    try:
+        if storage.is_dir(path):
+            return Folder(path).manifest.saved_at
+        if not _SUFFIX.search(path) or file_size(path) == 0:
+            return None
+        with storage.open_file(path) as file:
+            # torch.save writes a zip archive, whose index comes last.
+            if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
+                return None
+        filesystem, inner = storage.resolve(path)
+        return (
+            os.path.getmtime(inner) if filesystem is None else float(filesystem.modified(inner).timestamp())
+        )
+    except NotImplementedError:  # A filesystem that keeps no times.
+        return 0.0
+    except NewerFormatError:
+        # Passing over it would restart a run from an older step without a word.
+        raise
+    except (CheckpointError, FileNotFoundError):
+        return None

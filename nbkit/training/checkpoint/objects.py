@@ -1,0 +1,282 @@
+"""What is saved of each kind of object, and how it is checked and put back."""
+
+import copy
+import dataclasses
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from nbkit.runtime.wrappers import clean_name
+from nbkit.tensors import parse_dtype, to_local
+from nbkit.tensors.dtypes import is_dtensor
+from nbkit.tensors.nested import is_dataclass_instance, leaves
+from nbkit.tensors.shards import fingerprint
+from nbkit.training.checkpoint.values import decode
+from nbkit.training.ema import EMA
+from nbkit.training.torch_private import copy_versions
+from nbkit.training.weights import clean_state_dict
+
+
+class Mismatch(Exception):
+    """Saved state does not fit the object given for it."""
+
+
+def kind_of(value: Any) -> str:
+    """Which of the ways below saves and restores ``value``."""
+    if isinstance(value, nn.Module):
+        return "model"
+    if isinstance(value, Optimizer):
+        return "optimizer"
+    if isinstance(value, torch.Generator):
+        return "generator"
+    has_state = all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
+    return "object" if has_state else "value"
+
+
+def state_of(value: Any) -> Any:
+    """What to save. torch's own ``get_state_dict`` is avoided, since it steps a new optimizer."""
+    match kind_of(value):
+        case "model":
+            return clean_state_dict(value)
+        case "generator":
+            return value.get_state()
+        case "value":
+            return value
+    return value.state_dict()
+
+
+def parameter_names(state: Mapping[str, Any]) -> dict[int, str]:
+    """A name for each parameter of the models in ``state``, by its id."""
+    names: dict[int, str] = {}
+    for name in sorted(state):
+        if isinstance(state[name], nn.Module):
+            for key, tensor in clean_state_dict(state[name]).items():
+                names.setdefault(id(tensor), f"{name}.{key}")
+    return names
+
+
+def describe(value: Any, names: Mapping[int, str]) -> dict[str, Any]:
+    """What a later load needs, besides the state, to tell whether it fits."""
+    header: dict[str, Any] = {"kind": kind_of(value)}
+    if isinstance(value, Optimizer | LRScheduler):
+        header["class"] = type(value).__name__
+    if isinstance(value, Optimizer):
+        groups = [group["params"] for group in value.param_groups]
+        header["parameters"] = [[[names.get(id(p)), list(p.shape)] for p in group] for group in groups]
+    return header
+
+
+class _Saved(NamedTuple):
+    """Stands for a tensor that has not been read."""
+
+    key: str
+    shape: tuple[int, ...]
+
+    def to_sparse(self) -> "_Saved":
+        return self
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+class Restoration:
+    """Checks objects against saved state, makes room for its tensors, and applies it once they are read.
+
+    Tensors are read into copies, so that a file found corrupt halfway has changed nothing.
+    """
+
+    def __init__(self, index: Mapping[str, Any], names: Mapping[int, str]) -> None:
+        self._index, self._names = index, names
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.values: dict[str, Any] = {}
+        self._ties: list[tuple[str, str]] = []
+        self._objects: list[tuple[str, Any, Any]] = []
+        self._certain: list[Callable[[], object]] = []
+
+    def add(self, name: str, target: Any, entry: Mapping[str, Any]) -> None:
+        """Plan to restore one name, or raise ``Mismatch``."""
+        if (kind := kind_of(target)) != entry["kind"]:
+            raise Mismatch(f"it was saved as a {entry['kind']}, but a {type(target).__name__} was given")
+        if entry.get("class", type(target).__name__) != type(target).__name__:
+            raise Mismatch(f"it was saved from {entry['class']}, but {type(target).__name__} was given")
+        outline = decode(entry["state"], lambda key: _Saved(key, tuple(self._index[key]["shape"])))
+        if kind == "model":
+            self._add_model(target, outline, entry["state"])
+        elif kind == "optimizer":
+            self._add_optimizer(target, outline, entry)
+        elif kind == "generator":
+            self._objects.append((name, _GeneratorState(target), decode(entry["state"], self._room)))
+        elif kind == "object":
+            self._match_shards(outline, target.state_dict())
+            self._objects.append((name, target, decode(entry["state"], self._room)))
+        elif isinstance(target, torch.Tensor):
+            if not isinstance(outline, _Saved) or outline.shape != tuple(target.shape):
+                raise Mismatch(f"it was not saved as a tensor of shape {tuple(target.shape)}")
+            self._certain.append(partial(target.detach().copy_, self._room(outline.key, target)))
+            self.values[name] = target
+        else:
+            self._match_shards(outline, target)
+            self._certain.append(partial(self._give, name, entry["state"], target))
+            decode(entry["state"], self._room)
+            _as_type_of(target, outline)  # A dataclass that does not fit must be refused now.
+
+    def _give(self, name: str, node: Any, template: Any) -> None:
+        self.values[name] = _as_type_of(template, decode(node, self._room))
+
+    def _room(self, key: str, like: Any = None) -> torch.Tensor:
+        """The tensor that ``key`` is read into: sharded as ``like`` is, or else whole on the CPU."""
+        if key not in self.tensors:
+            shape, dtype = self._index[key]["shape"], parse_dtype(self._index[key]["dtype"])
+            if is_dtensor(like):
+                self.tensors[key] = torch.zeros_like(like.detach(), dtype=dtype)
+            else:
+                self.tensors[key] = torch.zeros(shape, dtype=dtype, device="cpu")
+        return self.tensors[key]
+
+    def _match_shards(self, outline: Any, template: Any) -> None:
+        if isinstance(outline, _Saved):
+            if is_dtensor(template) and outline.shape != tuple(template.shape):
+                raise Mismatch(f"{outline.key} has shape {outline.shape}, not {tuple(template.shape)}")
+            self._room(outline.key, template)
+        elif isinstance(outline, Mapping) and isinstance(template, Mapping):
+            for key in outline:
+                self._match_shards(outline[key], template.get(key))
+        elif isinstance(outline, list | tuple) and isinstance(template, list | tuple):
+            for saved, own in zip(outline, template, strict=False):
+                self._match_shards(saved, own)
+
+    def _add_model(self, model: nn.Module, outline: dict[str, Any], node: Any) -> None:
+        own = clean_state_dict(model)
+        problems = []
+        if missing := [key for key in own if key not in outline]:
+            problems.append(f"the checkpoint lacks {_listed(missing)}")
+        if extra := [key for key in outline if key not in own]:
+            problems.append(f"the model lacks {_listed(extra)}")
+        tensors = {key: t for key, t in own.items() if isinstance(t, torch.Tensor) and key in outline}
+        if any(tensor.is_meta or nn.parameter.is_lazy(tensor) for tensor in tensors.values()):
+            raise Mismatch(
+                "the model is lazy or on the meta device. Wrap it or run it first, to give it memory"
+            )
+        if reshaped := [
+            f"{key} (saved {shape}, here {tuple(tensor.shape)})"
+            for key, tensor in tensors.items()
+            if (shape := getattr(outline[key], "shape", None)) != tuple(tensor.shape)
+        ]:
+            problems.append(f"shapes differ for {_listed(reshaped)}")
+        if problems:
+            raise Mismatch("; ".join(problems))
+        first_use: dict[int, str] = {}
+        for key, tensor in tensors.items():
+            self._room(saved := outline[key].key, tensor)
+            if first_use.setdefault(id(tensor), saved) != saved:
+                self._ties.append((first_use[id(tensor)], saved))
+        decode(node, self._room)
+
+        def load() -> None:
+            saved, template = decode(node, self._room), model.state_dict()
+            state = OrderedDict((key, saved[clean_name(model, key)]) for key in template)
+            model.load_state_dict(copy_versions(template, state))
+
+        self._certain.append(load)
+
+    def _add_optimizer(self, optimizer: Optimizer, outline: dict[str, Any], entry: Mapping[str, Any]) -> None:
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        if (saved_sizes := [len(group) for group in entry["parameters"]]) != sizes:
+            raise Mismatch(f"its groups held {saved_sizes} parameters, but these hold {sizes}")
+        orders = []
+        for group, saved_group, saved in zip(
+            optimizer.param_groups, outline["param_groups"], entry["parameters"], strict=True
+        ):
+            names, saved_names = (
+                [self._names.get(id(p)) for p in group["params"]],
+                [name for name, _ in saved],
+            )
+            # By name if the models were passed both times, and otherwise by position, as torch does.
+            order = list(range(len(names)))
+            if None not in names and None not in saved_names:
+                position = {name: i for i, name in enumerate(saved_names)}
+                if unknown := [str(name) for name in names if name not in position]:
+                    raise Mismatch(f"the saved group did not hold {_listed(unknown)}")
+                order = [position[name] for name in names]
+            orders.append(order)
+            for parameter, i in zip(group["params"], order, strict=True):
+                if saved[i][1] != list(parameter.shape):
+                    label = saved_names[i] or f"parameter {i}"
+                    raise Mismatch(f"{label} had shape {tuple(saved[i][1])}, not {tuple(parameter.shape)}")
+                for item in outline["state"].get(saved_group["params"][i], {}).values():
+                    if isinstance(item, _Saved) and item.shape and is_dtensor(parameter):
+                        self._room(item.key, _like_parameter(parameter, item.shape))
+        decode(entry["state"], self._room)
+
+        def load() -> None:
+            state = decode(entry["state"], self._room)
+            for group, order in zip(state["param_groups"], orders, strict=True):
+                for field in {"params", "param_names"} & group.keys():
+                    group[field] = [group[field][i] for i in order]
+            optimizer.load_state_dict(state)
+
+        self._certain.append(load)
+
+    def check_ties(self) -> None:
+        """Once tensors are read: weights that are tied here must have been saved equal."""
+        for first, second in self._ties:
+            if fingerprint(self.tensors[first]) != fingerprint(self.tensors[second]):
+                raise Mismatch(f"{first} and {second} are tied in this model, but differ in the checkpoint")
+
+    def apply(self) -> None:
+        """Change the objects. Those that check their own state go first, and are undone if one refuses."""
+        self._objects.sort(key=lambda item: isinstance(item[1], EMA))
+        with ExitStack() as undo:
+            for position, (name, target, state) in enumerate(self._objects, 1):
+                # An EMA checks before it changes anything, and is too large to copy needlessly.
+                if not (isinstance(target, EMA) and position == len(self._objects)):
+                    undo.callback(target.load_state_dict, _snapshot(target.state_dict()))
+                try:
+                    target.load_state_dict(state)
+                except Exception as error:
+                    raise Mismatch(f"{name}: {str(error).rstrip('.') or type(error).__name__}") from error
+            undo.pop_all()
+        for step in self._certain:
+            step()
+
+
+class _GeneratorState:
+    def __init__(self, generator: torch.Generator) -> None:
+        self.state_dict, self.load_state_dict = generator.get_state, generator.set_state
+
+
+def _snapshot(state: Any) -> Any:
+    clones = {id(leaf): leaf.detach().clone() for _, leaf in leaves(state) if isinstance(leaf, torch.Tensor)}
+    return copy.deepcopy(state, clones)
+
+
+def _like_parameter(parameter: Any, shape: tuple[int, ...]) -> Any:
+    if shape == tuple(parameter.shape):
+        return parameter
+    from torch.distributed.tensor import DTensor
+
+    # Factored state, such as Adafactor's, is whole on every rank.
+    return DTensor.from_local(to_local(parameter.detach()).new_zeros(shape), parameter.device_mesh)
+
+
+def _as_type_of(template: Any, value: Any) -> Any:
+    """Saved fields as the dataclass, or a saved value as the enum, that the caller passed for them."""
+    if isinstance(template, enum.Enum):
+        return type(template)(value)
+    if not (is_dataclass_instance(template) and isinstance(value, dict)):
+        return value
+    if unknown := sorted(value.keys() - {field.name for field in dataclasses.fields(template)}):
+        raise Mismatch(f"{type(template).__name__} has no field {_listed(unknown)}")
+    result = copy.copy(template)
+    for field, saved in value.items():
+        object.__setattr__(result, field, _as_type_of(getattr(template, field, None), saved))
+    return result

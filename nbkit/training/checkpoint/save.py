@@ -1,0 +1,237 @@
+"""Saving a checkpoint."""
+
+import json
+import logging
+import threading
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import closing
+from typing import Any, Literal, overload
+
+import torch
+
+from nbkit import storage
+from nbkit.distributed import all_gather, get_rank, get_world_size
+from nbkit.distributed.collectives import group_size
+from nbkit.errors import CheckpointError
+from nbkit.runtime.seeds import get_random_state
+from nbkit.tensors.dtypes import is_dtensor
+from nbkit.tensors.shards import fingerprint
+from nbkit.training.checkpoint import folder, objects
+from nbkit.training.checkpoint.teamwork import Gather, StoreGather, roll_call, together
+from nbkit.training.checkpoint.values import encode, rename_tensors
+
+# Not an identifier, so that no keyword argument has this name.
+RANDOM_STATE = "random state"
+
+_in_background: list[Future[str]] = []
+
+
+@overload
+def save_checkpoint(
+    path: storage.PathLike,
+    /,
+    *,
+    background: Literal[True],
+    keep: int | None = ...,
+    timeout: float | None = ...,
+    **state: Any,
+) -> Future[str]: ...
+@overload
+def save_checkpoint(
+    path: storage.PathLike,
+    /,
+    *,
+    background: Literal[False] = ...,
+    keep: int | None = ...,
+    timeout: float | None = ...,
+    **state: Any,
+) -> None: ...
+def save_checkpoint(
+    path: storage.PathLike,
+    /,
+    *,
+    background: bool = False,
+    keep: int | None = None,
+    timeout: float | None = None,
+    **state: Any,
+) -> Future[str] | None:
+    """Save named state, and each rank's random state, to a folder or URL. All ranks must call it.
+
+    State is models, optimizers, anything else with ``state_dict`` and ``load_state_dict``, and plain values
+    or configs. Whenever a rank is killed, ``path`` holds either the old checkpoint or the new, complete.
+
+    With ``background``, it copies the state to the CPU and returns a future of the path; the next save or
+    load waits for that. ``keep=3`` then deletes all but the three newest checkpoints beside this one whose
+    names differ only in their numbers. ``timeout`` is how many seconds to wait for the other ranks to call:
+    30 in a script, and on nbkit ranks for as long as they are busy.
+
+    >>> save_checkpoint("memory://docs/run/step-10", model=torch.nn.Linear(2, 2), step=10, keep=3)
+    >>> storage.listdir("memory://docs/run")
+    ['step-10']
+    """
+    path = folder.normalized(path)
+    if not state:
+        raise ValueError(f"There is nothing to save to {path}. Name the state, as in model=model.")
+    if keep is not None:
+        if not isinstance(keep, int) or keep < 1:
+            raise ValueError(f"keep={keep!r} must be a whole number, 1 or more.")
+        folder.series_pattern(path)
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout={timeout!r} must be a positive number of seconds.")
+    if get_world_size() > group_size():
+        raise CheckpointError(
+            f"This process is one of {get_world_size()}, but has not joined them. "
+            "Call nbkit.init_distributed() first."
+        )
+    finish_background_save()
+    roll_call("save_checkpoint", timeout)
+    save = _Save(path, state, keep, copy=background)
+    if not background:
+        save.write(all_gather)
+        return None
+
+    gather = StoreGather(save.data)
+    future: Future[str] = Future()
+    future.set_running_or_notify_cancel()
+
+    def write() -> None:
+        try:
+            with closing(gather):
+                save.write(gather)
+        except Exception as error:
+            # Nobody may ever look at the future.
+            logging.getLogger("nbkit").error("The background save to %s failed: %s", path, error)
+            future.set_exception(error)
+        else:
+            future.set_result(path)
+
+    # Not a daemon, so that a script which ends now still completes its checkpoint.
+    threading.Thread(target=write, name="nbkit-checkpoint", daemon=False).start()
+    _in_background.append(future)
+    return future
+
+
+def finish_background_save() -> None:
+    """Wait until this process is writing no checkpoint."""
+    wait(_in_background)
+    _in_background.clear()
+
+
+class _Save:
+    """One save. The constructor does what needs collectives or live state, and ``write`` the rest."""
+
+    def __init__(self, path: str, state: dict[str, Any], keep: int | None, copy: bool) -> None:
+        self.path, self.keep, self.rank, self.size = path, keep, get_rank(), group_size()
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.entries: dict[str, Any] = {}
+
+        surveys = self._step(all_gather, lambda: self._capture(state, copy))
+        first = surveys[0]
+        for rank, theirs in enumerate(surveys):
+            if (theirs["path"], theirs["names"]) != (first["path"], first["names"]):
+                raise CheckpointError(
+                    f"Rank 0 saves {first['names']} to {first['path']}, but rank {rank} saves "
+                    f"{theirs['names']} to {theirs['path']}. All ranks must pass the same path and names."
+                )
+        self.data: str = first["data"]
+        self.by_rank = [
+            n for n in first["names"] if any(s["digests"][n] != first["digests"][n] for s in surveys)
+        ]
+        # torch keeps one rank's tensor for each key, so one that differs from rank 0's needs another key.
+        own = surveys[self.rank]["fingerprints"]
+        renamed = {key: f"{key}@rank{self.rank}" for key in own if own[key] != first["fingerprints"].get(key)}
+        self.tensors = {renamed.get(key, key): tensor for key, tensor in self.tensors.items()}
+        for entry in self.entries.values():
+            entry["state"] = rename_tensors(entry["state"], renamed)
+
+        try:
+            self._step(all_gather, self._make_folder)
+            proposals = self._step(all_gather, self._propose)
+            plans = self._step(all_gather, lambda: self.writer.divide(proposals) if self.rank == 0 else [])[0]
+            self.plan = plans[self.rank]
+        except CheckpointError:
+            self._discard()
+            raise
+
+    def _step(self, gather: Gather, step: Callable[[], Any]) -> list[Any]:
+        return together(gather, f"save {self.path}", step)
+
+    def _file(self, *names: str) -> str:
+        return storage.join(self.path, self.data, *names)
+
+    def _capture(self, state: dict[str, Any], copy: bool) -> dict[str, Any]:
+        names = objects.parameter_names(state)
+        fingerprints: dict[str, object] = {}
+        digests = {}
+        for name, value in {**state, RANDOM_STATE: get_random_state()}.items():
+            known = len(self.tensors)
+            node = encode(objects.state_of(value), name, self.tensors)
+            self.entries[name] = objects.describe(value, names) | {"state": node}
+            new = list(self.tensors.items())[known:]
+            plain = {
+                key: fingerprint(tensor) for key, tensor in new if self.size > 1 and not is_dtensor(tensor)
+            }
+            fingerprints |= plain
+            digests[name] = zlib.crc32(json.dumps([node, plain]).encode())
+        if copy:
+            self.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in self.tensors.items()}
+        return {
+            "path": self.path,
+            "names": sorted(state),
+            "data": folder.new_data_name(),
+            "fingerprints": fingerprints,
+            "digests": digests,
+        }
+
+    def _make_folder(self) -> None:
+        if self.rank == 0:
+            if storage.exists(self.path) and not storage.is_dir(self.path):
+                raise CheckpointError(
+                    f"{self.path} is a file, but a checkpoint is a folder. Choose another path."
+                )
+            self.checksum = folder.write_json(self._file("rank-0.json"), self.entries)
+
+    def _propose(self) -> Any:
+        from nbkit.training.checkpoint.writer import TensorWriter
+
+        if not storage.exists(self._file("rank-0.json")):
+            raise CheckpointError(
+                f"Not all ranks see the same {self.path}. Save to storage that all hosts share."
+            )
+        self.writer = TensorWriter(self._file(), self.tensors)
+        return self.writer.propose()
+
+    def write(self, gather: Gather) -> None:
+        try:
+            written = self._step(gather, self._write_own)
+            self._step(gather, lambda: self._commit(written) if self.rank == 0 else None)
+        except CheckpointError:
+            self._discard()
+            raise
+        finally:
+            del self.tensors, self.writer
+
+    def _write_own(self) -> tuple[Any, int]:
+        if self.rank != 0:
+            self.checksum = folder.write_json(self._file(f"rank-{self.rank}.json"), self.entries)
+        return self.writer.write(self.plan), self.checksum
+
+    def _commit(self, written: list[tuple[Any, int]]) -> None:
+        index = self.writer.finish([results for results, _ in written])
+        checksums = {f"rank-{rank}.json": checksum for rank, (_, checksum) in enumerate(written)}
+        checksums["index.json"] = folder.write_json(self._file("index.json"), index)
+        files = {piece["file"] for entry in index.values() for piece in entry["pieces"]}
+        folder.commit(self.path, self.data, self.size, files, checksums, self.by_rank)
+        if self.keep is not None:
+            try:
+                folder.keep_last(self.path, self.keep)
+            except OSError as error:
+                logging.getLogger("nbkit").warning(
+                    "Saved %s, but could not delete older ones: %s", self.path, error
+                )
+
+    def _discard(self) -> None:
+        if self.rank == 0:
+            folder.discard(self.path, self.data)

@@ -1,0 +1,151 @@
+"""A running average of a model's weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbkit.runtime.wrappers import clean_name, reshard
+from nbkit.tensors.dtypes import is_dtensor, to_local
+from nbkit.training.torch_private import abandon_step, lerp_all
+
+
+class EMA:
+    """An exponential moving average of a model's parameters, for one decay or several side by side.
+
+    Make it after ``wrap_fsdp``: it is then sharded like the model, and updates need no communication. It is
+    kept in at least float32, since a 16-bit average at 0.999 never moves. Buffers are not averaged.
+    ``trainable_only`` saves the memory of parameters that are frozen for good.
+
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.zeros_(model.weight)
+    >>> ema = EMA(model, decay=0.75)
+    >>> _ = nn.init.ones_(model.weight)
+    >>> ema.update()
+    >>> with ema.applied():
+    ...     model.weight.item()
+    0.25
+    """
+
+    def __init__(
+        self, model: nn.Module, decay: float | Sequence[float] = 0.999, *, trainable_only: bool = False
+    ) -> None:
+        self.decays = tuple(map(float, decay if isinstance(decay, Sequence) else [decay]))
+        if (
+            not self.decays
+            or not all(0 <= d <= 1 for d in self.decays)
+            or len({*self.decays}) < len(self.decays)
+        ):
+            raise ValueError(f"decay={decay!r} must be a number from 0 to 1, or several different ones.")
+        reshard(model)
+        self.model = model
+        self.updates = 0
+        self._is_applied = False
+        tracked = {
+            name: parameter.detach()
+            for name, parameter in model.named_parameters()
+            if (parameter.is_floating_point() or parameter.is_complex())
+            and (parameter.requires_grad or not trainable_only)
+        }
+        if not tracked or any(parameter.is_meta for parameter in tracked.values()):
+            raise ValueError(
+                f"{type(model).__name__} has no weights to average. Make the EMA after wrap_fsdp."
+            )
+        self._keys = {name: clean_name(model, name) for name in tracked}
+        self._averages = {
+            d: [p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in tracked.values()]
+            for d in self.decays
+        }
+
+    def _weights(self) -> list[torch.Tensor]:
+        """This rank's part of each parameter, looked up anew in case the model was changed."""
+        reshard(self.model)
+        parameters = dict(self.model.named_parameters())
+        weights = []
+        for name, average in zip(self._keys, self._averages[self.decays[0]], strict=True):
+            now = parameters.get(name)
+            if now is None or _layout(now) != _layout(average):
+                raise RuntimeError(
+                    f"The model's {self._keys[name]} was moved, sharded or replaced after this EMA was made. "
+                    "Make the EMA after wrap_fsdp and .to(device)."
+                )
+            weights.append(to_local(now))
+        return weights
+
+    def _check_not_applied(self, action: str) -> None:
+        if self._is_applied:
+            raise RuntimeError(f"Cannot {action} inside `with ema.applied()`. Leave that block first.")
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Move each average toward the model's weights. Call it after ``optimizer.step()``."""
+        self._check_not_applied("update the average")
+        weights = self._weights()
+        for decay, averages in self._averages.items():
+            lerp_all([to_local(average) for average in averages], weights, 1 - decay)
+        self.updates += 1
+
+    @contextmanager
+    def applied(self, decay: float | None = None) -> Iterator[nn.Module]:
+        """Give the model the averaged weights within a block, and its own back afterwards, whatever happens.
+
+        With several decays, name one; the default is the first.
+        """
+        if decay is not None and decay not in self._averages:
+            raise ValueError(f"There is no average with decay={decay!r}. The decays are {self.decays}.")
+        self._check_not_applied("apply an average")
+        with torch.no_grad():
+            weights = self._weights()
+            own = [weight.clone() for weight in weights]
+        try:
+            self._is_applied = True
+            _copy_all(weights, self._averages[self.decays[0] if decay is None else decay])
+            yield self.model
+        except BaseException:
+            # A forward pass that was cut short still holds whole copies of the averaged weights.
+            abandon_step(self.model)
+            raise
+        finally:
+            self._is_applied = False
+            reshard(self.model)
+            # FSDP may have moved a shard to new storage during its first forward pass.
+            parameters = dict(self.model.named_parameters())
+            _copy_all([parameters[name] for name in self._keys], own)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The number of updates, and under each decay the averages by parameter name."""
+        averages = {str(d): dict(zip(self._keys.values(), a, strict=True)) for d, a in self._averages.items()}
+        return {"updates": self.updates, "averages": averages}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over saved averages, which must have this EMA's decays, names and shapes."""
+        own, saved = self.state_dict()["averages"], state["averages"]
+        if own.keys() != saved.keys():
+            raise ValueError(f"The saved decays are {', '.join(saved)}, but this EMA has {', '.join(own)}.")
+        for decay, averages in own.items():
+            if odd := sorted(averages.keys() ^ saved[decay].keys()):
+                raise ValueError(f"Only one of the saved EMA and this one has {odd[0]}.")
+            for key, average in averages.items():
+                if _layout(saved[decay][key])[:2] != _layout(average)[:2]:
+                    raise ValueError(
+                        f"The saved average of {key}, of shape {tuple(saved[decay][key].shape)}, is not "
+                        f"shaped and sharded like this one, of shape {tuple(average.shape)}."
+                    )
+        for decay, averages in own.items():
+            _copy_all(list(averages.values()), [saved[decay][key] for key in averages])
+        self.updates = state["updates"]
+
+    def __repr__(self) -> str:
+        return f"EMA({type(self.model).__name__}, decays={self.decays}, updates={self.updates})"
+
+
+def _layout(tensor: Any) -> tuple[object, ...]:
+    return tensor.shape, tensor.placements if is_dtensor(tensor) else None, tensor.device
+
+
+@torch.no_grad()
+def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        to_local(target).copy_(to_local(source))

@@ -1,0 +1,238 @@
+"""Sharding a model with FSDP2 in one call."""
+
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from nbkit.distributed import all_gather, get_device, get_world_size, is_initialized
+from nbkit.runtime.blocks import BlockClasses, find_blocks
+from nbkit.runtime.wrappers import is_sharded, reshard, unwrap
+from nbkit.tensors import parse_dtype
+from nbkit.training.forwards import Autocast, Recompute
+from nbkit.training.initial_weights import InitialWeights
+from nbkit.training.meshes import mesh_for
+from nbkit.training.torch_private import is_batch_norm
+
+M = TypeVar("M", bound=nn.Module)
+
+STRATEGIES = ("full", "grad_op", "hybrid", "ddp")
+
+_wrapped_with: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.WeakKeyDictionary()
+
+
+def wrap_fsdp(
+    model: M,
+    *,
+    strategy: str = "full",
+    blocks: BlockClasses | None = None,
+    precision: str | torch.dtype | None = None,
+    shard_size: int | None = None,
+    activation_checkpointing: bool = False,
+    cpu_offload: bool = False,
+    init: Callable[[nn.Module], object] | None = None,
+) -> M:
+    """Shard a model over the ranks, in place, and return it. All ranks start from rank 0's weights.
+
+    ``strategy`` is "full" (ZeRO-3), "grad_op" (ZeRO-2), "hybrid" (shard within each host, or within
+    ``shard_size`` ranks, and replicate across) or "ddp" (replicate). The model is gathered a block at a time:
+    ``blocks`` names their classes, and by default they are the modules that repeat.
+
+    ``precision`` is what to compute in: "bf16", "fp16", or "auto" for bf16 where the GPU has it natively.
+    Weights, gradients and outputs keep their own dtype. ``activation_checkpointing`` recomputes each block
+    in backward. ``cpu_offload`` keeps shards, gradients and optimizer state in host memory.
+
+    A model built under ``torch.device("meta")`` is initialised a block at a time, by each module's
+    ``reset_parameters`` and then ``init(module)``. Make the optimizer after this call.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore"):  # Alone, it warns that nothing is sharded.
+    ...     wrap_fsdp(nn.Linear(2, 2), strategy="grad_op")
+    Linear(in_features=2, out_features=2, bias=True)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"wrap_fsdp takes a module, such as Net(), not {model!r:.80}.")
+    if strategy not in STRATEGIES:
+        raise ValueError(
+            f"strategy={strategy!r} is unknown. The strategies are {', '.join(map(repr, STRATEGIES))}."
+        )
+    if shard_size is not None and strategy != "hybrid":
+        raise ValueError(f"shard_size={shard_size!r} applies to strategy='hybrid' only, not {strategy!r}.")
+    device = get_device()
+    dtype = _compute_dtype(precision, device)
+    options = {
+        "strategy": strategy,
+        "precision": dtype,
+        "shard_size": shard_size,
+        "activation_checkpointing": activation_checkpointing,
+        "cpu_offload": cpu_offload,
+    }
+    if _is_wrapped(model, options):
+        return model
+    units = find_blocks(model, blocks)
+    if activation_checkpointing and not units:
+        raise ValueError(
+            f"{type(model).__name__} has no repeated blocks to recompute. Name their class in blocks=."
+        )
+
+    if is_initialized():
+        _check_shardable(model)
+        originals = [weakref.ref(parameter) for parameter in model.parameters() if not parameter.is_meta]
+        _shard(model, units, mesh_for(strategy, shard_size, device), strategy, dtype, cpu_offload, init)
+        _warn_of_early_optimizer(originals)
+    else:
+        _run_alone(model, device, dtype, init)
+    if activation_checkpointing:
+        for unit in units:
+            Recompute.install(unit)
+    _wrapped_with[model] = options
+    return model
+
+
+def _compute_dtype(precision: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
+    if precision == "auto":
+        # Older GPUs emulate bf16, more slowly than they run float32.
+        return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else None
+    dtype = None if precision is None else parse_dtype(precision)
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"precision={precision!r} is not supported. Use 'bf16', 'fp16', 'fp32' or 'auto'.")
+    return dtype
+
+
+def _is_wrapped(model: nn.Module, options: dict[str, Any]) -> bool:
+    name = type(model).__name__.removeprefix("FSDP")
+    if (before := _wrapped_with.get(model)) == options:
+        warnings.warn(f"This {name} is already wrapped with these options, so nothing changed.", stacklevel=3)
+        return True
+    if before:
+        changed = ", ".join(f"{key}={value!r}" for key, value in before.items() if options[key] != value)
+        raise ValueError(f"This {name} is already wrapped, with {changed}. Build a new model to change that.")
+    if any(map(is_sharded, model.modules())):
+        raise ValueError(
+            f"This {name}, or a part of it, is already sharded. Build a new model and wrap it once."
+        )
+    if unwrap(model) is not model:
+        raise ValueError(
+            f"Pass the model itself, not a {name} around it. To compile, use compile_model afterwards."
+        )
+    return False
+
+
+def _check_shardable(model: nn.Module) -> None:
+    layout = [
+        (name, tuple(t.shape), str(t.dtype))
+        for name, t in (*model.named_parameters(), *model.named_buffers())
+    ]
+    first, *others = all_gather(layout)
+    for rank, theirs in enumerate(others, 1):
+        if theirs != first:
+            odd = min(set(first) ^ set(theirs), default=("the order of parameters",))[0]
+            raise ValueError(f"Ranks 0 and {rank} built different models: {odd} differs. They must be alike.")
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise ValueError(
+                f"FSDP cannot shard {name}, which has no dimensions. Give it one, as in "
+                "nn.Parameter(torch.ones(1)), or make it a buffer if it is not trained."
+            )
+
+
+def _run_alone(model: nn.Module, device: torch.device, dtype: torch.dtype | None, init: Any) -> None:
+    if get_world_size() > 1:
+        raise RuntimeError(
+            f"This process is one of {get_world_size()}, but has not joined them, so each would train a model "
+            "of its own. Call nbkit.init_distributed() first."
+        )
+    warnings.warn(
+        f"There is no process group, so the model is on {device.type}, whole. "
+        "To shard it, call wrap_fsdp in a %%ranks cell or after nbkit.init_distributed().",
+        stacklevel=3,
+    )
+    with InitialWeights(model, device, init) as weights:
+        weights.prepare(model)
+    model.to(device)
+    if dtype in (torch.bfloat16, torch.float16):
+        Autocast.install(model, device.type, dtype)
+
+
+def _shard(
+    model: nn.Module,
+    units: list[nn.Module],
+    mesh: Any,
+    strategy: str,
+    dtype: torch.dtype | None,
+    offload: bool,
+    init: Any,
+) -> None:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+    device = get_device()
+    common: dict[str, Any] = {"mesh": mesh}
+    if strategy in ("grad_op", "ddp"):
+        common["reshard_after_forward"] = False
+    if offload:
+        common["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    policies = dict.fromkeys([*units, model], MixedPrecisionPolicy())
+    if dtype is not None:
+        own = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+        # Running statistics stay in float32, and batch norm refuses weights of another dtype.
+        norms = [m for m in model.modules() if is_batch_norm(m) and next(m.parameters(), None) is not None]
+        policies = dict.fromkeys(norms, MixedPrecisionPolicy())
+        policies |= {
+            unit: MixedPrecisionPolicy(dtype, torch.float32) for unit in units if unit not in policies
+        }
+        policies.setdefault(model, MixedPrecisionPolicy(dtype, torch.float32, output_dtype=own))
+
+    with InitialWeights(model, device, init, shard=mesh.get_local_rank(mesh.ndim - 1)) as weights:
+        for unit in [*_without_ties(model, [unit for unit in policies if unit is not model]), model]:
+            weights.prepare(unit)
+            fully_shard(unit, mp_policy=policies[unit], **common)
+    model.register_forward_hook(_reshard_after_inference)
+
+
+def _without_ties(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
+    """The units that share no parameter with another. The rest go with the root, which keeps the ties."""
+
+    def owners(module: nn.Module, unit: nn.Module) -> Iterator[tuple[nn.Parameter, nn.Module]]:
+        unit = module if module in units else unit
+        yield from ((parameter, unit) for parameter in module.parameters(recurse=False))
+        for child in module.children():
+            yield from owners(child, unit)
+
+    while True:
+        users: dict[nn.Parameter, set[nn.Module]] = {}
+        for parameter, unit in owners(model, model):
+            users.setdefault(parameter, set()).add(unit)
+        tied = {unit for sharing in users.values() if len(sharing) > 1 for unit in sharing} - {model}
+        if not tied:
+            return units
+        units = [unit for unit in units if unit not in tied]
+
+
+def _reshard_after_inference(model: nn.Module, inputs: object, outputs: object) -> None:
+    # FSDP keeps whole copies for a backward pass. If none can follow, they would hide the real parameters
+    # from a new optimizer, and go stale when the weights next change.
+    if not torch.is_grad_enabled():
+        reshard(model)
+
+
+def _warn_of_early_optimizer(originals: "list[weakref.ref[nn.Parameter]]") -> None:
+    # Sharding replaces the parameters. Only if something still holds one is the heap worth searching.
+    alive = {id(parameter) for reference in originals if (parameter := reference()) is not None}
+    optimizers = (
+        o for o in (gc.get_objects() if alive else ()) if issubclass(type(o), torch.optim.Optimizer)
+    )
+    if any(
+        id(p) in alive
+        for o in optimizers
+        for group in getattr(o, "param_groups", ())
+        for p in group["params"]
+    ):
+        warnings.warn(
+            "An optimizer holds this model's parameters from before sharding, so it will train nothing. "
+            "Make the optimizer after wrap_fsdp.",
+            stacklevel=3,
+        )

@@ -1,0 +1,99 @@
+"""Grouping, freezing and counting parameters."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from nbkit.runtime.wrappers import clean_name, is_sharded, reshard
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class ParameterCount(NamedTuple):
+    """What ``count_parameters`` returns."""
+
+    total: int
+    trainable: int
+
+
+def count_parameters(model: nn.Module) -> ParameterCount:
+    """The number of elements in all parameters and in the trainable ones. Ties count once, shards as whole.
+
+    >>> count_parameters(nn.Linear(3, 2))
+    ParameterCount(total=8, trainable=8)
+    """
+    reshard(model)
+    parameters = list(model.parameters())
+    return ParameterCount(
+        sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    )
+
+
+def add_weight_decay(
+    model: nn.Module, weight_decay: float = 1e-5, skip: str | Iterable[str] = ()
+) -> list[dict[str, Any]]:
+    """Two optimizer groups: first the parameters without decay, then the rest. Frozen ones are left out.
+
+    Biases and 0-d and 1-d parameters get no decay. Nor do those in ``skip``, which holds whole dotted
+    parts of names, such as "pos_embed" or "blocks.0", or patterns such as "*.embed*". Wrappers are ignored.
+
+    >>> [(len(group["params"]), group["weight_decay"]) for group in add_weight_decay(nn.Linear(3, 2), 0.1)]
+    [(1, 0.0), (1, 0.1)]
+    """
+    if not weight_decay >= 0:
+        raise ValueError(f"weight_decay={weight_decay!r} must be 0 or more.")
+    reshard(model)
+    # A tied parameter has several names, and any of them exempts it.
+    named = [(clean_name(model, name), p) for name, p in model.named_parameters(remove_duplicate=False)]
+    exempt = {
+        p for name, p in named if p.ndim <= 1 or name.rpartition(".")[2] == "bias" or name.endswith("_bias")
+    }
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not (matched := {p for name, p in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+            examples = ", ".join(name for name, _ in named[:4])
+            raise ValueError(f"skip={pattern!r} matches no parameter. The model's names begin: {examples}.")
+        exempt |= matched
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    return [
+        {"params": [p for p in trainable if p in exempt], "weight_decay": 0.0},
+        {"params": [p for p in trainable if p not in exempt], "weight_decay": weight_decay},
+    ]
+
+
+def requires_grad(model: M, flag: bool = True) -> M:
+    """Unfreeze or freeze a model, and return it. Integer parameters stay frozen.
+
+    Freezing also drops the gradients, which an optimizer would otherwise go on applying.
+
+    >>> count_parameters(requires_grad(nn.Linear(3, 2), False))
+    ParameterCount(total=8, trainable=0)
+    """
+    reshard(model)
+    for parameter in model.parameters():
+        parameter.requires_grad_(flag and (parameter.is_floating_point() or parameter.is_complex()))
+        if not flag:
+            parameter.grad = None
+    return model
+
+
+def parameters_to_buffers(model: M, *, persistent: bool = True) -> M:
+    """Turn all parameters into buffers, which no optimizer or wrapper will touch, and return the model.
+
+    Tied parameters stay tied. ``persistent=False`` also leaves them out of the state dict.
+
+    >>> [name for name, _ in parameters_to_buffers(nn.Linear(3, 2)).named_buffers()]
+    ['weight', 'bias']
+    """
+    reshard(model)
+    if any(is_sharded(m) or isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
+        raise ValueError(
+            f"{type(model).__name__} is already wrapped. Convert its parameters before wrapping it."
+        )
+    buffers = {parameter: parameter.detach() for parameter in model.parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            delattr(module, name)
+            module.register_buffer(name, buffers[parameter], persistent=persistent)
+    return model

@@ -1,0 +1,72 @@
+"""State dicts with whole tensors and the keys you want."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from nbkit.distributed import is_main_process
+from nbkit.runtime.wrappers import clean_name, reshard
+from nbkit.tensors.dtypes import to_full
+
+T = TypeVar("T")
+Rule = tuple[str | re.Pattern[str], str | None]
+
+
+def rename_keys(
+    state: Mapping[str, T],
+    rules: Mapping[Any, str | None] | Iterable[Rule] | Callable[[str], str | None],
+) -> dict[str, T]:
+    r"""A copy of a state dict with its keys rewritten by each rule in turn, or by a function.
+
+    A rule replaces plain text, or a pattern from ``re.compile``. A replacement of None drops the keys that
+    match. Two keys that would end up alike are refused.
+
+    >>> rename_keys({"module.fc1.weight": 1, "head.bias": 2}, {re.compile(r"^module\."): "", "head": None})
+    {'fc1.weight': 1}
+    """
+    steps = [] if callable(rules) else list(rules.items() if isinstance(rules, Mapping) else rules)
+
+    def by_rules(key: str) -> str | None:
+        for old, new in steps:
+            if new is not None:
+                key = key.replace(old, new) if isinstance(old, str) else old.sub(new, key)
+            elif old in key if isinstance(old, str) else old.search(key):
+                return None
+        return key
+
+    sources: dict[str, str] = {}
+    for key in state:
+        renamed = (rules if callable(rules) else by_rules)(key)
+        if renamed is not None and sources.setdefault(renamed, key) != key:
+            raise ValueError(
+                f"{sources[renamed]!r} and {key!r} would both become {renamed!r}. Narrow the rule."
+            )
+    return {renamed: state[key] for renamed, key in sources.items()}
+
+
+def clean_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The model's own tensors, sharded or not, under keys without wrapper prefixes."""
+    reshard(model)
+    return rename_keys(model.state_dict(keep_vars=True), lambda key: clean_name(model, key))
+
+
+def full_state_dict(model: nn.Module, *, rank_zero_only: bool = False) -> dict[str, Any]:
+    """Copies of the whole weights on the CPU, under keys that the plain model loads. Ties stay tied.
+
+    All ranks of a sharded model must call it. With ``rank_zero_only``, the others get an empty dict, which
+    spares the host's memory.
+
+    >>> list(full_state_dict(nn.DataParallel(nn.Linear(2, 2))))
+    ['weight', 'bias']
+    """
+    state = clean_state_dict(model)
+    keep = is_main_process() or not rank_zero_only
+    copies: dict[int, Any] = {}
+    for value in state.values():
+        if isinstance(value, torch.Tensor) and id(value) not in copies:
+            whole = to_full(value.detach())
+            copies[id(value)] = whole.to("cpu", copy=True) if keep else None
+    return {key: copies.get(id(value), value) for key, value in state.items()} if keep else {}

@@ -1,0 +1,105 @@
+import os
+from itertools import islice
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbkit.distributed import data_loader
+
+shapes = st.integers(0, 40), st.integers(1, 5), st.integers(1, 5)
+
+
+def as_rank(rank, size):
+    return mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(size))
+
+
+def batches_by_rank(length, batch, size, state=None, **options):
+    result = []
+    for rank in range(size):
+        with as_rank(rank, size):
+            loader = data_loader(range(length), batch, **options)
+            if state:
+                loader.load_state_dict(state)
+            steps = len(loader)
+            result.append([indices.tolist() for indices in loader])
+            assert len(result[-1]) == steps
+            assert all(1 <= len(indices) <= batch for indices in result[-1])
+    return result
+
+
+def flat(by_rank):
+    return sorted(index for batches in by_rank for batch in batches for index in batch)
+
+
+@given(*shapes)
+def test_evaluation_sees_each_sample_once_in_equally_many_steps(length, batch, size):
+    by_rank = batches_by_rank(length, batch, size, shuffle=False)
+    assert flat(by_rank) == list(range(length))
+    if batch > 1 and length >= size:
+        assert len(set(map(len, by_rank))) == 1
+
+
+@given(*shapes, st.booleans())
+def test_training_gives_equal_shares(length, batch, size, drop_last):
+    by_rank = batches_by_rank(length, batch, size, drop_last=drop_last)
+    assert len({tuple(map(len, batches)) for batches in by_rank}) == 1
+    seen = flat(by_rank)
+    if drop_last:
+        assert len(seen) == len(set(seen)) == length - length % (batch * size)
+    else:
+        assert set(seen) == set(range(length))
+        assert len(seen) < length + size
+
+
+def three_epochs():
+    loader = data_loader(range(12), 3)
+    return [torch.cat(list(loader)).tolist() for _ in range(3)]
+
+
+def test_ranks_reshuffle_together_unasked(group):
+    first, second = group.run(three_epochs)
+    assert all(sorted(a + b) == list(range(12)) for a, b in zip(first, second, strict=True))
+    assert len(set(map(tuple, first))) == 3
+
+
+@pytest.mark.parametrize(("taken", "workers"), [(0, 0), (2, 0), (5, 0), (2, 1)])
+def test_resuming_continues_the_same_sequence_and_leaves_the_random_state(taken, workers):
+    def new():
+        return data_loader(range(10), 2, num_workers=workers, persistent_workers=workers > 0)
+
+    state = torch.get_rng_state()
+    unbroken, broken, resumed = new(), new(), new()
+    expected = [batch.tolist() for _ in range(2) for batch in unbroken]
+    seen = [batch.tolist() for batch in islice(broken, taken)]
+    resumed.load_state_dict(broken.state_dict())
+    seen += [batch.tolist() for _ in range(2) for batch in resumed]
+    assert seen[:10] == expected
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_resuming_at_another_world_size_covers_the_rest():
+    seen = [batches[:1] for batches in batches_by_rank(24, 3, 2)]
+    with as_rank(0, 2):
+        loader = data_loader(range(24), 3)
+        next(iter(loader))
+    assert flat(seen + batches_by_rank(24, 2, 3, loader.state_dict())) == list(range(24))
+
+
+def test_set_epoch_repeats_an_order():
+    loader = data_loader(range(20), 20)
+    first, second = next(iter(loader)), next(iter(loader))
+    loader.set_epoch(0)
+    assert torch.equal(next(iter(loader)), first)
+    assert not torch.equal(first, second)
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="cannot be split by index"):
+        data_loader(iter([1]))
+    with pytest.raises(ValueError, match="batch_size=0"):
+        data_loader([1], 0)
+    with pytest.raises(TypeError, match="own sampler"):
+        data_loader([1], sampler=[0])

@@ -1,0 +1,60 @@
+import ctypes
+import queue
+import threading
+import time
+
+import pytest
+import torch.distributed as dist
+
+import nbkit
+from nbkit.distributed import Watchdog
+
+
+def test_it_raises_out_of_a_blocked_call_with_the_stack(capsys):
+    with pytest.raises(TimeoutError, match=r"(?s)no step for 0.05 s.*time.sleep\(200\)"), Watchdog(0.05):
+        time.sleep(200)
+    assert "time.sleep(200)" in capsys.readouterr().err
+
+
+def test_a_loop_that_reports_is_left_alone_and_no_thread_remains():
+    before = threading.enumerate()
+    with Watchdog(100) as watchdog:
+        watchdog.step()
+    assert set(threading.enumerate()) <= set(before)
+
+
+def test_the_callback_runs_once_for_each_stall():
+    reports = queue.Queue()
+    with Watchdog(0.02, reports.put) as watchdog:
+        assert "MainThread" in reports.get(timeout=60)
+        time.sleep(0.1)
+        assert reports.empty()
+        watchdog.step()
+        assert "no step" in reports.get(timeout=60)
+
+
+def test_stacks_are_written_even_when_c_code_holds_the_gil(capfd):
+    with Watchdog(0.5, lambda report: None):
+        time.sleep(0.2)
+        ctypes.PyDLL(None).sleep(2)
+    assert "test_stacks_are_written" in capfd.readouterr().err
+
+
+def wait_in_a_collective(flag):
+    if nbkit.get_rank() == 0:
+        with Watchdog(0.3, flag.write_text):
+            dist.barrier()
+    else:
+        while not flag.exists():
+            time.sleep(0.01)
+        dist.barrier()
+
+
+def test_it_fires_inside_a_collective(group, tmp_path):
+    group.run(wait_in_a_collective, tmp_path / "report")
+    assert "dist.barrier()" in (tmp_path / "report").read_text()
+
+
+def test_a_bad_timeout_is_refused():
+    with pytest.raises(ValueError, match="timeout_s=0"):
+        Watchdog(0)

@@ -1,0 +1,106 @@
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import nbkit
+from nbkit.tensors import to_local
+from nbkit.training import full_state_dict
+from tests.distributed.test_collectives import count_collectives
+from tests.training.models import Net, loss_at, seeded_net, train
+
+DECAYS = 0.5, 0.9
+
+
+def averaged(strategy):
+    model = nbkit.wrap_fsdp(seeded_net(), strategy=strategy)
+    loss_at(model, 0)  # This leaves whole copies in place of the root's shards.
+    ema = nbkit.EMA(model, DECAYS)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    collectives, losses = 0, []
+    for step in range(3):
+        train(model, 1, optimizer, step)
+        collectives += count_collectives(ema.update)[1]
+        for decay in DECAYS:
+            with torch.no_grad(), ema.applied(decay):
+                losses.append(nbkit.all_reduce_mean(loss_at(model, 9)).item())
+    held = to_local(ema.state_dict()["averages"]["0.5"]["embed.weight"]).shape
+    return losses, full_state_dict(model), collectives, held == to_local(model.embed.weight).shape
+
+
+@pytest.mark.parametrize("strategy", ["full", "grad_op", "ddp"])
+def test_sharded_averages_match_torchs_own_in_one_process(group, strategy):
+    model = seeded_net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    peers = [AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay)) for decay in DECAYS]
+    expected = []
+    for step in range(-1, 3):
+        if step >= 0:
+            train(model, 1, optimizer, step)
+        for peer in peers:
+            peer.update_parameters(model)
+            expected.append(loss_at(peer.module, 9).item())
+    for losses, state, collectives, sharded_alike in group.run(averaged, strategy):
+        assert losses == pytest.approx(expected[2:], abs=1e-5)
+        torch.testing.assert_close(state, dict(model.state_dict()))
+        assert (collectives, sharded_alike) == (0, True)
+
+
+def test_the_average_of_a_bf16_model_moves():
+    model = nn.Linear(1, 1, bias=False).bfloat16()
+    nn.init.ones_(model.weight)
+    ema = nbkit.EMA(model, 0.999)
+    nn.init.constant_(model.weight, 2)
+    for _ in range(100):
+        ema.update()
+    assert ema.state_dict()["averages"]["0.999"]["weight"].item() == pytest.approx(2 - 0.999**100, abs=1e-5)
+
+
+def error_inside():
+    model = nbkit.wrap_fsdp(seeded_net(), strategy="grad_op")
+    ema = nbkit.EMA(model)
+    train(model, 2)
+    before = loss_at(model, 0).item()
+    hook = model.blocks[1].up.register_forward_hook(lambda *_: 1 / 0)
+    with suppress(ZeroDivisionError), ema.applied():
+        loss_at(model, 0)
+    hook.remove()
+    return before, loss_at(model, 0).item()
+
+
+def test_an_error_in_the_middle_of_a_forward_pass_still_restores_the_weights(group):
+    for before, after in group.run(error_inside):
+        assert before == after
+
+
+def made_too_early():
+    model = Net()
+    ema = nbkit.EMA(model)
+    nbkit.wrap_fsdp(model)
+    with pytest.raises(RuntimeError, match="Make the EMA after wrap_fsdp"):
+        ema.update()
+    return ema.updates
+
+
+def test_an_ema_made_before_sharding_is_refused(group):
+    assert group.run(made_too_early) == [0, 0]
+
+
+def test_frozen_parameters_can_be_left_out():
+    model = nn.Linear(2, 2)
+    model.weight.requires_grad_(False)
+    assert list(nbkit.EMA(model, 0.5, trainable_only=True).state_dict()["averages"]["0.5"]) == ["bias"]
+
+
+def test_refusals():
+    ema = nbkit.EMA(Net(), 0.9)
+    with pytest.raises(ValueError, match=r"decay=1\.5"):
+        nbkit.EMA(Net(), 1.5)
+    with pytest.raises(ValueError, match=r"decays are \(0.9,\)"), ema.applied(0.5):
+        pass
+    with ema.applied(), pytest.raises(RuntimeError, match="inside `with ema"):
+        ema.update()
+    with pytest.raises(ValueError, match=r"saved decays are 0\.5"):
+        ema.load_state_dict(nbkit.EMA(Net(), 0.5).state_dict())
