@@ -53,13 +53,13 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, cwd, env=None):
+    def __init__(self, cwd, env=None, prefix=()):
         from jupyter_client import KernelManager
 
         self.cwd = cwd
         self.cells = {}
         self.manager = KernelManager(transport="ipc", ip=str(cwd / "k"), connection_file=str(cwd / "k.json"))
-        self.manager.kernel_spec.argv[0] = sys.executable
+        self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
         self.manager.start_kernel(cwd=str(cwd), env=os.environ | {"NBKIT_LIVE": "1"} | (env or {}))
         self.client = self.manager.client()
         self.client.start_channels()

@@ -1,5 +1,6 @@
 """One call from start to end: it leaves the ranks in step, or raises and leaves them repaired."""
 
+import dataclasses
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,7 +51,7 @@ class Call:
         jobs = {tuple(ranks): job}
         shipment: Shipment | None = job[1]
         if shipment and (others := tuple(rank for rank in self._crew.living if rank not in ranks)):
-            jobs[others] = "idle", Shipment(**vars(shipment) | {"payload": None})
+            jobs[others] = "idle", dataclasses.replace(shipment, payload=None)
         self._crew.attended = True
         self.supervisor.begin(jobs)
 

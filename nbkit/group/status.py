@@ -34,7 +34,7 @@ class GroupStatus(Layout):
             else:
                 rows.setdefault((host, link.device.partition(":")[0], "", state), []).append(rank)
         listed = sorted(rows.items(), key=lambda row: row[0][3] != "dead" and len(rows) > _MOST_ROWS)
-        body = [
+        body: list[list[str | Cell]] = [
             [
                 rank_label(ranks).partition(" ")[2],
                 *row[:3],

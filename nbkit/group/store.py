@@ -10,6 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from nbkit.group.private.c10d import Store
+
 
 class StoreServer:
     """The kernel's side."""
@@ -62,7 +64,7 @@ def _as_bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
-class KernelStore(dist.Store):
+class KernelStore(Store):
     """A rank's side. ``ask`` sends a request to the kernel and waits for the answer."""
 
     def __init__(self, ask: Callable[..., Any]) -> None:

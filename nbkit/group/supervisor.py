@@ -140,7 +140,7 @@ class Supervisor:
             elif kind == "exit":
                 self.pending.discard(rank)
             elif kind == "input":
-                self._prompts.append((rank, *args))
+                self._prompts.append((rank, args[0], args[1]))
             else:
                 getattr(self._output, kind)(rank, *args)
         return bool(self.pending)

@@ -28,7 +28,8 @@ def python(code, tmp_path):
 def test_import_has_no_side_effects(tmp_path):
     code = """import sys, nbkit, torch
 for name in nbkit.__all__: getattr(nbkit, name)
-print(sorted({"IPython", "ipywidgets", "matplotlib", "imageio", "av"} & set(sys.modules)), torch.cuda.is_initialized())"""
+heavy = {"IPython", "ipywidgets", "matplotlib", "imageio", "av"}
+print(sorted(heavy & set(sys.modules)), torch.cuda.is_initialized())"""
     assert python(code, tmp_path).stdout == "[] False\n"
 
 

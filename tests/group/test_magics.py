@@ -67,7 +67,7 @@ def test_completion_knows_the_ranks_names(kernel, typed, wanted):
     [
         "while True: pass",
         "dist.barrier() if rank else time.sleep(600)",
-        "next(iter(torch.utils.data.DataLoader([600], collate_fn=lambda b: time.sleep(b[0]), num_workers=1)))",
+        "list(torch.utils.data.DataLoader([600], None, collate_fn=time.sleep, num_workers=1))",
     ],
 )
 def test_the_stop_button_keeps_state(kernel, code):
@@ -101,7 +101,8 @@ def test_a_rank_stuck_in_c_is_named_and_a_second_interrupt_ends_it(kernel):
 def test_a_slow_rank_is_named_but_not_failed(kernel):
     flag = kernel.cwd / "go-on"
     cell = kernel.send(
-        f"%%ranks\nimport os, time\nwhile rank and not os.path.exists({str(flag)!r}): time.sleep(0.05)\ndist.barrier()"
+        f"%%ranks\nimport os, time\n"
+        f"while rank and not os.path.exists({str(flag)!r}): time.sleep(0.05)\ndist.barrier()"
     )
     kernel.until(lambda: "rank 0 waits in barrier (cell" in cell.text)
     assert "line 4) for rank 1; rank 1 runs at cell" in cell.text

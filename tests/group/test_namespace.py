@@ -147,7 +147,8 @@ def collate(items): return Batch(items)"""
     )
     cell = """%%ranks 0
 for method in ("fork", "spawn"):
-    loader = torch.utils.data.DataLoader(Numbers(), 2, collate_fn=collate, num_workers=1, multiprocessing_context=method)
+    options = dict(collate_fn=collate, num_workers=1, multiprocessing_context=method)
+    loader = torch.utils.data.DataLoader(Numbers(), 2, **options)
     print(list(loader) == [Batch([100, 101]), Batch([102, 103])])"""
     assert kernel.run(cell).stdout == "True\nTrue\n"
 

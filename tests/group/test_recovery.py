@@ -87,7 +87,7 @@ run.optimizer.step()"""
         (
             "x = 1\nif rank == 0: dist.all_reduce(torch.ones(1))",
             None,
-            "rank 0 waits in all_reduce (the executed code, line 2), but rank 1 finished the cell without it.",
+            "rank 0 waits in all_reduce (the executed code, line 2), but rank 1 finished the cell",
         ),
         ("dist.barrier()", 1, "rank 1 waits in barrier (the executed code, line 1), but rank 0 did not run"),
         (

@@ -97,7 +97,7 @@ def _wait(lobby: Lobby, launcher: Launcher | None, recipe: "Recipe", size: int) 
             if time.monotonic() > deadline:
                 raise GroupError(
                     f"{_who_joined(joined, size)} {_who_is_missing(joined, size, recipe)}"
-                    f"Check that every node starts and can reach {lobby.invitation.address}, or raise timeout=."
+                    f"Check that each node starts and reaches {lobby.invitation.address}, or raise timeout=."
                     + (f" The launcher's output:{said}" if said else "")
                 )
             output.transient("joining", "\n".join([_who_joined(joined, size), *said.splitlines()[1:][-3:]]))

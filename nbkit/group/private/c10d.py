@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store as Store
 
 _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
@@ -121,7 +122,7 @@ def release() -> None:
 
 def reconnect(group: Any, prefix: str) -> None:
     """Give a released group new backends. Meshes, wrappers and variables that hold it stay valid."""
-    store = dist.PrefixStore(prefix, _c10d._world.pg_map[group][1])
+    store = _native.PrefixStore(prefix, _c10d._world.pg_map[group][1])
     fresh = [(*_replacement(old, group, store), devices) for old, devices in _backends(group)]
     name, description = group.group_name, group.group_desc  # these are kept in the backends
     drop_backends = _backend_dropper()
@@ -140,7 +141,7 @@ def _replacement(old: Any, group: Any, store: Any) -> tuple[Any, Any]:
     kinds = _native.ProcessGroup.BackendType
     if _is_gloo(old):
         new = _native.ProcessGroupGloo(
-            dist.PrefixStore("gloo/", store), group.rank(), group.size(), old.options._timeout
+            _native.PrefixStore("gloo/", store), group.rank(), group.size(), old.options._timeout
         )
         new.options.global_ranks_in_group = old.options.global_ranks_in_group
         new.options.group_name = group.group_name
@@ -148,7 +149,7 @@ def _replacement(old: Any, group: Any, store: Any) -> tuple[Any, Any]:
     if _is_nccl(old):
         options = old.options
         options.split_from = None  # the communicator that it was split from is aborted too
-        store = dist.PrefixStore("nccl/", store)
+        store = _native.PrefixStore("nccl/", store)
         return _native.ProcessGroupNCCL(store, group.rank(), group.size(), options), kinds.NCCL
     raise RuntimeError(f"nbkit can reconnect gloo and NCCL groups, but not a {type(old).__name__}")
 
@@ -163,7 +164,7 @@ def _backend_dropper() -> Callable[[Any], None] | None:
     """
     try:
         release_resources = ctypes.CDLL(torch._C.__file__)["_ZN4c10d12ProcessGroup17release_resourcesEv"]
-        scratch = _native.ProcessGroup(dist.HashStore(), 0, 1)
+        scratch = _native.ProcessGroup(_native.HashStore(), 0, 1)
         words = (ctypes.c_size_t * 8).from_address(scratch._id())
     except (AttributeError, OSError, TypeError):
         return None

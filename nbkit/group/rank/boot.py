@@ -26,8 +26,8 @@ def main(
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)  # a fork server still has the variables of the day it started
-    for inherited in (calls, control, lifeline, *pipes):
-        os.set_inheritable(inherited.fileno(), False)
+    for descriptor in (calls.fileno(), control.fileno(), lifeline.fileno(), *(p.fileno() for p in pipes)):
+        os.set_inheritable(descriptor, False)
     _die_with(lifeline)
     _redirect_output(*pipes)
     multiprocessing.current_process().daemon = False  # a daemon may not start DataLoader workers

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nbkit.group.private import c10d
+from nbkit.group.rank.any_source import AnySourceWork
 
 ANY_SOURCE = -1
 # ProcessGroup's methods, with the names that users know them by.
@@ -140,7 +141,8 @@ class Bookkeeper:
         self._last = group.group_name, "send" if kind == "send" else "recv", peer
         if not c10d.counts_transfers(group, tensors[0].device):
             return original(group, tensors, *args)
-        return self._uncounted(original, group, tensors, *args)
+        work = self._uncounted(original, group, tensors, *args)
+        return AnySourceWork(work) if kind == "any" else work
 
     def _uncounted(self, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.transferring += 1

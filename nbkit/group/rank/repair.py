@@ -21,7 +21,7 @@ class Inventory:
     schedules: dict[str, int]
 
 
-def connect(store: dist.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
+def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=c10d.TIMEOUT)
     check(device)
 

@@ -56,7 +56,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if isinstance(value, types.CodeType):
-            # cloudpickle drops the file name, which tracebacks need. Version 2 gives the same bytes each time.
+            # cloudpickle drops the file name, which tracebacks need. Version 2 gives stable bytes.
             return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, torch.nn.Module):
             if (inner := wrappers.inner_module(value)) is not None:

@@ -1,0 +1,161 @@
+"""The cost of a group of 2 CPU ranks, beside a bare spawn, ipyparallel and torchrun."""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import nbkit
+from benchmarks import workloads
+from benchmarks.report import report
+from tests.kernel import Kernel
+
+
+def side_by_side(rounds, *contenders):
+    """The median seconds of each, taking turns so that drift hits all alike."""
+    times = [[] for _ in contenders]
+    for _ in range(rounds):
+        for seconds, contender in zip(times, contenders, strict=True):
+            began = time.perf_counter()
+            own_time = contender()
+            seconds.append(own_time if isinstance(own_time, float) else time.perf_counter() - began)
+    return [statistics.median(seconds) for seconds in times]
+
+
+def bare_spawn():
+    with tempfile.TemporaryDirectory() as folder, workloads.as_main():
+        done = torch.multiprocessing.get_context("spawn").SimpleQueue()
+        began = time.perf_counter()
+        ranks = torch.multiprocessing.spawn(workloads.first_all_reduce, (folder, done), 2, join=False)
+        done.get()
+        done.get()
+        seconds = time.perf_counter() - began
+        while not ranks.join():
+            pass
+    return seconds
+
+
+def nbkit_start():
+    began = time.perf_counter()
+    with nbkit.start(2, devices="cpu"):
+        return time.perf_counter() - began
+
+
+def starting():
+    with nbkit.start(2, devices="cpu", name="warm", start_method="forkserver") as warm:
+        bare, ours, again = side_by_side(5, bare_spawn, nbkit_start, warm.restart)
+    report("start / bare spawn", ours / bare, f"{ours:.2f} s, {bare:.2f} s", at_most=1.2)
+    report("start / forkserver restart", ours / again, f"restart {again * 1e3:.0f} ms", at_least=10)
+
+
+@contextlib.contextmanager
+def peak_growth():
+    """Yields a list that ends up holding the most that this process's resident memory grew."""
+    process, growth, done = psutil.Process(), [0], threading.Event()
+    before = process.memory_info().rss
+
+    def watch():
+        while not done.wait(0.002):
+            growth[0] = max(growth[0], process.memory_info().rss - before)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    yield growth
+    done.set()
+    watcher.join()
+
+
+def calling(group):
+    import ipyparallel
+
+    def trivial():
+        return 1
+
+    def many(call):
+        return lambda: side_by_side(50, call)[0]
+
+    with ipyparallel.Cluster(n=2, log_level=40) as client:
+        view = client[:]
+        view.execute("import torch", block=True)
+        theirs, ours = side_by_side(
+            7, many(lambda: view.apply_sync(trivial)), many(lambda: group.run(trivial))
+        )
+        report(
+            "ipyparallel apply / run",
+            theirs / ours,
+            f"{theirs * 1e3:.2f} ms, {ours * 1e3:.2f} ms",
+            at_least=15,
+        )
+
+        tensor = torch.rand(64 << 20)
+        with peak_growth() as growth:
+            group.push(big=tensor)
+        report("extra copies in the kernel during a push", growth[0] / tensor.nbytes, "256 MiB", at_most=1)
+        theirs, ours = side_by_side(
+            3, lambda: view.push({"big": tensor}, block=True), lambda: group.push(big=tensor)
+        )
+        report("ipyparallel push / push, 256 MiB", theirs / ours, f"{theirs:.2f} s, {ours:.2f} s", at_least=6)
+        group.execute("del big")
+
+
+def empty_cells():
+    with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
+        kernel.run(
+            "import ipyparallel, nbkit\ngroup = nbkit.start(2, devices='cpu')\n"
+            "client = ipyparallel.Cluster(n=2, log_level=40).start_and_connect_sync(); client.activate()"
+        )
+        cells = ["%%px\npass", "%%ranks\npass", "pass"]
+        theirs, ours, plain = side_by_side(100, *(lambda code=code: kernel.run(code) for code in cells))
+        kernel.run("client.cluster.stop_cluster_sync()")
+    detail = f"{ours * 1e3:.1f} ms, {theirs * 1e3:.1f} ms; a plain cell {plain * 1e3:.1f} ms"
+    report("empty %%ranks cell / %%px", ours / theirs, detail, at_most=0.5)
+
+
+def training(group):
+    def under_torchrun():
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+        ]
+        result = subprocess.run(
+            [*command, "-m", "benchmarks.workloads"], capture_output=True, text=True, check=True
+        )
+        return float(result.stdout)
+
+    theirs, ours = side_by_side(5, under_torchrun, lambda: group.run(workloads.seconds_per_step)[0])
+    report(
+        "DDP step / under torchrun",
+        ours / theirs,
+        f"{ours * 1e3:.2f} ms, {theirs * 1e3:.2f} ms",
+        at_most=1.03,
+    )
+
+
+def idling(group):
+    def used():
+        return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in group.pids)
+
+    group.run(dist.barrier)
+    before = used()
+    time.sleep(10)
+    report("share of a core that an idle rank uses", (used() - before) / 20, "over 10 s", at_most=0.005)
+
+
+if __name__ == "__main__":
+    starting()
+    with nbkit.start(2, devices="cpu") as ranks:
+        calling(ranks)
+        training(ranks)
+        idling(ranks)
+    empty_cells()

@@ -1,0 +1,103 @@
+"""The kernel's own CPU time per call and per live frame, as the group grows.
+
+Up to 32 ranks are real. 256 are simulated by one process that replays a real rank's messages over 256
+connections, so everything on the kernel's side is real.
+"""
+
+import multiprocessing
+import pickle
+import selectors
+import socket
+import time
+from types import SimpleNamespace
+
+import nbkit
+from benchmarks.report import report
+from nbkit.display import set_sink
+from nbkit.group import Group
+from nbkit.group.cluster.remote import RemoteRank
+from nbkit.group.crew import Roster
+from nbkit.group.rank.ledger import Account, Ledger
+from nbkit.group.rank.worker import Outcome
+from nbkit.group.shipping.shipper import Receipt
+from nbkit.group.wire import Channel
+
+CALLS = 30
+
+
+def log_some():
+    log = nbkit.MetricLogger()
+    for step in log.log_every(range(100), header="train"):
+        log.update(**{name: step + nbkit.get_rank() for name in "abcde"})
+
+
+class Screen:
+    """A sink that draws each frame as a notebook would."""
+
+    def frame(self, key, view, *, final):
+        self.last = key, view
+        self.lines = view.bundle()["text/plain"].count("\n") + 1
+
+    def end_cell(self):
+        pass
+
+
+def impersonate(address, size, key, frame):
+    selector = selectors.DefaultSelector()
+    for _ in range(size):
+        channel = Channel(socket.create_connection(address))
+        channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        selector.register(channel.socket, selectors.EVENT_READ, channel)
+    ledger = Ledger({"0": Account(tuple(range(size)))}, 1)
+    while selector.get_map():
+        for ready, _ in selector.select():
+            number, *job = ready.data.receive()
+            if number == "dismiss":
+                selector.unregister(ready.fileobj)
+                ready.data.close()
+            elif isinstance(number, int):
+                if job[0] == "run" and b"log_some" in job[1].payload.data:
+                    ready.data.send("frame", key, frame, False)
+                    ready.data.send("frame", key, frame, True)
+                ready.data.send("done", number, Outcome(None, None, ledger, Receipt(True, [], [], []), 0))
+
+
+def simulated(size):
+    set_sink(screen := Screen())
+    log_some()
+    key, view = screen.last
+    with socket.create_server(("127.0.0.1", 0), backlog=size) as server:
+        args = server.getsockname(), size, key, pickle.dumps(view)
+        multiprocessing.get_context("spawn").Process(target=impersonate, args=args).start()
+        links = [RemoteRank(server.accept()[0], {"host": f"node{rank // 8}"}) for rank in range(size)]
+    return Group("simulated", SimpleNamespace(start=lambda: Roster(links, "gloo", lambda: None)))
+
+
+def kernel_seconds(group, function):
+    group.run(function)
+    began = time.process_time()
+    for _ in range(CALLS):
+        group.run(function)
+    return (time.process_time() - began) / CALLS
+
+
+def nothing():
+    pass
+
+
+if __name__ == "__main__":
+    costs = {}
+    for ranks in (2, 8, 32, 256):
+        started = (
+            simulated(ranks) if ranks > 32 else nbkit.start(ranks, devices="cpu", start_method="forkserver")
+        )
+        with started as crowd:
+            set_sink(view := Screen())
+            call = kernel_seconds(crowd, nothing)
+            costs[ranks] = call, (kernel_seconds(crowd, log_some) - call) / 2  # a first and a last frame
+            detail = f"call {call * 1e3:.2f} ms, frame {costs[ranks][1] * 1e3:.2f} ms"
+            lines = max(view.lines, repr(crowd).count("\n") + 1)
+            report(f"{ranks} ranks: lines in the table or status", lines, detail, at_most=24)
+    for index, name in enumerate(("call", "frame")):
+        ratio = (costs[256][index] / 256) / (costs[8][index] / 8)
+        report(f"cost per rank of a {name}: 256 ranks / 8", ratio, "1 is linear", at_most=1)

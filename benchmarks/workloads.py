@@ -1,0 +1,51 @@
+"""What the group benchmark's baselines run. It imports only torch, so that they start as fast as they can."""
+
+import contextlib
+import statistics
+import sys
+import time
+import types
+
+import torch
+import torch.distributed as dist
+
+
+@contextlib.contextmanager
+def as_main():
+    """Spare a bare spawn from importing the benchmark again, which a notebook would not do either."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def first_all_reduce(rank, folder, done):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(1))
+    done.put(rank)
+    dist.destroy_process_group()
+
+
+def seconds_per_step():
+    """The median over blocks of 100 steps, each long enough to include the kernel's looks at the ranks."""
+    layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    x, blocks = torch.randn(256, 256), []
+    for _ in range(7):
+        began = time.perf_counter()
+        for _ in range(100):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        blocks.append((time.perf_counter() - began) / 100)
+    return statistics.median(blocks)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    seconds = seconds_per_step()
+    if dist.get_rank() == 0:
+        print(seconds)
+    dist.destroy_process_group()

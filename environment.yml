@@ -1,0 +1,29 @@
+# micromamba create -f environment.yml, from a checkout. conda-forge picks a CUDA build where there is a driver.
+name: nbkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pytorch>=2.11
+  - av>=14
+  - cloudpickle>=3.1
+  - einops>=0.8
+  - fsspec>=2024.6
+  - imageio>=2.36
+  - ipython>=8.20
+  - ipywidgets>=8.1
+  - matplotlib-base>=3.8
+  - numpy>=1.26
+  - nvidia-ml-py>=12
+  - packaging>=24
+  - pillow>=11
+  - psutil>=6
+  - python-xxhash>=3.4
+  - rich>=13.9
+  - jupyterlab>=4.2
+  - scikit-learn>=1.5
+  - tqdm
+  - pip
+  - pip:
+      - --editable .
