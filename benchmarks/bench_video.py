@@ -19,6 +19,7 @@ import torch
 
 import nbkit
 from benchmarks.report import report
+from nbkit.media.mp4 import X264_PARAMS
 
 SIDE, FRAMES, FPS = 128, 64, 16
 
@@ -92,7 +93,9 @@ def encoder_seconds(path):
     start = cpu_seconds()
     with av.open(os.devnull, "w", format="null") as container:
         stream = container.add_stream(
-            "libx264" if is_mp4 else "gif", FPS, {"preset": "veryfast"} if is_mp4 else {}
+            "libx264" if is_mp4 else "gif",
+            FPS,
+            {"preset": "veryfast", "x264-params": X264_PARAMS} if is_mp4 else {},
         )
         stream.width, stream.height, stream.pix_fmt = 4 * SIDE, 4 * SIDE, frames[0].format.name
         stream.thread_count = 1
@@ -111,7 +114,7 @@ def measure(folder, writer, suffix, repeats):
     path, write = f"{folder}/{writer}.{suffix}", globals()[writer]
     write(videos[:, :, :1], path)  # loads the libraries
     times, extra = [], 0
-    for _ in range(3 if repeats == "1" and (suffix == "mp4" or write is with_nbkit) else 1):
+    for _ in range(5 if repeats == "1" and (suffix == "mp4" or write is with_nbkit) else 1):
         with nbkit.monitor.track_memory(device="cpu") as used:
             start = cpu_seconds()
             write(videos, path)

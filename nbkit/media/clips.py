@@ -22,8 +22,19 @@ _ALIASES = {
     "width": "w",
     "batch": "b",
 }
-_USUAL = ("b c t h w", "b t c h w", "b t h w c", "c t h w", "t c h w", "t h w c", "b t h w")
-_USUAL += ("c h w", "h w c", "t h w", "h w")
+_USUAL = (
+    "b c t h w",
+    "b t c h w",
+    "b t h w c",
+    "c t h w",
+    "t c h w",
+    "t h w c",
+    "b t h w",
+    "c h w",
+    "h w c",
+    "t h w",
+    "h w",
+)
 
 
 class Row(NamedTuple):

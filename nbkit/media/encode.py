@@ -126,9 +126,10 @@ def save_video(
     >>> save_video(torch.rand(4, 3, 8, 16, 16), "memory://docs/clips.gif", fps=12.5)
     'memory://docs/clips.gif'
     """
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path is a {type(path).__name__}. The order is save_video(videos, path).")
-    name = os.fspath(path)
+    try:
+        name = os.fsdecode(path)
+    except TypeError:
+        raise TypeError(f"path is a {type(path).__name__}. The order is save_video(videos, path).") from None
     # A URL's query may hold a token, which has no place in a suffix or on the screen.
     name = os.path.basename(re.split(r"\?|::", name)[0] if "://" in name else name)
     format = as_format(os.path.splitext(name)[1], f"The suffix of {name!r}")

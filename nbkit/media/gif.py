@@ -33,7 +33,7 @@ def write_gif(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> Non
     options = {"loop": "0", "final_delay": str(times[-1] - times[-2])}
     with av.open(file, "w", format="gif", options=options) as container:
         stream = container.add_stream("gif", rate=100)
-        stream.height, stream.width, stream.pix_fmt = film.height, film.width, "pal8"  # type: ignore[attr-defined]
+        stream.height, stream.width, stream.pix_fmt = film.height, film.width, "pal8"
         for time, frame in zip(times, film.frames(None if len(kept) == film.length else kept), strict=False):
             picture = av.VideoFrame.from_ndarray((palette.index(frame), palette.argb), format="pal8")  # type: ignore[arg-type]
             picture.pts, picture.time_base = time, Fraction(1, 100)

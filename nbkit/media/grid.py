@@ -168,7 +168,9 @@ def _label(text: str, background: Pixels) -> Pixels:
     font = ImageFont.truetype(file, 11) if file.exists() else ImageFont.load_default(11)
     text = " ".join(text.split())
     text = text if len(text) <= 60 else text[:59] + "…"
-    strip = Image.new("RGB", (math.ceil(font.getlength(text)) + 6, _LABEL_HEIGHT), tuple(background.flat))
+    strip = Image.new(
+        "RGB", (math.ceil(font.getlength(text)) + 6, _LABEL_HEIGHT), tuple(background.ravel().tolist())
+    )
     ImageDraw.Draw(strip).text((3, 1), text, "white" if background.mean() < 140 else "black", font)
     return np.asarray(strip).transpose(2, 0, 1)
 

@@ -13,6 +13,13 @@ from nbkit.media.grid import Film
 
 # Each encoder thread holds frames of its own, so more would cost memory for little speed.
 _MAX_THREADS = 2
+X264_PARAMS = ":".join(
+    [
+        "psy=0:aq-mode=0:chroma-qp-offset=-3",  # be true to the pixels, not pleasing: these are results
+        "me=dia:weightp=0:partitions=i8x8,p8x8",  # narrower searches, which cost about 0.1 dB
+        "chromaloc=1",  # colour is averaged over each 2x2 block, so it sits at the centre
+    ]
+)
 
 
 def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> None:
@@ -22,7 +29,11 @@ def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> Non
     with tempfile.TemporaryDirectory(prefix="nbkit-") as folder:
         draft = os.path.join(folder, "video.mp4")
         with av.open(draft, "w", format="mp4", options={"movflags": "+faststart"}) as container:
-            options = {"preset": "veryfast", "crf": f"{23 + (75 - quality) * 0.36:.1f}"}
+            options = {
+                "preset": "veryfast",
+                "crf": f"{23.5 + (75 - quality) * 0.36:.1f}",
+                "x264-params": X264_PARAMS,
+            }
             stream = container.add_stream("libx264", rate=fps, options=options)
             stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
             codec = stream.codec_context

@@ -50,7 +50,7 @@ def _cluster(pixels: Pixels, size: int) -> Colours:
     # k-means++ seeding, several at a time: it favours colours that are still far from any centre.
     centres = colours[[weights.argmax()]]
     distance = ((colours - centres) ** 2).sum(1)
-    while len(centres) < size and (spare := np.count_nonzero(distance)):
+    while len(centres) < size and (spare := int(np.count_nonzero(distance))):
         odds = distance * np.sqrt(weights)
         count = min(len(centres), 16, size - len(centres), spare)
         new = colours[generator.choice(len(colours), count, replace=False, p=odds / odds.sum())]

@@ -93,7 +93,8 @@ class Reduced:
         chosen = [index * self._stride for index in (range(self.length) if indices is None else indices)]
         size = (self.width, self.height)
         for frame in self._film.frames(chosen):
-            yield np.stack([Image.fromarray(plane).resize(size, Image.Resampling.BOX) for plane in frame])
+            planes = (Image.fromarray(plane).resize(size, Image.Resampling.BOX) for plane in frame)
+            yield np.stack([np.asarray(plane) for plane in planes])
 
 
 def zoom_for(grid: Grid) -> int:

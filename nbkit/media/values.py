@@ -33,7 +33,14 @@ def _pieces(clip: Array) -> Iterator[Array]:
     return (clip[:, start : start + stride] for start in range(0, frames, stride))
 
 
-def _widen(piece: torch.Tensor) -> torch.Tensor:
+def _widen(piece: Array) -> Array:
+    """A piece in a dtype that has all the arithmetic."""
+    if isinstance(piece, np.ndarray):
+        return piece
+    if piece.dtype is torch.bfloat16 and piece.is_cpu:
+        # It is the top half of a float32. On pieces this small, torch's threads cost more than they save.
+        bits: NDArray[np.int32] = np.left_shift(piece.view(torch.int16).numpy(), 16, dtype=np.int32)
+        return bits.view(np.float32)
     return piece if piece.dtype is torch.float64 else piece.float()
 
 
@@ -45,8 +52,8 @@ class Survey:
         self.low, self.high = math.inf, -math.inf
         self.nan_pixels = 0
         self.all_finite = True
-        for piece in (piece for clip in clips for piece in _pieces(clip)):
-            piece = piece if isinstance(piece, np.ndarray) else _widen(piece)
+        for stored in (piece for clip in clips for piece in _pieces(clip)):
+            piece: Any = _widen(stored)
             low, high = float(piece.min()), float(piece.max())
             if not math.isfinite(low) or not math.isfinite(high):
                 self.all_finite = False
@@ -64,8 +71,8 @@ class Survey:
             count = max(_SAMPLE_VALUES // len(self._clips), 64)
             whole = math.prod(clip.shape) <= count
             index: Any = ... if whole else tuple(generator.integers(size, size=count) for size in clip.shape)
-            picked = clip[index]
-            picks.append(np.ravel(picked if isinstance(picked, np.ndarray) else _widen(picked).cpu().numpy()))
+            picked = _widen(clip[index])
+            picks.append(np.ravel(picked if isinstance(picked, np.ndarray) else picked.cpu().numpy()))
         return np.concatenate(picks, dtype=np.float64)
 
 
@@ -126,6 +133,8 @@ class Painter:
         }
         if not given and (ints.low < 0 or ints.high > 255):
             _warn_clamped(ints, "0..255")
+        elif not given and ints.high == 1:
+            warn("The integers are all 0 or 1, which look black. For a mask, pass value_range=(0, 1).")
         self._inside = {
             kind: survey.all_finite
             and self._ranges[kind][0] <= survey.low
@@ -142,18 +151,21 @@ class Painter:
         """``c t h w`` numbers as ``c t h w`` bytes, in one channel or three."""
         kind = _kind(piece)
         low, high = self._ranges[kind]
+        piece = _widen(piece)
         if isinstance(piece, np.ndarray):
             pixels = _quantise_array(piece, low, high, clamp=not self._inside.get(kind, True))
         else:
-            piece = _widen(piece)
             pixels = _quantise_tensor(piece, low, high)
         if len(pixels) == 4:
             pixels = _over_checkerboard(pixels)
         elif len(pixels) == 1 and self._colours is not None:
             pixels = self._colours[:, pixels[0]]
         if self._has_nan and kind == "float":
-            nan = (piece != piece).any(0)
-            nan = nan.cpu().numpy() if isinstance(nan, torch.Tensor) else nan
+            nan = (
+                np.isnan(piece).any(0)
+                if isinstance(piece, np.ndarray)
+                else piece.isnan().any(0).cpu().numpy()
+            )
             pixels = np.where(nan, np.array(NAN_COLOUR, np.uint8).reshape(3, 1, 1, 1), pixels)
         return pixels
 

@@ -18,6 +18,9 @@ from nbkit.monitor.watch import Watchable
 # How stale the static copy, which a saved notebook keeps, may get while the widget runs.
 _FALLBACK_INTERVAL_S = 30.0
 
+# By the id of the group, so that running the cell again does not leave the old dashboard polling.
+_running: dict[int, "MemoryDashboard"] = {}
+
 
 class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
     """What ``watch_memory`` returns."""
@@ -38,6 +41,10 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
         ]
         super().__init__([self._table, ipywidgets.HBox(self._buttons)])
         self._draw(self._sample())
+        if earlier := _running.get(id(group)):
+            with earlier._reading:
+                earlier._finish("replaced by a newer dashboard")
+        _running[id(group)] = self
         threading.Thread(target=self._watch, args=(interval,), name="nbkit-memory", daemon=True).start()
 
     @property
@@ -83,7 +90,7 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         if hasattr(self, "_stopped"):
-            self._stopped.set()
+            self._halt()
         super().close()
 
     def __enter__(self) -> Self:
@@ -151,8 +158,13 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
                     fallback_due = monotonic() + _FALLBACK_INTERVAL_S
                     self._republish()
 
-    def _finish(self, status: str) -> None:
+    def _halt(self) -> None:
         self._stopped.set()
+        if _running.get(id(self._group)) is self:
+            _running.pop(id(self._group), None)
+
+    def _finish(self, status: str) -> None:
+        self._halt()
         self._status = status
         self._table.value = self.snapshot().html()
         for button in self._buttons:

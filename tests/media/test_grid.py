@@ -37,7 +37,7 @@ def test_every_pixel_lands_where_it_should(shape, dtype, axes, columns, padding,
         given = given.numpy()
     elif dtype in FLOATS:
         given = given.requires_grad_()
-    grid = video_grid(given, layout=" ".join(axes), columns=columns, padding=padding)
+    grid = video_grid(given, layout=" ".join(axes), columns=columns, padding=padding, value_range=(0, top))
     count, _, frames, height, width = shape
     down, across = height + padding, width + padding
     assert grid.dtype == torch.uint8
@@ -100,6 +100,7 @@ def test_one_range_serves_the_whole_batch():
         ([-1.0, 0.0, 1.0], r"like -1\.\.1", [0, 128, 255]),
         ([-1.2, -0.6, 1.1], r"like -1\.\.1", [0, 51, 255]),
         ([0.0, 100.0, 255.0], r"like 0\.\.255", [0, 100, 255]),
+        ([0, 1, 1], "mask", [0, 1, 1]),
         ([-4.0, 0.5, 3.0], r"span -4\.\.3", [0, 128, 255]),
     ],
 )

@@ -106,7 +106,9 @@ def test_of_many_ranks_the_fullest_are_shown():
 
 def test_without_a_group_it_watches_this_process_and_the_cards(driver, sink):
     had_context = torch.cuda.is_initialized()
+    earlier = nbkit.watch_memory()
     with nbkit.watch_memory() as dashboard:
+        assert not earlier.running
         touch(128)
         dashboard.refresh()
         peak = dashboard.samples[0].peak_bytes
