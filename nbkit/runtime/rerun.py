@@ -25,7 +25,7 @@ from nbkit.tensors.shards import fingerprint
 # Memory that nothing has written yet differs between runs, harmlessly. These keep it out of the comparison.
 _ALLOCATES = re.compile(r"aten\.(new_)?empty")
 _NOT_COMPUTED = re.compile(
-    r"(c10d|_c10d_functional|profiler|prim)\.|aten\.(resize_|set_|record_stream|_unsafe_view)"
+    r"(c10d|_c10d_functional|fsdp|profiler|prim)\.|aten\.(resize_|set_|record_stream|_unsafe_view)"
 )
 _WRITES_A_PART = re.compile(r"aten\._?(index_\w+|scatter\w*|masked_\w+|put)_\.")
 _RETURNS_SCRATCH = re.compile(
@@ -143,15 +143,18 @@ class _Recorder:
             outputs = outputs[0]
         if isinstance(result, torch.Tensor) and not (args and result is args[0]):
             self.unwritten.discard(_address(result))
-        self.steps.append(_Step(name, self.place(), inputs, _digest(outputs)))
+        if place := self.place():
+            self.steps.append(_Step(name, place, inputs, _digest(outputs)))
         return result
 
-    def place(self) -> tuple[str, int]:
-        """The innermost line of the user's own code."""
+    def place(self) -> tuple[str, int] | None:
+        """The innermost line of the user's own code, or None for a device mesh's cached bookkeeping."""
         frame: types.FrameType | None = sys._getframe()
         last = None
         while frame is not None and frame.f_code is not _Recorder.run.__code__:
             last = frame.f_code.co_filename, frame.f_lineno
+            if last[0].endswith("device_mesh.py"):
+                return None
             if not last[0].startswith((*_LIBRARIES, "<frozen")):
                 return last
             frame = frame.f_back
@@ -181,8 +184,8 @@ def _compare(first: list[_Step], later: list[_Step], run: int) -> Difference | N
     for index, (before, now) in enumerate(zip_longest(first, later)):
         if before.operation != now.operation:
             cause = (
-                f"Run 1 had {before.operation} here, so the code took another path. "
-                "Look for state that the first run left behind, or a branch on something unseeded."
+                f"Run 1 had {before.operation} here, so the code took another path. Look for a branch "
+                "on something unseeded. If the first run only filled a cache, call fn once beforehand."
             )
         elif before.outputs == now.outputs:
             continue

@@ -88,6 +88,12 @@ def _set_tf32(undo: ExitStack, enabled: bool) -> None:
             _backend(path).fp32_precision = "ieee"
 
 
+def _running_groups() -> list[str]:
+    # nbkit.group builds on this subpackage and cannot be imported here. Until it is loaded, there are none.
+    groups = getattr(sys.modules.get("nbkit.group.lifecycle"), "_groups", {})
+    return [name for name, group in groups.items() if not group.closed]
+
+
 def _on(value: object) -> str:
     return "on" if value else "off"
 
@@ -132,10 +138,23 @@ def set_determinism(
     _check_flags(enabled=enabled, tf32=tf32, benchmark=benchmark, warn_only=warn_only)
     enabled = bool(enabled)
     needs_workspace = enabled and os.environ.get(_CUBLAS) not in _REPEATABLE_WORKSPACES
+    # What this call leaves alone stays as the last one set it, and must reach new groups too.
+    earlier = _in_force or {}
+    arguments = {
+        "enabled": enabled,
+        "tf32": earlier.get("tf32") if tf32 is None else tf32,
+        "benchmark": earlier.get("benchmark") if benchmark is None and not enabled else benchmark,
+    } | ({"warn_only": True} if warn_only else {})
     # Warnings come before any change, since they may be raised as errors.
     if enabled and benchmark:
         warnings.warn(
             "With benchmark=True, cuDNN picks algorithms by timing them, so two processes may still differ.",
+            stacklevel=2,
+        )
+    if arguments != earlier and (running := _running_groups()):
+        warnings.warn(
+            f"This comes too late for the ranks of group {running[0]!r}, which are already running. "
+            "Call it in a %%ranks cell as well, or run group.restart().",
             stacklevel=2,
         )
     if needs_workspace and torch.cuda.is_initialized():
@@ -163,8 +182,7 @@ def set_determinism(
             undo.callback(os.environ.pop, _CUBLAS, None)
         os.environ[_CUBLAS] = _REPEATABLE_WORKSPACES[0]
 
-    arguments = {"enabled": enabled, "tf32": tf32, "benchmark": benchmark}
-    _set(undo, sys.modules[__name__], "_in_force", arguments | ({"warn_only": True} if warn_only else {}))
+    _set(undo, sys.modules[__name__], "_in_force", arguments)
     summary = (
         f"Deterministic algorithms {_on(enabled)}, cuDNN benchmark {_on(torch.backends.cudnn.benchmark)}"
     )

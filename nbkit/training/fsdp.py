@@ -66,6 +66,7 @@ def wrap_fsdp(
     dtype = _compute_dtype(precision, device)
     options = {
         "strategy": strategy,
+        "blocks": blocks,
         "precision": dtype,
         "shard_size": shard_size,
         "activation_checkpointing": activation_checkpointing,
@@ -143,8 +144,8 @@ def _check_shardable(model: nn.Module) -> None:
 def _run_alone(model: nn.Module, device: torch.device, dtype: torch.dtype | None, init: Any) -> None:
     if get_world_size() > 1:
         raise RuntimeError(
-            f"This process is one of {get_world_size()}, but has not joined them, so each would train a model "
-            "of its own. Call nbkit.init_distributed() first."
+            f"This process is one of {get_world_size()}, but has not joined them, so each would train "
+            "a model of its own. Call nbkit.init_distributed() first."
         )
     warnings.warn(
         f"There is no process group, so the model is on {device.type}, whole. "

@@ -86,7 +86,7 @@ def drift(strategy, **options):
     train(model, 1)
     before = check_replicas(model)
     if nbkit.get_rank() == 3:
-        nbkit.tensors.to_local(model.blocks[1].up.bias.detach())[0] += 1e-6
+        nbkit.tensors.to_local(model.blocks[1].up.bias.detach()).add_(1e-6)
     model.scale += nbkit.get_rank() == 0
     return before.ok, check_replicas(model), list(check_replicas(model, buffers=True).drifted)
 

@@ -10,6 +10,9 @@ from torch import backends
 import nbkit
 from nbkit.runtime import determinism_settings, flags, set_determinism, set_fast_defaults, tf32
 
+# The groups that other tests share may be running.
+pytestmark = pytest.mark.filterwarnings("ignore:This comes too late for the ranks")
+
 
 def old_getters():
     return torch.get_float32_matmul_precision(), backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
@@ -72,6 +75,16 @@ def test_it_says_when_a_setting_is_too_late_or_self_defeating(monkeypatch):
         set_determinism(benchmark=True).restore()
     with pytest.raises(TypeError, match="enabled=42"):
         set_determinism(42)
+
+
+def test_it_says_that_running_ranks_are_not_reached(group):
+    with pytest.warns(match="too late for the ranks of group"), set_determinism():
+        assert group.run(torch.are_deterministic_algorithms_enabled) == [False, False]
+
+
+def test_a_setting_that_a_later_call_leaves_alone_stays_in_force():
+    with set_determinism(tf32=False), set_determinism():
+        assert determinism_settings() == {"enabled": True, "tf32": False, "benchmark": None}
 
 
 def test_the_result_can_travel_from_a_rank():

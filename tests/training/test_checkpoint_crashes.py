@@ -3,6 +3,8 @@
 import os
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 import threading
 
@@ -88,3 +90,31 @@ def test_a_killed_rank_leaves_a_complete_checkpoint(doomed, tmp_path, rank, even
     doomed.run(save, tmp_path, 3)
     assert saved_step(tmp_path) == 3
     assert len(os.listdir(tmp_path)) == 2
+
+
+SCRIPT = """
+import pytest, torch, nbkit
+if nbkit.init_distributed(timeout=120).rank == 0:
+    with pytest.raises(nbkit.errors.CheckpointError, match="not all 2 ranks"):
+        nbkit.save_checkpoint("checkpoint", step=1, timeout=0.1)
+nbkit.distributed.barrier()
+model = torch.nn.Linear(4, 4, bias=False)
+torch.nn.init.constant_(model.weight, 2)
+nbkit.save_checkpoint("checkpoint", model=model, step=2, background=True)
+"""
+
+
+def test_a_script_that_ends_during_a_background_save_completes_it(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", SCRIPT], cwd=tmp_path, env=env | {"RANK": r}) for r in "01"
+    ]
+    try:
+        assert [rank.wait() for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert saved_step(tmp_path / "checkpoint") == 2

@@ -58,20 +58,24 @@ def test_the_average_of_a_bf16_model_moves():
     assert ema.state_dict()["averages"]["0.999"]["weight"].item() == pytest.approx(2 - 0.999**100, abs=1e-5)
 
 
-def error_inside():
+def error_inside(has_reset):
     model = nbkit.wrap_fsdp(seeded_net(), strategy="grad_op")
     ema = nbkit.EMA(model)
     train(model, 2)
     before = loss_at(model, 0).item()
     hook = model.blocks[1].up.register_forward_hook(lambda *_: 1 / 0)
-    with suppress(ZeroDivisionError), ema.applied():
-        loss_at(model, 0)
+    with pytest.MonkeyPatch.context() as patch:
+        if not has_reset:  # As on torch 2.11.
+            patch.delattr("torch.distributed.fsdp.FSDPModule.reset_iter_state", raising=False)
+        with suppress(ZeroDivisionError), ema.applied():
+            loss_at(model, 0)
     hook.remove()
     return before, loss_at(model, 0).item()
 
 
-def test_an_error_in_the_middle_of_a_forward_pass_still_restores_the_weights(group):
-    for before, after in group.run(error_inside):
+@pytest.mark.parametrize("has_reset", [True, False])
+def test_an_error_in_the_middle_of_a_forward_pass_still_restores_the_weights(group, has_reset):
+    for before, after in group.run(error_inside, has_reset):
         assert before == after
 
 

@@ -65,7 +65,8 @@ def test_training_on_gpus_matches_one_process(options):
 
 
 def test_compiled_blocks_match_one_process(group):
-    assert group.run(trained, compiled=True)[0][0] == pytest.approx(train(seeded_net(), 5), abs=1e-5)
+    losses, *_ = group.run(trained, compiled=True, activation_checkpointing=True)[0]
+    assert losses == pytest.approx(train(seeded_net(), 5), abs=1e-5)
 
 
 def between_forward_and_backward(**options):

@@ -89,6 +89,13 @@ def test_cosine_warmup_agrees_with_torchs_schedules():
     assert found[4] == 0.1
 
 
+def test_restarts_decay_the_peak():
+    found = [
+        s.get_last_lr()[0] for s in rates(7, warmup_steps=0, total_steps=2, restarts=2, restart_decay=0.5)
+    ]
+    assert found == pytest.approx([0.1, 0.05, 0.05, 0.025, 0.025, 0.0125, 0])
+
+
 def test_loading_a_schedule_restores_the_rate():
     *_, advanced = rates(6, warmup_steps=2, total_steps=10)
     (fresh,) = rates(1, warmup_steps=2, total_steps=10)

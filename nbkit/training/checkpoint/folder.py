@@ -165,8 +165,8 @@ class Folder:
             raise CheckpointError(f"{self.path} is a file, not a checkpoint folder. Use torch.load.")
         if not storage.exists(storage.join(self.path, MANIFEST)):
             raise CheckpointError(
-                f"There is no checkpoint at {self.path}: it has no {MANIFEST}, so no save there was completed. "
-                "If it holds a run's checkpoints, pass nbkit.training.latest_checkpoint(folder)."
+                f"There is no checkpoint at {self.path}: it has no {MANIFEST}, so no save there was "
+                "completed. If it holds a run's checkpoints, pass nbkit.training.latest_checkpoint(folder)."
             )
         try:
             with storage.open_file(storage.join(self.path, MANIFEST)) as file:

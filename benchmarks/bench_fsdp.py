@@ -1,0 +1,125 @@
+"""wrap_fsdp against hand-written fully_shard, and checkpoints against torch.distributed.checkpoint."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import nbkit
+from benchmarks.report import report
+
+RANKS = 2
+STEP_PAIRS = 150
+SAVE_PAIRS = 9
+
+
+def build(width: int = 128) -> nn.Sequential:
+    torch.manual_seed(0)
+    blocks = (
+        nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True) for _ in range(4)
+    )
+    return nn.Sequential(*blocks, nn.Linear(width, 10))
+
+
+def by_hand(strategy: str) -> nn.Module:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    kind, size = nbkit.get_device().type, nbkit.get_world_size()
+    # On one host, "hybrid" shards over all ranks.
+    if strategy == "ddp":
+        options = {"mesh": init_device_mesh(kind, (size, 1), mesh_dim_names=("replicate", "shard"))}
+    else:
+        options = {"mesh": init_device_mesh(kind, (size,))}
+    if strategy in ("grad_op", "ddp"):
+        options["reshard_after_forward"] = False
+    model = build()
+    for block in model[:-1]:
+        fully_shard(block, **options)
+    return fully_shard(model, **options)
+
+
+def trainer(model: nn.Module) -> tuple[Callable[[], float], torch.optim.Optimizer]:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    width = model[-1].in_features
+    x = nbkit.runtime.portable_randn(4, 32, width, seed=nbkit.get_rank(), device=nbkit.get_device())
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step, optimizer
+
+
+def side_by_side(ours: Callable[[], object], theirs: Callable[[], object], pairs: int) -> tuple[float, ...]:
+    """The median ratio of neighbouring calls, which take turns to go first, and each side's median in ms."""
+    seconds = {ours: [], theirs: []}
+    for pair in range(pairs + 2):
+        for call in (ours, theirs) if pair % 2 else (theirs, ours):
+            dist.barrier()
+            start = time.perf_counter()
+            call()
+            seconds[call].append(time.perf_counter() - start)
+    a, b = seconds[ours][2:], seconds[theirs][2:]
+    ratio = statistics.median(x / y for x, y in zip(a, b, strict=True))
+    return ratio, 1e3 * statistics.median(a), 1e3 * statistics.median(b)
+
+
+def step_times(strategy: str) -> tuple[float, ...]:
+    ours, theirs = trainer(nbkit.wrap_fsdp(build(), strategy=strategy))[0], trainer(by_hand(strategy))[0]
+    times = side_by_side(ours, theirs, STEP_PAIRS)
+    return *times, abs(ours() - theirs())
+
+
+def checkpoint_times(folder: str) -> dict[str, tuple[float, ...]]:
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    model = nbkit.wrap_fsdp(build(512))
+    step, optimizer = trainer(model)
+    step()
+
+    def state() -> dict[str, object]:
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def torch_load() -> None:
+        dcp.load(loaded := state(), checkpoint_id=f"{folder}/torch")
+        set_state_dict(
+            model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+        )
+
+    save = side_by_side(
+        lambda: nbkit.save_checkpoint(f"{folder}/nbkit", model=model, optimizer=optimizer),
+        lambda: dcp.save(state(), checkpoint_id=f"{folder}/torch"),
+        SAVE_PAIRS,
+    )
+    load = side_by_side(
+        lambda: nbkit.load_checkpoint(f"{folder}/nbkit", model=model, optimizer=optimizer),
+        torch_load,
+        SAVE_PAIRS,
+    )
+    return {"save": save, "load": load}
+
+
+def main() -> None:
+    devices = None if torch.cuda.device_count() >= RANKS else "cpu"
+    quiet = {"PYTHONWARNINGS": "ignore:Detected an existing checkpoint"}
+    with nbkit.start(RANKS, devices=devices, env=quiet) as group, tempfile.TemporaryDirectory() as folder:
+        for strategy in ("full", "grad_op", "hybrid", "ddp"):
+            ratio, ours, theirs, gap = group.run(step_times, strategy)[0]
+            detail = f"{ours:.1f} ms against {theirs:.1f} ms; the last losses differ by {gap:.1g}"
+            report(f"step time, {strategy} / hand-written fully_shard", ratio, detail, at_most=1.02)
+        for action, (ratio, ours, theirs) in group.run(checkpoint_times, folder)[0].items():
+            detail = f"{ours:.0f} ms against {theirs:.0f} ms, for 12.6M parameters and AdamW"
+            report(f"{action}_checkpoint / torch.distributed.checkpoint", ratio, detail)
+
+
+if __name__ == "__main__":
+    main()
