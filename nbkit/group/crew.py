@@ -76,6 +76,7 @@ class Crew:
         for ranks, job in jobs.items():
             pieces = encode((self.number, *job))
             for rank in ranks:
+                self._tails[rank].clear()
                 self.links[rank].call(pieces)
 
     def stop(self, ranks: Iterable[int], how: str, *args: Any) -> None:

@@ -164,6 +164,7 @@ class Group:
         """Replace the ranks with fresh ones, started the same way. Their variables are lost."""
         self._check_open()
         self._dismiss()
+        self._crew.broken = f"The last restart has not finished. {reports.RESTART}"
         with self._busy:
             self._start()
 

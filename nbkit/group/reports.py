@@ -88,6 +88,11 @@ def _crash_site(crash: str, labels: Mapping[str, str]) -> str:
 def inconsistencies(inventories: Mapping[int, Inventory], steps: Mapping[int, int]) -> list[str]:
     """Ways in which a fault left the ranks' models out of step."""
     found = []
+    if spoiled := [rank for rank, inventory in inventories.items() if inventory.spoiled]:
+        found.append(
+            f"On {rank_label(spoiled)}, an optimizer step was queued on the GPU behind a collective that "
+            "never ended, so do not trust the weights and optimizer state there."
+        )
     checksums: dict[tuple[int, ...], dict[int, Counter[int]]] = {}
     for rank, inventory in inventories.items():
         for _, members, checksum in inventory.replicas:

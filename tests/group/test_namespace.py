@@ -36,6 +36,13 @@ def test_a_name_that_the_ranks_assigned_is_theirs_and_that_is_said_once(kernel):
     assert shown(kernel, "count = 7\ngroup.pull('count')") == "[7, 7]"
 
 
+def test_a_hidden_edit_inside_a_config_is_said_too(kernel):
+    kernel.run("config = {'lr': 1}; group.push(config=config)")
+    assert kernel.run("%ranks config").stderr == ""
+    kernel.run("config['lr'] = 2")
+    assert "`config` changed in the notebook" in kernel.run("%ranks config").stderr
+
+
 def test_a_name_can_be_owned_by_one_rank_only(kernel):
     kernel.run("level = 1")
     kernel.run("%%ranks 0\nlevel = 10")

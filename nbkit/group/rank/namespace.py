@@ -25,9 +25,8 @@ class Namespace:
         self._links: dict[int, weakref.ref[Any]] = {}
         self._loaded = False
 
-    def load(self, shipment: Shipment) -> list[Any]:
-        """Bring the notebook's names up to date, and return the call's payload."""
-        self._loaded = False
+    def prepare(self, shipment: Shipment) -> None:
+        """The part of a shipment that is never sent again, and so must not be interrupted."""
         for filename, (label, lines) in shipment.sources.items():
             self._register(filename, label, lines)
         for name in shipment.forget:
@@ -36,6 +35,9 @@ class Namespace:
                 self.names.pop(name, None)
         if shipment.changes:
             shipment.changes.apply()
+
+    def load(self, shipment: Shipment) -> list[Any]:
+        """Bring the notebook's names up to date, and return the call's payload."""
         for module in shipment.submodules:
             import_module(module)
         if shipment.variables:

@@ -19,6 +19,8 @@ class Inventory:
     """For each DDP model: its name, the ranks that hold it, and a checksum of its weights."""
     sharded: bool
     schedules: dict[str, int]
+    spoiled: bool
+    """An optimizer step ran on the output of an aborted collective."""
 
 
 def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
@@ -45,7 +47,7 @@ def reconnect(keep: list[str], groups_made: int, prefix: str) -> None:
     c10d.set_groups_made(groups_made)
 
 
-def reset_models(names: dict[str, Any]) -> Inventory:
+def reset_models(names: dict[str, Any], spoiled: bool) -> Inventory:
     """Reset every DDP and FSDP model in the process, wherever it is held."""
     kinds = wrappers.wrapper_types()
     gc.collect()  # models that are already garbage differ from rank to rank
@@ -63,7 +65,8 @@ def reset_models(names: dict[str, Any]) -> Inventory:
         for name, value in names.items()
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler)
     }
-    return Inventory(replicas, any(not isinstance(m, DistributedDataParallel) for m in models), schedules)
+    sharded = any(not isinstance(model, DistributedDataParallel) for model in models)
+    return Inventory(replicas, sharded, schedules, spoiled)
 
 
 def _checksum(model: torch.nn.Module) -> int:

@@ -21,6 +21,7 @@ from nbkit.group.rank import debugger, places, repair
 from nbkit.group.rank.boot import flush_c_output
 from nbkit.group.rank.displays import Displays
 from nbkit.group.rank.failure import Failure
+from nbkit.group.rank.fence import StepFence
 from nbkit.group.rank.interrupts import Interrupts
 from nbkit.group.rank.ledger import Bookkeeper, Ledger
 from nbkit.group.rank.namespace import Namespace
@@ -71,6 +72,7 @@ class Worker:
         self._displays = Displays(self._namespace.module, self._ask, self._control.send)
         self._interrupts = Interrupts()
         self._books = Bookkeeper()
+        self._fence = StepFence()
         self._groups = threading.Lock()  # held while backends are swapped, or used from the control thread
         self._finished = 0  # the number of the last call that ended; a late request to stop it is ignored
         self._stopping = threading.Lock()
@@ -107,6 +109,8 @@ class Worker:
             gc.collect()  # its frames may hold what ran the device out of memory
         try:
             try:
+                if shipment:
+                    self._namespace.prepare(shipment)
                 self._interrupts.arm()
                 payload = self._namespace.load(shipment) if shipment else []
                 value = getattr(self, f"_job_{job}")(*args, *payload)
@@ -138,6 +142,8 @@ class Worker:
             set_determinism(**determinism)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+        if "nccl" in backend:
+            self._fence.watch()
         torch.seed()  # children of a fork server would all draw the same numbers
         np.random.seed()
         repair.connect(self._store, backend, self._rank, self._size, self._device)
@@ -189,7 +195,8 @@ class Worker:
             repair.connect(self._store, self._backend, self._rank, self._size, self._device)
 
     def _job_reset_models(self) -> repair.Inventory:
-        return repair.reset_models(self._namespace.names)
+        spoiled, self._fence.breached = self._fence.breached, False
+        return repair.reset_models(self._namespace.names, spoiled)
 
     def _ask(self, topic: str, *args: Any, timeout: float | None = None) -> Any:
         """Put a question to the kernel, from any thread, and wait for the answer."""
@@ -233,6 +240,7 @@ class Worker:
             self._released = True
             for number in self._requests.waiting("store"):
                 self._requests.answer(number, RuntimeError(_RELEASED))
+            self._fence.before_abort()
             c10d.release()
 
     def _answer(self, number: int, question: str, *args: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbkit.display import notebook_shell
 from nbkit.group.shipping.blame import culprit
+from nbkit.group.shipping.hidden import HiddenEdits
 from nbkit.group.shipping.needs import Needs
 from nbkit.group.shipping.outbound import Everything, NotebookPickler, Survey, new_token, survey
 from nbkit.group.shipping.surroundings import Changes, Surroundings
@@ -68,10 +69,9 @@ class Shipper:
         self._definitions: dict[int, bytes] = {}
         self._links: dict[int, int] = {}  # id of a part of a sent variable -> its token on the ranks
         self._lasting: set[str] = set()
-        self._hidden: dict[str, Any] = {}  # what the notebook held when the ranks took the name
-        self._sources: set[str] = set()
+        self._hidden = HiddenEdits()
         self._surroundings = Surroundings()
-        self._in_flight: tuple[list[str], list[int], list[str]] = [], [], []
+        self._in_flight: tuple[list[str], list[int]] = [], []
 
     @property
     def namespace(self) -> dict[str, Any]:
@@ -123,31 +123,28 @@ class Shipper:
         self._lasting |= needs.lasting | (names - needs.required)
         shipment.sources = self._new_sources(filenames)
         shipment.changes = self._surroundings.changes()
-        self._in_flight = list(variables), list(changed), list(shipment.sources)
+        self._in_flight = list(variables), list(changed)
         if not needs.for_ranks_value:
-            self._note_hidden_edits(plan.hidden)
+            self.notes += self._hidden.notes(plan.hidden, self.namespace)
         return shipment
 
     def settle(self, rank: int, receipt: Receipt) -> None:
         """Take in what one rank reports after the call."""
         self.owned[rank].update(receipt.taken)
         self.owned[rank].difference_update(receipt.dropped)
-        for name in receipt.taken:
-            self._hidden[name] = self.namespace.get(name, _ABSENT)
+        self._hidden.watch(receipt.taken, self.namespace)
         for name in receipt.dropped:
             self._variables.pop(name, None)
         if receipt.dead_links:
             dead = set(receipt.dead_links)
             self._links = {key: token for key, token in self._links.items() if token not in dead}
         if not receipt.loaded:
-            names, tokens, sources = self._in_flight
+            names, tokens = self._in_flight
             for name in names:
                 for key in self._variables.pop(name).survey.parts if name in self._variables else ():
                     self._links.pop(key, None)
             for token in tokens:
                 self._definitions.pop(token, None)
-            self._sources.difference_update(sources)
-            self._surroundings.forget()
 
     def _explore(
         self,
@@ -236,21 +233,9 @@ class Shipper:
     def _new_sources(self, filenames: set[str]) -> dict[str, tuple[str, list[str]]]:
         shell = notebook_shell()
         sources = {}
-        for filename in filenames - self._sources:
+        for filename in filenames - self.labels.keys():
             name = shell.compile.format_code_name(filename) if shell else None
             label = f"cell {name[1].removeprefix('In[').removesuffix(']')}" if name else filename
             self.labels[filename] = label
             sources[filename] = label, linecache.getlines(filename)
-        self._sources |= filenames
         return sources
-
-    def _note_hidden_edits(self, names: set[str]) -> None:
-        for name in sorted(names):
-            value = self.namespace.get(name, _ABSENT)
-            if value is not self._hidden.get(name, value) and value is not _ABSENT:
-                if not isinstance(value, type(sys)):
-                    self.notes.append(
-                        f"nbkit: `{name}` changed in the notebook, but the ranks keep the `{name}` that they "
-                        f"assigned. To replace theirs, run group.push({name}={name})."
-                    )
-                self._hidden[name] = value

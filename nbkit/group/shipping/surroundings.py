@@ -28,13 +28,16 @@ class Changes:
             sys.path[:] = self.path + [entry for entry in sys.path if entry.startswith(_installed())]
             sys.path[:] = dict.fromkeys(sys.path)
         importlib.invalidate_caches()
-        for name, in_place in self.reloads:
-            if name in sys.modules and in_place:
-                from IPython.extensions.autoreload import superreload
+        with contextlib.ExitStack() as reloads:  # runs them all, even if one raises
+            for name, in_place in reversed(self.reloads):
+                if name in sys.modules:
+                    reloads.callback(_reload_in_place if in_place else importlib.reload, sys.modules[name])
 
-                superreload(sys.modules[name])
-            elif name in sys.modules:
-                importlib.reload(sys.modules[name])
+
+def _reload_in_place(module: Any) -> Any:
+    from IPython.extensions.autoreload import superreload
+
+    return superreload(module)
 
 
 def _installed() -> tuple[str, ...]:
@@ -50,10 +53,6 @@ class Surroundings:
         self._module_count = 0
         self._seen: set[str] = set()
         self._local: dict[str, tuple[Any, float | None]] = {}
-
-    def forget(self) -> None:
-        """The last changes may not have arrived."""
-        self._directory = self._path = None
 
     def changes(self) -> Changes | None:
         try:

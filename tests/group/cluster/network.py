@@ -27,7 +27,8 @@ class Network:
     def on(self, host):
         """A command prefix that runs the rest on a host, under that host's name."""
         script = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
-        enter = ["ip", "netns", "exec", self.namespace(host), "unshare", "--uts"]
+        # Not `ip netns exec`, which hides the cgroup mounts that slurmd looks for.
+        enter = ["nsenter", f"--net=/run/netns/{self.namespace(host)}", "unshare", "--uts", "--mount"]
         return [*enter, "sh", "-c", script, "sh", host, str(self.hosts_file)]
 
     @contextlib.contextmanager

@@ -36,7 +36,7 @@ CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 @pytest.fixture(scope="module")
 def network(tmp_path_factory):
-    require("ip", "unshare", root=True)
+    require("ip", "nsenter", "unshare", root=True)
     with Network(tmp_path_factory.mktemp("network")).up() as network:
         yield network
 

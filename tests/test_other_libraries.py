@@ -1,0 +1,55 @@
+"""Training loops written for other libraries, unchanged inside %%ranks."""
+
+import pytest
+
+from tests.kernel import Kernel
+
+SET_UP = """import nbkit, torch
+from tqdm.auto import tqdm
+group = nbkit.start(2, devices="cpu", start_method="forkserver")
+
+class Line(torch.nn.Linear):
+    def __init__(self): super().__init__(2, 1)
+    def forward(self, x, labels): return {"loss": (super().forward(x) - labels).square().mean()}
+
+points = [{"x": x, "labels": x.sum(0, keepdim=True)} for x in torch.randn(320, 2)]"""
+LOOPS = {
+    "trainer": """from transformers import Trainer, TrainingArguments
+model = Line()
+options = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=4,
+                            num_train_epochs=1, save_strategy="no", report_to=[], disable_tqdm=False)
+optimizer = torch.optim.SGD(model.parameters(), 0.3)
+Trainer(model, options, train_dataset=points, optimizers=(optimizer, None)).train();""",
+    "accelerate": """from accelerate import Accelerator
+accelerator = Accelerator(cpu=True)
+model = Line()
+optimizer, loader = torch.optim.SGD(model.parameters(), 0.2), torch.utils.data.DataLoader(points, 4)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+for batch in tqdm(loader):
+    accelerator.backward(model(**batch)["loss"]); optimizer.step(); optimizer.zero_grad()""",
+    "fabric": """from lightning_fabric import Fabric
+fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+fabric.launch()
+model = Line()
+wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.2))
+for batch in tqdm(fabric.setup_dataloaders(torch.utils.data.DataLoader(points, 4))):
+    fabric.backward(wrapped(**batch)["loss"]); optimizer.step(); optimizer.zero_grad()""",
+}
+
+
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("libraries")) as kernel:
+        kernel.run(SET_UP)
+        yield kernel
+
+
+@pytest.mark.parametrize("library", LOOPS)
+def test_a_loop_trains_one_model_on_both_ranks_and_shows_its_bar(notebook, library):
+    notebook.run("group.restart()")
+    cell = notebook.run(f"%%ranks\n{LOOPS[library]}")
+    assert "40/40" in cell.text  # each rank took half of the 320 points
+    notebook.run(
+        "zero, one = group.pull('model')\n"
+        "assert torch.equal(zero.weight, one.weight) and (zero.weight - 1).abs().max() < 0.1"
+    )

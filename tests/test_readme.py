@@ -1,0 +1,44 @@
+"""The README's example, from an installed wheel, and the links between the docs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernel import Kernel
+
+ROOT = Path(__file__).parents[1]
+
+
+def example_cells():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def test_the_example_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+    ]
+    subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)
+    assert (tmp_path / "site/nbkit/py.typed").exists()
+    with Kernel(tmp_path, {"PYTHONPATH": str(tmp_path / "site")}) as kernel:
+        cells = [kernel.run(code) for code in example_cells()]
+        assert "200/200" in cells[1].text
+        assert str(tmp_path) in kernel.run("%ranks nbkit.__file__").text
+        kernel.run("assert type(trained) is torch.nn.Linear and (trained.weight - 1).abs().max() < 1e-3")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)[^)]*\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
