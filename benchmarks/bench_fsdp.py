@@ -22,7 +22,7 @@ def build(width: int = 128) -> nn.Sequential:
     blocks = (
         nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True) for _ in range(4)
     )
-    return nn.Sequential(*blocks, nn.Linear(width, 10))
+    return nn.Sequential(*blocks, nn.LayerNorm(width))
 
 
 def by_hand(strategy: str) -> nn.Module:
@@ -45,12 +45,12 @@ def by_hand(strategy: str) -> nn.Module:
 
 def trainer(model: nn.Module) -> tuple[Callable[[], float], torch.optim.Optimizer]:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-    width = model[-1].in_features
+    (width,) = model[-1].normalized_shape
     x = nbkit.runtime.portable_randn(4, 32, width, seed=nbkit.get_rank(), device=nbkit.get_device())
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = model(x).square().mean()
+        loss = model(x).abs().mean()
         loss.backward()
         optimizer.step()
         return loss.item()

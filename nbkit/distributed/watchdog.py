@@ -46,6 +46,7 @@ class Watchdog:
         self._last_step = monotonic()
         if self._thread is None:
             self._stopping.clear()
+            self._report = None
             # Only the main thread can take a signal. Any other gets the error from its next step().
             if self._on_timeout is None and threading.current_thread() is threading.main_thread():
                 self._outer_handler = signal.signal(_SIGNAL, self._handle_signal) or signal.SIG_DFL

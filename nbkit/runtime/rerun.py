@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import sysconfig
+import textwrap
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class DeterminismReport(Layout):
             name = os.path.basename(found.file)
             where = f"{name}, line" if os.path.exists(found.file) else "line"
             lines.append(Line(Cell(f"{where} {found.line}", "muted"), Cell(found.source, "strong")))
-        return [*lines, Line(found.cause)]
+        return [*lines, *map(Line, textwrap.wrap(found.cause, 96))]
 
 
 def check_determinism(fn: Callable[[], object], *, runs: int = 2) -> DeterminismReport:

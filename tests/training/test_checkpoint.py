@@ -166,7 +166,6 @@ VALUES = {
         argparse.Namespace(a=1),
         range(2),
     ],
-    "path": "a name like any other",
 }
 
 

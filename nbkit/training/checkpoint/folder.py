@@ -171,6 +171,8 @@ class Folder:
         try:
             with storage.open_file(storage.join(self.path, MANIFEST)) as file:
                 fields = json.loads(file.read())
+            if not isinstance(fields["version"], int | float):
+                raise ValueError(f"version is {fields['version']!r}")
             if fields["version"] != VERSION:
                 raise NewerFormatError(
                     f"The checkpoint {self.path} has format version {fields['version']!r}, but this nbkit "

@@ -22,7 +22,7 @@ from nbkit.training.checkpoint.values import decode
 
 
 def load_checkpoint(
-    path: storage.PathLike, /, *, restore_rng: bool = True, timeout: float | None = None, **state: Any
+    path: storage.PathLike, *, restore_rng: bool = True, timeout: float | None = None, **state: Any
 ) -> dict[str, Any]:
     """Load the named objects in place, and return all the checkpoint's plain values.
 

@@ -31,7 +31,6 @@ _in_background: list[Future[str]] = []
 @overload
 def save_checkpoint(
     path: storage.PathLike,
-    /,
     *,
     background: Literal[True],
     keep: int | None = ...,
@@ -41,7 +40,6 @@ def save_checkpoint(
 @overload
 def save_checkpoint(
     path: storage.PathLike,
-    /,
     *,
     background: Literal[False] = ...,
     keep: int | None = ...,
@@ -50,7 +48,6 @@ def save_checkpoint(
 ) -> None: ...
 def save_checkpoint(
     path: storage.PathLike,
-    /,
     *,
     background: bool = False,
     keep: int | None = None,
