@@ -31,7 +31,7 @@ def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> Non
         with av.open(draft, "w", format="mp4", options={"movflags": "+faststart"}) as container:
             options = {
                 "preset": "veryfast",
-                "crf": f"{23.5 + (75 - quality) * 0.36:.1f}",
+                "crf": f"{23.6 + (75 - quality) * 0.36:.1f}",
                 "x264-params": X264_PARAMS,
             }
             stream = container.add_stream("libx264", rate=fps, options=options)
