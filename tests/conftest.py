@@ -15,8 +15,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-def shared_group(size):
-    with nbkit.start(size, devices="cpu", name=f"shared-{size}", start_method="forkserver") as group:
+def shared_group(size, purpose="shared"):
+    with nbkit.start(size, devices="cpu", name=f"{purpose}-{size}", start_method="forkserver") as group:
         yield group
 
 

@@ -161,6 +161,10 @@ def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]
     variables |= env
     if variables["PYTHONHASHSEED"] in ("", "random"):
         variables["PYTHONHASHSEED"] = "0"  # sets must iterate alike on all ranks
+    if variables.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
+        variables["TORCH_DISTRIBUTED_DEBUG"] = (
+            "INFO"  # DETAIL hides connections that a repair could not break
+        )
     return variables
 
 

@@ -4,8 +4,8 @@ import time
 import psutil
 import pytest
 
-import nbkit
 from nbkit.group import lifecycle
+from tests.conftest import shared_group
 from tests.kernel import Kernel
 
 # Inherited by all that these tests start, so that orphans are found too.
@@ -58,19 +58,14 @@ def nothing_left_behind():
     assert not leaked
 
 
-def mortal_group(size):
-    with nbkit.start(size, devices="cpu", name=f"mortal-{size}", start_method="forkserver") as group:
-        yield group
-
-
 @pytest.fixture(scope="session")
 def mortal2():
-    yield from mortal_group(2)
+    yield from shared_group(2, "mortal")
 
 
 @pytest.fixture(scope="session")
 def mortal4():
-    yield from mortal_group(4)
+    yield from shared_group(4, "mortal")
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import importlib.util
+import sys
 import threading
 
 import numpy as np
@@ -61,6 +63,14 @@ def test_values_are_copies(group):
     assert [each.tolist() for each in group.pull("copied")] == [[1, 1], [2, 2]]
     assert tensor.tolist() == [0, 0]
     assert group.pull("copied", rank=0).resize_(100).shape == (100,)
+
+
+def test_a_function_from_a_module_that_ranks_cannot_import(group, tmp_path, monkeypatch):
+    (tmp_path / "loose.py").write_text("FACTOR = 3\ndef triple(x): return FACTOR * x")
+    spec = importlib.util.spec_from_file_location("loose", tmp_path / "loose.py")
+    monkeypatch.setitem(sys.modules, "loose", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert group.run(module.triple, 2) == [6, 6]
 
 
 def test_keywords_may_have_any_name(group):

@@ -1,4 +1,4 @@
-"""The insides of DDP, FSDP and DTensor: resetting them after a fault, and seeing through them."""
+"""The insides of DDP and FSDP: resetting them after a fault, and seeing through them."""
 
 import copy
 import sys
@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbkit.runtime.wrappers import is_sharded
+
 
 def _class(module: str, name: str) -> Any:
     """A class for ``isinstance``, without importing its module: none of its instances can exist before."""
     return getattr(sys.modules.get(module), name, ())
-
-
-def is_dtensor(value: object) -> bool:
-    return isinstance(value, _class("torch.distributed.tensor", "DTensor"))
 
 
 def wrapper_types() -> tuple[Any, ...]:
@@ -27,21 +25,14 @@ def finished_tensor(value: Any) -> Any:
     return value.wait() if isinstance(value, pending) else value
 
 
-def inner_module(module: Any) -> Any:
-    """The module inside a DDP, compile or activation-checkpoint wrapper, or None."""
-    if isinstance(module, DistributedDataParallel):
-        return module.module
-    return module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
-
-
 def _belongs_to_fsdp(hook: Any) -> bool:
     hook = getattr(hook, "hook", hook)
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.fsdp", "nbkit.training.fsdp"))
 
 
 def without_fsdp(module: Any) -> tuple[type, dict[str, Any]] | None:
     """The class and state that a module had before ``fully_shard``, or None if FSDP never touched it."""
-    sharded = isinstance(module, _class("torch.distributed.fsdp", "FSDPModule"))
+    sharded = is_sharded(module)
     if not sharded and "_is_fsdp_managed_module" not in vars(module):
         return None
     kind = type(module)

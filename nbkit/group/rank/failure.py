@@ -9,6 +9,7 @@ from nbkit.group.rank import places
 from nbkit.group.shipping.results import ResultPickler
 from nbkit.group.wire import Parcel
 
+_LONGEST_SUMMARY = 10_000
 _TRANSPORT = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|pair closure|NCCL communicator was aborted"
     r"|ncclRemoteError|nbkit released"
@@ -63,4 +64,7 @@ def _summary(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename in places.labels:
         where = f"  {places.labels[error.filename]}, line {error.lineno}\n"
         lines = [lines[-1], where, *lines[1:-1]]
-    return "".join(lines).strip()
+    text = "".join(lines).strip()
+    return (
+        text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]} ... (the rest is in __cause__)"
+    )

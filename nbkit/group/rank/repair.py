@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbkit.group.private import c10d, wrappers
+from nbkit.tensors.dtypes import is_dtensor
 
 
 @dataclass
@@ -73,7 +74,7 @@ def _checksum(model: torch.nn.Module) -> int:
     """Exact, and computed where the weights are: sums of their bits."""
     sums = []
     for parameter in model.parameters():
-        if not wrappers.is_dtensor(parameter):
+        if not is_dtensor(parameter):
             data = parameter.detach().reshape(-1)
             bits = data.view({1: torch.int8, 2: torch.int16}.get(data.element_size(), torch.int32))
             sums += [int(chunk.sum(dtype=torch.int64)) for chunk in bits.split(1 << 24)]

@@ -1,12 +1,15 @@
 """Pickling from the notebook's side, and fingerprinting what would be sent."""
 
+import functools
 import itertools
 import pickle
+import sys
 import types
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 import xxhash
@@ -75,6 +78,8 @@ class NotebookPickler(ValuePickler):
             return definitions.reduce_cell(value)
         if isinstance(value, definitions.CACHED_FUNCTION) and value.__module__ == "__main__":
             return definitions.cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, type | types.FunctionType) and isinstance(value.__module__, str):
+            _send_by_value_unless_importable(value.__module__)
         reduction = super().reducer_override(value)
         if isinstance(value, type) and reduction is not NotImplemented and len(reduction) == 6:
             return definitions.guarded(reduction)
@@ -84,6 +89,16 @@ class NotebookPickler(ValuePickler):
         if isinstance(value, type):
             return value.__module__ == "__main__"
         return isinstance(value, types.FunctionType) and definitions.is_named_in(self._namespace, value)
+
+
+@functools.cache
+def _send_by_value_unless_importable(name: str) -> None:
+    """For a module that was loaded straight from a file, as pytest's importlib mode loads tests."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    file = getattr(module, "__file__", None)
+    local = top != "__main__" and file and not file.startswith((sys.prefix, sys.base_prefix))
+    if local and not any(finder.find_spec(top, None) for finder in sys.meta_path):
+        cloudpickle.register_pickle_by_value(module)
 
 
 @dataclass

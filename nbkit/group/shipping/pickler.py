@@ -12,6 +12,8 @@ import torch
 
 from nbkit.group.private import wrappers
 from nbkit.group.wire import Parcel, memory_of
+from nbkit.runtime.wrappers import unwrap
+from nbkit.tensors.dtypes import is_dtensor
 
 # Where tensors that left a GPU are put. A rank sets its own device; in the kernel they stay on the CPU.
 _arrival_device = torch.device("cpu")
@@ -59,7 +61,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle drops the file name, which tracebacks need. Version 2 gives stable bytes.
             return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, torch.nn.Module):
-            if (inner := wrappers.inner_module(value)) is not None:
+            if (inner := unwrap(value)) is not value:
                 return same, (inner,)
             if plain := wrappers.without_fsdp(value):
                 return object.__new__, plain[:1], plain[1]
@@ -73,7 +75,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         tensor = wrappers.finished_tensor(tensor)
         dress = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad and tensor.is_leaf
-        if wrappers.is_dtensor(tensor):
+        if is_dtensor(tensor):
             return _dressed, (wrappers.finished_tensor(self.whole(tensor.detach())).cpu(), *dress)
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             return NotImplemented
