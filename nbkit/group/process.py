@@ -110,7 +110,8 @@ class LocalRank:
                     ready = [key.fileobj for key, _ in selector.select()]
                     message = self._control.receive() if self._control.socket in ready else None
                     # What the rank printed before a message is in the pipes by now, and goes first.
-                    self._drain(selector, receive, rounds=16 if message else 1)
+                    if len(ready) > bool(message):
+                        self._drain(selector, receive, rounds=16 if message else 1)
                     if message:
                         receive(message)
                     del message

@@ -1,5 +1,6 @@
 """Seeing one job through on the ranks: relaying output, spotting faults, and stopping everyone after one."""
 
+import _signal  # type: ignore[import-not-found, unused-ignore]
 import contextlib
 import math
 import queue
@@ -50,11 +51,12 @@ class StopButton:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = signal.signal(signal.SIGINT, handler or self.press)
+        # Not signal.signal, whose search for an enum member is a tenth of a small call.
+        previous = _signal.signal(signal.SIGINT, handler or self.press)
         try:
             yield
         finally:
-            signal.signal(signal.SIGINT, previous)
+            _signal.signal(signal.SIGINT, previous)
 
 
 class Supervisor:
@@ -146,13 +148,14 @@ class Supervisor:
         return bool(self.pending)
 
     def _finish(self, rank: int, number: int, outcome: Outcome) -> None:
-        if number != self._crew.number:
+        if number != self._crew.number:  # from a repair that was given up
             return
         self.pending.discard(rank)
         self.outcomes[rank] = outcome
-        before = self._crew.ledgers.get(rank)
-        self.communicated |= bool(outcome.ledger.last) or (before and before.counts) != outcome.ledger.counts
-        self._crew.ledgers[rank] = outcome.ledger
+        if ledger := outcome.ledger:
+            before = self._crew.ledgers.get(rank)
+            self.communicated |= bool(ledger.last) or (before and before.counts) != ledger.counts
+            self._crew.ledgers[rank] = ledger
         now = time.monotonic()
         self._next_look = min(self._next_look, now + _TICK_S)
         failure = outcome.failure

@@ -78,6 +78,7 @@ class Bookkeeper:
     def __init__(self) -> None:
         self._books: weakref.WeakKeyDictionary[Any, _Book] = weakref.WeakKeyDictionary()
         self._last: tuple[str, str, int] | None = None
+        self._settled: tuple[Any, ...] = ()
         self.transferring = 0
         """While above zero, a transfer is half booked, and a side thread must not trust the counts."""
         for method, name in _COLLECTIVES.items():
@@ -89,12 +90,24 @@ class Bookkeeper:
 
     def reset(self) -> None:
         self._books.clear()
+        self._settled = ()
 
     def begin_call(self) -> None:
         self._last = None
         for book in self._books.values():
             book.recent.clear()
             book.numbers = book.signatures = 0
+
+    def closing_ledger(self) -> Ledger | None:
+        """The ledger at the end of a call, or None if neither it nor the call before communicated."""
+        groups = c10d.process_groups()
+        state = (
+            self._last,
+            c10d.groups_made(),
+            [(name, c10d.operations_issued(g)) for name, g in groups.items()],
+        )
+        unchanged, self._settled = state == self._settled and not self._last, state
+        return None if unchanged else self.ledger()
 
     def ledger(self) -> Ledger:
         accounts = {}

@@ -41,7 +41,8 @@ class Outcome:
 
     value: Any
     failure: Failure | None
-    ledger: Ledger
+    ledger: Ledger | None
+    """None if it stands as it did."""
     receipt: Receipt | None
     steps: int
 
@@ -131,7 +132,7 @@ class Worker:
             failure = failure or Failure.of(error)
         flush_c_output()
         receipt = self._namespace.receipt() if shipment else None
-        return Outcome(value, failure, self._books.ledger(), receipt, self._interrupts.steps)
+        return Outcome(value, failure, self._books.closing_ledger(), receipt, self._interrupts.steps)
 
     def _job_connect(self, backend: str, determinism: dict[str, Any] | None) -> int:
         self._backend = backend

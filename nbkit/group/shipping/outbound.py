@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 from nbkit.group.shipping import definitions
-from nbkit.group.shipping.needs import global_names
+from nbkit.group.shipping.needs import global_names, imported_submodules
 from nbkit.group.shipping.pickler import ValuePickler
 
 _new_tokens = itertools.count(1)
@@ -86,6 +86,8 @@ class NotebookPickler(ValuePickler):
         return reduction
 
     def _is_definition(self, value: Any) -> bool:
+        if id(value) in definitions.tokens:
+            return True
         if isinstance(value, type):
             return value.__module__ == "__main__"
         return isinstance(value, types.FunctionType) and definitions.is_named_in(self._namespace, value)
@@ -154,9 +156,28 @@ class _Surveyor(NotebookPickler):
         return id(value) in self._named
 
 
+def _survey_at_a_glance(value: Any, namespace: dict[str, Any], inside: bool) -> Survey | None:
+    """The usual cases, which need no pickler. They are most of the cost of a small call."""
+    if type(value) in (bool, int, float, str, types.NoneType):
+        return Survey(b"", set(), {}, set())  # it cannot change, so identity says all
+    if not isinstance(value, types.FunctionType) or (token := definitions.tokens.get(id(value))) is None:
+        return None
+    if not inside:
+        return Survey(b"", set(), {token: value}, set())
+    extras = value.__closure__, value.__defaults__, value.__kwdefaults__, value.__annotations__, vars(value)
+    if any(extras) or value.__globals__ is not namespace:
+        return None
+    code = value.__code__
+    names = global_names(code)
+    submodules = imported_submodules(code, map(namespace.get, names))
+    return Survey(repr((hash(code), submodules)).encode(), set(names), {}, {code.co_filename})
+
+
 def survey(value: Any, namespace: dict[str, Any], *, inside: bool = False) -> Survey:
     """Fingerprint a value, or with ``inside`` a definition's body. Every byte of a tensor is read:
     version counters miss writes made through ``.data`` or numpy."""
+    if known := _survey_at_a_glance(value, namespace, inside):
+        return known
     surveyor = _Surveyor(namespace)
     surveyor.dump(surveyor.by_value(value)[1:3] if inside else value)
     return Survey(

@@ -1,6 +1,7 @@
 """Pickling from a rank's side: results for the kernel, and notebook code for spawned DataLoader workers."""
 
 import multiprocessing.reduction
+import pickle
 import sys
 import types
 from typing import Any
@@ -39,6 +40,8 @@ class ResultPickler(ValuePickler):
 
 
 def pack_result(value: Any, label: str, *, alone: bool = False) -> Parcel:
+    if type(value) in (bool, int, float, str):
+        return Parcel(pickle.dumps(value), [])
     try:
         return ResultPickler(alone=alone).pack(value)
     except NeedsPeers:
