@@ -91,7 +91,7 @@ class StoreGather:
 
     def __init__(self, name: str) -> None:
         self._name, self._rank, self._size = name, get_rank(), group_size()
-        self._store = _store() if self._size > 1 else dist.HashStore()  # type: ignore[attr-defined]
+        self._store: Any = _store() if self._size > 1 else dist.HashStore()  # type: ignore[attr-defined]
         self._sent: list[bytes] = []
 
     def __call__(self, value: Any) -> list[Any]:
@@ -125,7 +125,7 @@ class StoreGather:
                     self._store.set(key, message)
             if self._store.check(keys):
                 received += [self._store.get(key) for key in keys]
-        except dist.DistError:  # type: ignore[attr-defined]
+        except dist.DistError:
             raise
         except RuntimeError:
             # An nbkit group that is being repaired refuses its store for a moment, and then empties it.
