@@ -6,7 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - pytorch>=2.11
-  - av>=14
+  - av>=18
   - cloudpickle>=3.1
   - einops>=0.8
   - fsspec>=2024.6

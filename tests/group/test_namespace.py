@@ -87,6 +87,62 @@ def test_a_notebook_model_trained_in_place_is_not_sent_over_again(kernel):
     assert shown(kernel, "%ranks own.weight.item()") == "1.0"
 
 
+def test_a_small_notebook_change_does_not_discard_trained_weights(kernel):
+    kernel.run("pupil = torch.nn.Linear(1, 1)")
+    kernel.run("%ranks torch.nn.init.constant_(pupil.weight, 5);")
+    kernel.run("pupil.eval()")
+    cell = kernel.run("%ranks pupil.weight.item()")
+    assert cell.displays == [{"text/plain": "5.0"}]
+    assert "the ranks have trained their copy" in cell.stderr
+    assert shown(kernel, "%ranks pupil.weight.item()") == "5.0"
+
+
+def test_imported_random_functions_use_the_ranks_own_generators(kernel):
+    kernel.run(
+        "from random import randint, random\nfrom numpy.random import rand\n"
+        "def draw(seed): nbkit.seed_everything(seed); return randint(0, 10**9), random(), rand()"
+    )
+    kernel.run("assert group.run(lambda: draw(rank)) == [draw(0), draw(1)]")
+
+
+def test_a_notebook_variable_called_rank_is_pointed_out(kernel):
+    kernel.run("rank = 8; from gzip import open")
+    cell = kernel.run("%ranks rank < 2, open.__module__")
+    kernel.run("del rank, open")
+    assert cell.displays == [{"text/plain": "(True, 'gzip')"}]
+    assert "does not see the notebook's rank = 8" in cell.stderr
+
+
+def test_settings_made_after_the_start_reach_the_ranks(kernel):
+    kernel.run(
+        "import logging, os; os.environ['LATER'] = 'yes'; torch.set_default_dtype(torch.float64)\n"
+        "logging.basicConfig(format='said %(message)s')\n"
+        "diary = logging.getLogger('d'); diary.setLevel('INFO')"
+    )
+    cell = kernel.run("%ranks diary.info('hello'); os.environ['LATER'], torch.ones(1).dtype")
+    kernel.run("del os.environ['LATER']; torch.set_default_dtype(torch.float32)")
+    assert cell.displays == [{"text/plain": "('yes', torch.float64)"}]
+    assert "said hello" in cell.stderr
+    assert shown(kernel, "%ranks 'LATER' in os.environ, torch.ones(1).dtype") == "(False, torch.float32)"
+
+
+def test_functools_decorators_and_torch_compile(kernel):
+    kernel.run(
+        """import functools
+class Lazy:
+    @functools.cached_property
+    def value(self): return 3
+@functools.singledispatch
+def kind(x): return "any"
+@kind.register
+def _(x: int): return "int"
+@torch.compile(backend="eager")
+def compiled(x): return x"""
+    )
+    assert shown(kernel, "%ranks Lazy().value, kind(1), kind('')") == "(3, 'int', 'any')"
+    assert "torch.compile made it" in kernel.run("%ranks compiled(1)", raises="TypeError").traceback
+
+
 def test_a_returned_instance_does_not_rewrite_its_class(kernel):
     kernel.run("offset = 1\nclass Plus:\n    def value(self): return offset")
     kernel.run("%ranks Plus.value = lambda self: -1; plus = Plus()")

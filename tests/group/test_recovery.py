@@ -254,6 +254,41 @@ def test_destroying_the_process_group_at_the_end_of_a_function_is_harmless(victi
     victim.restart()
 
 
+def test_a_static_graph_survives_a_fault_in_its_first_iteration(victim):
+    code = """torch.manual_seed(0)
+static = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1), static_graph=True)
+output = static(torch.ones(2))
+assert rank == 0
+output.backward()"""
+    failure(victim, code, RankError)
+    victim.execute(
+        """for _ in range(3):
+    static.zero_grad()
+    static(torch.ones(2) * rank).backward()
+    assert static.module.weight.grad.tolist() == [[0.5, 0.5]]"""
+    )
+
+
+def test_a_worker_that_dies_between_calls_does_not_take_its_rank(victim, capsys):
+    victim.execute(
+        PRELUDE + "loader = torch.utils.data.DataLoader([0], num_workers=1, persistent_workers=True)\n"
+        "worker = iter(loader)._workers[0].pid"
+    )
+    os.kill(victim.pull("worker", rank=1), signal.SIGKILL)
+    eventually(victim._crew.events.qsize)
+    assert victim.run(total, 1) == [3, 3]
+    assert "Between calls: RuntimeError('DataLoader worker" in capsys.readouterr().err
+    victim.restart()
+
+
+def test_a_cell_that_ignores_sigint_does_not_disable_later_interrupts(group):
+    group.execute("import signal; signal.signal(signal.SIGINT, signal.SIG_IGN);")
+    future = group.submit(nap)
+    eventually(lambda: all("sleep" in stack for stack in group.stacks().values()))
+    group.interrupt()
+    assert isinstance(future.exception(30), KeyboardInterrupt)
+
+
 def test_death_between_calls(victim):
     victim.run(training.set_up, "fsdp")
     victim.push(note="safe")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from nbkit.runtime.wrappers import is_sharded
 
@@ -23,6 +24,14 @@ def finished_tensor(value: Any) -> Any:
     """The result behind a functional collective's placeholder; any other value as it is."""
     pending = _class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
     return value.wait() if isinstance(value, pending) else value
+
+
+def is_compiled_function(value: object) -> bool:
+    return "_torchdynamo_orig_callable" in getattr(value, "__dict__", ())
+
+
+def writes_to(module: torch.nn.Module) -> int:
+    return sum(parameter._version for parameter in module.parameters() if not is_lazy(parameter))
 
 
 def _belongs_to_fsdp(hook: Any) -> bool:
@@ -59,6 +68,8 @@ def reset(wrapper: Any) -> None:
         if hasattr(wrapper, "reducer"):  # absent if the fault came during construction
             wrapper.zero_grad()
             wrapper._update_process_group(wrapper.process_group)
+            if wrapper.static_graph:
+                _replace_reducer(wrapper)
             wrapper.require_forward_param_sync = True
         return
     state = wrapper._get_fsdp_state()
@@ -73,6 +84,18 @@ def reset(wrapper: Any) -> None:
         _reset_fsdp_by_hand(state, list(filter(None, groups)))
     elif state._is_root:
         state._reset_iter_state()
+
+
+def _replace_reducer(wrapper: Any) -> None:
+    """A static graph is learnt in the first iteration, which ranks may have left at different points."""
+    wrapper.reducer._remove_autograd_hooks()
+    parameters, sparse = wrapper._build_params_for_reducer()
+    wrapper._ddp_init_helper(parameters, sparse, wrapper._build_debug_param_to_name_mapping(parameters), True)
+    wrapper.static_graph = False
+    wrapper._set_static_graph()
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
 
 
 def _reset_fsdp_by_hand(state: Any, groups: list[Any]) -> None:

@@ -1,5 +1,7 @@
 """Raising KeyboardInterrupt in a rank's main thread, at a moment when it leaves state whole."""
 
+import _signal  # type: ignore[import-not-found, unused-ignore]  # its getsignal is 50 times faster
+import functools
 import os
 import signal
 import sys
@@ -29,7 +31,8 @@ class Interrupts:
         self._decided = threading.Event()
         self._step_limit = 0
         self._main_thread = threading.get_ident()
-        signal.signal(signal.SIGINT, self._handle)
+        self._handlers: dict[int, Any] = {signal.SIGINT: self._handle}
+        self.guard_signals()
         sys.unraisablehook = self._unraisable
         register_optimizer_step_pre_hook(self._before_step)
 
@@ -40,6 +43,26 @@ class Interrupts:
         self._decided.clear()
         self.steps = 0
 
+    def guard_signals(self) -> None:
+        """Take SIGINT back from user code, and keep its other handlers from raising between calls.
+
+        torch's own handler raises when a DataLoader worker dies, which would end an idle rank.
+        """
+        if _signal.getsignal(signal.SIGINT) is not self._handlers[signal.SIGINT]:
+            signal.signal(signal.SIGINT, self._handlers[signal.SIGINT])
+        for number in (signal.SIGCHLD, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2):
+            if callable(handler := _signal.getsignal(number)) and handler is not self._handlers.get(number):
+                self._handlers[number] = functools.partial(self._call_guarded, handler)
+                signal.signal(number, self._handlers[number])
+
+    def _call_guarded(self, handler: Any, *args: Any) -> None:
+        try:
+            handler(*args)
+        except Exception as error:
+            if self.armed:
+                raise
+            os.write(2, f"Between calls: {error!r}\n".encode())
+
     def arm(self) -> None:
         self.armed = True
         if self._requested_at is not None:
@@ -49,7 +72,7 @@ class Interrupts:
     def request(self) -> None:
         self._requested_at = time.monotonic()
         self._decided.set()
-        self._signal()
+        self._send_signal()
 
     def hold(self) -> int:
         """Let no further optimizer step begin until ``stop_after``; returns how many have."""
@@ -71,11 +94,11 @@ class Interrupts:
                 raise KeyboardInterrupt
         self.steps += 1
 
-    def _signal(self) -> None:
+    def _send_signal(self) -> None:
         signal.pthread_kill(self._main_thread, signal.SIGINT)
 
     def _retry(self) -> None:
-        timer = threading.Timer(0.003, self._signal)
+        timer = threading.Timer(0.003, self._send_signal)
         timer.daemon = True
         timer.start()
 

@@ -9,6 +9,9 @@ from collections.abc import Iterator, MutableMapping
 from importlib import import_module
 from typing import Any
 
+import torch
+
+from nbkit.group.private import wrappers
 from nbkit.group.rank import places
 from nbkit.group.shipping import outbound
 from nbkit.group.shipping.shipper import PREDEFINED, Receipt, Shipment
@@ -20,6 +23,7 @@ class Namespace:
         self.names = vars(self.module)
         self.names.update(predefined, __builtins__=sys.modules["builtins"])
         self._borrowed: dict[str, Any] = {}  # what the notebook sent, under the names that still hold it
+        self._arrived: dict[str, int] = {}  # to tell whether a borrowed model was trained here
         self._owned: set[str] = set()
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
@@ -42,8 +46,18 @@ class Namespace:
             import_module(module)
         if shipment.variables:
             _, values, parts = shipment.variables.load()
-            for name in values.keys() - self._owned:
+            for name in sorted(values.keys() - self._owned):
+                held = name in shipment.edited and name in self._borrowed
+                if held and _versions(self._borrowed[name]) != self._arrived[name]:
+                    del self._borrowed[name]
+                    print(
+                        f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
+                        f"and keep it. To replace theirs, run group.push({name}={name}).",
+                        file=sys.stderr,
+                    )
+                    continue
                 self.names[name] = self._borrowed[name] = values[name]
+                self._arrived[name] = _versions(values[name])
             self._links |= {token: weakref.ref(part) for token, part in parts.items()}
         outbound.linked.clear()
         self._loaded = True
@@ -97,6 +111,11 @@ class Namespace:
     def _register(self, filename: str, label: str, lines: list[str]) -> None:
         places.labels[filename] = label
         linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
+
+
+def _versions(value: Any) -> int:
+    """A number that grows when a module's parameters are written to."""
+    return wrappers.writes_to(value) if isinstance(value, torch.nn.Module) else 0
 
 
 class _Watched(MutableMapping[str, Any]):

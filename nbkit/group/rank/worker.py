@@ -125,6 +125,7 @@ class Worker:
         if os.getpid() != self._pid:
             os._exit(0)  # user code forked, and this is the child
         payload = []
+        self._interrupts.guard_signals()
         debugger.stop_tracing()
         try:
             self._displays.end_call()

@@ -1,6 +1,5 @@
 """Classes and functions that exist only in a notebook: sent by value, yet one object on each side."""
 
-import functools
 import sys
 import types
 import weakref
@@ -25,7 +24,6 @@ _FUNCTION_FIELDS = (
     "__kwdefaults__",
     "__annotations__",
 )
-CACHED_FUNCTION = type(functools.cache(len))
 
 
 def remember(token: int, definition: Any) -> None:
@@ -98,10 +96,6 @@ def _cell() -> types.CellType:
 
 def _fill_cell(cell: types.CellType, contents: list[Any]) -> None:
     cell.cell_contents = contents[0]
-
-
-def cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 def is_named_in(namespace: dict[str, Any], definition: Any) -> bool:

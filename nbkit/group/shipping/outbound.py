@@ -76,8 +76,6 @@ class NotebookPickler(ValuePickler):
             return definitions.reduce_function(value)
         if isinstance(value, types.CellType):
             return definitions.reduce_cell(value)
-        if isinstance(value, definitions.CACHED_FUNCTION) and value.__module__ == "__main__":
-            return definitions.cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, type | types.FunctionType) and isinstance(value.__module__, str):
             _send_by_value_unless_importable(value.__module__)
         reduction = super().reducer_override(value)

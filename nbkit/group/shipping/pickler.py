@@ -1,4 +1,4 @@
-"""Pickling values as copies: tensors as raw CPU memory, wrapped and sharded models as plain ones."""
+"""Pickling values as copies, with tensors as raw CPU memory."""
 
 import io
 import marshal
@@ -11,8 +11,8 @@ import cloudpickle
 import torch
 
 from nbkit.group.private import wrappers
+from nbkit.group.shipping.special import reduce_special
 from nbkit.group.wire import Parcel, memory_of
-from nbkit.runtime.wrappers import unwrap
 from nbkit.tensors.dtypes import is_dtensor
 
 # Where tensors that left a GPU are put. A rank sets its own device; in the kernel they stay on the CPU.
@@ -60,12 +60,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.CodeType):
             # cloudpickle drops the file name, which tracebacks need. Version 2 gives stable bytes.
             return marshal.loads, (marshal.dumps(value, 2),)
-        if isinstance(value, torch.nn.Module):
-            if (inner := unwrap(value)) is not value:
-                return same, (inner,)
-            if plain := wrappers.without_fsdp(value):
-                return object.__new__, plain[:1], plain[1]
-        return super().reducer_override(value)
+        special = reduce_special(value)
+        return super().reducer_override(value) if special is NotImplemented else special
 
     def whole(self, sharded: Any) -> torch.Tensor:
         """All of a DTensor. This is a collective."""

@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
+from nbkit.group.private import wrappers
 from nbkit.group.shipping import definitions
 from nbkit.group.shipping.blame import culprit
 from nbkit.group.shipping.needs import global_names
-from nbkit.group.shipping.pickler import ValuePickler
+from nbkit.group.shipping.pickler import ValuePickler, same
+from nbkit.group.shipping.special import reduce_special
 from nbkit.group.wire import Parcel
+from nbkit.runtime.wrappers import unwrap
 
 
 class NeedsPeers(Exception):
@@ -20,7 +23,7 @@ class NeedsPeers(Exception):
 
 
 class ResultPickler(ValuePickler):
-    """Names the notebook's own definitions by token, so that loading a result cannot rewrite them."""
+    """Sends models without wrappers, and the notebook's definitions by token so as not to rewrite them."""
 
     def __init__(self, *, alone: bool = False) -> None:
         super().__init__()
@@ -36,6 +39,11 @@ class ResultPickler(ValuePickler):
             return definitions.known, (token,)
         if isinstance(value, type) and value.__module__ == "__main__":
             definitions.native_classes.add(value)
+        if isinstance(value, torch.nn.Module):
+            if (inner := unwrap(value)) is not value:
+                return same, (inner,)
+            if plain := wrappers.without_fsdp(value):
+                return object.__new__, plain[:1], plain[1]
         return super().reducer_override(value)
 
 
@@ -70,7 +78,11 @@ def teach_multiprocessing() -> None:
 
 def _reduce_for_child(pickler: Any, value: Any) -> Any:
     if not isinstance(value, type | types.FunctionType | types.ModuleType | types.CodeType | types.CellType):
-        return ValuePickler.dispatch_table[type(value)](value) if type(value) in _MEMBERS else NotImplemented
+        return (
+            ValuePickler.dispatch_table[type(value)](value)
+            if type(value) in _MEMBERS
+            else reduce_special(value)
+        )
     if multiprocessing.context.get_spawning_popen() is None:
         return NotImplemented  # on a queue, both ends already have the definition under its name
     namespace = vars(sys.modules["__main__"])

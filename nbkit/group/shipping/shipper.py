@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbkit.display import notebook_shell
+from nbkit.group.private.wrappers import is_compiled_function
 from nbkit.group.shipping.blame import culprit
 from nbkit.group.shipping.hidden import HiddenEdits
 from nbkit.group.shipping.needs import Needs
@@ -15,8 +16,6 @@ from nbkit.group.shipping.surroundings import Changes, Surroundings
 from nbkit.group.wire import Parcel
 
 PREDEFINED = frozenset({"rank", "world_size", "device"})
-# Each process has its own of these. Sending IPython's would drag the kernel along.
-_NEVER_SENT = PREDEFINED | {"get_ipython", "display", "open", "exit", "quit", "In", "Out"}
 _ABSENT = object()
 
 
@@ -29,6 +28,8 @@ class Shipment:
     """File name -> the label and lines of a notebook cell."""
     submodules: list[str] = field(default_factory=list)
     forget: list[str] = field(default_factory=list)
+    edited: list[str] = field(default_factory=list)
+    """Names that are sent again because their object changed in place."""
     variables: Parcel | None = None
     """Changed definitions, values by name, and the linkable objects within them by token."""
     payload: Parcel | None = None
@@ -70,6 +71,7 @@ class Shipper:
         self._links: dict[int, int] = {}  # id of a part of a sent variable -> its token on the ranks
         self._lasting: set[str] = set()
         self._hidden = HiddenEdits()
+        self._predefined_noted: set[str] = set()
         self._surroundings = Surroundings()
         self._in_flight: tuple[list[str], list[int]] = [], []
 
@@ -108,6 +110,10 @@ class Shipper:
             t: new for t, new in plan.definitions.items() if self._definitions.get(t) != new.survey.digest
         }
         if variables or changed:
+            earlier = {
+                name: self._variables[name].value for name in variables.keys() & self._variables.keys()
+            }
+            shipment.edited = [name for name, value in earlier.items() if value is variables[name].value]
             shipment.variables = self._pack_variables(variables, changed, plan, shipment.forget)
         for name in shipment.forget:
             self._variables.pop(name, None)
@@ -165,7 +171,9 @@ class Shipper:
                 plan.definitions[token] = _Sent(value, found)
             else:
                 name = names.pop()
-                if name in plan.variables or name in _NEVER_SENT or name.startswith("__"):
+                if name in PREDEFINED:
+                    self._note_predefined(name)
+                if name in plan.variables or name in PREDEFINED or self._is_the_kernels_own(name):
                     continue
                 owners = [name in self.owned[rank] for rank in ranks]
                 if any(owners):
@@ -183,13 +191,33 @@ class Shipper:
             names += sorted(found.names)
             pending |= found.definitions
 
+    def _is_the_kernels_own(self, name: str) -> bool:
+        """Such as ``__name__``, or IPython's ``open`` and ``get_ipython``. A rank has its own."""
+        hidden = getattr(notebook_shell(), "user_ns_hidden", {})
+        ipythons = name in hidden and hidden[name] is self.namespace.get(name)
+        return name.startswith("__") or (ipythons and not name.startswith("_"))
+
+    def _note_predefined(self, name: str) -> None:
+        """A notebook's ``device`` means what a rank's does, but its ``rank`` may be a LoRA's."""
+        value = self.namespace.get(name, _ABSENT)
+        alike = name == "device" or (name == "world_size" and value == len(self.owned))
+        if value is not _ABSENT and not alike and name not in self._predefined_noted:
+            self._predefined_noted.add(name)
+            self.notes.append(
+                f"nbkit: each rank has its own `{name}`, and does not see the notebook's {name} = "
+                f"{value!r:.40}. If the code means the notebook's, rename it."
+            )
+
     def _survey(self, label: str, value: Any, *, inside: bool = False) -> Survey:
         try:
             return survey(value, self.namespace, inside=inside)
         except Exception as error:
             path, part = culprit(label, value, lambda part: survey(part, self.namespace))
+            reason = str(error).rstrip(".")
+            if is_compiled_function(value):
+                path, part, reason = label, value, "torch.compile made it for this process"
             raise TypeError(
-                f"{path} ({type(part).__name__}) cannot be sent to the ranks: {str(error).rstrip('.')}. "
+                f"{path} ({type(part).__name__}) cannot be sent to the ranks: {reason}. "
                 "Nothing ran. Create it on the ranks instead, in a %%ranks cell or inside the function."
             ) from None
 

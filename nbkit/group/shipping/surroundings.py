@@ -1,15 +1,25 @@
-"""Keeping the ranks' working directory, import path and local modules like the kernel's."""
+"""Keeping the ranks' working directory, import path, local modules and a few settings like the kernel's."""
 
 import contextlib
 import importlib
+import logging
 import os
+import re
 import site
 import sys
 import sysconfig
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from nbkit.display import notebook_shell
+
+# Variables that describe one process or one job, and so are never copied to running ranks.
+_PER_RANK = re.compile(
+    r"(\w+_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_|NBKIT_DEVICE|CUDA_VISIBLE|OMP_NUM|PYTHONHASH|PYTEST_"
+    r"|\w+_SOCKET_IFNAME"
+)
 
 
 @dataclass
@@ -19,7 +29,24 @@ class Changes:
     reloads: list[tuple[str, bool]]
     """Module names, each with whether ``%autoreload`` did it, which also updates existing objects."""
 
+    variables: dict[str, str | None]
+    """Environment variables that were set, or with None removed, since the ranks started."""
+    dtype: torch.dtype | None
+    log_format: tuple[int, str | None] | None
+    """The root logger's level and format."""
+
     def apply(self) -> None:
+        for name, value in self.variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if self.dtype:
+            torch.set_default_dtype(self.dtype)
+        if self.log_format:
+            logging.root.setLevel(self.log_format[0])
+            if self.log_format[1]:
+                logging.basicConfig(format=self.log_format[1])
         if self.directory:
             # Another host may not have the folder; relative paths there fail with their own errors.
             with contextlib.suppress(OSError):
@@ -50,6 +77,10 @@ class Surroundings:
     def __init__(self) -> None:
         self._directory: str | None = None
         self._path: list[str] | None = None
+        self._variables = dict(os.environ)
+        self._raw_variables: Any = None
+        self._dtype = torch.float32
+        self._log_format: tuple[int, str | None] = logging.WARNING, None
         self._module_count = 0
         self._seen: set[str] = set()
         self._local: dict[str, tuple[Any, float | None]] = {}
@@ -59,13 +90,26 @@ class Surroundings:
             directory = os.getcwd()
         except FileNotFoundError:
             directory = self._directory or ""
+        dtype, log_format = torch.get_default_dtype(), _log_format()
         changes = Changes(
             directory if directory != self._directory else None,
             list(sys.path) if sys.path != self._path else None,
             self._reloads(),
+            self._changed_variables(),
+            dtype if dtype != self._dtype else None,
+            log_format if log_format != self._log_format else None,
         )
+        self._dtype, self._log_format = dtype, log_format
         self._directory, self._path = directory, list(sys.path)
-        return changes if changes.directory or changes.path or changes.reloads else None
+        return changes if any(vars(changes).values()) else None
+
+    def _changed_variables(self) -> dict[str, str | None]:
+        now = getattr(os.environ, "_data", None)  # undecoded, and so a hundred times quicker to compare
+        if now is not None and now == self._raw_variables:
+            return {}
+        before, self._variables, self._raw_variables = self._variables, dict(os.environ), now and dict(now)
+        names = {name for name, _ in before.items() ^ self._variables.items()}
+        return {name: self._variables.get(name) for name in names if not _PER_RANK.match(name)}
 
     def _reloads(self) -> list[tuple[str, bool]]:
         times = _autoreload_times()
@@ -87,6 +131,12 @@ class Surroundings:
                 reloads.append((name, patched))
             self._local[name] = now
         return reloads
+
+
+def _log_format() -> tuple[int, str | None]:
+    """As ``logging.basicConfig`` leaves them. Other handlers, such as pytest's, stay in the kernel."""
+    formatters = [each.formatter for each in logging.root.handlers if type(each) is logging.StreamHandler]
+    return logging.root.level, getattr(formatters[0], "_fmt", "%(message)s") if formatters else None
 
 
 def _autoreload_times() -> dict[str, float]:
