@@ -11,7 +11,7 @@ from nbkit.distributed import Watchdog
 
 
 def test_it_raises_out_of_a_blocked_call_with_the_stack(capsys):
-    with pytest.raises(TimeoutError, match=r"(?s)no step for 0.05 s.*time.sleep\(200\)"), Watchdog(0.05):
+    with pytest.raises(TimeoutError, match=r"(?s)no step for 0.5 s.*time.sleep\(200\)"), Watchdog(0.5):
         time.sleep(200)
     assert "time.sleep(200)" in capsys.readouterr().err
 
