@@ -7,7 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import torch.distributed as dist
@@ -17,11 +17,12 @@ from nbkit.display.sinks import StreamSink
 from nbkit.distributed import get_rank, is_initialized
 from nbkit.monitor.meter import gather
 from nbkit.monitor.timers import check_section, wait_for_device
-from nbkit.monitor.torch_internals import Collective, collective_starts, collectives_so_far
+from nbkit.monitor.torch_internals import Collective, CollectiveLog, collectives_so_far
 
 _STEPS_KEPT = 20
 _REPORTS_KEPT = 20
 _LINES_SHOWN = 8
+_RECORD_LOST = "Torch's flight recorder lost collectives. Start the ranks with a larger TORCH_FR_BUFFER_SIZE."
 
 
 class Streak:
@@ -74,11 +75,13 @@ class StragglerReport(Layout):
     """One comparison, the same on every rank. It is truthy if a rank is slow.
 
     ``seconds`` holds each section's median time per step by rank, without waiting in collectives.
+    ``unmeasured`` names the sections left out of it because the record of that waiting was incomplete.
     """
 
     step: int
     seconds: dict[str, dict[int, float]]
     stragglers: list[Straggler]
+    unmeasured: list[str] = field(default_factory=list)
 
     @property
     def slow_ranks(self) -> list[int]:
@@ -98,8 +101,12 @@ class StragglerReport(Layout):
         verdict = [Cell(str(straggler), "alert") for straggler in self.stragglers[:_LINES_SHOWN]]
         if len(self.stragglers) > _LINES_SHOWN:
             verdict.append(Cell(f"and {len(self.stragglers) - _LINES_SHOWN} more ranks", "alert"))
+        rows += [[section, "", Cell("not measured", "alert"), ""] for section in self.unmeasured]
         table = Table(["section", "typical", "slowest", "on"], rows, "<>><")
-        return [*map(Line, verdict or [Cell(f"No slow rank at step {self.step:,}", "strong")]), table]
+        scope = " in the measured sections" if self.unmeasured else ""
+        all_clear = Cell(f"No slow rank{scope} at step {self.step:,}", "strong")
+        advice = [Line(Cell(_RECORD_LOST, "muted"))] if self.unmeasured else []
+        return [*map(Line, verdict or [all_clear]), table, *advice]
 
     @classmethod
     def merge(cls, by_rank: Mapping[int, Self]) -> View:
@@ -160,6 +167,10 @@ class StragglerDetector:
         self._steps: deque[list[Span]] = deque(maxlen=_STEPS_KEPT)
         self._past: dict[tuple[str, int], deque[float]] = {}
         self._streaks: dict[int, Streak] = {}
+        self._log = CollectiveLog()
+        self._open_sections = 0
+        self._saw_collective = False
+        self._said_unmeasured: set[str] = set()
         #: The latest report, or None before the first.
         self.last_report: StragglerReport | None = None
 
@@ -169,14 +180,28 @@ class StragglerDetector:
         if name not in self._names:
             check_section(name, len(self._names))
             self._names.add(name)
-        sync = self._sync and self._every - self._step % self._every <= _STEPS_KEPT
+        reported = self._every - self._step % self._every <= _STEPS_KEPT
+        sync = self._sync and reported
         if sync:
             wait_for_device()
-        collectives, start = collectives_so_far(), time.time_ns()
-        yield
+        collectives = collectives_so_far()
+        self._keep_up(collectives, reported)
+        self._open_sections += 1
+        start = time.time_ns()
+        try:
+            yield
+        finally:
+            self._open_sections -= 1
         if sync:
             wait_for_device()
-        self._spans.append(Span(name, start, time.time_ns(), collectives_so_far() != collectives))
+        end, after = time.time_ns(), collectives_so_far()
+        self._spans.append(Span(name, start, end, after != collectives))
+        self._saw_collective |= after != collectives
+        self._keep_up(after, reported)
+
+    def _keep_up(self, collectives: int, reported: bool) -> None:
+        if not self._open_sections:  # inside a section, the reading would be timed as the user's work
+            self._log.keep_up(collectives, wanted=reported and self._saw_collective)
 
     def step(self) -> StragglerReport | None:
         """Mark the end of a step. Every ``every`` steps it makes a report and returns it."""
@@ -195,13 +220,18 @@ class StragglerDetector:
         )
         answers = gather((socket.gethostname(), may_have_waited))
         hosts = [host for host, _ in answers]
-        waits, known_from = _waits(steps, hosts) if any(waited for _, waited in answers) else ([], 0)
-        own = _busy_seconds(steps, waits, known_from)
+        waits, gaps = _waits(self._log, steps, hosts) if any(waited for _, waited in answers) else ([], [])
+        self._log.clear()
+        everyone = gather(_busy_seconds(steps, waits, gaps))
+        # Comparing only the ranks that were measured could leave out the slow one.
+        unmeasured = sorted({section for own in everyone for section, value in own.items() if value is None})
         seconds: dict[str, dict[int, float]] = {}
-        for rank, sections in enumerate(gather(own)):
+        for rank, sections in enumerate(everyone):
             for section, value in sections.items():
-                seconds.setdefault(section, {})[rank] = value
-        report = self.last_report = StragglerReport(self._step, seconds, self._judge(seconds, hosts))
+                if section not in unmeasured:
+                    seconds.setdefault(section, {})[rank] = value
+        stragglers = self._judge(seconds, hosts)
+        report = self.last_report = StragglerReport(self._step, seconds, stragglers, unmeasured)
         self._display(report)
         self._act(report, len(hosts))
         return report
@@ -233,7 +263,9 @@ class StragglerDetector:
 
     def _display(self, report: StragglerReport) -> None:
         in_script = isinstance(get_sink(), StreamSink)
-        if self._quiet or (in_script and (get_rank() != 0 or not report)):
+        has_news = bool(report) or not self._said_unmeasured.issuperset(report.unmeasured)
+        self._said_unmeasured.update(report.unmeasured)
+        if self._quiet or (in_script and (get_rank() != 0 or not has_news)):
             return
         live = Live("stragglers", lambda: report)
         if in_script:
@@ -256,21 +288,23 @@ class StragglerDetector:
             )
 
 
-def _waits(steps: list[list[Span]], hosts: list[str]) -> tuple[list[tuple[int, int]], float]:
-    """The stretches in which this rank had begun a collective that a peer had not; known from which time."""
+def _waits(
+    log: CollectiveLog, steps: list[list[Span]], hosts: list[str]
+) -> tuple[list[tuple[int, int]], list[tuple[float, float]]]:
+    """The stretches in which this rank had begun a collective that a peer had not, and the unknown ones."""
     now = time.time_ns()  # all ranks have just left a collective, so this is one moment on every clock
     if not is_initialized() or len(hosts) == 1:
-        return [], 0
-    own, complete_from = collective_starts() or ({}, math.inf)
-    since = steps[0][0].start_ns - 10**9 if steps else now
-    recent = {collective: start for collective, start in own.items() if start >= since}
-    everyone = gather((now, recent, complete_from))
+        return [], []
+    log.read()
+    since = min(span.start_ns for span in steps[0]) - 10**9 if steps else now
+    recent = {collective: start for collective, start in log.starts.items() if start >= since}
+    everyone = gather((now, recent, log.gaps))
     host_clock = {host: clock for host, (clock, _, _) in zip(hosts, everyone, strict=True)}
     last_start: dict[Collective, int] = {}
-    known_from = 0.0
-    for host, (_, starts, their_complete_from) in zip(hosts, everyone, strict=True):
+    gaps: list[tuple[float, float]] = []
+    for host, (_, starts, their_gaps) in zip(hosts, everyone, strict=True):
         shift = host_clock[hosts[get_rank()]] - host_clock[host]
-        known_from = max(known_from, their_complete_from + shift)
+        gaps += [(start + shift, end + shift) for start, end in their_gaps]
         for collective, start in starts.items():
             last_start[collective] = max(start + shift, last_start.get(collective, 0))
     waits: list[tuple[int, int]] = []
@@ -279,21 +313,27 @@ def _waits(steps: list[list[Span]], hosts: list[str]) -> tuple[list[tuple[int, i
             waits[-1] = (waits[-1][0], max(end, waits[-1][1]))
         elif end > start:
             waits.append((start, end))
-    return waits, known_from
+    return waits, gaps
 
 
 def _busy_seconds(
-    steps: list[list[Span]], waits: list[tuple[int, int]], known_from: float
-) -> dict[str, float]:
+    steps: list[list[Span]], waits: list[tuple[int, int]], gaps: list[tuple[float, float]]
+) -> dict[str, float | None]:
+    """Each section's median over the steps whose waiting is known, or None if there is no such step."""
     per_step: dict[str, list[float]] = {}
     for spans in steps:
         busy: dict[str, float] = {}
         # Without a record of its collectives, a section's work cannot be told from its waiting.
-        unknown = {span.section for span in spans if span.had_collective and span.start_ns < known_from}
+        unknown = {
+            section
+            for section, start, end, had_collective in spans
+            if had_collective and any(start < until and since < end for since, until in gaps)
+        }
         for section, start, end, _ in spans:
+            per_step.setdefault(section, [])
             if section not in unknown:
                 waited = sum(max(min(end, until) - max(start, since), 0) for since, until in waits)
                 busy[section] = busy.get(section, 0.0) + max(end - start - waited, 0) / 1e9
         for section, seconds in busy.items():
-            per_step.setdefault(section, []).append(seconds)
-    return {section: statistics.median(values) for section, values in per_step.items()}
+            per_step[section].append(seconds)
+    return {section: statistics.median(values) if values else None for section, values in per_step.items()}

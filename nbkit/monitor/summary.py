@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -14,7 +14,7 @@ from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
 from nbkit.monitor import footprint, weights
 from nbkit.monitor.rehearsal import Rehearsal, rehearse
-from nbkit.monitor.torch_internals import contents, inside_wrappers, own_class
+from nbkit.monitor.torch_internals import contents, inside_wrappers, own_class, packed_weights
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
@@ -207,6 +207,7 @@ class _Walk:
         self._owners: dict[object, str] = {}
         self._modules: dict[int, str] = {}
         self._kinds: dict[type, str] = {}
+        self._may_pack: Callable[[type], bool] = functools.cache(_is_from_torch_ao)
         self._form = functools.cache(_Form)
 
     def visit(self, module: nn.Module, prefix: str) -> _Form:
@@ -235,6 +236,8 @@ class _Walk:
             held.append(
                 (packed or weights.measure(tensor), tensor.requires_grad if is_parameter or packed else None)
             )
+        if self._may_pack(type(module)):
+            held += [(weights.measure_unpacked(*found), False) for found in packed_weights(module)]
         below = (
             [
                 (name, self.visit(child, f"{prefix}{name}."))
@@ -245,6 +248,10 @@ class _Walk:
             else []
         )
         return self._form(kind, tuple(held), output, "; ".join(notes), tuple(below))
+
+
+def _is_from_torch_ao(cls: type) -> bool:
+    return any(base.__module__.startswith("torch.ao.") for base in cls.__mro__)
 
 
 def _runs(children: tuple[_Child, ...]) -> Iterator[tuple[list[str], _Form]]:

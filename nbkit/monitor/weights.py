@@ -61,6 +61,15 @@ def measure_qweight(module: nn.Module, tensor: torch.Tensor) -> Size | None:
     )
 
 
+def measure_unpacked(tensor: torch.Tensor, is_bias: bool) -> Size:
+    """The size of a ``torch.ao`` layer's weight or bias, from the copy that unpacking it gives."""
+    if not tensor.is_quantized:
+        # Half-precision weights unpack as float32.
+        return _plain(tensor.numel(), tensor.dtype if is_bias else torch.float16)
+    nbytes = tensor.untyped_storage().nbytes()
+    return _plain(tensor.numel(), tensor.dtype)._replace(nbytes=nbytes, local_nbytes=nbytes)
+
+
 def identity(tensor: torch.Tensor) -> object:
     """Equal for tied weights, also when they are two ``Parameter`` objects over the same memory."""
     if type(tensor) in _PLAIN and not tensor.is_meta and tensor.layout is torch.strided:

@@ -119,6 +119,38 @@ def test_the_slow_rank_is_named_and_not_the_one_that_waits(group, one_section):
     assert f"rank 1 on {socket.gethostname()}" in first[0]
 
 
+def many_collectives(count, slow_section, subgroup):
+    detector = StragglerDetector(every=8, min_seconds=0.04, quiet=True)
+    peers, value = dist.new_group() if subgroup else None, torch.zeros(1)
+    for _ in range(8):
+        for section in ("data", "step"):
+            with detector.section(section):
+                time.sleep(0.1 * (dist.get_rank() == 1 and section == slow_section))
+                for _ in range(count if section == "step" else 0):
+                    dist.all_reduce(value, group=peers)
+        detector.step()
+    if subgroup:
+        dist.destroy_process_group(peers)
+    return detector.last_report
+
+
+@pytest.mark.parametrize("slow_section", ["data", "step"])
+def test_a_subgroup_whose_steps_overflow_the_recorder_is_measured(group, slow_section):
+    report, _ = group.run(many_collectives, 70, slow_section, True)
+    assert [(one.rank, one.section) for one in report.stragglers] == [(1, slow_section)]
+    assert report.unmeasured == []
+    assert "TORCH_FR_BUFFER_SIZE" not in repr(report)
+
+
+@pytest.mark.parametrize("subgroup", [False, True])
+def test_a_section_that_overflows_the_recorder_is_shown_as_not_measured(group, subgroup):
+    first, second = group.run(many_collectives, 150, "step", subgroup)
+    assert first == second
+    assert (first.unmeasured, list(first.seconds), first.slow_ranks) == (["step"], ["data"], [])
+    assert "not measured" in repr(first)
+    assert "TORCH_FR_BUFFER_SIZE" in repr(first)
+
+
 def blocks():
     return nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()) for _ in range(8)))
 

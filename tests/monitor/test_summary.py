@@ -160,3 +160,32 @@ def test_errors_name_the_cause():
         summarize(torch.ones(2))
     with pytest.raises(ValueError, match="'lion'"):
         summarize(nn.Linear(1, 1)).estimate_memory(optimizer="lion")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+def test_dynamically_quantised_layers_keep_their_counts(dtype):
+    model = nn.ModuleList([nn.Linear(4, 8), nn.Linear(8, 2, bias=False), nn.LSTM(3, 4, 2), nn.GRUCell(3, 4)])
+    summary = summarize(torch.ao.quantization.quantize_dynamic(model, dtype=dtype))
+    assert (summary.total, summary.trainable) == (summarize(model).total, 0)
+    width = 1 if dtype is torch.qint8 else 2
+    assert summary.nbytes == sum(p.numel() * (width if p.ndim == 2 else 4) for p in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_statically_quantised_layers_are_counted():
+    layers = torch.ao.nn.quantized
+    assert summarize(layers.Conv2d(2, 3, 3)).total == summarize(nn.Conv2d(2, 3, 3)).total
+    for dtype, nbytes in ((torch.quint8, 40), (torch.quint4x2, 20)):
+        weight = torch.quantize_per_channel(torch.rand(5, 8), torch.ones(5), torch.zeros(5), 0, dtype)
+        embedding = layers.Embedding(5, 8, dtype=dtype)
+        embedding.set_weight(weight)
+        summary = summarize(embedding)
+        assert (summary.total, summary.nbytes) == (40, nbytes)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_traced_model_is_counted():
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)).eval()
+    traced, plain = summarize(torch.jit.trace(model, torch.ones(2, 4))), summarize(model)
+    assert (traced.total, traced.nbytes) == (plain.total, plain.nbytes)
