@@ -23,6 +23,7 @@ from nbkit.group.shipping.shipper import PREDEFINED, Shipper
 from nbkit.group.status import GroupStatus, Stacks
 from nbkit.group.supervisor import STUCK_S, StopButton
 from nbkit.group.wire import Message
+from nbkit.runtime.switches import determinism_settings, running_groups
 
 if TYPE_CHECKING:
     from nbkit.monitor import MetricHistory
@@ -193,6 +194,7 @@ class Group:
     def _close(self, reason: str) -> None:
         if self._closed is None and os.getpid() == self._owner:
             self._closed = reason
+            running_groups.discard(self.name)
             self._dismiss()
             self._shipper = Shipper(self.size)  # lets go of the notebook's values
 
@@ -203,8 +205,6 @@ class Group:
             call.ended.wait(STUCK_S)
 
     def _start(self) -> None:
-        from nbkit.runtime import determinism_settings
-
         self._crew = Crew(self._recipe.start(), lambda rank, view: self.metrics.observe(rank, view))
         self._shipper = Shipper(self.size)
         self._failed_ranks = []
@@ -217,6 +217,7 @@ class Group:
             self._crew.broken = f"The ranks failed to start. {reports.RESTART}"
             self._crew.dismiss(gently=False)
             raise
+        running_groups.add(self.name)
         if settings is not None:
             shown = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
             print(f"nbkit: the ranks follow the notebook's set_determinism({shown}).")

@@ -100,5 +100,9 @@ class KernelStore(Store):
     def num_keys(self) -> int:
         return int(self._ask("store", "count"))
 
+    # The names by which torch's C++ looks these up.
+    deleteKey = delete_key
+    getNumKeys = num_keys
+
     def clone(self) -> "KernelStore":
         return self

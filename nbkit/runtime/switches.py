@@ -17,6 +17,9 @@ _PRECISIONS = ("", "cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.ma
 
 _in_force: dict[str, Any] | None = None
 
+running_groups: set[str] = set()
+"""The names of open groups, which a later ``set_determinism`` does not reach. ``nbkit.group`` keeps it."""
+
 
 class Settings:
     """Settings that are already in force. ``restore()``, or the end of a ``with`` block, undoes them."""
@@ -88,12 +91,6 @@ def _set_tf32(undo: ExitStack, enabled: bool) -> None:
             _backend(path).fp32_precision = "ieee"
 
 
-def _running_groups() -> list[str]:
-    # nbkit.group builds on this subpackage and cannot be imported here. Until it is loaded, there are none.
-    groups = getattr(sys.modules.get("nbkit.group.lifecycle"), "_groups", {})
-    return [name for name, group in groups.items() if not group.closed]
-
-
 def _on(value: object) -> str:
     return "on" if value else "off"
 
@@ -151,7 +148,7 @@ def set_determinism(
             "With benchmark=True, cuDNN picks algorithms by timing them, so two processes may still differ.",
             stacklevel=2,
         )
-    if arguments != earlier and (running := _running_groups()):
+    if arguments != earlier and (running := sorted(running_groups)):
         warnings.warn(
             f"This comes too late for the ranks of group {running[0]!r}, which are already running. "
             "Call it in a %%ranks cell as well, or run group.restart().",

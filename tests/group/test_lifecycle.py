@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,27 @@ def test_closing_ends_a_call_that_is_blocked_in_a_collective():
 def test_a_failed_start_gives_the_cause():
     with pytest.raises(GroupError, match=r"could not start.*no-such-card"):
         nbkit.start(2, name="failing", env={"GLOO_SOCKET_IFNAME": "no-such-card"}, **QUICK)
+
+
+def use_the_store():
+    store = dist.PrefixStore(f"test-{dist.get_rank()}", dist.group.WORLD.get_group_store())
+    store.set("key", "a")
+    store.append("key", "b")
+    with pytest.raises(dist.DistStoreError):
+        store.wait(["absent"], timedelta(milliseconds=10))
+    return [
+        store.compare_set("key", "other", "c"),
+        store.compare_set("key", "ab", "d"),
+        store.add("count", 2) + store.add("count", 3),
+        store.multi_get(["key", "count"]),
+        store.num_keys() >= 2,
+        store.delete_key("key"),
+        store.check(["key"]),
+    ]
+
+
+def test_the_store_behaves_as_torchs_own(group):
+    assert group.run(use_the_store) == [[b"ab", b"d", 7, [b"d", b"5"], True, True, False]] * 2
 
 
 def test_nothing_listens_beyond_loopback(group):
