@@ -103,7 +103,10 @@ def series_pattern(path: str) -> re.Pattern[str]:
     name = path.rpartition("/")[2]
     if not re.search(r"\d", name):
         raise ValueError(f"keep= needs a numbered name, such as 'step-100', not {name!r}.")
-    return re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", name))))
+    # Numbers before a counter, as in seed1-step-100, tell apart the runs that share a folder.
+    counter = re.search(r"(epoch|step|iter)[a-z]*[=_-]?\d", name, re.IGNORECASE)
+    start = counter.start() if counter else 0
+    return re.compile(re.escape(name[:start]) + r"\d+".join(map(re.escape, re.split(r"\d+", name[start:]))))
 
 
 def keep_last(path: str, count: int) -> None:

@@ -10,7 +10,9 @@ from nbkit.training.checkpoint.folder import MANIFEST, Folder, NewerFormatError,
 from nbkit.training.checkpoint.save import finish_background_save
 
 _SUFFIX = re.compile(r"\.(ckpt|pth|pt)(\.tar)?$")
-_UNFINISHED = re.compile(r"^\.|[._-](tmp|temp|part|partial|incomplete)\b")
+# Before a counter, such a word is part of the run's name, as in shapenet-part-step-5.
+_UNFINISHED = re.compile(r"^\.|[._-](tmp|temp|part|partial|incomplete)\b(?!.*(epoch|step|iter))")
+_COUNTER = re.compile(r"(epoch|step|iter)[a-z]*[=_-]?(\d+)")
 
 
 def latest_checkpoint(folder: storage.PathLike) -> str | None:
@@ -54,7 +56,8 @@ def _progress(name: str) -> tuple[int, ...]:
     stem = re.sub(r"-v\d+$", "", _SUFFIX.sub("", name).lower())
     if re.search(r"(^|[._-])(last|latest)$", stem):
         return (2,)
-    if counters := dict(re.findall(r"(epoch|step|iter)[a-z]*[=_-]?(\d+)", stem)):
+    # Lightning names metrics like loss_epoch=2.31, which is no epoch.
+    if counters := dict(_COUNTER.findall(re.sub(r"\d+\.\d+", " ", stem)) or _COUNTER.findall(stem)):
         return (1, *(int(counters[word]) for word in ("epoch", "step", "iter") if word in counters))
     # Neither a loss of 0.25 nor the 50 of resnet50_best counts progress.
     numbers = re.findall(r"(?<![a-z\d])\d+|\d+$", re.sub(r"\d+\.\d+", "", stem))

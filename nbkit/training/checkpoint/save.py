@@ -61,8 +61,9 @@ def save_checkpoint(
 
     With ``background``, it copies the state to the CPU and returns a future of the path; the next save or
     load waits for that. ``keep=3`` then deletes all but the three newest checkpoints beside this one whose
-    names differ only in their numbers. ``timeout`` is how many seconds to wait for the other ranks to call:
-    30 in a script, and on nbkit ranks for as long as they are busy.
+    names differ only in their numbers. Numbers before "epoch", "step" or "iter", as in "seed1-step-100", name
+    the run and must be equal. ``timeout`` is how many seconds to wait for the other ranks to call: 30 in a
+    script, and on nbkit ranks for as long as they are busy.
 
     >>> save_checkpoint("memory://docs/run/step-10", model=torch.nn.Linear(2, 2), step=10, keep=3)
     >>> storage.listdir("memory://docs/run")
