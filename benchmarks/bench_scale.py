@@ -56,7 +56,7 @@ def impersonate(address, size, key, frame):
                 selector.unregister(ready.fileobj)
                 ready.data.close()
             elif isinstance(number, int):
-                if job[0] == "run" and b"log_some" in job[1].payload.data:
+                if job[0] == "run" and job[2] == ["logging"]:
                     ready.data.send("frame", key, frame, False)
                     ready.data.send("frame", key, frame, True)
                 ready.data.send("done", number, Outcome(None, None, ledger, Receipt(True, [], [], []), 0))
@@ -73,16 +73,17 @@ def simulated(size):
     return Group("simulated", SimpleNamespace(start=lambda: Roster(links, "gloo", lambda: None)))
 
 
-def kernel_seconds(group, function):
-    group.run(function)
+def work(logging=False):
+    if logging:
+        log_some()
+
+
+def kernel_seconds(group, **options):
+    group.run(work, **options)
     began = time.process_time()
     for _ in range(CALLS):
-        group.run(function)
+        group.run(work, **options)
     return (time.process_time() - began) / CALLS
-
-
-def nothing():
-    pass
 
 
 if __name__ == "__main__":
@@ -93,8 +94,8 @@ if __name__ == "__main__":
         )
         with started as crowd:
             set_sink(view := Screen())
-            call = kernel_seconds(crowd, nothing)
-            costs[ranks] = call, (kernel_seconds(crowd, log_some) - call) / 2  # a first and a last frame
+            call = kernel_seconds(crowd)
+            costs[ranks] = call, (kernel_seconds(crowd, logging=True) - call) / 2  # a first and a last frame
             detail = f"call {call * 1e3:.2f} ms, frame {costs[ranks][1] * 1e3:.2f} ms"
             lines = max(view.lines, repr(crowd).count("\n") + 1)
             report(f"{ranks} ranks: lines in the table or status", lines, detail, at_most=24)

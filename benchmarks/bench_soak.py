@@ -60,6 +60,7 @@ def soak(group, kind, flag, delays):
         group.run(training.step, number)
         if number == WARM_UP:
             before = usage(group)
+    growth = (torch.tensor(usage(group)) - torch.tensor(before)).amax(0).tolist()
     expected, weights = training.reference(FAULTS), group.pull("model", rank=1).state_dict()
     gap = max((weights[name] - expected[name]).abs().max().item() for name in expected)
     report(
@@ -68,7 +69,6 @@ def soak(group, kind, flag, delays):
         "against one process",
         at_most=10,
     )
-    growth = (torch.tensor(usage(group)) - torch.tensor(before)).amax(0).tolist()
     for name, grown, limit in zip(("descriptors", "threads", "MiB"), growth, (0, 0, 5), strict=True):
         report(f"{kind}: growth in {name}", grown, f"worst process, after fault {WARM_UP}", at_most=limit)
 

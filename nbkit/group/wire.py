@@ -70,8 +70,8 @@ class Channel:
 
     def receive(self) -> Message:
         """The next message. Raises EOFError or OSError once the peer is gone."""
-        size, count = _HEADER.unpack(self._fill(bytearray(_HEADER.size)))
-        body = memoryview(self._fill(bytearray(8 * count + size)))
+        size, count = _HEADER.unpack(self._read(_HEADER.size))
+        body = memoryview(self._read(8 * count + size))
         buffers = [
             self._fill(memory_of(torch.empty(length, dtype=torch.uint8, device="cpu")))
             for length in struct.unpack_from(f"<{count}Q", body)
@@ -81,6 +81,10 @@ class Channel:
 
     def close(self) -> None:
         hang_up(self.socket)
+
+    def _read(self, size: int) -> bytes:
+        data = self.socket.recv(size, socket.MSG_WAITALL)
+        return data if len(data) == size else data + bytes(self._fill(bytearray(size - len(data))))
 
     def _fill(self, buffer: Any) -> Any:
         view = memoryview(buffer).cast("B") if len(buffer) else memoryview(b"")

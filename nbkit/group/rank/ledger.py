@@ -93,6 +93,8 @@ class Bookkeeper:
         self._settled = ()
 
     def begin_call(self) -> None:
+        if self._last is None:
+            return
         self._last = None
         for book in self._books.values():
             book.recent.clear()

@@ -53,6 +53,8 @@ class NotebookPickler(ValuePickler):
         self.filenames: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if value is definitions.known:
+            return NotImplemented  # by name, sparing every call cloudpickle's search for its module
         if (token := self._links.get(id(value))) is not None:
             return link, (token,)
         if not self._is_definition(value):

@@ -97,7 +97,8 @@ class Shipper:
         self._explore(plan, names, definitions, ranks, optional=needs.assigned - needs.required)
         # An object that the ranks own may run any code that they were ever given.
         wanted = needs.optional | (self._lasting if plan.hidden else set())
-        self._explore(plan, wanted, {}, ranks, optional=None)
+        if wanted:
+            self._explore(plan, wanted, {}, ranks, optional=None)
 
         shipment.forget = [
             name
@@ -136,6 +137,8 @@ class Shipper:
 
     def settle(self, rank: int, receipt: Receipt) -> None:
         """Take in what one rank reports after the call."""
+        if receipt.loaded and not (receipt.taken or receipt.dropped or receipt.dead_links):
+            return
         self.owned[rank].update(receipt.taken)
         self.owned[rank].difference_update(receipt.dropped)
         self._hidden.watch(receipt.taken, self.namespace)
@@ -259,9 +262,9 @@ class Shipper:
             return False
 
     def _new_sources(self, filenames: set[str]) -> dict[str, tuple[str, list[str]]]:
-        shell = notebook_shell()
         sources = {}
-        for filename in filenames - self.labels.keys():
+        for filename in [filename for filename in filenames if filename not in self.labels]:
+            shell = notebook_shell()
             name = shell.compile.format_code_name(filename) if shell else None
             label = f"cell {name[1].removeprefix('In[').removesuffix(']')}" if name else filename
             self.labels[filename] = label
