@@ -5,11 +5,12 @@ from nbkit import save_checkpoint, storage
 from nbkit.training import latest_checkpoint
 
 
-def test_keep_spares_other_runs_in_the_same_folder(tmp_path):
+@pytest.mark.parametrize("word", ["step-", ""])
+def test_keep_spares_other_runs_in_the_same_folder(tmp_path, word):
     for seed in (0, 1):
         for step in (9, 10):
-            save_checkpoint(tmp_path / f"seed{seed}-step-{step}", step=step, keep=1)
-    assert storage.listdir(tmp_path) == ["seed0-step-10", "seed1-step-10"]
+            save_checkpoint(tmp_path / f"seed{seed}-{word}{step}", step=step, keep=1)
+    assert storage.listdir(tmp_path) == [f"seed0-{word}10", f"seed1-{word}10"]
 
 
 @pytest.mark.parametrize(

@@ -103,9 +103,9 @@ def series_pattern(path: str) -> re.Pattern[str]:
     name = path.rpartition("/")[2]
     if not re.search(r"\d", name):
         raise ValueError(f"keep= needs a numbered name, such as 'step-100', not {name!r}.")
-    # Numbers before a counter, as in seed1-step-100, tell apart the runs that share a folder.
+    # Numbers before the counter, as in seed1-step-100 or run1-100, tell apart runs that share a folder.
     counter = re.search(r"(epoch|step|iter)[a-z]*[=_-]?\d", name, re.IGNORECASE)
-    start = counter.start() if counter else 0
+    start = (counter or list(re.finditer(r"\d+", name))[-1]).start()
     return re.compile(re.escape(name[:start]) + r"\d+".join(map(re.escape, re.split(r"\d+", name[start:]))))
 
 
