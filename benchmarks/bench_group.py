@@ -119,7 +119,7 @@ def empty_cells():
     report("empty %%ranks cell / %%px", ours / theirs, detail, at_most=0.5)
 
 
-def training(group):
+def training():
     def under_torchrun():
         command = [
             sys.executable,
@@ -133,7 +133,10 @@ def training(group):
         )
         return float(result.stdout)
 
-    theirs, ours = side_by_side(5, under_torchrun, lambda: group.run(workloads.seconds_per_step)[0])
+    def on_a_group():  # fresh processes, as torchrun's are
+        return nbkit.launch(workloads.seconds_per_step, nprocs=2, devices="cpu")[0]
+
+    theirs, ours = side_by_side(7, under_torchrun, on_a_group)
     report(
         "DDP step / under torchrun",
         ours / theirs,
@@ -156,6 +159,6 @@ if __name__ == "__main__":
     starting()
     with nbkit.start(2, devices="cpu") as ranks:
         calling(ranks)
-        training(ranks)
         idling(ranks)
+    training()
     empty_cells()

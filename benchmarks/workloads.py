@@ -33,7 +33,7 @@ def seconds_per_step():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     x, blocks = torch.randn(256, 256), []
-    for _ in range(7):
+    for _ in range(4):
         began = time.perf_counter()
         for _ in range(100):
             optimizer.zero_grad()

@@ -159,7 +159,7 @@ class Crew:
         # A flood slows its rank down rather than filling our memory. The wait is bounded, since
         # the cell may itself be waiting for an answer that only this thread can deliver.
         for _ in range(20):
-            if not self.attended or self.events.qsize() < _MOST_EVENTS:
+            if not self.attended or self.events.qsize() < _MOST_EVENTS + 4 * self.size:
                 break
             time.sleep(0.005)
         if self.attended or self.events.qsize() < _MOST_IDLE_EVENTS:

@@ -36,6 +36,15 @@ def _tensor(
     return tensor.to(_arrival_device) if from_gpu else tensor
 
 
+def _saved(tensor: torch.Tensor) -> bytes:
+    torch.save(tensor, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _loaded(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
 def _dressed(tensor: torch.Tensor, parameter: bool, requires_grad: bool) -> torch.Tensor:
     return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 
@@ -76,7 +85,10 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             return NotImplemented
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-            return NotImplemented if tensor.is_cpu else (same, (tensor.detach().cpu(),))
+            if not tensor.is_cpu:
+                return same, (tensor.detach().cpu(),)
+            # Plain pickle leaves a sparse tensor on a list of torch's, which only torch.load empties.
+            return NotImplemented if tensor.layout == torch.strided else (_loaded, (_saved(tensor),))
         if any(dress) or vars(tensor):
             return _dressed, (tensor.detach(), *dress), vars(tensor) or None, None, None, _set_attributes
         data = tensor.detach().cpu().resolve_conj().resolve_neg()
