@@ -12,7 +12,7 @@ STAMP := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 .PHONY: lab test lint unit nbval notebooks bench
 
 lab: $(STAMP)
-	$(BIN)/jupyter lab notebooks/01_first_group.ipynb
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_first_group.ipynb
 
 test: lint unit nbval
 
@@ -39,7 +39,7 @@ bench: $(STAMP)
 
 $(STAMP): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet $(foreach word,$(TORCH),'$(word)')
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	rm -f $(VENV)/.installed-*
 	touch $@
