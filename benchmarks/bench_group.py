@@ -51,7 +51,7 @@ def nbkit_start():
 
 def starting():
     with nbkit.start(2, devices="cpu", name="warm", start_method="forkserver") as warm:
-        bare, ours, again = side_by_side(5, bare_spawn, nbkit_start, warm.restart)
+        bare, ours, again = side_by_side(9, bare_spawn, nbkit_start, warm.restart)
     report("start / bare spawn", ours / bare, f"{ours:.2f} s, {bare:.2f} s", at_most=1.2)
     report("start / forkserver restart", ours / again, f"restart {again * 1e3:.0f} ms", at_least=10)
 
@@ -119,30 +119,27 @@ def empty_cells():
     report("empty %%ranks cell / %%px", ours / theirs, detail, at_most=0.5)
 
 
+def paired_steps(blocks):
+    """Seconds per step under torchrun and on a group. Both stay up and take turns, so drift hits both."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with (
+        subprocess.Popen([*command, "-m", "benchmarks.workloads"], **pipes) as torchrun,
+        nbkit.start(2, devices="cpu") as group,
+    ):
+        pairs = []
+        for _ in range(1 + blocks):
+            print(file=torchrun.stdin, flush=True)
+            pairs.append((float(torchrun.stdout.readline()), group.run(workloads.seconds_per_step)[0]))
+    return pairs[1:]
+
+
 def training():
-    def under_torchrun():
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-        ]
-        result = subprocess.run(
-            [*command, "-m", "benchmarks.workloads"], capture_output=True, text=True, check=True
-        )
-        return float(result.stdout)
-
-    def on_a_group():  # fresh processes, as torchrun's are
-        return nbkit.launch(workloads.seconds_per_step, nprocs=2, devices="cpu")[0]
-
-    theirs, ours = side_by_side(7, under_torchrun, on_a_group)
-    report(
-        "DDP step / under torchrun",
-        ours / theirs,
-        f"{ours * 1e3:.2f} ms, {theirs * 1e3:.2f} ms",
-        at_most=1.03,
-    )
+    pairs = [pair for _ in range(5) for pair in paired_steps(10)]  # one set of processes can be lucky
+    low, ratio, high = statistics.quantiles([ours / theirs for theirs, ours in pairs])
+    theirs, ours = (statistics.median(seconds) * 1e3 for seconds in zip(*pairs, strict=True))
+    detail = f"{ours:.2f} ms, {theirs:.2f} ms; quartiles {low:.2f} to {high:.2f}"
+    report("DDP step / under torchrun", ratio, detail, at_most=1.03)
 
 
 def idling(group):

@@ -19,7 +19,6 @@ from nbkit.group.cluster.remote import RemoteRank
 from nbkit.group.crew import Roster
 from nbkit.group.rank.ledger import Account, Ledger
 from nbkit.group.rank.worker import Outcome
-from nbkit.group.shipping.shipper import Receipt
 from nbkit.group.wire import Channel
 
 CALLS = 30
@@ -59,7 +58,7 @@ def impersonate(address, size, key, frame):
                 if job[0] == "run" and job[2] == ["logging"]:
                     ready.data.send("frame", key, frame, False)
                     ready.data.send("frame", key, frame, True)
-                ready.data.send("done", number, Outcome(None, None, ledger, Receipt(True, [], [], []), 0))
+                ready.data.send("done", number, *Outcome(None, None, ledger, None, 0))
 
 
 def simulated(size):

@@ -1,7 +1,7 @@
 """What the group benchmark's baselines run. It imports only torch, so that they start as fast as they can."""
 
 import contextlib
-import statistics
+import functools
 import sys
 import time
 import types
@@ -27,25 +27,33 @@ def first_all_reduce(rank, folder, done):
     dist.destroy_process_group()
 
 
-def seconds_per_step():
-    """The median over blocks of 100 steps, each long enough to include the kernel's looks at the ranks."""
+@functools.cache
+def _training():
     layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    x, blocks = torch.randn(256, 256), []
-    for _ in range(4):
-        began = time.perf_counter()
-        for _ in range(100):
-            optimizer.zero_grad()
-            model(x).square().mean().backward()
-            optimizer.step()
-        blocks.append((time.perf_counter() - began) / 100)
-    return statistics.median(blocks)
+    return model, torch.optim.SGD(model.parameters(), 1e-3), torch.randn(256, 256)
 
 
-if __name__ == "__main__":
+def seconds_per_step():
+    """Over 100 steps, which is long enough to include the kernel's looks at the ranks."""
+    model, optimizer, x = _training()
+    dist.barrier()
+    began = time.perf_counter()
+    for _ in range(100):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    return (time.perf_counter() - began) / 100
+
+
+if __name__ == "__main__":  # under torchrun: one measurement for each line of input
     dist.init_process_group("gloo")
-    seconds = seconds_per_step()
-    if dist.get_rank() == 0:
-        print(seconds)
+    while True:
+        line = [sys.stdin.readline() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(line)
+        if not line[0]:
+            break
+        seconds = seconds_per_step()
+        if dist.get_rank() == 0:
+            print(seconds, flush=True)
     dist.destroy_process_group()

@@ -1,6 +1,23 @@
-"""Owning a group of ranks from a notebook or script."""
+"""Owning a group of ranks from a notebook or script.
 
-from nbkit.group.group import Group
-from nbkit.group.lifecycle import launch, start
+The names load on first use: a new rank imports this package, and must reach ``rank.boot`` before torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbkit.group.group import Group
+    from nbkit.group.lifecycle import launch, start
 
 __all__ = ["Group", "launch", "start"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'nbkit.group' has no attribute {name!r}")
+    return getattr(import_module("nbkit.group.lifecycle"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -27,6 +27,8 @@ class Call:
     def __init__(self, crew: Crew, shipper: Shipper, output: CellOutput, button: StopButton) -> None:
         self._crew, self._shipper, self._output = crew, shipper, output
         self.button = button
+        self.shipped = False
+        """Whether the job came with a shipment, as the user's own do."""
         self.ended = threading.Event()
         self.supervisor = Supervisor(crew, output, button)
 
@@ -50,6 +52,7 @@ class Call:
         """Send a job to some ranks. The others take its shipment, so that all have the same names."""
         jobs = {tuple(ranks): job}
         shipment: Shipment | None = job[1]
+        self.shipped = shipment is not None
         if shipment and (others := tuple(rank for rank in self._crew.living if rank not in ranks)):
             jobs[others] = "idle", dataclasses.replace(shipment, payload=None)
         self._crew.attended = True
@@ -77,6 +80,8 @@ class Call:
 
     def _conclude(self) -> None:
         crew, seen = self._crew, self.supervisor
+        if seen.uneventful and not (crew.dismissed or crew.broken or self.button.pressed_at):
+            return
         aftermath = ""
         if not (crew.deaths or crew.broken or crew.dismissed):
             try:

@@ -3,7 +3,6 @@
 import concurrent.futures
 import functools
 import pickle
-import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,8 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkit.display import View
+from nbkit.group.events import Events
 from nbkit.group.process import EXIT_GRACE_S, Link
 from nbkit.group.rank.ledger import Ledger
+from nbkit.group.rank.worker import Outcome
 from nbkit.group.requests import Requests
 from nbkit.group.store import StoreServer
 from nbkit.group.wire import Message, encode
@@ -56,10 +57,11 @@ class Crew:
         """Why the connections between living ranks cannot be trusted."""
         self.dismissed = False
         self.store = StoreServer()
-        self.events: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        self.events = Events()
         self.attended = False
         """Whether a call is taking events. Between calls, a bounded number wait for the next."""
         self.number = 0
+        self._working: set[int] = set()
         self._on_frame = on_frame
         self._requests = [Requests() for _ in links]
         self._tails: list[deque[str]] = [deque(maxlen=40) for _ in links]
@@ -73,6 +75,7 @@ class Crew:
     def send(self, jobs: Mapping[tuple[int, ...], Message]) -> None:
         """Begin a call: each job goes to the main thread of its ranks."""
         self.number += 1
+        self._working = set().union(*jobs)
         for ranks, job in jobs.items():
             pieces = encode((self.number, *job))
             for rank in ranks:
@@ -134,15 +137,20 @@ class Crew:
                 self._receive(rank, message[2:])
                 reply(None)
             elif self.attended:
-                self.events.put((rank, ("input", message[1], message[3])))
+                self.events.put(rank, ("input", message[1], message[3]))
             else:
                 reply(EOFError("No cell is running that could answer input()."))
         elif kind == "done":
-            self.events.put((rank, message))
+            outcome = Outcome._make(message[2:])
+            self.events.put(rank, (kind, message[1], outcome), urgent=False)
+            self._working.discard(rank)
+            if outcome.failure or not self._working:
+                self.events.ring()
         elif kind == "exit":
             self.deaths[rank] = Death(message[1], message[2], "".join(self._tails[rank]))
             self._requests[rank].answer_all(None)
-            self.events.put((rank, message))
+            self._working.discard(rank)
+            self.events.put(rank, message)
         else:
             self._queue_output(rank, message)
 
@@ -159,8 +167,8 @@ class Crew:
         # A flood slows its rank down rather than filling our memory. The wait is bounded, since
         # the cell may itself be waiting for an answer that only this thread can deliver.
         for _ in range(20):
-            if not self.attended or self.events.qsize() < _MOST_EVENTS + 4 * self.size:
+            if not self.attended or len(self.events) < _MOST_EVENTS + 4 * self.size:
                 break
             time.sleep(0.005)
-        if self.attended or self.events.qsize() < _MOST_IDLE_EVENTS:
-            self.events.put((rank, message))
+        if self.attended or len(self.events) < _MOST_IDLE_EVENTS:
+            self.events.put(rank, message)

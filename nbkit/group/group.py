@@ -22,7 +22,7 @@ from nbkit.group.shipping.pickler import ValuePickler
 from nbkit.group.shipping.shipper import PREDEFINED, Shipper
 from nbkit.group.status import GroupStatus, Stacks
 from nbkit.group.supervisor import STUCK_S, StopButton
-from nbkit.group.wire import Message
+from nbkit.group.wire import Message, Parcel
 from nbkit.runtime.switches import determinism_settings, running_groups
 
 if TYPE_CHECKING:
@@ -300,7 +300,7 @@ class Group:
             return call.finish()
         finally:
             outcomes, causes = call.supervisor.outcomes, call.supervisor.causes
-            if any(outcome.receipt for outcome in outcomes.values()):
+            if call.shipped and outcomes:
                 failed = [rank for rank, outcome in outcomes.items() if outcome.failure]
                 self._failed_ranks = sorted(failed, key=lambda rank: (rank not in causes, rank))
             self._call = None
@@ -329,5 +329,5 @@ class Group:
         return future
 
 
-def _results(parcels: dict[int, Any]) -> list[Any]:
-    return [parcel and parcel.load() for _, parcel in sorted(parcels.items())]
+def _results(values: dict[int, Any]) -> list[Any]:
+    return [each.load() if isinstance(each, Parcel) else each for _, each in sorted(values.items())]

@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import multiprocessing.util
 import os
-import selectors
+import select
 import signal
 import socket
 import sys
@@ -62,7 +62,10 @@ class LocalRank:
         readers, writers = zip(*(context.Pipe(duplex=False) for _ in range(3)), strict=True)
         self._calls, self._control, self._lifeline = Channel(ours[0]), Channel(ours[1]), ours[2]
         close_in_forks(self._lifeline)
-        self._pipes = dict(zip(readers, ("stdout", "stderr", "crash"), strict=True))
+        self._readers = readers
+        self._pipes = {
+            r.fileno(): name for r, name in zip(readers, ("stdout", "stderr", "crash"), strict=True)
+        }
         self._decoders = {
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._pipes.values()
         }
@@ -102,40 +105,38 @@ class LocalRank:
         return self._ended.wait(timeout)
 
     def _read(self, receive: Callable[[Message], None]) -> None:
-        with selectors.DefaultSelector() as selector:
-            for source in (*self._pipes, self._control.socket):
-                selector.register(source, selectors.EVENT_READ)
-            try:
-                while True:
-                    ready = [key.fileobj for key, _ in selector.select()]
-                    message = self._control.receive() if self._control.socket in ready else None
-                    # What the rank printed before a message is in the pipes by now, and goes first.
-                    if len(ready) > bool(message):
-                        self._drain(selector, receive, rounds=16 if message else 1)
-                    if message:
-                        receive(message)
-                    del message
-            except (EOFError, OSError):
-                pass
-            finally:
-                status = self._reap()
-                self._drain(selector, receive, rounds=16)
-                for end in (self._calls, self._control, *self._pipes):
-                    end.close()
-                receive(("exit", status, self._crash))
-                self._ended.set()
+        poller, control = select.poll(), self._control.socket.fileno()
+        for descriptor in (control, *self._pipes):  # looked at in this order, so no earlier print is missed
+            poller.register(descriptor, select.POLLIN)
+        try:
+            while True:
+                ready = dict(poller.poll())
+                message = self._control.receive() if control in ready else None
+                # What the rank printed before a message is in the pipes by now, and goes first.
+                if len(ready) > bool(message):
+                    self._drain(poller, receive, rounds=16 if message else 1)
+                if message:
+                    receive(message)
+                del message
+        except (EOFError, OSError):
+            pass
+        finally:
+            status = self._reap()
+            self._drain(poller, receive, rounds=16)
+            for end in (self._calls, self._control, *self._readers):
+                end.close()
+            receive(("exit", status, self._crash))
+            self._ended.set()
 
-    def _drain(
-        self, selector: selectors.BaseSelector, receive: Callable[[Message], None], rounds: int
-    ) -> None:
+    def _drain(self, poller: "select.poll", receive: Callable[[Message], None], rounds: int) -> None:
         for _ in range(rounds):
-            keys = [key for key, _ in selector.select(0) if key.fileobj in self._pipes]
-            if not keys:
+            ready = [descriptor for descriptor, _ in poller.poll(0) if descriptor in self._pipes]
+            if not ready:
                 return
-            for key in keys:
-                name = self._pipes[key.fileobj]
-                if not (data := os.read(key.fd, 1 << 16)):
-                    selector.unregister(key.fileobj)
+            for descriptor in ready:
+                name = self._pipes[descriptor]
+                if not (data := os.read(descriptor, 1 << 16)):
+                    poller.unregister(descriptor)
                 elif name == "crash":
                     self._crash += data.decode(errors="replace")
                 else:

@@ -3,7 +3,6 @@
 import _signal  # type: ignore[import-not-found, unused-ignore]
 import contextlib
 import math
-import queue
 import signal
 import threading
 import time
@@ -85,6 +84,12 @@ class Supervisor:
     def died(self) -> bool:
         return len(self._crew.deaths) > self._deaths_before
 
+    @property
+    def uneventful(self) -> bool:
+        """Whether all ranks finished by themselves, without an error and without using a process group."""
+        busy = any(outcome.failure or outcome.ledger for outcome in self.outcomes.values())
+        return not (busy or self.stopped_at or self.died)
+
     def begin(self, jobs: Mapping[tuple[int, ...], Message]) -> None:
         self.pending = {rank for ranks in jobs for rank in ranks}
         self._absent = frozenset(rank for ranks, job in jobs.items() if job[0] == "idle" for rank in ranks)
@@ -132,11 +137,10 @@ class Supervisor:
         """Handle what arrives within a tick. Returns whether any rank is still at work."""
         deadline = time.monotonic() + _TICK_S
         while self.pending and (left := deadline - time.monotonic()) > 0:
-            try:
-                rank, (kind, *args) = self._crew.events.get(timeout=left)
-            except queue.Empty:
+            if (event := self._crew.events.get(timeout=left)) is None:
                 self.pending -= self._crew.deaths.keys()
-                break
+                continue
+            rank, (kind, *args) = event
             if kind == "done":
                 self._finish(rank, *args)
             elif kind == "exit":

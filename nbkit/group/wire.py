@@ -15,6 +15,8 @@ import torch
 
 Message = tuple[Any, ...]
 _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of raw buffers
+_SIZE = struct.Struct("<Q")  # of each raw buffer
+_FIRST_READ = 512  # shorter messages are padded to this, so that most take one system call to read
 
 
 def memory_of(tensor: torch.Tensor) -> Any:
@@ -46,9 +48,9 @@ def encode(message: Message) -> list[Any]:
     """The pieces to write for a message; encode once to send to many."""
     buffers: list[pickle.PickleBuffer] = []
     data = pickle.dumps(message, 5, buffer_callback=buffers.append)
-    raw = [buffer.raw() for buffer in buffers]
-    sizes = struct.pack(f"<{len(raw)}Q", *(part.nbytes for part in raw))
-    return [_HEADER.pack(len(data), len(raw)) + sizes + data, *raw]
+    raw = list(map(pickle.PickleBuffer.raw, buffers))
+    sizes = b"".join(map(_SIZE.pack, map(len, raw)))
+    return [(_HEADER.pack(len(data), len(raw)) + sizes + data).ljust(_FIRST_READ), *raw]
 
 
 class Channel:
@@ -64,27 +66,35 @@ class Channel:
 
     def write(self, pieces: list[Any]) -> None:
         """Send an encoded message. A lost peer is not an error here: the receiving thread reports it."""
-        with self._sending, contextlib.suppress(OSError):
-            for piece in pieces:
-                self.socket.sendall(piece)
+        with self._sending:
+            try:
+                for piece in pieces:
+                    self.socket.sendall(piece)
+            except OSError:
+                return
 
     def receive(self) -> Message:
         """The next message. Raises EOFError or OSError once the peer is gone."""
-        size, count = _HEADER.unpack(self._read(_HEADER.size))
-        body = memoryview(self._read(8 * count + size))
-        buffers = [
-            self._fill(memory_of(torch.empty(length, dtype=torch.uint8, device="cpu")))
-            for length in struct.unpack_from(f"<{count}Q", body)
-        ]
-        message: Message = pickle.loads(body[8 * count :], buffers=buffers)
+        data = self._extended(self.socket.recv(_FIRST_READ, socket.MSG_WAITALL), _FIRST_READ)
+        size, count = _HEADER.unpack_from(data)
+        start = _HEADER.size + _SIZE.size * count
+        body, buffers = memoryview(self._extended(data, start + size)), []
+        for (length,) in _SIZE.iter_unpack(body[_HEADER.size : start]):
+            buffers.append(self._fill(memory_of(torch.empty(length, dtype=torch.uint8, device="cpu"))))
+        message: Message = pickle.loads(body[start:], buffers=buffers)
         return message
 
     def close(self) -> None:
         hang_up(self.socket)
 
-    def _read(self, size: int) -> bytes:
-        data = self.socket.recv(size, socket.MSG_WAITALL)
-        return data if len(data) == size else data + bytes(self._fill(bytearray(size - len(data))))
+    def _extended(self, start: bytes | bytearray, size: int) -> bytes | bytearray:
+        """What has been read, and as much more as makes ``size`` bytes."""
+        if len(start) >= size:
+            return start
+        whole = bytearray(size)
+        whole[: len(start)] = start
+        self._fill(memoryview(whole)[len(start) :])
+        return whole
 
     def _fill(self, buffer: Any) -> Any:
         view = memoryview(buffer).cast("B") if len(buffer) else memoryview(b"")

@@ -275,7 +275,7 @@ def test_a_worker_that_dies_between_calls_does_not_take_its_rank(victim, capsys)
         "worker = iter(loader)._workers[0].pid"
     )
     os.kill(victim.pull("worker", rank=1), signal.SIGKILL)
-    eventually(victim._crew.events.qsize)
+    eventually(lambda: len(victim._crew.events))
     assert victim.run(total, 1) == [3, 3]
     assert "Between calls: RuntimeError('DataLoader worker" in capsys.readouterr().err
     victim.restart()

@@ -5,6 +5,8 @@ import ctypes
 import functools
 import json
 import math
+import operator
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -21,6 +23,8 @@ TIMEOUT = timedelta(days=20)
 _UNUSED_TAG = 0x6E626B
 _RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _stale_records: dict[str, int] = {}
+# Every collective reads these, and finding a group's backends takes longer than the reading.
+_counters: "weakref.WeakKeyDictionary[Any, list[Callable[[], int]]]" = weakref.WeakKeyDictionary()
 
 
 def lengthen_default_timeouts() -> None:
@@ -64,11 +68,13 @@ def _is_nccl(backend: Any) -> bool:
 
 def operations_issued(group: Any) -> int:
     """Collectives issued on a group, from Python or C++. gloo also counts each send and recv."""
-    return sum(
-        backend._get_sequence_number_for_group()
-        for backend, _ in _backends(group)
-        if _is_gloo(backend) or _is_nccl(backend)
-    )
+    if (counters := _counters.get(group)) is None:
+        counters = _counters[group] = [
+            backend._get_sequence_number_for_group
+            for backend, _ in _backends(group)
+            if _is_gloo(backend) or _is_nccl(backend)
+        ]
+    return sum(map(operator.call, counters))
 
 
 def counts_transfers(group: Any, device: torch.device) -> bool:
@@ -135,6 +141,7 @@ def reconnect(group: Any, prefix: str) -> None:
             group._register_backend(device, kind, backend)
     group._set_group_name(name)
     group._set_group_desc(description)
+    _counters.pop(group, None)
 
 
 def _replacement(old: Any, group: Any, store: Any) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import fcntl
+import gc
 import io
 import multiprocessing
 import os
@@ -33,9 +34,14 @@ def main(
     multiprocessing.current_process().daemon = False  # a daemon may not start DataLoader workers
     multiprocessing.set_start_method(None, force=True)
 
+    # torch's own objects last for good. Scanning them is a fifth of its import, and would slow each repair.
+    gc.disable()
     from nbkit.group.rank.worker import Worker
 
-    Worker(calls, control).serve()
+    worker = Worker(calls, control)
+    gc.freeze()
+    gc.enable()
+    worker.serve()
 
 
 def _die_with(lifeline: socket.socket) -> None:

@@ -90,8 +90,8 @@ class Namespace:
         rest = source.splitlines()[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
         return None if rest.lstrip().startswith(b";") else value
 
-    def receipt(self) -> Receipt:
-        """What changed hands during the call."""
+    def receipt(self) -> Receipt | None:
+        """What changed hands during the call, or None if the shipment was taken and nothing did."""
         dropped = [name for name in self._borrowed if name not in self.names]
         self._borrowed = {
             name: value for name, value in self._borrowed.items() if self.names.get(name, self) is value
@@ -106,7 +106,7 @@ class Namespace:
         for token in dead:
             del self._links[token]
         loaded, self._loaded = self._loaded, False
-        return Receipt(loaded, taken, dropped, dead)
+        return Receipt(loaded, taken, dropped, dead) if taken or dropped or dead or not loaded else None
 
     def _register(self, filename: str, label: str, lines: list[str]) -> None:
         places.labels[filename] = label

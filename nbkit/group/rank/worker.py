@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from nbkit.group.rank.interrupts import Interrupts
 from nbkit.group.rank.ledger import Bookkeeper, Ledger
 from nbkit.group.rank.namespace import Namespace
 from nbkit.group.requests import Requests
-from nbkit.group.shipping.pickler import set_arrival_device
+from nbkit.group.shipping.pickler import SCALARS, set_arrival_device
 from nbkit.group.shipping.results import NeedsPeers, pack_result, teach_multiprocessing
 from nbkit.group.shipping.shipper import Receipt, Shipment
 from nbkit.group.store import KernelStore
@@ -35,15 +35,15 @@ from nbkit.group.wire import Channel, Parcel
 _RELEASED = "nbkit released this rank from waiting for the others"
 
 
-@dataclass
-class Outcome:
-    """How a call ended on one rank."""
+class Outcome(NamedTuple):
+    """How a call ended on one rank. It travels as bare fields: pickle is slow to look a class up."""
 
     value: Any
     failure: Failure | None
     ledger: Ledger | None
     """None if it stands as it did."""
     receipt: Receipt | None
+    """None if the shipment was taken and no name changed hands."""
     steps: int
 
 
@@ -85,7 +85,6 @@ class Worker:
         teach_multiprocessing()
         set_arrival_device(self._device)
         c10d.lengthen_default_timeouts()
-        gc.freeze()  # torch's own objects need no scanning when a repair looks for models
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._serve_control, name="nbkit-control", daemon=True).start()
@@ -98,7 +97,7 @@ class Worker:
             with self._stopping:
                 self._finished = number
                 self._interrupts.reset()
-            self._control.send("done", number, outcome)
+            self._control.send("done", number, *outcome)
             del outcome, shipment, args
 
     def _attempt(self, job: str, shipment: Shipment | None, args: list[Any]) -> Outcome:
@@ -154,10 +153,10 @@ class Worker:
     def _job_idle(self, *_: Any) -> None:
         """The call is for other ranks. This one only takes the shipment."""
 
-    def _job_run(self, names: list[str], function: Any, *values: Any) -> Parcel | None:
+    def _job_run(self, names: list[str], function: Any, *values: Any) -> Any:
         split = len(values) - len(names)
         result = function(*values[:split], **dict(zip(names, values[split:], strict=True)))
-        return None if result is None else pack_result(result, "result")
+        return result if type(result) in SCALARS else pack_result(result, "result")
 
     def _job_execute(self, source: str, filename: str, label: str) -> None:
         self._displays.display_result(self._namespace.execute(source, filename, label))

@@ -16,10 +16,12 @@ import xxhash
 
 from nbkit.group.shipping import definitions
 from nbkit.group.shipping.needs import global_names, imported_submodules
-from nbkit.group.shipping.pickler import ValuePickler
+from nbkit.group.shipping.pickler import SCALARS, ValuePickler
 
 _new_tokens = itertools.count(1)
 _LINKABLE = (torch.Tensor, np.ndarray, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+_REBUILDERS = {definitions.__name__, ValuePickler.__module__, "marshal"}
 
 # On a rank, between calls: objects that came inside notebook variables, by token.
 linked: dict[int, Any] = {}
@@ -53,8 +55,8 @@ class NotebookPickler(ValuePickler):
         self.filenames: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        if value is definitions.known:
-            return NotImplemented  # by name, sparing every call cloudpickle's search for its module
+        if type(value) in _FUNCTIONS and value.__module__ in _REBUILDERS:
+            return NotImplemented  # by name, sparing every call cloudpickle's search for their modules
         if (token := self._links.get(id(value))) is not None:
             return link, (token,)
         if not self._is_definition(value):
@@ -158,7 +160,7 @@ class _Surveyor(NotebookPickler):
 
 def _survey_at_a_glance(value: Any, namespace: dict[str, Any], inside: bool) -> Survey | None:
     """The usual cases, which need no pickler. They are most of the cost of a small call."""
-    if type(value) in (bool, int, float, str, types.NoneType):
+    if type(value) in SCALARS:
         return Survey(b"", set(), {}, set())  # it cannot change, so identity says all
     if not isinstance(value, types.FunctionType) or (token := definitions.tokens.get(id(value))) is None:
         return None

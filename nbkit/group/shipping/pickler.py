@@ -15,6 +15,9 @@ from nbkit.group.shipping.special import reduce_special
 from nbkit.group.wire import Parcel, memory_of
 from nbkit.tensors.dtypes import is_dtensor
 
+SCALARS = (bool, int, float, str, types.NoneType)
+"""They cannot change, and cannot fail to load."""
+
 # Where tensors that left a GPU are put. A rank sets its own device; in the kernel they stay on the CPU.
 _arrival_device = torch.device("cpu")
 

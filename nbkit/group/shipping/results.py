@@ -1,7 +1,6 @@
 """Pickling from a rank's side: results for the kernel, and notebook code for spawned DataLoader workers."""
 
 import multiprocessing.reduction
-import pickle
 import sys
 import types
 from typing import Any
@@ -48,8 +47,6 @@ class ResultPickler(ValuePickler):
 
 
 def pack_result(value: Any, label: str, *, alone: bool = False) -> Parcel:
-    if type(value) in (bool, int, float, str):
-        return Parcel(pickle.dumps(value), [])
     try:
         return ResultPickler(alone=alone).pack(value)
     except NeedsPeers:

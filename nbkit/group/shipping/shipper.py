@@ -34,6 +34,9 @@ class Shipment:
     """Changed definitions, values by name, and the linkable objects within them by token."""
     payload: Parcel | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shipment, tuple(vars(self).values())  # quicker than by name
+
 
 @dataclass
 class Receipt:
@@ -137,8 +140,6 @@ class Shipper:
 
     def settle(self, rank: int, receipt: Receipt) -> None:
         """Take in what one rank reports after the call."""
-        if receipt.loaded and not (receipt.taken or receipt.dropped or receipt.dead_links):
-            return
         self.owned[rank].update(receipt.taken)
         self.owned[rank].difference_update(receipt.dropped)
         self._hidden.watch(receipt.taken, self.namespace)

@@ -91,7 +91,7 @@ class Surroundings:
         except FileNotFoundError:
             directory = self._directory or ""
         dtype, log_format = torch.get_default_dtype(), _log_format()
-        changes = Changes(
+        news = (
             directory if directory != self._directory else None,
             list(sys.path) if sys.path != self._path else None,
             self._reloads(),
@@ -99,9 +99,11 @@ class Surroundings:
             dtype if dtype != self._dtype else None,
             log_format if log_format != self._log_format else None,
         )
+        if not any(news):
+            return None
         self._dtype, self._log_format = dtype, log_format
         self._directory, self._path = directory, list(sys.path)
-        return changes if any(vars(changes).values()) else None
+        return Changes(*news)
 
     def _changed_variables(self) -> dict[str, str | None]:
         now = getattr(os.environ, "_data", None)  # undecoded, and so a hundred times quicker to compare
