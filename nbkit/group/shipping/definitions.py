@@ -1,5 +1,7 @@
 """Classes and functions that exist only in a notebook: sent by value, yet one object on each side."""
 
+import marshal
+import operator
 import sys
 import types
 import weakref
@@ -7,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from nbkit.group.shipping.needs import global_names, imported_submodules
+from nbkit.group.shipping.pickler import code_bytes
 
 # In a rank or its DataLoader worker: what the notebook defined, by the token that the kernel gave it.
 # In the kernel: what it has sent. Never dropped, since instances may come back long after a redefinition.
@@ -24,6 +27,7 @@ _FUNCTION_FIELDS = (
     "__kwdefaults__",
     "__annotations__",
 )
+_read_fields = operator.attrgetter(*_FUNCTION_FIELDS)
 
 
 def remember(token: int, definition: Any) -> None:
@@ -63,22 +67,22 @@ def reduce_function(function: types.FunctionType) -> tuple[Any, ...]:
     """A function whose globals will be the receiver's ``__main__``, not a copy of ours."""
     cells = function.__closure__ or ()
     modules = [function.__globals__.get(name) for name in global_names(function.__code__)]
-    state = (
-        {field: getattr(function, field) for field in _FUNCTION_FIELDS} | vars(function),
-        imported_submodules(function.__code__, modules),
-    )
+    state = _read_fields(function), dict(vars(function)), imported_submodules(function.__code__, modules)
     # Cells are pickled as objects of their own, so functions that share a variable still share it.
-    return _function, (function.__code__, function.__name__, cells), state, None, None, _set_function_state
+    args = code_bytes(function.__code__), function.__name__, cells
+    return _function, args, state, None, None, _set_function_state
 
 
-def _function(code: types.CodeType, name: str, cells: tuple[types.CellType, ...]) -> types.FunctionType:
-    return types.FunctionType(code, vars(sys.modules["__main__"]), name, None, cells)
+def _function(code: bytes, name: str, cells: tuple[types.CellType, ...]) -> types.FunctionType:
+    return types.FunctionType(marshal.loads(code), vars(sys.modules["__main__"]), name, None, cells)
 
 
-def _set_function_state(function: types.FunctionType, state: tuple[dict[str, Any], list[str]]) -> None:
-    for field, value in state[0].items():
+def _set_function_state(function: types.FunctionType, state: tuple[Any, dict[str, Any], list[str]]) -> None:
+    fields, attributes, submodules = state
+    for field, value in zip(_FUNCTION_FIELDS, fields, strict=True):
         setattr(function, field, value)
-    for module in state[1]:
+    vars(function).update(attributes)
+    for module in submodules:
         import_module(module)
 
 

@@ -20,8 +20,7 @@ from nbkit.group.shipping.pickler import SCALARS, ValuePickler
 
 _new_tokens = itertools.count(1)
 _LINKABLE = (torch.Tensor, np.ndarray, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
-_REBUILDERS = {definitions.__name__, ValuePickler.__module__, "marshal"}
+_REBUILDERS = {definitions.__name__, ValuePickler.__module__}
 
 # On a rank, between calls: objects that came inside notebook variables, by token.
 linked: dict[int, Any] = {}
@@ -55,7 +54,7 @@ class NotebookPickler(ValuePickler):
         self.filenames: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in _FUNCTIONS and value.__module__ in _REBUILDERS:
+        if type(value) is types.FunctionType and value.__module__ in _REBUILDERS:
             return NotImplemented  # by name, sparing every call cloudpickle's search for their modules
         if (token := self._links.get(id(value))) is not None:
             return link, (token,)

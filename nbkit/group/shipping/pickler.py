@@ -31,6 +31,11 @@ def same(value: Any) -> Any:
     return value
 
 
+def code_bytes(code: types.CodeType) -> bytes:
+    """cloudpickle drops the file name, which tracebacks need. Version 2 gives stable bytes."""
+    return marshal.dumps(code, 2)
+
+
 def _tensor(
     memory: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], from_gpu: bool
 ) -> torch.Tensor:
@@ -70,8 +75,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if isinstance(value, types.CodeType):
-            # cloudpickle drops the file name, which tracebacks need. Version 2 gives stable bytes.
-            return marshal.loads, (marshal.dumps(value, 2),)
+            return marshal.loads, (code_bytes(value),)
         special = reduce_special(value)
         return super().reducer_override(value) if special is NotImplemented else special
 
