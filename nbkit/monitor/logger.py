@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
 
-from nbkit.display import Block, Layout, format_bytes, format_duration, get_sink, is_live, show
+from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
 from nbkit.distributed import get_rank, get_world_size
@@ -19,6 +19,7 @@ from nbkit.monitor.frames import SPARKLINE_POINTS, MetricFrame, MetricTable
 from nbkit.monitor.history import MetricHistory
 from nbkit.monitor.inbox import Clock, Inbox
 from nbkit.monitor.journal import Journal, OnLog
+from nbkit.monitor.lines import progress_line, total_line
 from nbkit.monitor.loop import Board, Lineage, Loop, split_epoch
 from nbkit.monitor.memory import device_in_use, peak_bytes
 from nbkit.monitor.meter import BATCH, SmoothedValue, as_weight, gather
@@ -328,7 +329,7 @@ class MetricLogger(Layout):
             self.flush()
             if not speaks or plain:
                 if speaks:
-                    self._print_total(loop)
+                    print(total_line(loop.progress()), flush=True)
                 self._print_alert()
             elif key in cell_state():  # else the loop was abandoned, and its cell has ended
                 board = self._board(key)
@@ -344,25 +345,8 @@ class MetricLogger(Layout):
         return sums
 
     def _print_line(self, loop: Loop) -> None:
-        progress, device = loop.progress(), device_in_use()
-        fields = [
-            loop.header,
-            f"[{progress.position}]",
-            f"eta: {format_duration(progress.eta_s)}" if loop.total is not None else "",
-            str(self),
-            f"time: {format_duration(progress.step_s)}",
-            f"data: {format_duration(progress.data_s)}",
-            f"max {'resident' if device.type == 'cpu' else 'mem'}: {format_bytes(peak_bytes(device))}",
-        ]
-        print(self.delimiter.join(filter(None, fields)), flush=True)
+        print(progress_line(loop.progress(), str(self), self.delimiter), flush=True)
         self._print_alert()
-
-    def _print_total(self, loop: Loop) -> None:
-        progress = loop.progress()
-        each = f"{format_duration(progress.step_s)} / it" if loop.done else "no steps"
-        print(
-            f"{loop.header} Total time: {format_duration(progress.elapsed_s)} ({each})".lstrip(), flush=True
-        )
 
     def _print_alert(self) -> None:
         if not self._alerted and (alerts := MetricTable({get_rank(): self._frame()}).alerts()):

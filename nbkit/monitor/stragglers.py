@@ -16,8 +16,9 @@ from nbkit.display import Block, Cell, Layout, Line, Live, Table, View, format_d
 from nbkit.display.sinks import StreamSink
 from nbkit.distributed import get_rank, is_initialized
 from nbkit.monitor.meter import gather
+from nbkit.monitor.private.recorder import CollectiveLog, collectives_so_far
 from nbkit.monitor.timers import check_section, wait_for_device
-from nbkit.monitor.torch_internals import Collective, CollectiveLog, collectives_so_far
+from nbkit.monitor.waits import Span, busy_seconds, find_waits
 
 _STEPS_KEPT = 20
 _REPORTS_KEPT = 20
@@ -121,13 +122,6 @@ class StragglerError(RuntimeError):
         self.report = report
 
 
-class Span(NamedTuple):
-    section: str
-    start_ns: int
-    end_ns: int
-    had_collective: bool
-
-
 class StragglerDetector:
     """Compares the time that ranks spend in named sections, with each other and with their own past.
 
@@ -220,9 +214,11 @@ class StragglerDetector:
         )
         answers = gather((socket.gethostname(), may_have_waited))
         hosts = [host for host, _ in answers]
-        waits, gaps = _waits(self._log, steps, hosts) if any(waited for _, waited in answers) else ([], [])
+        waits, gaps = (
+            find_waits(self._log, steps, hosts) if any(waited for _, waited in answers) else ([], [])
+        )
         self._log.clear()
-        everyone = gather(_busy_seconds(steps, waits, gaps))
+        everyone = gather(busy_seconds(steps, waits, gaps))
         # Comparing only the ranks that were measured could leave out the slow one.
         unmeasured = sorted({section for own in everyone for section, value in own.items() if value is None})
         seconds: dict[str, dict[int, float]] = {}
@@ -286,54 +282,3 @@ class StragglerDetector:
                 "Check that host's load, storage and GPU clocks.",
                 report,
             )
-
-
-def _waits(
-    log: CollectiveLog, steps: list[list[Span]], hosts: list[str]
-) -> tuple[list[tuple[int, int]], list[tuple[float, float]]]:
-    """The stretches in which this rank had begun a collective that a peer had not, and the unknown ones."""
-    now = time.time_ns()  # all ranks have just left a collective, so this is one moment on every clock
-    if not is_initialized() or len(hosts) == 1:
-        return [], []
-    log.read()
-    since = min(span.start_ns for span in steps[0]) - 10**9 if steps else now
-    recent = {collective: start for collective, start in log.starts.items() if start >= since}
-    everyone = gather((now, recent, log.gaps))
-    host_clock = {host: clock for host, (clock, _, _) in zip(hosts, everyone, strict=True)}
-    last_start: dict[Collective, int] = {}
-    gaps: list[tuple[float, float]] = []
-    for host, (_, starts, their_gaps) in zip(hosts, everyone, strict=True):
-        shift = host_clock[hosts[get_rank()]] - host_clock[host]
-        gaps += [(start + shift, end + shift) for start, end in their_gaps]
-        for collective, start in starts.items():
-            last_start[collective] = max(start + shift, last_start.get(collective, 0))
-    waits: list[tuple[int, int]] = []
-    for start, end in sorted((start, last_start[collective]) for collective, start in recent.items()):
-        if waits and start <= waits[-1][1]:
-            waits[-1] = (waits[-1][0], max(end, waits[-1][1]))
-        elif end > start:
-            waits.append((start, end))
-    return waits, gaps
-
-
-def _busy_seconds(
-    steps: list[list[Span]], waits: list[tuple[int, int]], gaps: list[tuple[float, float]]
-) -> dict[str, float | None]:
-    """Each section's median over the steps whose waiting is known, or None if there is no such step."""
-    per_step: dict[str, list[float]] = {}
-    for spans in steps:
-        busy: dict[str, float] = {}
-        # Without a record of its collectives, a section's work cannot be told from its waiting.
-        unknown = {
-            section
-            for section, start, end, had_collective in spans
-            if had_collective and any(start < until and since < end for since, until in gaps)
-        }
-        for section, start, end, _ in spans:
-            per_step.setdefault(section, [])
-            if section not in unknown:
-                waited = sum(max(min(end, until) - max(start, since), 0) for since, until in waits)
-                busy[section] = busy.get(section, 0.0) + max(end - start - waited, 0) / 1e9
-        for section, seconds in busy.items():
-            per_step[section].append(seconds)
-    return {section: statistics.median(values) if values else None for section, values in per_step.items()}

@@ -13,8 +13,9 @@ from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes
 from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
 from nbkit.monitor import footprint, weights
+from nbkit.monitor.private.modules import contents, packed_weights
 from nbkit.monitor.rehearsal import Rehearsal, rehearse
-from nbkit.monitor.torch_internals import contents, inside_wrappers, own_class, packed_weights
+from nbkit.runtime.wrappers import own_class, unwrap
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
@@ -212,7 +213,7 @@ class _Walk:
 
     def visit(self, module: nn.Module, prefix: str) -> _Form:
         parameters, buffers, children = contents(module)
-        if children and (inner := inside_wrappers(module)) is not module:
+        if children and (inner := unwrap(module)) is not module:
             return self.visit(inner, prefix)
         kind = self._kinds.get(type(module)) or self._kinds.setdefault(
             type(module), own_class(module).__name__

@@ -18,6 +18,52 @@ _COMPILER_CONFIGS = {
 }
 
 
+def wrapped_child(module: torch.nn.Module) -> str | None:
+    """The name of the child that a compile or checkpoint wrapper stands for."""
+    children = module._modules
+    for name in WRAPPED_MODULE_ATTRIBUTES:
+        if name in children:
+            return name
+    return None
+
+
+def fsdp_parts(module: Any) -> tuple[Any, list[Any]]:
+    """A sharded module's state, and its parameter groups."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return state, list(filter(None, groups))
+
+
+def abandon_fsdp_pass(module: Any) -> None:
+    """Let a sharded module forget a pass that was cut short. Until all do, the model refuses to reshard."""
+    state, groups = fsdp_parts(module)
+    if not hasattr(state, "_reset_iter_state"):
+        _abandon_by_hand(state, groups)
+    elif state._is_root:
+        state._reset_iter_state()
+
+
+def _abandon_by_hand(state: Any, groups: list[Any]) -> None:
+    """For torch 2.11, which has no ``reset_iter_state``."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    if state._is_root:
+        state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
+        getattr(state._comm_ctx, "reduce_scatter_states", []).clear()
+        state._comm_ctx.post_forward_order.clear()
+    for group in groups:
+        group._post_reduce_event = group._all_reduce_state = None
+        group._reshard_after_forward_event = group._partial_reduce_output = None
+        group._post_forward_indices.clear()
+        group._training_state = idle
+        group._to_sharded()
+
+
 def set_cpu_generator_words(words: npt.NDArray[np.unsignedinteger[Any]]) -> None:
     """Replace the whole Mersenne Twister state of torch's CPU generator, which was just seeded."""
     state = torch.get_rng_state()

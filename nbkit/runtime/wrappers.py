@@ -4,14 +4,13 @@ import sys
 
 from torch import nn
 
-from nbkit.runtime.torch_private import WRAPPED_MODULE_ATTRIBUTES
+from nbkit.runtime.torch_private import WRAPPED_MODULE_ATTRIBUTES, wrapped_child
 
 
 def _inner_name(module: object) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
-    children = dict(module.named_children()) if isinstance(module, nn.Module) else {}
-    return next((name for name in WRAPPED_MODULE_ATTRIBUTES if name in children), None)
+    return wrapped_child(module) if isinstance(module, nn.Module) else None
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -43,6 +42,11 @@ def is_sharded(module: nn.Module) -> bool:
     """Whether ``fully_shard`` was applied to this very module. Imports nothing."""
     fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     return fsdp_module is not None and isinstance(module, fsdp_module)
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class before ``fully_shard`` replaced it."""
+    return type(module).__bases__[-1] if is_sharded(module) else type(module)
 
 
 def reshard(model: nn.Module) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit.runtime.wrappers import clean_name, reshard
+from nbkit.runtime.torch_private import abandon_fsdp_pass
+from nbkit.runtime.wrappers import clean_name, is_sharded, reshard
 from nbkit.tensors.dtypes import is_dtensor, to_local
-from nbkit.training.torch_private import abandon_step, lerp_all
+from nbkit.training.torch_private import lerp_all
 
 
 class EMA:
@@ -105,7 +106,8 @@ class EMA:
             yield self.model
         except BaseException:
             # A forward pass that was cut short still holds whole copies of the averaged weights.
-            abandon_step(self.model)
+            for module in filter(is_sharded, self.model.modules()):
+                abandon_fsdp_pass(module)
             raise
         finally:
             self._is_applied = False

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit.runtime.wrappers import is_sharded
-
 
 def lerp_all(averages: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], share: float) -> None:
     """Move each average toward its weight, in a few fused kernels where the dtypes allow."""
@@ -18,25 +16,6 @@ def lerp_all(averages: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], 
         return
     for average, weight in zip(averages, weights, strict=True):
         average.lerp_(weight.to(average.dtype), share)
-
-
-def abandon_step(model: Any) -> None:
-    """Let FSDP forget a pass that an exception cut short. Until then it refuses to reshard."""
-    if not is_sharded(model):
-        for child in model.children():
-            abandon_step(child)
-        return
-    if not hasattr(model, "_get_fsdp_state") or not getattr(model._get_fsdp_state(), "_is_root", False):
-        return
-    if hasattr(model, "reset_iter_state"):
-        model.reset_iter_state()
-        return
-    # torch 2.11 has no reset of its own.
-    for module in filter(is_sharded, model.modules()):
-        state = module._get_fsdp_state()
-        state._state_ctx.iter_forward_root = None
-        for part in filter(None, (state, getattr(state, "_fsdp_param_group", None))):
-            part._training_state = type(part._training_state).IDLE
 
 
 def is_batch_norm(module: nn.Module) -> bool:

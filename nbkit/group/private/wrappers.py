@@ -8,7 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from nbkit.runtime.wrappers import is_sharded
+from nbkit.runtime.torch_private import abandon_fsdp_pass, fsdp_parts
+from nbkit.runtime.wrappers import is_sharded, own_class
 
 
 def _class(module: str, name: str) -> Any:
@@ -44,10 +45,8 @@ def without_fsdp(module: Any) -> tuple[type, dict[str, Any]] | None:
     sharded = is_sharded(module)
     if not sharded and "_is_fsdp_managed_module" not in vars(module):
         return None
-    kind = type(module)
     if sharded:
         module.reshard()
-        kind = kind.__bases__[1]
     state = {
         key: value
         for key, value in module.__getstate__().items()
@@ -59,7 +58,7 @@ def without_fsdp(module: Any) -> tuple[type, dict[str, Any]] | None:
     flags = state["_forward_pre_hooks_with_kwargs"] = copy.copy(state["_forward_pre_hooks_with_kwargs"])
     for number in flags.keys() - state["_forward_pre_hooks"].keys():
         del flags[number]
-    return kind, state
+    return own_class(module), state
 
 
 def reset(wrapper: Any) -> None:
@@ -72,18 +71,13 @@ def reset(wrapper: Any) -> None:
                 _replace_reducer(wrapper)
             wrapper.require_forward_param_sync = True
         return
-    state = wrapper._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    for group in filter(None, groups):
+    for group in fsdp_parts(wrapper)[1]:
         group._all_gather_result = None  # torch's own reset would wait on it, and raise
         for parameter in group.fsdp_params:
             parameter.sharded_param.grad = parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
-    if not hasattr(state, "_reset_iter_state"):
-        _reset_fsdp_by_hand(state, list(filter(None, groups)))
-    elif state._is_root:
-        state._reset_iter_state()
+    abandon_fsdp_pass(wrapper)
 
 
 def _replace_reducer(wrapper: Any) -> None:
@@ -96,24 +90,3 @@ def _replace_reducer(wrapper: Any) -> None:
     hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)
-
-
-def _reset_fsdp_by_hand(state: Any, groups: list[Any]) -> None:
-    """For torch 2.11, which has no ``reset_iter_state``."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    idle = type(state._training_state).IDLE
-    state._training_state = idle
-    state._modules_to_run_forward.clear()
-    state._state_ctx.iter_forward_root = None
-    state._state_ctx.post_backward_final_callback_queued = False
-    if state._is_root:
-        state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
-        getattr(state._comm_ctx, "reduce_scatter_states", []).clear()
-        state._comm_ctx.post_forward_order.clear()
-    for group in groups:
-        group._post_reduce_event = group._all_reduce_state = None
-        group._reshard_after_forward_event = group._partial_reduce_output = None
-        group._post_forward_indices.clear()
-        group._training_state = idle
-        group._to_sharded()

@@ -1,0 +1,97 @@
+"""When this rank began its collectives, from torch's flight recorder and counters."""
+
+import math
+import os
+import pickle
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Collective = tuple[str, int]
+
+_TORCH_RING_SIZE = 2000
+_RING_MARGIN = 8  # for the collectives of a report itself
+_STARTS_KEPT = 50_000
+
+
+class CollectiveLog:
+    """When this rank began its collectives, copied out of torch's flight recorder, which is a ring.
+
+    ``starts`` is keyed by group and number, in ``time.time_ns`` units. ``gaps`` are the stretches of
+    time from which entries are missing.
+    """
+
+    def __init__(self) -> None:
+        self.starts: dict[Collective, int] = {}
+        self.gaps: list[tuple[float, float]] = []
+        size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", ""))
+        self._capacity = int(size) if size.isdecimal() else _TORCH_RING_SIZE
+        self._next_record: dict[str, int] = {}
+        self._read_at_ns = 0
+        self._count_when_read = self._longest_burst = 0
+        self._count: int | None = None
+
+    def keep_up(self, count: int, *, wanted: bool) -> None:
+        """Take ``collectives_so_far()``, and read the ring if it may overflow before the next call."""
+        if self._count is not None:
+            self._longest_burst = max(self._longest_burst, count - self._count)
+        self._count = count
+        unread = abs(count - self._count_when_read)  # a repaired group counts from zero again
+        may_overflow = unread and unread + self._longest_burst + _RING_MARGIN > self._capacity
+        if wanted and may_overflow and len(self.starts) + len(self.gaps) < _STARTS_KEPT:
+            self.read()
+
+    def read(self) -> None:
+        """Add what the ring holds now. This takes milliseconds."""
+        c10d = getattr(torch._C, "_distributed_c10d", None)
+        since, self._read_at_ns = self._read_at_ns, time.time_ns()
+        self._count_when_read = collectives_so_far()
+        recorded = False
+        for name in ("_dump_fr_trace", "_dump_nccl_trace"):
+            try:
+                dump = getattr(c10d, name)
+                trace = dump(includeCollectives=True, includeStackTraces=False, onlyActive=False)
+                kept = pickle.loads(trace).get("entries", [])  # torch wrote it just now, in this process
+                if not kept:
+                    continue
+                if kept[0]["record_id"] > self._next_record.get(name, 0):
+                    self.gaps.append((since, kept[0]["time_created_ns"]))
+                self._next_record[name] = kept[-1]["record_id"] + 1
+                self.starts.update(
+                    ((entry["process_group"][0], entry["collective_seq_id"]), entry["time_created_ns"])
+                    for entry in kept
+                    if not entry.get("is_p2p")
+                )
+                recorded = True
+            except (AttributeError, TypeError, KeyError, RuntimeError):
+                continue
+        if not recorded:
+            self.gaps.append((since, math.inf))
+
+    def clear(self) -> None:
+        """Forget what has been read."""
+        self.starts, self.gaps, self._longest_burst = {}, [], 0
+
+
+def collectives_so_far() -> int:
+    """A number that grows whenever this rank begins a collective, in any process group."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0
+    total = 0
+    for backend in _backends():
+        try:
+            total += backend._get_sequence_number_for_group()
+        except (AttributeError, RuntimeError):  # only gloo, NCCL and UCC count
+            continue
+    return total
+
+
+def _backends() -> list[Any]:
+    try:
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        found = [group._get_backend(device) for group in groups for device in group._device_types]
+    except (AttributeError, RuntimeError):
+        return [dist.group.WORLD]
+    return list({id(backend): backend for backend in found}.values())
