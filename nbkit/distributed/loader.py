@@ -112,12 +112,11 @@ class RankLoader(DataLoader[T]):
         self.generator.manual_seed(
             int(np.random.SeedSequence([plan.seed, epoch, get_rank()]).generate_state(1)[0])
         )
-        try:
-            for step, batch in enumerate(super().__iter__(), 1):
-                # The plan has been read by now. A pass that is abandoned still counts as an epoch.
-                plan.epoch, plan.skip = epoch + 1, 0
-                self._reached = (epoch + 1, 0) if step == steps else (epoch, skip + step * plan.per_step)
-                yield batch
-        finally:
-            if steps == 0:
-                self.load_state_dict({"epoch": epoch + 1, "samples": 0})
+        for step, batch in enumerate(super().__iter__(), 1):
+            # The plan has been read by now. A pass that is abandoned still counts as an epoch.
+            plan.epoch, plan.skip = epoch + 1, 0
+            # The last batch is still in its epoch: resuming there gives an empty pass, and what follows it.
+            self._reached = epoch, plan.length if step == steps else skip + step * plan.per_step
+            yield batch
+        if self._reached[0] == epoch:  # else the loop's body has chosen the next pass
+            self.load_state_dict({"epoch": epoch + 1, "samples": 0})

@@ -80,6 +80,23 @@ def test_resuming_continues_the_same_sequence_and_leaves_the_random_state(taken,
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_run_resumed_after_any_step_has_each_batch_and_epoch_end_once(drop_last):
+    def train(state):
+        loader = data_loader(range(7), 2, drop_last=drop_last)
+        loader.load_state_dict(state)
+        for epoch in range(state["epoch"], 3):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                yield (epoch, batch.tolist()), loader.state_dict()
+            yield (epoch, "end"), loader.state_dict()
+
+    unbroken = list(train({"epoch": 0, "samples": 0}))
+    assert len(unbroken) == 3 * (4 if drop_last else 5)
+    for done, (_, state) in enumerate(unbroken, 1):
+        assert list(train(state)) == unbroken[done:]
+
+
 def test_resuming_at_another_world_size_covers_the_rest():
     seen = [batches[:1] for batches in batches_by_rank(24, 3, 2)]
     with as_rank(0, 2):

@@ -5,6 +5,7 @@ import pickle
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -206,6 +207,14 @@ os.kill(os.getpid(), 9)
     with pytest.warns(UserWarning, match="line 52"):
         (run,) = MetricHistory.read(path)
     assert run.averages == pytest.approx({"loss": 24.5, "step": -1, "odd": math.nan, "later": 7}, nan_ok=True)
+
+
+def test_a_version_1_log_always_opens():
+    train, evaluation = MetricHistory.read(Path(__file__).with_name("log_v1.jsonl"))
+    assert (train.name, train.ranks, train.steps) == ("train", [0, 1], 2)
+    assert train.series("loss", rank=1).values.tolist() == [3, 4]
+    assert train.averages == {"loss": 2.5, "step": 7, "norm": math.inf}
+    assert evaluation.averages == {"accuracy": 0.75}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
