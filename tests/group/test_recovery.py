@@ -1,9 +1,7 @@
 import os
 import signal
 import time
-import traceback
 import weakref
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -233,19 +231,6 @@ def test_a_group_that_cannot_be_repaired_says_so_and_refuses_work(victim):
     with pytest.raises(GroupError, match="restart"):
         victim.run(total, 1)
     assert victim.pull("precious", rank=1) == 1
-
-
-def with_a_step_stuck_on_the_gpu():
-    worker = next(f.f_locals["self"] for f, _ in traceback.walk_stack(None) if f.f_code.co_name == "_attempt")
-    fence = worker._fence
-    fence._event = SimpleNamespace(query=lambda: dist.get_rank() == 1)
-
-
-def test_a_step_queued_behind_an_aborted_collective_is_reported(group):
-    group.run(with_a_step_stuck_on_the_gpu)
-    assert "On rank 0, an optimizer step was queued" in str(
-        failure(group, "assert not rank; dist.barrier()", RankError)
-    )
 
 
 def test_destroying_the_process_group_at_the_end_of_a_function_is_harmless(victim):

@@ -1,7 +1,7 @@
-"""Knowing whether an optimizer step was still queued on the GPU when its collectives were aborted.
+"""Keeping an optimizer step from running on the output of an aborted collective.
 
-The host runs ahead of NCCL. If a collective is aborted, a step queued behind it applies half-reduced
-gradients, and nothing on the host would notice.
+The host runs ahead of NCCL. If a peer fails, a step that is already queued behind the unanswered collective
+applies half-reduced gradients as soon as that is aborted. So a step is not queued until they have arrived.
 """
 
 import time
@@ -10,23 +10,37 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+RELEASED = "nbkit released this rank from waiting for the others"
 _PATIENCE_S = 0.7
 
 
 class StepFence:
     def __init__(self) -> None:
-        self._event: Any = None
+        self.active = False
+        self.runs_ahead = False
+        """The user's choice of speed: steps are queued at once, and a spoiled one is only reported."""
         self.breached = False
+        self._aborted = False
+        self._event: Any = None
+        register_optimizer_step_pre_hook(self._before_step)
 
-    def watch(self) -> None:
-        register_optimizer_step_pre_hook(self._mark)
+    def begin_call(self) -> None:
+        self._aborted = False
 
-    def _mark(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and not torch.cuda.is_current_stream_capturing():
-            self._event = torch.cuda.current_stream().record_event()
+    def _before_step(self, *_: Any) -> None:
+        if not self.active or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+            return
+        event = torch.cuda.current_stream().record_event()
+        if self.runs_ahead:
+            self._event = event
+        else:
+            event.synchronize()
+        if self._aborted:  # an abort ends the wait just as an answer does
+            raise RuntimeError(RELEASED)
 
     def before_abort(self) -> None:
-        """Give the gradients of the last step time to arrive, and note it if they do not."""
+        """Refuse further steps in this call. Give a queued one time to get its gradients, or note it."""
+        self._aborted = True
         event, self._event = self._event, None
         deadline = time.monotonic() + _PATIENCE_S
         while event is not None and not event.query() and time.monotonic() < deadline:

@@ -21,7 +21,7 @@ from nbkit.group.rank import debugger, places, repair
 from nbkit.group.rank.boot import flush_c_output
 from nbkit.group.rank.displays import Displays
 from nbkit.group.rank.failure import Failure
-from nbkit.group.rank.fence import StepFence
+from nbkit.group.rank.fence import RELEASED, StepFence
 from nbkit.group.rank.interrupts import Interrupts
 from nbkit.group.rank.ledger import Bookkeeper, Ledger
 from nbkit.group.rank.namespace import Namespace
@@ -31,8 +31,6 @@ from nbkit.group.shipping.results import NeedsPeers, pack_result, teach_multipro
 from nbkit.group.shipping.shipper import Receipt, Shipment
 from nbkit.group.store import KernelStore
 from nbkit.group.wire import Channel, Parcel
-
-_RELEASED = "nbkit released this rank from waiting for the others"
 
 
 class Outcome(NamedTuple):
@@ -71,9 +69,9 @@ class Worker:
         self._store = KernelStore(self._ask)
         self._namespace = Namespace(rank=self._rank, world_size=self._size, device=self._device)
         self._displays = Displays(self._namespace.module, self._ask, self._control.send)
+        self._fence = StepFence()  # first, so that a step which it refuses is not counted
         self._interrupts = Interrupts()
         self._books = Bookkeeper()
-        self._fence = StepFence()
         self._groups = threading.Lock()  # held while backends are swapped, or used from the control thread
         self._finished = 0  # the number of the last call that ended; a late request to stop it is ignored
         self._stopping = threading.Lock()
@@ -104,6 +102,7 @@ class Worker:
         """Run one job. Those that come with a shipment are the user's, and the others are upkeep."""
         value = failure = None
         self._books.begin_call()
+        self._fence.begin_call()
         if shipment and self._error:
             self._error = None
             gc.collect()  # its frames may hold what ran the device out of memory
@@ -143,8 +142,8 @@ class Worker:
             set_determinism(**determinism)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        if "nccl" in backend:
-            self._fence.watch()
+        self._fence.active = "nccl" in backend and self._size > 1
+        self._fence.runs_ahead = os.environ.get("NBKIT_RUN_AHEAD") == "1"
         torch.seed()  # children of a fork server would all draw the same numbers
         np.random.seed()
         repair.connect(self._store, backend, self._rank, self._size, self._device)
@@ -207,7 +206,7 @@ class Worker:
             return None
         with self._requests.open(topic) as (number, future):
             if topic == "store" and self._released:
-                raise RuntimeError(_RELEASED)
+                raise RuntimeError(RELEASED)
             self._control.send("ask", number, topic, *args)
             answer = future.result(timeout)
         if isinstance(answer, BaseException):
@@ -240,7 +239,7 @@ class Worker:
                 return
             self._released = True
             for number in self._requests.waiting("store"):
-                self._requests.answer(number, RuntimeError(_RELEASED))
+                self._requests.answer(number, RuntimeError(RELEASED))
             self._fence.before_abort()
             c10d.release()
 

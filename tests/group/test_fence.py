@@ -1,0 +1,70 @@
+"""Optimizer steps on a simulated GPU, whose host runs ahead of its collectives as NCCL's does."""
+
+import threading
+import traceback
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nbkit.errors import RankError
+from nbkit.group.private import c10d
+
+run = SimpleNamespace()
+
+
+def reduce_and_step(runs_ahead, failing_rank=None):
+    worker = next(f.f_locals["self"] for f, _ in traceback.walk_stack(None) if f.f_code.co_name == "_attempt")
+    run.weight = torch.zeros(1)
+    run.weight.grad = torch.ones(1)
+    optimizer = torch.optim.SGD([run.weight], lr=1)
+    dist.barrier()
+    assert dist.get_rank() != failing_rank
+
+    # As on a GPU, an event is reached when the collective before it is answered, or aborted by this rank.
+    reached, release = threading.Event(), c10d.release
+    answer = dist.all_reduce(run.weight.grad, async_op=True).get_future()
+    answer.then(lambda future: (future.value(), reached.set()))
+    stream = SimpleNamespace(
+        record_event=lambda: SimpleNamespace(query=reached.is_set, synchronize=lambda: wait_in_c(reached))
+    )
+    with (
+        mock.patch.multiple(worker._fence, active=True, runs_ahead=runs_ahead),
+        mock.patch.multiple(torch.cuda, current_stream=lambda: stream, is_current_stream_capturing=bool),
+        mock.patch.multiple(c10d, release=lambda: (reached.set(), release())),
+    ):
+        optimizer.step()
+        wait_in_c(reached)
+
+
+def wait_in_c(event):
+    while not event.is_set():
+        try:
+            event.wait()
+        except KeyboardInterrupt:
+            continue
+
+
+def weight():
+    return run.weight.item()
+
+
+def test_a_step_waits_for_its_gradients(group):
+    group.run(reduce_and_step, False)
+    assert group.run(weight) == [-2, -2]
+
+
+def test_a_step_behind_an_aborted_collective_is_not_taken(group):
+    with pytest.raises(RankError, match="rank 1 raised AssertionError") as caught:
+        group.run(reduce_and_step, False, failing_rank=1)
+    assert group.run(weight) == [0, 0]
+    assert caught.value.ranks == (1,)
+    assert "optimizer step" not in str(caught.value)
+
+
+def test_running_ahead_reports_the_step_that_was_spoiled(group):
+    with pytest.raises(RankError, match="On rank 0, an optimizer step was queued"):
+        group.run(reduce_and_step, True, failing_rank=1)
+    assert group.run(weight) == [-1, 0]
