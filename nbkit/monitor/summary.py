@@ -208,7 +208,7 @@ class _Walk:
         self._owners: dict[object, str] = {}
         self._modules: dict[int, str] = {}
         self._kinds: dict[type, str] = {}
-        self._may_pack: Callable[[type], bool] = functools.cache(_is_from_torch_ao)
+        self._may_pack: Callable[[type], bool] = functools.cache(_may_hold_packed_weights)
         self._form = functools.cache(_Form)
 
     def visit(self, module: nn.Module, prefix: str) -> _Form:
@@ -251,8 +251,8 @@ class _Walk:
         return self._form(kind, tuple(held), output, "; ".join(notes), tuple(below))
 
 
-def _is_from_torch_ao(cls: type) -> bool:
-    return any(base.__module__.startswith("torch.ao.") for base in cls.__mro__)
+def _may_hold_packed_weights(cls: type) -> bool:
+    return any(base.__module__.startswith(("torch.ao.", "torch.jit.")) for base in cls.__mro__)
 
 
 def _runs(children: tuple[_Child, ...]) -> Iterator[tuple[list[str], _Form]]:

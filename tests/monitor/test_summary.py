@@ -184,6 +184,14 @@ def test_statically_quantised_layers_are_counted():
         assert (summary.total, summary.nbytes) == (40, nbytes)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning")
+def test_quantised_layers_are_counted_in_torchscript():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)))
+    assert summarize(torch.jit.script(model)).total == 58
+    assert summarize(torch.jit.trace(model, torch.ones(1, 4))).total == 58
+    assert summarize(torch.jit.script(torch.ao.nn.quantized.dynamic.GRU(3, 4))).total == 108
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_traced_model_is_counted():
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)).eval()

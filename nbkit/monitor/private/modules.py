@@ -2,7 +2,7 @@
 
 import collections
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,8 +16,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 def packed_weights(module: nn.Module) -> Iterator[tuple[torch.Tensor, bool]]:
     """The tensors that a ``torch.ao`` quantised layer hides in C++ objects, and whether each is a bias."""
-    for value in vars(module).values():
-        if isinstance(value, torch.ScriptObject):
+    values: Iterable[Any] = vars(module).values()
+    if isinstance(module, torch.jit.ScriptModule):
+        listing = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+        values = [value for _, value in listing["named_attributes"]]
+    for value in values:
+        if isinstance(value, torch.ScriptObject) and not isinstance(value, torch.ScriptModule):
             yield from _unpack(value)
 
 
