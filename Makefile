@@ -9,6 +9,9 @@ export PATH := $(BIN):$(PATH)
 # The stamp's name holds the torch choice, so that another choice installs again.
 STAMP := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 
+# The notebooks' saved outputs are final frames, from CPU ranks.
+COMPARABLE := NBKIT_LIVE=0 CUDA_VISIBLE_DEVICES=
+
 .PHONY: lab test lint unit nbval notebooks bench
 
 lab: $(STAMP)
@@ -26,11 +29,11 @@ unit: $(STAMP)
 	$(BIN)/pytest
 
 nbval: $(STAMP)
-	NBKIT_LIVE=0 $(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg notebooks
+	$(COMPARABLE) $(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg notebooks
 
 # Refreshes the saved outputs, in the form that nbval compares.
 notebooks: $(STAMP)
-	NBKIT_LIVE=0 $(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False \
+	$(COMPARABLE) $(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False \
 		--ExecutePreprocessor.store_widget_state=False --coalesce-streams notebooks/*.ipynb
 
 bench: $(STAMP)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from nbkit.distributed.identity import get_device, is_initialized
 from nbkit.tensors.dtypes import to_full
+from nbkit.tensors.nested import leaves, map_tensors
 
 T = TypeVar("T")
 
@@ -77,7 +78,8 @@ def all_reduce_mean(
 def all_gather(value: T, *, group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's value, in rank order: a number, a tensor or anything else that pickles.
 
-    Tensors may differ in shape, and arrive detached on the device of this rank's own.
+    Tensors may differ in shape, and arrive detached on the device of this rank's own. Those inside a list,
+    dict or dataclass arrive on the CPU.
 
     >>> all_gather(7)
     [7]
@@ -85,6 +87,8 @@ def all_gather(value: T, *, group: dist.ProcessGroup | None = None) -> list[T]:
     device = value.device if isinstance(value, torch.Tensor) else None
     # A copy, since pickling a view would send all of the storage behind it.
     own = to_full(value.detach()).to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+    if torch.cuda.is_initialized() and any(getattr(leaf, "is_cuda", None) is True for _, leaf in leaves(own)):
+        own = map_tensors(torch.Tensor.cpu, own)  # or each rank would open a context on the sender's card
     gathered: list[Any] = [own] * group_size(group)
     if len(gathered) > 1:
         dist.all_gather_object(gathered, own, group=group)

@@ -83,6 +83,11 @@ class Call:
         if seen.uneventful and not (crew.dismissed or crew.broken or self.button.pressed_at):
             return
         aftermath = ""
+        if lost := [r for r, each in seen.outcomes.items() if each.failure and each.failure.device_lost]:
+            crew.broken = (
+                f"CUDA cannot go on after this, so all that {rank_label(lost)} held on the GPU is lost. "
+                "Other ranks' variables can still be pulled. Then run group.restart() for fresh ranks."
+            )
         if not (crew.deaths or crew.broken or crew.dismissed):
             try:
                 aftermath = self._mend()

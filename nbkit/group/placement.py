@@ -154,6 +154,7 @@ def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0,
         "TORCH_NCCL_ENABLE_MONITORING": 0,
         "TORCH_NCCL_DUMP_ON_TIMEOUT": 0,
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1,  # or it sleeps a minute on a peer's abort, blocking ours
     }
     if seat.device == "cpu":
         assigned["CUDA_VISIBLE_DEVICES"] = ""

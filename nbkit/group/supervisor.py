@@ -113,7 +113,7 @@ class Supervisor:
             elif now >= self._next_look and self._look(now):
                 self._stop(align=False)
         self._output.transient("waiting", "")
-        if self.stopped_at is None and not self.died:
+        if self.stopped_at is None and not (self._crew.deaths or self._crew.broken):
             self.verdict = self.final_verdict()
 
     def final_verdict(self) -> str | None:

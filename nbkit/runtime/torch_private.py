@@ -18,6 +18,11 @@ _COMPILER_CONFIGS = {
 }
 
 
+def is_transfer(entry: dict[str, Any]) -> bool:
+    """Whether a flight recorder entry is for sends and receives, and so repeats a collective's number."""
+    return bool(entry.get("is_p2p")) or entry["profiling_name"].endswith(":coalesced")
+
+
 def wrapped_child(module: torch.nn.Module) -> str | None:
     """The name of the child that a compile or checkpoint wrapper stands for."""
     children = module._modules

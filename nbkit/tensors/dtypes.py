@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 _SHORT_NAMES = {
     "bf16": torch.bfloat16,
@@ -67,5 +68,7 @@ def to_full(tensor: torch.Tensor) -> torch.Tensor:
     if not is_dtensor(tensor):
         return to_local(tensor)
     sharded: Any = tensor
-    # A shard that was offloaded to the CPU has to be on its mesh's device for the collective.
-    return to_local(sharded.to(sharded.device_mesh.device_type).full_tensor())
+    # NCCL cannot gather a shard that was offloaded to the CPU, and gloo crashes on one that is on a GPU.
+    mesh = sharded.device_mesh
+    wire = "cpu" if dist.get_backend(mesh.get_group(0)) == "gloo" else mesh.device_type
+    return to_local(sharded.to(wire).full_tensor()).to(tensor.device)

@@ -70,3 +70,20 @@ def test_memory_returns_after_running_out(cards):
     with pytest.raises(RankError, match="out of memory"):
         group.run(hog)
     assert all(now <= then for now, then in zip(group.run(torch.cuda.memory_allocated), before, strict=True))
+
+
+def test_a_fault_before_a_new_groups_first_collective_is_repaired(cards):
+    group, _ = cards
+    group.execute("import torch; pair = torch.distributed.new_group(); x = torch.ones(1, device=device)")
+    with pytest.raises(RankError, match="AssertionError"):
+        group.execute("assert rank < world_size - 1; torch.distributed.all_reduce(x, group=pair); x.item()")
+    group.execute("torch.distributed.all_reduce(x.fill_(1), group=pair); assert x.item() == world_size")
+
+
+def test_a_device_side_assert_is_reported_as_lost_state():
+    with nbkit.start(1, name="doomed") as group:
+        with pytest.raises(RankError, match="all that rank 0 held on the GPU is lost"):
+            group.execute(
+                "import torch; torch.ones(2, device=device)[torch.tensor([5], device=device)].item()"
+            )
+        assert not group.alive

@@ -115,7 +115,8 @@ def faulty_step(number, stage, *fault):
         def plant(module, inputs, output):
             output.register_hook(lambda grad: fail(*fault))
 
-        with run.inner[1].register_forward_hook(plant):
+        # On CUDA the hook would run on autograd's own thread, which no interrupt reaches.
+        with run.inner[1].register_forward_hook(plant), torch.autograd.set_multithreading_enabled(False):
             return step(number)
     if stage == "collective":
         work = dist.all_reduce(torch.ones(1 << 16, device=nbkit.get_device()), async_op=True)

@@ -8,12 +8,15 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as Store
+
+from nbkit.runtime.torch_private import is_transfer
 
 _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
@@ -30,6 +33,27 @@ _counters: "weakref.WeakKeyDictionary[Any, list[Callable[[], int]]]" = weakref.W
 def lengthen_default_timeouts() -> None:
     """Give groups that the user makes later the same patience as the default group."""
     _c10d.default_pg_timeout = _c10d.default_pg_nccl_timeout = TIMEOUT
+
+
+def after_new_group(callback: Callable[[Any], None]) -> None:
+    """Call back with each process group that this rank joins, however it was asked for."""
+    if make := getattr(_c10d, "_new_group_with_tag", None):
+
+        def _new_group_with_tag(*args: Any, **kwargs: Any) -> Any:
+            group = make(*args, **kwargs)
+            if isinstance(group, dist.ProcessGroup):
+                callback(group)
+            return group
+
+        _c10d._new_group_with_tag = _new_group_with_tag
+
+
+def connects_lazily(group: Any) -> bool:
+    return any(_is_nccl(backend) for backend, _ in _backends(group))
+
+
+def store_of(group: Any) -> Any:
+    return _c10d._world.pg_map[group][1]
 
 
 def process_groups() -> dict[str, Any]:
@@ -88,7 +112,7 @@ def recorded_collectives() -> dict[tuple[str, str, int], str]:
     for backend in _RECORDERS:
         for entry in _records(backend):
             name = entry["profiling_name"].partition(":")[2]
-            if entry.get("is_p2p") or entry["record_id"] <= _stale_records.get(backend, -1):
+            if is_transfer(entry) or entry["record_id"] <= _stale_records.get(backend, -1):
                 continue
             if name == "all_reduce" and len(entry["input_sizes"]) == 1:
                 name += f" of {math.prod(entry['input_sizes'][0])} values"
@@ -119,16 +143,14 @@ def release() -> None:
                     probe = torch.empty(1, device="cpu")
                     backend.recv([probe], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
     if nccl := list(filter(_is_nccl, backends)):
-        # As in torch's _abort_process_group: aborts made one by one can wait for each other.
-        nccl[0]._group_start()
-        for backend in nccl:
-            backend.abort()
-        nccl[0]._group_end()
+        # All at once, since an abort can wait for a kernel that another group has left hanging.
+        with ThreadPoolExecutor(len(nccl)) as pool:
+            list(pool.map(lambda backend: backend.abort(), nccl))
 
 
 def reconnect(group: Any, prefix: str) -> None:
     """Give a released group new backends. Meshes, wrappers and variables that hold it stay valid."""
-    store = _native.PrefixStore(prefix, _c10d._world.pg_map[group][1])
+    store = _native.PrefixStore(prefix, store_of(group))
     fresh = [(*_replacement(old, group, store), devices) for old, devices in _backends(group)]
     name, description = group.group_name, group.group_desc  # these are kept in the backends
     drop_backends = _backend_dropper()

@@ -28,6 +28,7 @@ class Failure:
     in_model: bool
     """It came out of a forward or backward pass."""
     original: Parcel | None
+    device_lost: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":

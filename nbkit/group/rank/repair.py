@@ -29,13 +29,35 @@ def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch
     check(device)
 
 
-def check(device: torch.device) -> None:
-    """Prove with a known sum that the default group works."""
-    size = dist.get_world_size()
-    total = torch.full((1,), dist.get_rank() + 1, dtype=torch.int64, device=device)
-    dist.all_reduce(total)
+def check(device: torch.device, group: Any = None) -> None:
+    """Prove with a known sum that a group works."""
+    size = dist.get_world_size(group)
+    total = torch.full((1,), dist.get_rank(group) + 1, dtype=torch.int64, device=device)
+    dist.all_reduce(total, group=group)
     if total.item() != size * (size + 1) // 2:
         raise RuntimeError(f"A test all_reduce gave {total.item()}, not {size * (size + 1) // 2}.")
+
+
+def connect_now(device: torch.device, group: Any) -> None:
+    """NCCL connects at a group's first collective, and cannot be aborted while it waits there for a peer.
+
+    So that collective is made here, once all members have met in the store, where a wait can be released.
+    """
+    if group.size() > 1 and c10d.connects_lazily(group):
+        store, keys = c10d.store_of(group), [f"nbkit/met/{rank}" for rank in range(group.size())]
+        store.set(keys[group.rank()], "here")
+        store.wait(keys)
+        check(device, group)
+
+
+def device_is_lost(device: torch.device) -> bool:
+    """Whether an error such as a device-side assert has ended this process's use of its GPU for good."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).query()
+    except RuntimeError:
+        return True
+    return False
 
 
 def reconnect(keep: list[str], groups_made: int, prefix: str) -> None:

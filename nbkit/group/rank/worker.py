@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import math
 import os
@@ -9,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -83,6 +85,9 @@ class Worker:
         teach_multiprocessing()
         set_arrival_device(self._device)
         c10d.lengthen_default_timeouts()
+        c10d.after_new_group(functools.partial(repair.connect_now, self._device))
+        # It is the right one: a rank's device is set before its first collective.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._serve_control, name="nbkit-control", daemon=True).start()
@@ -118,6 +123,7 @@ class Worker:
         except BaseException as error:
             self._interrupts.armed = False
             failure = Failure.of(error)
+            failure.device_lost = repair.device_is_lost(self._device)
             if shipment:
                 self._error = error
         if os.getpid() != self._pid:
@@ -191,6 +197,8 @@ class Worker:
                 dist.destroy_process_group()
         if keep:
             repair.check(self._device)
+            for group in list(c10d.process_groups().values())[1:]:
+                repair.connect_now(self._device, group)
         else:
             repair.connect(self._store, self._backend, self._rank, self._size, self._device)
 
@@ -240,7 +248,8 @@ class Worker:
             self._released = True
             for number in self._requests.waiting("store"):
                 self._requests.answer(number, RuntimeError(RELEASED))
-            self._fence.before_abort()
+            with contextlib.suppress(RuntimeError):  # the GPU may be lost
+                self._fence.before_abort()
             c10d.release()
 
     def _answer(self, number: int, question: str, *args: Any) -> None:

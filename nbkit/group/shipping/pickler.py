@@ -13,7 +13,7 @@ import torch
 from nbkit.group.private import wrappers
 from nbkit.group.shipping.special import reduce_special
 from nbkit.group.wire import Parcel, memory_of
-from nbkit.tensors.dtypes import is_dtensor
+from nbkit.tensors.dtypes import is_dtensor, to_full
 
 SCALARS = (bool, int, float, str, types.NoneType)
 """They cannot change, and cannot fail to load."""
@@ -81,14 +81,13 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def whole(self, sharded: Any) -> torch.Tensor:
         """All of a DTensor. This is a collective."""
-        tensor: torch.Tensor = sharded.full_tensor()
-        return tensor
+        return to_full(sharded)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         tensor = wrappers.finished_tensor(tensor)
         dress = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad and tensor.is_leaf
         if is_dtensor(tensor):
-            return _dressed, (wrappers.finished_tensor(self.whole(tensor.detach())).cpu(), *dress)
+            return _dressed, (self.whole(tensor.detach()).cpu(), *dress)
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             return NotImplemented
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:

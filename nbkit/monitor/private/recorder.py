@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbkit.runtime.torch_private import is_transfer
+
 Collective = tuple[str, int]
 
 _TORCH_RING_SIZE = 2000
@@ -62,7 +64,7 @@ class CollectiveLog:
                 self.starts.update(
                     ((entry["process_group"][0], entry["collective_seq_id"]), entry["time_created_ns"])
                     for entry in kept
-                    if not entry.get("is_p2p")
+                    if not is_transfer(entry)
                 )
                 recorded = True
             except (AttributeError, TypeError, KeyError, RuntimeError):

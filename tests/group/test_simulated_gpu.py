@@ -1,4 +1,4 @@
-"""Optimizer steps on a simulated GPU, whose host runs ahead of its collectives as NCCL's does."""
+"""What NCCL and CUDA do differently, simulated on real gloo ranks."""
 
 import threading
 import traceback
@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nbkit.errors import RankError
+from nbkit.errors import DeadlockError, RankError
 from nbkit.group.private import c10d
+from nbkit.group.rank import repair
 
 run = SimpleNamespace()
 
@@ -68,3 +69,45 @@ def test_running_ahead_reports_the_step_that_was_spoiled(group):
     with pytest.raises(RankError, match="On rank 0, an optimizer step was queued"):
         group.run(reduce_and_step, True, failing_rank=1)
     assert group.run(weight) == [-1, 0]
+
+
+def pretend_to_connect_lazily():
+    mock.patch.object(c10d, "connects_lazily", return_value=True).start()
+    run.groups = [dist.new_group(), dist.new_group([1])]
+
+
+def collectives_issued():
+    return [c10d.operations_issued(each) for each in run.groups if isinstance(each, dist.ProcessGroup)]
+
+
+def test_groups_connect_when_they_are_made_and_when_they_are_repaired(victim):
+    victim.run(pretend_to_connect_lazily)
+    assert victim.run(collectives_issued) == [[1], [1, 0]]
+    with pytest.raises(DeadlockError, match="new_group"):
+        victim.execute("import torch; torch.distributed.new_group()", ranks=0)
+    assert victim.run(collectives_issued) == [[1], [1, 0]]
+    victim.restart()
+
+
+def lose_the_device():
+    if dist.get_rank() == 1:
+        mock.patch.object(repair, "device_is_lost", return_value=True).start()
+        raise RuntimeError("CUDA error: device-side assert triggered")
+    dist.barrier()
+
+
+def test_a_lost_device_is_not_called_intact(victim):
+    victim.push(kept=7)
+    with pytest.raises(RankError, match="all that rank 1 held on the GPU is lost") as caught:
+        victim.run(lose_the_device)
+    assert "intact" not in str(caught.value)
+    assert not victim.alive
+    assert victim.pull("kept", rank=0) == 7
+    victim.restart()
+
+
+def test_a_batch_of_transfers_does_not_stand_for_the_collective_before_it():
+    entry = {"record_id": 0, "process_group": ["0"], "collective_seq_id": 1, "is_p2p": False}
+    entries = [entry | {"profiling_name": name} for name in ("nccl:broadcast", "nccl:coalesced")]
+    with mock.patch.multiple(c10d, _records=lambda backend: entries if backend == "nccl" else []):
+        assert c10d.recorded_collectives() == {("0", "nccl", 1): "broadcast"}
