@@ -70,6 +70,10 @@ class Call:
             self._output.failed(error)
             raise
         finally:
+            if self.supervisor.pending:  # whatever went wrong here, no later call may meet this one
+                self._crew.broken = f"nbkit lost track of a call that was still running. {reports.RESTART}"
+                self._crew.stop(self._crew.living, "request")
+                self._crew.stop(self._crew.living, "release")
             self._end()
         return {rank: outcome.value for rank, outcome in self.supervisor.outcomes.items()}
 
@@ -113,8 +117,6 @@ class Call:
 
     def _circumstances(self) -> str:
         seen = self.supervisor
-        if seen.killed:
-            return f"nbkit ended {rank_label(seen.killed)} on your second interrupt."
         if not any("gloo" in death.last_output for death in self._crew.deaths.values()):
             return ""
         # gloo aborts a process that is sent more than it expects.
@@ -136,9 +138,11 @@ class Call:
         if cut or destroyed or len({ledger.groups_made for ledger in ledgers.values()}) > 1:
             self._reconnect(afresh=destroyed)
         words = ["The group was repaired and your variables are intact."]
+        if scaled := any(each.scaler_was_reset for each in failures):
+            words.append("A GradScaler's unfinished step was dropped.")
         if destroyed:
             words.append("The process group was destroyed and made anew, so wrap your models again.")
-        elif cut or any(each.in_model for each in failures) or (failures and seen.communicated):
+        elif cut or scaled or any(each.in_model for each in failures) or (failures and seen.communicated):
             inventories = self._upkeep("reset_models")
             if any(inventory.replicas or inventory.sharded for inventory in inventories.values()):
                 words.append("The gradients of DDP and FSDP models were cleared.")

@@ -3,10 +3,11 @@
 import concurrent.futures
 import functools
 import pickle
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ from nbkit.group.wire import Message, encode
 
 _MOST_EVENTS = 64
 _MOST_IDLE_EVENTS = 1000
+# A rank that holds the GIL reads nothing, and more questions would fill its socket and block us.
+_MOST_UNANSWERED = 8
 
 
 @dataclass
@@ -56,6 +59,8 @@ class Crew:
         self.broken: str | None = None
         """Why the connections between living ranks cannot be trusted."""
         self.dismissed = False
+        self.killed: set[int] = set()
+        """Ranks that the user had ended."""
         self.store = StoreServer()
         self.events = Events()
         self.attended = False
@@ -64,6 +69,7 @@ class Crew:
         self._working: set[int] = set()
         self._on_frame = on_frame
         self._requests = [Requests() for _ in links]
+        self._unanswered: list[dict[int, str]] = [{} for _ in links]
         self._tails: list[deque[str]] = [deque(maxlen=40) for _ in links]
         for rank, link in enumerate(links):
             link.listen(functools.partial(self._receive, rank))
@@ -93,8 +99,9 @@ class Crew:
             futures = {}
             for rank in ranks:
                 number, future = stack.enter_context(self._requests[rank].open(question))
-                if rank not in self.deaths:
-                    futures[rank] = future
+                unanswered = self._unanswered[rank]
+                if rank not in self.deaths and list(unanswered.values()).count(question) < _MOST_UNANSWERED:
+                    futures[rank], unanswered[number] = future, question
                     self.links[rank].control(encode(("ask", number, question, *args)))
             concurrent.futures.wait(futures.values(), timeout)
             return {r: f.result() for r, f in futures.items() if f.done() and f.result() is not None}
@@ -105,6 +112,11 @@ class Crew:
     def dismiss(self, *, gently: bool = True) -> None:
         """End every rank, and return when they are gone."""
         self.dismissed = True
+        # Asking gently can block, on a rank that reads nothing. Its death ends that wait.
+        deadline = threading.Timer(EXIT_GRACE_S, self._kill)
+        deadline.daemon = True
+        with suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+            deadline.start()
         try:
             if gently:
                 self.stop(self.living, "request")
@@ -113,11 +125,15 @@ class Crew:
                     link.dismiss()
                 self._wait(EXIT_GRACE_S)
         finally:
-            for link in self.links:
-                link.kill()
+            deadline.cancel()
+            self._kill()
             self._wait(EXIT_GRACE_S)
             if self._release:
                 self._release()
+
+    def _kill(self) -> None:
+        for link in self.links:
+            link.kill()
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -128,6 +144,7 @@ class Crew:
         """Runs on the rank's link thread."""
         kind = message[0]
         if kind == "answer":
+            self._unanswered[rank].pop(message[1], None)
             self._requests[rank].answer(*message[1:])
         elif kind == "ask":
             reply = functools.partial(self.answer, rank, message[1])

@@ -12,11 +12,13 @@ from nbkit.errors import GroupClosedError, GroupError
 from nbkit.group import reports
 from nbkit.group.call import Call
 from nbkit.group.crew import Crew
+from nbkit.group.output.board import Board
 from nbkit.group.output.cell import CellOutput
-from nbkit.group.output.console import Board, Console
+from nbkit.group.output.console import Console
 from nbkit.group.rank.failure import Failure
 from nbkit.group.recipe import Recipe
 from nbkit.group.selection import Ranks, select_ranks
+from nbkit.group.shipping.blame import Refusal
 from nbkit.group.shipping.needs import Needs, cell_needs
 from nbkit.group.shipping.pickler import ValuePickler
 from nbkit.group.shipping.shipper import PREDEFINED, Shipper
@@ -186,7 +188,9 @@ class Group:
         return self._status().html()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a Group belongs to the notebook; on a rank, use torch.distributed")
+        raise Refusal(
+            "a group belongs to the notebook", "On a rank, use torch.distributed, `rank` and `world_size`."
+        )
 
     def _status(self) -> View:
         return GroupStatus(self.name, self._crew, busy=self._call is not None, closed=self.closed)

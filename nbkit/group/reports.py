@@ -51,7 +51,9 @@ def death_error(
         lines = [f"{who} {how}{_crash_site(death.crash, labels)}."]
     if others := crew.deaths.keys() - {rank}:
         lines.append(f"Also gone: {rank_label(others)}.")
-    if circumstances:
+    if crew.killed:
+        lines.append(f"nbkit ended {rank_label(crew.killed)} on your second interrupt.")
+    elif circumstances:
         lines.append(circumstances)
     elif name == "SIGKILL":
         lines.append("That is often the out-of-memory killer.")
@@ -113,8 +115,16 @@ def inconsistencies(inventories: Mapping[int, Inventory], steps: Mapping[int, in
             f"The ranks took between {min(steps.values())} and {max(steps.values())} optimizer steps in this "
             "call, so a sharded model's shards now differ in age. Load a checkpoint to be exact."
         )
-    schedules = [inventory.schedules for inventory in inventories.values()]
-    for name in sorted({name for each in schedules for name in each}):
-        if len({each[name] for each in schedules if name in each}) > 1:
-            found.append(f"`{name}` is at different steps on different ranks; step those that are behind.")
+    for name in _unlike([inventory.schedules for inventory in inventories.values()]):
+        found.append(f"`{name}` is at different steps on different ranks; step those that are behind.")
+    for name in _unlike([inventory.scalers for inventory in inventories.values()]):
+        found.append(f"`{name}` differs between ranks; load one rank's state_dict() on all.")
     return found
+
+
+def _unlike(by_rank: list[Mapping[str, object]]) -> list[str]:
+    """The names whose values are not the same on all ranks that have them."""
+    first: dict[str, object] = {}
+    return sorted(
+        {name for each in by_rank for name in each if first.setdefault(name, each[name]) != each[name]}
+    )

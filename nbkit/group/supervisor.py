@@ -70,7 +70,6 @@ class Supervisor:
         self.stopped_at: float | None = None
         self.released = False
         self.communicated = False
-        self.killed: set[int] = set()
         self._absent: frozenset[int] = frozenset()
         self._deaths_before = len(crew.deaths)
         self._failed_at = math.inf
@@ -95,7 +94,8 @@ class Supervisor:
         self._absent = frozenset(rank for ranks, job in jobs.items() if job[0] == "idle" for rank in ranks)
         self._button.on_again = self._kill_pending
         self._crew.send(jobs)
-        self._next_look = time.monotonic() + 0.3
+        self._stalled_since = time.monotonic()
+        self._next_look = self._stalled_since + 0.3
 
     def wait(self) -> None:
         """Return when every rank has finished the user's job, been stopped, or died."""
@@ -191,10 +191,12 @@ class Supervisor:
             self.verdict = verdict
             return True
         before = {rank: status.ledger for rank, status in earlier.running.items()} if earlier else {}
-        if any(before.get(rank) != scene.running[rank].ledger for rank in scene.waiting) or not scene.waiting:
+        silent = self.pending - scene.running.keys()
+        moved = any(before.get(rank) != scene.running[rank].ledger for rank in scene.waiting)
+        if moved or not (scene.waiting or silent):
             self._stalled_since = now
         slow = now - self._stalled_since
-        self._output.transient("waiting", _waiting_note(scene, slow) if slow >= SLOW_NOTE_S else "")
+        self._output.transient("waiting", _waiting_note(scene, silent, slow) if slow >= SLOW_NOTE_S else "")
         self._next_look = now + (_TICK_S if verdict or self.causes else 0.6)
         return False
 
@@ -231,7 +233,7 @@ class Supervisor:
             )
 
     def _kill_pending(self) -> None:
-        self.killed |= self.pending
+        self._crew.killed |= self.pending
         for rank in list(self.pending):
             self._crew.links[rank].kill()
 
@@ -258,10 +260,10 @@ class Supervisor:
         self._failed_at = max(self._failed_at, time.monotonic())
 
 
-def _waiting_note(scene: Scene, seconds: float) -> str:
+def _waiting_note(scene: Scene, silent: set[int], seconds: float) -> str:
     said = {
         rank: scene.describe(rank)
         + (f" for {rank_label(scene.waiting[rank])}" if rank in scene.waiting else "")
         for rank in scene.running
-    }
+    } | dict.fromkeys(silent, "give{s} no answer, as when C code holds the GIL")
     return f"For {seconds:.0f} s: {joined(said)}."

@@ -21,7 +21,7 @@ class Inbox(dict[str, SmoothedValue]):
     Keeping each update's dict as it came, and sorting a thousand at a time, is what makes logging cheap.
     """
 
-    __slots__ = ("add", "foreign", "has_tensors", "rows", "steps", "window")
+    __slots__ = ("add", "foreign", "has_tensors", "last_step", "rows", "steps", "window")
 
     def __init__(self, window: int, add: Callable[..., None]) -> None:
         self.window = window
@@ -29,6 +29,8 @@ class Inbox(dict[str, SmoothedValue]):
         self.rows: list[dict[str, Any]] = []
         self.steps: list[int] = []
         self.has_tensors = False
+        #: The step of the newest value that has been delivered.
+        self.last_step = -1
         #: Whether any meter has an ``update`` of its own, and so must be given each value at once.
         self.foreign = False
 
@@ -61,7 +63,7 @@ class Inbox(dict[str, SmoothedValue]):
         if not self.rows:
             return
         rows, steps, has_tensors = self.rows, self.steps, self.has_tensors
-        self.rows, self.steps, self.has_tensors = [], [], False
+        self.rows, self.steps, self.has_tensors, self.last_step = [], [], False, steps[-1]
         if len(rows) < _FEW or has_tensors or self.foreign:
             for row, step in zip(rows, steps, strict=True):
                 for name, value in row.items():
@@ -77,7 +79,7 @@ class Inbox(dict[str, SmoothedValue]):
             self[name]._push_many(values, when)
 
     def push(self, name: str, value: Scalar, weight: float, step: int) -> None:
-        meter = self[name]
+        meter, self.last_step = self[name], step
         if type(meter).update is SmoothedValue.update:
             meter._push(value, weight, step)
         elif weight == 1:

@@ -172,7 +172,7 @@ class MetricLogger(Layout):
         """The step and all meters, as plain Python values."""
         self.flush()
         return {
-            "step": self._clock.step,
+            "step": self._next_step() if self._loop else self._clock.step,
             "names_this_step": sorted(self._clock.names),
             "meters": {name: meter.state_dict() for name, meter in self._own_meters().items()},
         }
@@ -182,6 +182,7 @@ class MetricLogger(Layout):
         self._clock.step, self._clock.names = state["step"], dict.fromkeys(state["names_this_step"])
         for meter in self._own_meters().values():
             meter.reset()
+        self._inbox.last_step = -1
         for name, meter_state in state["meters"].items():
             self.meters[name].load_state_dict(meter_state)
 
@@ -216,6 +217,11 @@ class MetricLogger(Layout):
     def _own_meters(self) -> dict[str, SmoothedValue]:
         """Leaves out meters of foreign classes, which ``add_meter`` accepts but the table cannot read."""
         return {name: meter for name, meter in self.meters.items() if isinstance(meter, SmoothedValue)}
+
+    def _next_step(self) -> int:
+        """The first step under which nothing has been logged."""
+        self._inbox.deliver()
+        return self._clock.step + (self._inbox.last_step == self._clock.step)
 
     def _set_loop(self, loop: Loop | None) -> None:
         self._loop = loop
@@ -322,6 +328,7 @@ class MetricLogger(Layout):
                     due = asked + interval_s
         finally:
             loop.ended = perf_counter()
+            self._clock.step = self._next_step()  # a loop that was left early has not counted its last item
             if self._loop is loop:
                 self._set_loop(outer if outer and not outer.ended else None)
             self._last_loop = loop

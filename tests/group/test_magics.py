@@ -1,5 +1,7 @@
 """The magics, the stop button and the debugger, in a real kernel."""
 
+import os
+
 import pytest
 
 from tests.group.conftest import eventually
@@ -157,3 +159,19 @@ for step in log.log_every(range(10_000), header="behind"):
     )
     kernel.until(lambda: "KeyboardInterrupt" in cell.text)
     assert "&lt;b&gt;begun" in cell.displays[0]["text/html"]
+
+
+def test_a_rank_that_holds_the_gil_is_named_while_others_wait(kernel):
+    os.mkfifo(gate := kernel.cwd / "gate")
+    cell = kernel.send(
+        f"%%ranks\nimport ctypes\nif rank: ctypes.PyDLL(None).open({bytes(gate)}, 0)\ndist.barrier()"
+    )
+    kernel.until(lambda: "rank 1 gives no answer" in cell.text)
+    gate.open("w").close()
+    assert kernel.finish(cell).error is None
+
+
+def test_using_the_group_on_a_rank_says_what_to_use(kernel):
+    message = kernel.run("%%ranks\ngroup.size", raises="TypeError").traceback
+    assert "group (Group) cannot be sent" in message
+    assert "use torch.distributed" in message

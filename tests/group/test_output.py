@@ -1,11 +1,16 @@
 """Rule 3: output goes to the cell that asked."""
 
 import json
+import re
 from pathlib import Path
+from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nbkit.errors import RankError
+from nbkit.group.output.console import Console
 from nbkit.group.output.merge import Merger
 from nbkit.group.output.screen import Screen
 
@@ -120,3 +125,60 @@ def test_nested_progress_bars_leave_only_their_last_state():
             lines += screen.feed(piece, now=0)
     assert (lines, screen.unfinished()) == ([], ["outer 2", "inner 2"])
     assert screen.finish() == ["outer 2", "inner 2"]
+
+
+def test_output_that_cannot_be_shown_does_not_cost_the_run(group, capsys):
+    with mock.patch.object(Console, "display", side_effect=OSError("disk full")):
+        group.execute("import time; display(1); time.sleep(0.3); display(2); finished = True")
+    assert capsys.readouterr().err.count("could not show some output: OSError('disk full')") == 1
+    assert group.pull("finished") == [True, True]
+
+
+def test_a_display_that_is_not_json_is_an_ordinary_error(group):
+    code = "from IPython.display import JSON\nclass Odd: pass\ndisplay(JSON({'odd': Odd()}))"
+    with pytest.raises(RankError, match="cannot be displayed, as it is not JSON"):
+        group.execute(code)
+    assert group.alive
+
+
+def test_a_notebook_bar_is_drawn_as_text(kernel):
+    cell = kernel.run("%%ranks 0\nfrom tqdm.notebook import trange\nfor _ in trange(10): pass")
+    assert "10/10" in cell.text
+
+
+def test_a_preview_from_one_rank_never_goes_back_in_time(kernel):
+    cell = kernel.run(
+        """%%ranks
+import time
+for step in range(30):
+    if rank == 0:
+        nbkit.show_video(torch.zeros(1, 3, 1, 4, 4), key="live", title=f"step={step}")
+    time.sleep(0.06)"""
+    )
+    steps = [int(re.search(r"step=(\d+)", update["text/plain"])[1]) for update in cell.updates]
+    assert steps == sorted(steps)
+    assert "step=29" in cell.text
+
+
+def test_a_background_cell_keeps_its_text_and_does_not_resend_pictures_with_a_table(kernel):
+    cell = kernel.run(
+        """%%ranks --background
+import time
+from IPython.display import HTML, Markdown
+for epoch in range(25):
+    print("epoch", epoch)
+    display(Markdown(f"*note {epoch}*"))
+    if epoch < 3:
+        display(HTML(f"<i>picture {epoch}</i>" + " " * 3_000_000))
+log = nbkit.MetricLogger()
+for step in log.log_every(range(40)):
+    log.update(loss=step)
+    time.sleep(0.05)
+print("the end")"""
+    )
+    kernel.run("_.result(120)")
+    kernel.until(lambda: "the end" in cell.text and "40/40" in cell.text)
+    assert all(f"epoch {epoch}\n*note {epoch}*" in cell.text for epoch in range(25))
+    log = cell.displays[0]["text/html"]
+    assert re.findall(r"picture \d|was dropped", log) == ["was dropped", "picture 1", "picture 2"]
+    assert max(len(update["text/html"]) for update in cell.updates if "loss" in update["text/plain"]) < 20_000

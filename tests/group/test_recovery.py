@@ -1,15 +1,20 @@
+import ctypes
 import os
 import signal
+import sys
+import threading
 import time
 import weakref
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from nbkit.errors import DeadlockError, GroupError, RankDiedError, RankError
+from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError
 from nbkit.group.private import c10d
+from nbkit.group.supervisor import Supervisor
 from tests.group import training
 from tests.group.conftest import eventually
 
@@ -371,3 +376,59 @@ def test_a_background_call_can_be_inspected_and_refuses_a_second(group):
     group.interrupt()
     assert group.submit(total, 1).result(60) == [3, 3]
     assert dict(group.stacks()) == {0: "  idle", 1: "  idle"}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_interrupted_grad_scaler_does_not_inflate_the_next_step(group, fused, tmp_path):
+    group.execute(f"""import torch
+scaled = torch.zeros(1, requires_grad=True)
+scaled_optimizer, scaler = torch.optim.SGD([scaled], lr=1, fused={fused}), torch.amp.GradScaler("cpu")
+def scaled_step():
+    scaled_optimizer.zero_grad()
+    scaler.scale(scaled.sum()).backward()
+    scaler.step(scaled_optimizer)
+    scaler.update()""")
+    loop = f"while True: scaled_step(); torch.distributed.barrier(); open({str(tmp_path / 'on')!r}, 'w')"
+    future = group.submit(lambda: exec(loop, vars(sys.modules["__main__"])))
+    eventually((tmp_path / "on").exists)
+    group.interrupt()
+    assert "variables are intact" in str(future.exception(60))
+    before = group.pull("scaled")
+    group.execute("scaled_step()")
+    assert [(then - now).item() for then, now in zip(before, group.pull("scaled"), strict=True)] == [1, 1]
+
+
+def test_a_scaler_that_fails_after_unscaling_starts_its_step_again(group):
+    code = """w = torch.zeros(1, requires_grad=True)
+sgd, scaler = torch.optim.SGD([w], lr=1), torch.amp.GradScaler("cpu")
+if rank: scaler.scale(w).backward(); scaler.step(sgd); scaler.update()
+scaler.scale(w).backward(); scaler.unscale_(sgd); 1 / 0"""
+    message = str(failure(group, code, RankError))
+    assert "GradScaler's unfinished step was dropped" in message
+    assert "`scaler` differs between ranks" in message
+    group.execute("scaler.unscale_(sgd); del scaler")
+
+
+def hold_the_gil(flag):
+    if dist.get_rank():
+        flag.touch()
+        ctypes.PyDLL(None).sleep(600)
+
+
+def test_a_rank_that_holds_the_gil_cannot_block_the_kernel(victim, tmp_path):
+    future = victim.submit(hold_the_gil, tmp_path / "holding")
+    eventually(lambda: (tmp_path / "holding").exists() and "no answer" in victim.stacks()[1])
+    for _ in range(2000):  # more than its socket has room for
+        victim._crew.ask([1], "status", timeout=0)
+    threading.Thread(target=victim.probe, args=(len, bytes(1 << 24)), daemon=True).start()
+    eventually(victim._crew.links[1]._control._sending.locked)
+    victim.restart()
+    assert isinstance(future.exception(60), GroupClosedError)
+
+
+def test_a_call_that_the_kernel_loses_track_of_cannot_meet_the_next(victim):
+    with mock.patch.object(Supervisor, "_look", side_effect=MemoryError), pytest.raises(MemoryError):
+        victim.run(time.sleep, 60)
+    with pytest.raises(GroupError, match="lost track"):
+        victim.run(total, 1)
+    victim.restart()

@@ -255,3 +255,26 @@ for _ in log.log_every(range(3), header="[red]train"):
     redrawn, _, kept = screen.rpartition("\x1b[2K")
     assert "0/3" in redrawn
     assert all(part in kept for part in ("[red]train", "3/3", "0.2500"))
+
+
+def test_a_loop_that_is_left_early_does_not_reuse_its_last_step(sink):
+    log = MetricLogger()
+    for epoch in range(3):
+        for index in log.log_every(range(9)):
+            if (epoch, index) == (1, 2):
+                break  # before anything is logged, so this is no step
+            log.update(value=10 * epoch + index)
+            if index == 2:
+                break
+    steps, values = log.history[0]["value"]
+    assert (steps.tolist(), values.tolist()) == (list(range(8)), [0, 1, 2, 10, 11, 20, 21, 22])
+
+
+def test_a_state_taken_within_a_step_resumes_at_the_next(sink):
+    log, resumed = MetricLogger(), MetricLogger()
+    for value in log.log_every([1, 2]):
+        log.update(value=value)
+        resumed.load_state_dict(log.state_dict())
+    for value in resumed.log_every([4]):
+        resumed.update(value=value)
+    assert resumed.history[0]["value"].values.tolist() == [1, 2, 4]

@@ -21,6 +21,7 @@ HANDSHAKE_S = 10.0
 SILENCE_S = 20.0
 """A peer that is silent for this long is lost."""
 _NONCE = 32
+_TCP_INFO = struct.Struct("2xBB52xI")  # tcpi_retransmits, tcpi_probes and tcpi_last_ack_recv
 _LONGEST_NOTE = 1 << 16
 
 
@@ -101,18 +102,24 @@ def read_note(connection: socket.socket) -> dict[str, Any]:
 
 
 def keep_watch(connection: socket.socket) -> None:
-    """Have the operating system fail the connection when the other host goes silent."""
+    """Have the operating system fail an idle connection when the other host goes silent."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {
-        "TCP_KEEPIDLE": 5,
-        "TCP_KEEPINTVL": 3,
-        "TCP_KEEPCNT": 5,
-        "TCP_USER_TIMEOUT": int(SILENCE_S * 1000),
-    }
-    for name, value in options.items():
+    for name, value in {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}.items():
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def is_unreachable(connection: socket.socket) -> bool:
+    """Whether the other host has long left what we send unacknowledged. Only Linux tells.
+
+    TCP_USER_TIMEOUT would also give up on a kernel that is merely too busy to read.
+    """
+    if not hasattr(socket, "TCP_INFO"):
+        return False
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmits, probes, last_ack_ms = _TCP_INFO.unpack(info)
+    return bool(max(retransmits, probes) > 1 and last_ack_ms > SILENCE_S * 1000)
 
 
 def _read(connection: socket.socket, size: int, deadline: float) -> bytes:

@@ -72,7 +72,10 @@ def _serve(invitation: handshake.Invitation) -> int:
     rank = LocalRank(placement.rank_environment(seat, master, env), start_method)
     rank.listen(lambda message: kernel.send(*message))
     done = threading.Event()
-    threading.Thread(target=_pulse, args=(kernel, done), daemon=True).start()
+    for duty in (_pulse, _watch):
+        threading.Thread(target=duty, args=(kernel, done), daemon=True).start()
+    # A stuck rank reads nothing, and this loop must still hear that it is to be killed.
+    calls, controls = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
     # The relay outlives a rank that dies: launchers end the whole job when one task fails,
     # and the survivors' state is still worth rescuing.
     with contextlib.suppress(EOFError, OSError):
@@ -80,8 +83,10 @@ def _serve(invitation: handshake.Invitation) -> int:
             message = kernel.receive()
             if message[0] in ("dismiss", "kill"):
                 getattr(rank, message[0])()
+            elif isinstance(message[0], int):
+                calls.submit(rank.call, encode(message))
             else:
-                (rank.call if isinstance(message[0], int) else rank.control)(encode(message))
+                controls.submit(rank.control, encode(message))
             del message
     done.set()
     kernel.close()
@@ -93,3 +98,10 @@ def _serve(invitation: handshake.Invitation) -> int:
 def _pulse(kernel: Channel, done: threading.Event) -> None:
     while not done.wait(_PULSE_S):
         kernel.send("pulse")
+
+
+def _watch(kernel: Channel, done: threading.Event) -> None:
+    with contextlib.suppress(OSError):
+        while not done.wait(1):
+            if handshake.is_unreachable(kernel.socket):
+                kernel.close()

@@ -36,7 +36,9 @@ class RemoteRank:
         self.channel.send("dismiss")
 
     def kill(self) -> None:
-        self.channel.send("kill")
+        # From a thread: a signal handler calls this, perhaps in the middle of a message on this channel.
+        with contextlib.suppress(RuntimeError):  # none starts at exit, where hanging up does the same
+            threading.Thread(target=self.channel.send, args=("kill",), daemon=True).start()
 
     def wait(self, timeout: float) -> bool:
         return self._ended.wait(timeout)

@@ -12,7 +12,10 @@ class BundleView(View):
         self._data = data
 
     def text(self) -> str:
-        return str(self._data.get("text/plain", ""))
+        """IPython's own plain form of these is only the name of their class."""
+        plain = str(self._data.get("text/plain", ""))
+        sources = [self._data[kind] for kind in ("text/markdown", "text/latex") if kind in self._data]
+        return str(sources[0]) if sources and plain.startswith("<IPython.") else plain
 
     def html(self) -> str:
         for kind in ("text/html", "image/svg+xml"):

@@ -1,13 +1,16 @@
 """All that the ranks write and show during one call, merged for the cell that asked."""
 
+import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 from nbkit.display import View, is_live, rank_label
-from nbkit.group.output.console import Board, Console, Text
+from nbkit.group.output.board import Board
+from nbkit.group.output.console import Console, Text
 from nbkit.group.output.merge import Merger
 from nbkit.group.output.screen import Screen
 from nbkit.group.output.transcript import Transcript
@@ -17,6 +20,22 @@ _MOST_DISPLAYS = 300
 _MOST_BARS = 12
 _MOST_HELD = 20_000
 _numbers = itertools.count()
+
+
+def _harmless(method: Callable[..., None]) -> Callable[..., None]:
+    """Output that cannot be shown must not cost the run, nor leave it unwatched."""
+
+    @functools.wraps(method)
+    def guarded(self: "CellOutput", *args: Any) -> None:
+        try:
+            method(self, *args)
+        except Exception as error:
+            if not self._complained:
+                self._complained = True
+                with contextlib.suppress(Exception):
+                    self._console.write("stderr", f"nbkit could not show some output: {error!r}\n")
+
+    return guarded
 
 
 class CellOutput:
@@ -33,38 +52,46 @@ class CellOutput:
         self._changed: set[str] = set()
         self._transients: dict[str, str] = {}
         self._due = 0.0
+        self._complained = False
 
+    @_harmless
     def text(self, rank: int, stream: str, text: str) -> None:
         screen = self._screens.get((rank, stream)) or self._screens.setdefault((rank, stream), Screen())
         self._add_lines(rank, stream, screen.feed(text, monotonic()))
 
+    @_harmless
     def display(self, rank: int, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         # The plain form of a picture or table often holds an address, which differs by rank.
         rich = {kind: value for kind, value in data.items() if kind != "text/plain"}
         self._add(rank, "stdout", ("display", repr(rich or data)), (data, metadata))
 
+    @_harmless
     def clear(self, rank: int, wait: bool) -> None:
         self._add(rank, "stdout", ("clear", wait))
 
+    @_harmless
     def frame(self, rank: int, key: str, view: View, final: bool) -> None:
         views = self._views.setdefault(key, {})
         if rank not in views:
             self._add(rank, "stdout", ("open", key))
         views[rank] = view
         self._changed.add(key)
-        if final:
+        if final and not self._console.in_place:  # where frames replace each other, only the newest counts
             self._add(rank, "stdout", ("final", key), view)
 
+    @_harmless
     def note(self, text: str) -> None:
         """A line of nbkit's own."""
         self._console.write("stderr", text + "\n")
 
+    @_harmless
     def failed(self, error: BaseException) -> None:
         """The call is about to raise. A background call has no cell left to show that, so its board does."""
         if isinstance(self._console, Board):
             self._drain()
             self.note(f"{type(error).__name__}: {error}")
 
+    @_harmless
     def transient(self, name: str, text: str) -> None:
         """Text that is shown while it is true, and leaves no trace."""
         if text != self._transients.get(name, "") and self._console.redraws:
@@ -76,6 +103,7 @@ class CellOutput:
         self._transcript.clear()
         return self._console.read_line(prompt)
 
+    @_harmless
     def flush(self) -> None:
         """Show what is ready."""
         now = monotonic()
@@ -93,6 +121,7 @@ class CellOutput:
                 self._console.frame(f"tail-{self._number}", Text(self._transcript.tail()), final=False)
         self._console.flush(final=False)
 
+    @_harmless
     def close(self) -> None:
         self._drain()
         for key in sorted(self._changed):

@@ -2,8 +2,6 @@
 
 import re
 import sys
-import time
-import uuid
 from typing import Any
 
 from nbkit.display import View, get_sink, is_live, notebook_shell
@@ -28,6 +26,8 @@ class Console:
 
     def __init__(self) -> None:
         self._shell = notebook_shell()
+        self.in_place = self._shell is not None
+        """Whether a frame replaces the one before. A terminal or a log keeps each final frame."""
 
     @property
     def redraws(self) -> bool:
@@ -58,56 +58,3 @@ class Console:
 
     def flush(self, *, final: bool) -> None:
         """Everything written so far is already on its way."""
-
-
-class Board(Console):
-    """A background call's single display, made by the cell that starts it.
-
-    Which cell receives new output from a thread depends on the ipykernel version, but an update always
-    finds its display.
-    """
-
-    _MOST_PARTS = 20
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._parts: dict[object, View | str] = {}
-        self._changed = False
-        self._due = 0.0
-        self._id = {"display_id": uuid.uuid4().hex}
-        self._shell.display_pub.publish({"text/plain": "Running in the background."}, transient=self._id)
-
-    def write(self, stream: str, text: str) -> None:
-        key = next(reversed(self._parts), None)
-        if isinstance(last := self._parts.get(key), str):
-            self._put(key, last + text)
-        else:
-            self._put(object(), text)
-
-    def display(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self._put(object(), BundleView(data))
-
-    def frame(self, key: str, view: View, *, final: bool) -> None:
-        self._put(key, view)
-
-    def clear(self, wait: bool) -> None:
-        self._parts.clear()
-
-    def read_line(self, prompt: str) -> str:
-        raise EOFError("the call runs in the background")
-
-    def flush(self, *, final: bool) -> None:
-        if not final and not (self._changed and is_live() and time.monotonic() >= self._due):
-            return
-        self._changed, self._due = False, time.monotonic() + 0.25
-        views = [Text(part.rstrip("\n")) if isinstance(part, str) else part for part in self._parts.values()]
-        views = [view for view in views if view.text() or not isinstance(view, Text)]
-        data = {"text/plain": "\n".join(view.text() for view in views)}
-        data["text/html"] = "".join(view.html() for view in views) or "<pre>Done.</pre>" * final
-        self._shell.display_pub.publish(data, transient=self._id, update=True)
-
-    def _put(self, key: object, part: View | str) -> None:
-        self._parts[key], self._changed = part, True
-        fixed = [each for each in self._parts if not isinstance(each, str)]
-        for old in fixed[: -self._MOST_PARTS]:
-            del self._parts[old]

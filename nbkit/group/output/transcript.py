@@ -50,9 +50,8 @@ class Transcript:
         self.changed = False
         lines = [line if len(line) <= _TAIL_WIDTH else f"{line[:_TAIL_WIDTH]} ..." for line in self._tail]
         omitted = self._overflow - len(lines)
-        note = (
-            f"... {omitted:,} lines are left out. Until the kernel ends, all output is in {self._file.name}"
-        )
+        cut = f"{omitted:,} lines are left out" if omitted else "This is too much to show"
+        note = f"... {cut}. Until the kernel ends, all output is in {self._file.name}"
         return "\n".join([note, *lines])
 
     def close(self) -> str | None:

@@ -1,6 +1,7 @@
 """The insides of DDP and FSDP: resetting them after a fault, and seeing through them."""
 
 import copy
+import gc
 import sys
 from typing import Any
 
@@ -78,6 +79,24 @@ def reset(wrapper: Any) -> None:
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
     abandon_fsdp_pass(wrapper)
+
+
+def drop_scaler_steps() -> bool:
+    """Have each GradScaler forget a step that was cut short, and say whether any had one.
+
+    Otherwise it takes the next gradients for unscaled, and applies them 65,536 times too large.
+    """
+    objects = gc.get_objects()
+    scalers = [each for each in objects if issubclass(type(each), torch.amp.GradScaler)]
+    pending = [states for each in scalers if (states := vars(each).get("_per_optimizer_states"))]
+    optimizers = {key for states in pending for key in states}
+    for each in objects if optimizers else ():
+        if id(each) in optimizers and issubclass(type(each), torch.optim.Optimizer):
+            vars(each).pop("grad_scale", None)
+            vars(each).pop("found_inf", None)
+    for states in pending:
+        states.clear()
+    return bool(pending)
 
 
 def _replace_reducer(wrapper: Any) -> None:

@@ -1,11 +1,13 @@
 """Sending views, ``display()`` calls and figures from a rank to the kernel."""
 
 import builtins
+import datetime
 import importlib.abc
 import importlib.util
+import json
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbkit.display import View, end_cell, set_sink
@@ -23,6 +25,7 @@ class Displays:
         set_sink(self)
         vars(builtins).update(display=self.display, get_ipython=self.shell)
         sys.meta_path.insert(0, _AfterImport("IPython", self.shell))
+        sys.meta_path.insert(0, _AfterImport("tqdm.notebook", _draw_bars_as_text))
 
     def show(self, view: View) -> None:
         self.publish(view.bundle())
@@ -45,15 +48,17 @@ class Displays:
         end_cell()
 
     def publish(self, data: dict[str, Any], metadata: Any = None, display_id: str | None = None) -> None:
+        # What Jupyter cannot send must fail here, as an error of the user's cell.
+        data, metadata = json.loads(json.dumps([data, metadata or {}], default=_as_json))
         if display_id is None:
-            self._ask("display", data, metadata or {})
+            self._ask("display", data, metadata)
         else:
             # Each rank makes up its own ids, so the outputs are matched by their order.
             key = self._keys.setdefault(display_id, f"display-{len(self._keys)}")
             self.frame(key, BundleView(data), final=False)
 
     def clear(self, wait: bool) -> None:
-        self._ask("clear", wait)
+        self._ask("clear", bool(wait))
 
     def display(self, *values: Any, **options: Any) -> Any:
         from IPython.display import display
@@ -76,6 +81,23 @@ class Displays:
 
             self._shell = make_shell(self._main, self)
         return self._shell
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"{value!r:.80} cannot be displayed, as it is not JSON. Try nbkit.tensors.serialize.")
+
+
+def _draw_bars_as_text() -> None:
+    """A rank's widget cannot reach the browser, so it would stay at 0% for good."""
+    plain = sys.modules["tqdm.std"]
+    bars = dict.fromkeys(("tqdm", "tqdm_notebook"), plain.tqdm)
+    vars(sys.modules["tqdm.notebook"]).update(bars, trange=plain.trange, tnrange=plain.trange)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

@@ -29,6 +29,7 @@ class Failure:
     """It came out of a forward or backward pass."""
     original: Parcel | None
     device_lost: bool = False
+    scaler_was_reset: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":

@@ -20,6 +20,7 @@ class Inventory:
     """For each DDP model: its name, the ranks that hold it, and a checksum of its weights."""
     sharded: bool
     schedules: dict[str, int]
+    scalers: dict[str, dict[str, Any]]
     spoiled: bool
     """An optimizer step ran on the output of an aborted collective."""
 
@@ -88,8 +89,9 @@ def reset_models(names: dict[str, Any], spoiled: bool) -> Inventory:
         for name, value in names.items()
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler)
     }
+    scalers = {n: v.state_dict() for n, v in names.items() if isinstance(v, torch.amp.GradScaler)}
     sharded = any(not isinstance(model, DistributedDataParallel) for model in models)
-    return Inventory(replicas, sharded, schedules, spoiled)
+    return Inventory(replicas, sharded, schedules, scalers, spoiled)
 
 
 def _checksum(model: torch.nn.Module) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nbkit.group.private import c10d
+from nbkit.group.private import c10d, wrappers
 from nbkit.group.rank import debugger, places, repair
 from nbkit.group.rank.boot import flush_c_output
 from nbkit.group.rank.displays import Displays
@@ -126,6 +126,7 @@ class Worker:
             failure.device_lost = repair.device_is_lost(self._device)
             if shipment:
                 self._error = error
+                failure.scaler_was_reset = wrappers.drop_scaler_steps()
         if os.getpid() != self._pid:
             os._exit(0)  # user code forked, and this is the child
         payload = []

@@ -8,6 +8,10 @@ from typing import Any
 _MOST_PARTS = 10_000
 
 
+class Refusal(TypeError):
+    """Raised by an object that will not be pickled, whatever its parts are, with a reason and advice."""
+
+
 def culprit(path: str, value: Any, attempt: Callable[[Any], object]) -> tuple[str, Any]:
     """The attribute path and value of the innermost part on which ``attempt`` raises.
 
@@ -17,6 +21,8 @@ def culprit(path: str, value: Any, attempt: Callable[[Any], object]) -> tuple[st
     """
     seen = {id(value)}
     while True:
+        if _refuses(value):
+            return path, value
         failing = [(step, part) for step, part in islice(_parts(value), _MOST_PARTS) if _fails(attempt, part)]
         failing = [(step, part) for step, part in failing if id(part) not in seen]
         if not failing:
@@ -25,6 +31,14 @@ def culprit(path: str, value: Any, attempt: Callable[[Any], object]) -> tuple[st
         step, value = min(failing, key=lambda pair: next(_parts(pair[1]), None) is not None)
         seen.add(id(value))
         path += step
+
+
+def _refuses(value: Any) -> bool:
+    try:
+        value.__reduce__()
+    except Exception as error:
+        return isinstance(error, Refusal)
+    return False
 
 
 def _fails(attempt: Callable[[Any], object], value: Any) -> bool:

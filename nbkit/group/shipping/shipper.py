@@ -8,7 +8,7 @@ from typing import Any
 
 from nbkit.display import notebook_shell
 from nbkit.group.private.wrappers import is_compiled_function
-from nbkit.group.shipping.blame import culprit
+from nbkit.group.shipping.blame import Refusal, culprit
 from nbkit.group.shipping.hidden import HiddenEdits
 from nbkit.group.shipping.needs import Needs
 from nbkit.group.shipping.outbound import Everything, NotebookPickler, Survey, new_token, survey
@@ -17,6 +17,7 @@ from nbkit.group.wire import Parcel
 
 PREDEFINED = frozenset({"rank", "world_size", "device"})
 _ABSENT = object()
+_MAKE_THERE = "Create it on the ranks instead, in a %%ranks cell or inside the function."
 
 
 @dataclass
@@ -217,12 +218,13 @@ class Shipper:
             return survey(value, self.namespace, inside=inside)
         except Exception as error:
             path, part = culprit(label, value, lambda part: survey(part, self.namespace))
-            reason = str(error).rstrip(".")
+            reason, advice = (
+                error.args if isinstance(error, Refusal) else (str(error).rstrip("."), _MAKE_THERE)
+            )
             if is_compiled_function(value):
                 path, part, reason = label, value, "torch.compile made it for this process"
             raise TypeError(
-                f"{path} ({type(part).__name__}) cannot be sent to the ranks: {reason}. "
-                "Nothing ran. Create it on the ranks instead, in a %%ranks cell or inside the function."
+                f"{path} ({type(part).__name__}) cannot be sent to the ranks: {reason}. Nothing ran. {advice}"
             ) from None
 
     def _is_current(self, name: str, new: _Sent) -> bool:

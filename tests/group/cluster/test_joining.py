@@ -1,5 +1,6 @@
 """The join file and the handshake, on loopback."""
 
+import ctypes
 import json
 import pickle
 import shlex
@@ -8,6 +9,7 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -116,3 +118,30 @@ def test_a_launcher_that_fails_shows_its_own_words(join_folder):
 def test_an_address_of_another_host_is_refused():
     with pytest.raises(ValueError, match=r"does not belong to this host. Choose from: lo \(127.0.0.1\)"):
         nbkit.start(2, launcher="manual", address="127.0.0.9")
+
+
+def test_a_kernel_that_is_too_busy_to_read_is_not_given_up(monkeypatch):
+    monkeypatch.setattr(handshake, "SILENCE_S", 0.2)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        ThreadPoolExecutor() as pool,
+        socket.create_connection(server.getsockname()) as ours,
+        server.accept()[0] as busy,
+    ):
+        handshake.keep_watch(ours)
+        sending = pool.submit(ours.sendall, bytes(1 << 26))
+        for _ in range(20):
+            time.sleep(0.1)
+            assert not handshake.is_unreachable(ours)
+        assert not sending.done()
+        assert len(busy.recv(1 << 26, socket.MSG_WAITALL)) == 1 << 26
+
+
+def test_a_node_ends_a_rank_that_reads_nothing(join_folder, tmp_path):
+    launcher = [sys.executable, "-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"]
+    with nbkit.start(1, launcher=launcher, **LOOPBACK) as group:
+        future = group.submit(lambda: ((tmp_path / "on").touch(), ctypes.PyDLL(None).sleep(600)))
+        eventually(lambda: (tmp_path / "on").exists() and "no answer" in group.stacks()[0])
+        assert group.probe(len, bytes(1 << 24), timeout=0) == [None]
+        eventually(lambda: group.interrupt() or future.done())
+        assert "on your second interrupt" in str(future.exception())
