@@ -139,12 +139,13 @@ class Call:
             self._reconnect(afresh=destroyed)
         words = ["The group was repaired and your variables are intact."]
         if scaled := any(each.scaler_was_reset for each in failures):
-            words.append("A GradScaler's unfinished step was dropped.")
+            words.append("A GradScaler's unfinished step was dropped, with its gradients.")
         if destroyed:
             words.append("The process group was destroyed and made anew, so wrap your models again.")
-        elif cut or scaled or any(each.in_model for each in failures) or (failures and seen.communicated):
-            inventories = self._upkeep("reset_models")
-            if any(inventory.replicas or inventory.sharded for inventory in inventories.values()):
+        elif failures or cut:
+            reset = cut or scaled or seen.communicated or any(each.in_model for each in failures)
+            inventories = self._upkeep("inventory", reset)
+            if reset and any(inventory.replicas or inventory.sharded for inventory in inventories.values()):
                 words.append("The gradients of DDP and FSDP models were cleared.")
             words += reports.inconsistencies(
                 inventories, {r: each.steps for r, each in seen.outcomes.items()}

@@ -9,9 +9,10 @@ from typing import TypeVar
 from nbkit.display import rank_label
 from nbkit.errors import RankDiedError, RankError
 from nbkit.group.crew import Crew, Death
+from nbkit.group.diagnosis import joined
 from nbkit.group.rank import places
 from nbkit.group.rank.failure import Failure
-from nbkit.group.rank.repair import Inventory
+from nbkit.group.rank.inventory import Inventory
 
 RESTART = "Run group.restart() for fresh ranks."
 _MOST_ERRORS = 3
@@ -115,16 +116,10 @@ def inconsistencies(inventories: Mapping[int, Inventory], steps: Mapping[int, in
             f"The ranks took between {min(steps.values())} and {max(steps.values())} optimizer steps in this "
             "call, so a sharded model's shards now differ in age. Load a checkpoint to be exact."
         )
-    for name in _unlike([inventory.schedules for inventory in inventories.values()]):
-        found.append(f"`{name}` is at different steps on different ranks; step those that are behind.")
-    for name in _unlike([inventory.scalers for inventory in inventories.values()]):
-        found.append(f"`{name}` differs between ranks; load one rank's state_dict() on all.")
+    for label in sorted({label for inventory in inventories.values() for label in inventory.positions}):
+        held = {rank: each.positions[label] for rank, each in inventories.items() if label in each.positions}
+        # Objects without a name can be matched only if every rank has as many.
+        if len(set(map(len, held.values()))) == 1 and len(set(map(tuple, held.values()))) > 1:
+            said = joined({rank: f"at {' and '.join(at[:3])}" for rank, at in held.items()})
+            found.append(f"{label[0]} differs between ranks: {said}. {label[1]}")
     return found
-
-
-def _unlike(by_rank: list[Mapping[str, object]]) -> list[str]:
-    """The names whose values are not the same on all ranks that have them."""
-    first: dict[str, object] = {}
-    return sorted(
-        {name for each in by_rank for name in each if first.setdefault(name, each[name]) != each[name]}
-    )

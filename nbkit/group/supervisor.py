@@ -76,6 +76,7 @@ class Supervisor:
         self._next_look = math.inf
         self._interrupt_at = self._release_at = self._stuck_at = math.inf
         self._stalled_since = 0.0
+        self._heard: set[int] = set()  # since the last look; a flood of output can hold up a rank's answer
         self._prompts: deque[tuple[int, int, str]] = deque()
         self._floor = -1, 0.0  # the rank last prompted, and until when the others let it ask again
 
@@ -148,6 +149,7 @@ class Supervisor:
             elif kind == "input":
                 self._prompts.append((rank, args[0], args[1]))
             else:
+                self._heard.add(rank)
                 getattr(self._output, kind)(rank, *args)
         return bool(self.pending)
 
@@ -191,7 +193,7 @@ class Supervisor:
             self.verdict = verdict
             return True
         before = {rank: status.ledger for rank, status in earlier.running.items()} if earlier else {}
-        silent = self.pending - scene.running.keys()
+        silent, self._heard = self.pending - scene.running.keys() - self._heard, set()
         moved = any(before.get(rank) != scene.running[rank].ledger for rank in scene.waiting)
         if moved or not (scene.waiting or silent):
             self._stalled_since = now

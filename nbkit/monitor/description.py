@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import reprlib
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -127,7 +128,7 @@ def _contents(value: Any) -> tuple[int, Iterable[tuple[Any, Any]]] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return len(names), ((name, getattr(value, name)) for name in names)
-    return _contents(vars(value)) if isinstance(value, SimpleNamespace) else None
+    return _contents(vars(value)) if isinstance(value, SimpleNamespace | Namespace) else None
 
 
 def _is_numbers(value: Any) -> bool:

@@ -110,11 +110,18 @@ class EMA:
                 abandon_fsdp_pass(module)
             raise
         finally:
-            self._is_applied = False
-            reshard(self.model)
-            # FSDP may have moved a shard to new storage during its first forward pass.
-            parameters = dict(self.model.named_parameters())
-            _copy_all([parameters[name] for name in self._keys], own)
+            try:
+                self._give_back(own)
+            except KeyboardInterrupt:  # Half of the weights would stay averaged for good.
+                self._give_back(own)
+                raise
+
+    def _give_back(self, own: Sequence[torch.Tensor]) -> None:
+        reshard(self.model)
+        # FSDP may have moved a shard to new storage during its first forward pass.
+        parameters = dict(self.model.named_parameters())
+        _copy_all([parameters[name] for name in self._keys], own)
+        self._is_applied = False
 
     def state_dict(self) -> dict[str, Any]:
         """The number of updates, and under each decay the averages by parameter name."""

@@ -145,7 +145,7 @@ for step in log.log_every(range(10_000), header="behind"):
     log.update(loss=step)
     time.sleep(0.02)"""
     )
-    kernel.run("job = _")
+    kernel.run("job = Out[max(Out)]")
     kernel.until(lambda: len({u["text/plain"] for u in cell.updates if "loss" in u["text/plain"]}) > 2)
     assert (
         kernel.run(

@@ -142,7 +142,7 @@ def test_a_display_that_is_not_json_is_an_ordinary_error(group):
 
 
 def test_a_notebook_bar_is_drawn_as_text(kernel):
-    cell = kernel.run("%%ranks 0\nfrom tqdm.notebook import trange\nfor _ in trange(10): pass")
+    cell = kernel.run("%%ranks 0\nfrom tqdm.notebook import trange\nfor _ in trange(10, display=True): pass")
     assert "10/10" in cell.text
 
 
@@ -176,9 +176,18 @@ for step in log.log_every(range(40)):
     time.sleep(0.05)
 print("the end")"""
     )
-    kernel.run("_.result(120)")
+    kernel.run("Out[max(Out)].result(120)")
     kernel.until(lambda: "the end" in cell.text and "40/40" in cell.text)
     assert all(f"epoch {epoch}\n*note {epoch}*" in cell.text for epoch in range(25))
     log = cell.displays[0]["text/html"]
     assert re.findall(r"picture \d|was dropped", log) == ["was dropped", "picture 1", "picture 2"]
     assert max(len(update["text/html"]) for update in cell.updates if "loss" in update["text/plain"]) < 20_000
+
+
+def test_odd_keys_and_broken_text_are_shown_as_a_kernel_would(kernel):
+    cell = kernel.run(
+        "%%ranks\nimport numpy\nfrom IPython.display import HTML, JSON\n"
+        "display(JSON({numpy.int64(1): numpy.ones(1)}), HTML('a\\ud800'))"
+    )
+    assert cell.displays[0]["application/json"] == {"1": [1.0]}
+    assert cell.displays[1]["text/html"] == "a?"

@@ -406,7 +406,7 @@ scaler.scale(w).backward(); scaler.unscale_(sgd); 1 / 0"""
     message = str(failure(group, code, RankError))
     assert "GradScaler's unfinished step was dropped" in message
     assert "`scaler` differs between ranks" in message
-    group.execute("scaler.unscale_(sgd); del scaler")
+    group.execute("assert w.grad is None; scaler.unscale_(sgd); del scaler")
 
 
 def hold_the_gil(flag):
@@ -431,4 +431,41 @@ def test_a_call_that_the_kernel_loses_track_of_cannot_meet_the_next(victim):
         victim.run(time.sleep, 60)
     with pytest.raises(GroupError, match="lost track"):
         victim.run(total, 1)
+    victim.restart()
+
+
+def test_whatever_has_come_further_on_one_rank_is_named(victim):
+    code = """import nbkit
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+sgd, loader = torch.optim.SGD(model.parameters(), 1), nbkit.distributed.data_loader(range(8), 2)
+hidden = [torch.optim.lr_scheduler.ExponentialLR(sgd, 0.5), nbkit.EMA(model)]
+if rank: only_here = nbkit.EMA(model)
+sgd.step()"""
+    victim.execute(PRELUDE + code)
+    assert "differs" not in str(failure(victim, "assert rank", RankError))
+    message = str(
+        failure(victim, "assert rank; hidden[0].step(); hidden[1].update(); list(loader)", RankError)
+    )
+    assert (
+        "`loader` differs between ranks: rank 0 at epoch 0; rank 1 at epoch 1. Call its set_epoch" in message
+    )
+    assert "`sgd` differs between ranks: rank 0 at lr [1.0]; rank 1 at lr [0.5]" in message
+    assert "One ExponentialLR differs between ranks: rank 0 at step 0; rank 1 at step 1" in message
+    assert "One EMA differs" in message
+    victim.restart()
+
+
+def test_gradients_accumulated_without_a_collective_are_cleared_and_accelerate_counts_afresh(victim):
+    code = """import accelerate
+accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)
+model = accelerator.prepare(torch.nn.Linear(1, 1))"""
+    victim.execute(PRELUDE + code)
+    victim.execute("model(torch.ones(1)).backward(); model(torch.ones(1)).backward()")
+    assert "cleared" not in str(failure(victim, "typo", RankError))
+    victim.execute("model(torch.ones(1)).backward(); assert model.module.bias.grad == 3")
+    code = """for _ in range(1 + rank):
+    with accelerator.accumulate(model): model(torch.ones(1)).backward()
+1 / 0"""
+    assert "cleared" in str(failure(victim, code, RankError))
+    victim.execute("assert model.module.bias.grad is None and accelerator.step == 0")
     victim.restart()

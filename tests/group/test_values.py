@@ -96,7 +96,7 @@ def test_what_cannot_be_sent_is_named_before_anything_runs(group, tmp_path):
     with pytest.raises(TypeError, match=r"^net\.0\.extras\['guard'\] \(lock\) cannot be sent to the ranks"):
         group.run(lambda net: (tmp_path / "ran").touch(), net=model)
     assert not (tmp_path / "ran").exists()
-    with pytest.raises(TypeError, match="a Group belongs to the notebook"):
+    with pytest.raises(TypeError, match="a group belongs to the notebook"):
         group.push(handle=group)
 
 

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import math
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -64,3 +65,7 @@ def test_cycles_huge_containers_and_iterators():
     assert len(text) < 5000
     assert next(numbers) == 0
     assert len(describe(wide).rows) < 220
+
+
+def test_parsed_arguments_are_opened():
+    assert describe(Namespace(x=torch.tensor(float("nan")))).rows[1].nan == 1

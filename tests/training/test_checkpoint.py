@@ -428,3 +428,18 @@ def test_the_version_1_fixture_always_loads():
     assert optimizer.param_groups[0]["lr"] == 0.5
     with ema.applied():
         assert torch.equal(model.weight, start - 0.25)
+
+
+def test_an_interrupted_load_does_not_leave_half_of_each_state(tmp_path):
+    saved, model = (nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)) for _ in range(2))
+    nbkit.save_checkpoint(tmp_path, model=saved)
+    interrupts = [KeyboardInterrupt]
+
+    def interrupt_once(*_):
+        if interrupts:
+            raise interrupts.pop()
+
+    model[1].register_load_state_dict_pre_hook(interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        nbkit.load_checkpoint(tmp_path, model=model)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict())

@@ -1,4 +1,5 @@
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from unittest import mock
 
 import pytest
 import torch
@@ -108,3 +109,16 @@ def test_refusals():
         ema.update()
     with pytest.raises(ValueError, match=r"saved decays are 0\.5"):
         ema.load_state_dict(nbkit.EMA(Net(), 0.5).state_dict())
+
+
+def test_an_interrupt_while_the_weights_are_given_back_loses_none():
+    model = nn.Linear(1, 1)
+    ema = nbkit.EMA(model)
+    own = [nn.init.constant_(parameter, 7).item() for parameter in model.parameters()]
+    interrupts = mock.patch(
+        "nbkit.training.ema.to_local", side_effect=[KeyboardInterrupt, *[mock.DEFAULT] * 9], wraps=to_local
+    )
+    with ExitStack() as later, pytest.raises(KeyboardInterrupt), ema.applied():
+        later.enter_context(interrupts)
+    assert [parameter.item() for parameter in model.parameters()] == own
+    ema.update()

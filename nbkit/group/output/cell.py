@@ -165,11 +165,12 @@ class CellOutput:
             if lines:
                 self._console.write(stream, "".join(lines))
                 lines.clear()
-            self._emit_other(*key, by_rank=by_rank)
+            self._emit_other(*key, by_rank)
         if lines:
             self._console.write(stream, "".join(lines))
 
-    def _emit_other(self, kind: str, detail: Any, *, by_rank: Mapping[int, Any]) -> None:
+    @_harmless
+    def _emit_other(self, kind: str, detail: Any, by_rank: Mapping[int, Any]) -> None:
         if kind == "display":
             data, metadata = next(iter(by_rank.values()))
             label, self._displays = self._label(by_rank), self._displays + 1

@@ -1,8 +1,10 @@
 """The insides of DDP and FSDP: resetting them after a fault, and seeing through them."""
 
 import copy
+import functools
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,18 +15,18 @@ from nbkit.runtime.torch_private import abandon_fsdp_pass, fsdp_parts
 from nbkit.runtime.wrappers import is_sharded, own_class
 
 
-def _class(module: str, name: str) -> Any:
+def loaded_class(module: str, name: str) -> Any:
     """A class for ``isinstance``, without importing its module: none of its instances can exist before."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def wrapper_types() -> tuple[Any, ...]:
-    return DistributedDataParallel, _class("torch.distributed.fsdp", "FSDPModule")
+    return DistributedDataParallel, loaded_class("torch.distributed.fsdp", "FSDPModule")
 
 
 def finished_tensor(value: Any) -> Any:
     """The result behind a functional collective's placeholder; any other value as it is."""
-    pending = _class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    pending = loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
     return value.wait() if isinstance(value, pending) else value
 
 
@@ -81,6 +83,18 @@ def reset(wrapper: Any) -> None:
     abandon_fsdp_pass(wrapper)
 
 
+def on_no_sync(callback: Callable[[], None]) -> None:
+    """Call back whenever DDP begins to accumulate gradients, which no collective would show."""
+    no_sync = DistributedDataParallel.no_sync
+
+    @functools.wraps(no_sync)
+    def watched(model: Any) -> Any:
+        callback()
+        return no_sync(model)
+
+    DistributedDataParallel.no_sync = watched  # type: ignore[method-assign, assignment]
+
+
 def drop_scaler_steps() -> bool:
     """Have each GradScaler forget a step that was cut short, and say whether any had one.
 
@@ -92,6 +106,7 @@ def drop_scaler_steps() -> bool:
     optimizers = {key for states in pending for key in states}
     for each in objects if optimizers else ():
         if id(each) in optimizers and issubclass(type(each), torch.optim.Optimizer):
+            each.zero_grad()  # nothing would tell later which of them are still scaled
             vars(each).pop("grad_scale", None)
             vars(each).pop("found_inf", None)
     for states in pending:

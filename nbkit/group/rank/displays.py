@@ -4,10 +4,10 @@ import builtins
 import datetime
 import importlib.abc
 import importlib.util
-import json
+import numbers
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbkit.display import View, end_cell, set_sink
@@ -49,7 +49,7 @@ class Displays:
 
     def publish(self, data: dict[str, Any], metadata: Any = None, display_id: str | None = None) -> None:
         # What Jupyter cannot send must fail here, as an error of the user's cell.
-        data, metadata = json.loads(json.dumps([data, metadata or {}], default=_as_json))
+        data, metadata = _as_json([data, metadata or {}])
         if display_id is None:
             self._ask("display", data, metadata)
         else:
@@ -84,20 +84,32 @@ class Displays:
 
 
 def _as_json(value: Any) -> Any:
+    """As leniently as a kernel converts it."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, datetime.date):
         return value.isoformat()
+    if isinstance(value, Mapping):
+        return {_as_json(str(key)): _as_json(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return _as_json(value.tolist())
     if isinstance(value, Iterable):
-        return list(value)
+        return list(map(_as_json, value))
     raise TypeError(f"{value!r:.80} cannot be displayed, as it is not JSON. Try nbkit.tensors.serialize.")
 
 
 def _draw_bars_as_text() -> None:
     """A rank's widget cannot reach the browser, so it would stay at 0% for good."""
-    plain = sys.modules["tqdm.std"]
-    bars = dict.fromkeys(("tqdm", "tqdm_notebook"), plain.tqdm)
-    vars(sys.modules["tqdm.notebook"]).update(bars, trange=plain.trange, tnrange=plain.trange)
+
+    class tqdm_notebook(sys.modules["tqdm.std"].tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, display: bool = True, **options: Any) -> None:
+            super().__init__(*args, **options)
+
+    vars(sys.modules["tqdm.notebook"]).update(tqdm=tqdm_notebook, tqdm_notebook=tqdm_notebook)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

@@ -26,7 +26,7 @@ class Failure:
     transport: bool
     """A connection broke, which is usually the echo of a fault on another rank."""
     in_model: bool
-    """It came out of a forward or backward pass."""
+    """It came out of a forward or backward pass, or while gradients were being accumulated."""
     original: Parcel | None
     device_lost: bool = False
     scaler_was_reset: bool = False

@@ -1,28 +1,11 @@
 """A rank's part in mending the group after a fault."""
 
-import gc
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from nbkit.group.private import c10d, wrappers
-from nbkit.tensors.dtypes import is_dtensor
-
-
-@dataclass
-class Inventory:
-    """What must agree between ranks for training to go on correctly."""
-
-    replicas: list[tuple[str, tuple[int, ...], int]]
-    """For each DDP model: its name, the ranks that hold it, and a checksum of its weights."""
-    sharded: bool
-    schedules: dict[str, int]
-    scalers: dict[str, dict[str, Any]]
-    spoiled: bool
-    """An optimizer step ran on the output of an aborted collective."""
+from nbkit.group.private import c10d
 
 
 def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
@@ -69,37 +52,3 @@ def reconnect(keep: list[str], groups_made: int, prefix: str) -> None:
         else:
             dist.destroy_process_group(group)
     c10d.set_groups_made(groups_made)
-
-
-def reset_models(names: dict[str, Any], spoiled: bool) -> Inventory:
-    """Reset every DDP and FSDP model in the process, wherever it is held."""
-    kinds = wrappers.wrapper_types()
-    gc.collect()  # models that are already garbage differ from rank to rank
-    models = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-    for model in models:
-        wrappers.reset(model)
-    known_as = {id(value): f"`{name}`" for name, value in names.items()}
-    replicas = [
-        (known_as.get(id(model), "a DDP model"), c10d.members(model.process_group), _checksum(model))
-        for model in models
-        if isinstance(model, DistributedDataParallel) and hasattr(model, "reducer")
-    ]
-    schedules = {
-        name: value.last_epoch
-        for name, value in names.items()
-        if isinstance(value, torch.optim.lr_scheduler.LRScheduler)
-    }
-    scalers = {n: v.state_dict() for n, v in names.items() if isinstance(v, torch.amp.GradScaler)}
-    sharded = any(not isinstance(model, DistributedDataParallel) for model in models)
-    return Inventory(replicas, sharded, schedules, scalers, spoiled)
-
-
-def _checksum(model: torch.nn.Module) -> int:
-    """Exact, and computed where the weights are: sums of their bits."""
-    sums = []
-    for parameter in model.parameters():
-        if not is_dtensor(parameter):
-            data = parameter.detach().reshape(-1)
-            bits = data.view({1: torch.int8, 2: torch.int16}.get(data.element_size(), torch.int32))
-            sums += [int(chunk.sum(dtype=torch.int64)) for chunk in bits.split(1 << 24)]
-    return hash(tuple(sums))

@@ -25,6 +25,7 @@ from nbkit.group.rank.displays import Displays
 from nbkit.group.rank.failure import Failure
 from nbkit.group.rank.fence import RELEASED, StepFence
 from nbkit.group.rank.interrupts import Interrupts
+from nbkit.group.rank.inventory import Inventory, take_inventory
 from nbkit.group.rank.ledger import Bookkeeper, Ledger
 from nbkit.group.rank.namespace import Namespace
 from nbkit.group.requests import Requests
@@ -81,9 +82,11 @@ class Worker:
         self._connected_by = 0  # likewise for the call that last connected, and a late request to release
         self._last_counts: list[int] = []
         self._error: BaseException | None = None
+        self._accumulated = False  # whether this call has used DDP's no_sync
         debugger.connect_prompts(self._ask, self._rank)
         teach_multiprocessing()
         set_arrival_device(self._device)
+        wrappers.on_no_sync(functools.partial(setattr, self, "_accumulated", True))
         c10d.lengthen_default_timeouts()
         c10d.after_new_group(functools.partial(repair.connect_now, self._device))
         # It is the right one: a rank's device is set before its first collective.
@@ -108,6 +111,7 @@ class Worker:
         value = failure = None
         self._books.begin_call()
         self._fence.begin_call()
+        self._accumulated = False
         if shipment and self._error:
             self._error = None
             gc.collect()  # its frames may hold what ran the device out of memory
@@ -123,6 +127,7 @@ class Worker:
         except BaseException as error:
             self._interrupts.armed = False
             failure = Failure.of(error)
+            failure.in_model |= self._accumulated
             failure.device_lost = repair.device_is_lost(self._device)
             if shipment:
                 self._error = error
@@ -203,9 +208,9 @@ class Worker:
         else:
             repair.connect(self._store, self._backend, self._rank, self._size, self._device)
 
-    def _job_reset_models(self) -> repair.Inventory:
+    def _job_inventory(self, reset: bool) -> Inventory:
         spoiled, self._fence.breached = self._fence.breached, False
-        return repair.reset_models(self._namespace.names, spoiled)
+        return take_inventory(self._namespace.names, reset=reset, spoiled=spoiled)
 
     def _ask(self, topic: str, *args: Any, timeout: float | None = None) -> Any:
         """Put a question to the kernel, from any thread, and wait for the answer."""

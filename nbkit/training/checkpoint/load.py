@@ -48,12 +48,10 @@ def load_checkpoint(
     load = _Load(path, state, restore_rng)
     together(all_gather if is_sharded else alone, f"load {path}", load.read)
     try:
-        load.restoration.apply()
-    except objects.Mismatch as error:
-        raise load.mismatch([str(error)]) from error.__cause__
-    values = load.restoration.values
-    if RANDOM_STATE in values:
-        set_random_state(values.pop(RANDOM_STATE))
+        values = load.apply()
+    except KeyboardInterrupt:  # Finish, or the objects would be half of one state and half of another.
+        load.apply()
+        raise
     if load.note:
         warnings.warn(load.note, stacklevel=2)
     return values
@@ -71,6 +69,17 @@ class _Load:
     def mismatch(self, problems: list[str]) -> CheckpointError:
         lines = "".join(f"\n  {problem}." for problem in problems)
         return CheckpointError(f"The checkpoint {self.path} does not fit, so nothing was changed:{lines}")
+
+    def apply(self) -> dict[str, Any]:
+        """Change the objects, and return the plain values. It can be repeated."""
+        try:
+            self.restoration.apply()
+        except objects.Mismatch as error:
+            raise self.mismatch([str(error)]) from error.__cause__
+        values = dict(self.restoration.values)
+        if RANDOM_STATE in values:
+            set_random_state(values.pop(RANDOM_STATE))
+        return values
 
     def read(self) -> None:
         """Check and read all, and change nothing."""
