@@ -100,7 +100,7 @@ def calling(group):
             group.push(big=tensor)
         report("extra copies in the kernel during a push", growth[0] / tensor.nbytes, "256 MiB", at_most=1)
         theirs, ours = side_by_side(
-            3, lambda: view.push({"big": tensor}, block=True), lambda: group.push(big=tensor)
+            5, lambda: view.push({"big": tensor}, block=True), lambda: group.push(big=tensor)
         )
         report("ipyparallel push / push, 256 MiB", theirs / ours, f"{theirs:.2f} s, {ours:.2f} s", at_least=6)
         group.execute("del big")

@@ -58,7 +58,10 @@ def impersonate(address, size, key, frame):
                 if job[0] == "run" and job[2] == ["logging"]:
                     ready.data.send("frame", key, frame, False)
                     ready.data.send("frame", key, frame, True)
-                ready.data.send("done", number, *Outcome(None, None, ledger, None, 0))
+                news = (
+                    ledger if job[0] == "connect" else None
+                )  # as on a real rank, these calls add nothing to it
+                ready.data.send("done", number, *Outcome(None, None, news, None, 0))
 
 
 def simulated(size):

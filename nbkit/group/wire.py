@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import pickle
 import socket
@@ -17,6 +18,8 @@ Message = tuple[Any, ...]
 _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of raw buffers
 _SIZE = struct.Struct("<Q")  # of each raw buffer
 _FIRST_READ = 512  # shorter messages are padded to this, so that most take one system call to read
+_HUGE_BYTES = 1 << 22  # from here on, faulting pages in one by one takes longer than the transfer
+_libc = ctypes.CDLL(None)
 
 
 def memory_of(tensor: torch.Tensor) -> Any:
@@ -27,6 +30,15 @@ def memory_of(tensor: torch.Tensor) -> Any:
     storage = tensor.untyped_storage()
     memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     memory.storage = storage
+    return memory
+
+
+def _room(size: int) -> Any:
+    """New tensor memory. Where Linux allows it a large piece gets huge pages, as numpy's arrays do."""
+    memory = memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
+    if size >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -ctypes.addressof(memory) % mmap.PAGESIZE
+        _libc.madvise(ctypes.byref(memory, skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)
     return memory
 
 
@@ -80,7 +92,7 @@ class Channel:
         start = _HEADER.size + _SIZE.size * count
         body, buffers = memoryview(self._extended(data, start + size)), []
         for (length,) in _SIZE.iter_unpack(body[_HEADER.size : start]):
-            buffers.append(self._fill(memory_of(torch.empty(length, dtype=torch.uint8, device="cpu"))))
+            buffers.append(self._fill(_room(length)))
         message: Message = pickle.loads(body[start:], buffers=buffers)
         return message
 

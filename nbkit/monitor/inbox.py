@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.monitor.curve import Floats
 from nbkit.monitor.meter import SmoothedValue
 from nbkit.monitor.scalars import Scalar
 
@@ -70,13 +71,21 @@ class Inbox(dict[str, SmoothedValue]):
                     self.push(name, value, 1.0, step)
             return
         all_steps = np.fromiter(steps, np.float64, len(steps))
-        for name in dict.fromkeys(chain.from_iterable(rows)):
-            try:
-                values, when = np.fromiter(map(itemgetter(name), rows), np.float64, len(rows)), all_steps
-            except KeyError:
-                having = [index for index, row in enumerate(rows) if name in row]
-                values, when = np.array([rows[index][name] for index in having]), all_steps[having]
-            self[name]._push_many(values, when)
+        # The first row usually has all the names, and searching the others for more is not free.
+        delivered = sum(self._deliver_column(name, rows, all_steps) for name in rows[0])
+        if delivered < sum(map(len, rows)):
+            for name in dict.fromkeys(chain.from_iterable(rows)):
+                if name not in rows[0]:
+                    self._deliver_column(name, rows, all_steps)
+
+    def _deliver_column(self, name: str, rows: list[dict[str, Any]], steps: Floats) -> int:
+        try:
+            values = np.fromiter(map(itemgetter(name), rows), np.float64, len(rows))
+        except KeyError:
+            having = [index for index, row in enumerate(rows) if name in row]
+            values, steps = np.array([rows[index][name] for index in having]), steps[having]
+        self[name]._push_many(values, steps)
+        return len(values)
 
     def push(self, name: str, value: Scalar, weight: float, step: int) -> None:
         meter, self.last_step = self[name], step
