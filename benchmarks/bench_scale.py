@@ -15,11 +15,11 @@ import nbkit
 from benchmarks.report import report
 from nbkit.display import set_sink
 from nbkit.group import Group
-from nbkit.group.cluster.remote import RemoteRank
-from nbkit.group.crew import Roster
-from nbkit.group.rank.ledger import Account, Ledger
-from nbkit.group.rank.worker import Outcome
-from nbkit.group.wire import Channel
+from nbkit.group.controller.crew import Roster
+from nbkit.group.hosts.remote import RemoteRank
+from nbkit.group.protocol.wire import Channel
+from nbkit.group.worker.ledger import Account, Ledger
+from nbkit.group.worker.loop import Outcome
 
 CALLS = 30
 

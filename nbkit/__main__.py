@@ -23,7 +23,7 @@ def main() -> int:
     if options.nprocs < 1:
         parser.error(f"--nprocs must be 1 or more, not {options.nprocs}")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # each rank's lifeline ends it with this process
-    from nbkit.group.cluster import node
+    from nbkit.group.hosts import node
 
     return node.join(options.file.expanduser(), options.nprocs)
 

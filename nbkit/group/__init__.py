@@ -1,6 +1,6 @@
 """Owning a group of ranks from a notebook or script.
 
-The names load on first use: a new rank imports this package, and must reach ``rank.boot`` before torch.
+The names load on first use: a new rank imports this package, and must reach ``worker.boot`` before torch.
 """
 
 from importlib import import_module

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from nbkit.display import View, notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
-from nbkit.group import reports
-from nbkit.group.call import Call
-from nbkit.group.crew import Crew
-from nbkit.group.output.board import Board
+from nbkit.group.controller import reports
+from nbkit.group.controller.call import Call
+from nbkit.group.controller.crew import Crew
+from nbkit.group.controller.supervisor import STUCK_S, StopButton
+from nbkit.group.output.background import Board
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
-from nbkit.group.rank.failure import Failure
+from nbkit.group.protocol.wire import Message, Parcel
 from nbkit.group.recipe import Recipe
 from nbkit.group.selection import Ranks, select_ranks
-from nbkit.group.shipping.blame import Refusal
-from nbkit.group.shipping.needs import Needs, cell_needs
-from nbkit.group.shipping.pickler import ValuePickler
-from nbkit.group.shipping.shipper import PREDEFINED, Shipper
+from nbkit.group.serialization.blame import Refusal
+from nbkit.group.serialization.needs import Needs, cell_needs
+from nbkit.group.serialization.pickler import ValuePickler
+from nbkit.group.serialization.shipper import PREDEFINED, Shipper
 from nbkit.group.status import GroupStatus, Stacks
-from nbkit.group.supervisor import STUCK_S, StopButton
-from nbkit.group.wire import Message, Parcel
+from nbkit.group.worker.failure import Failure
 from nbkit.runtime.switches import determinism_settings, running_groups
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 from nbkit.display import notebook_shell
 from nbkit.errors import GroupError
 from nbkit.group.group import Group
-from nbkit.group.placement import Devices, checked_env
+from nbkit.group.hosts.placement import Devices, checked_env
 from nbkit.group.recipe import Recipe
 
 _groups: dict[str, Group] = {}

@@ -12,7 +12,7 @@ from nbkit.display import get_sink
 from nbkit.errors import GroupError
 from nbkit.group.lifecycle import find_group
 from nbkit.group.selection import select_ranks
-from nbkit.group.shipping.shipper import PREDEFINED
+from nbkit.group.serialization.shipper import PREDEFINED
 
 _OPTION = re.compile(r"\s*(?:(--background)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
 

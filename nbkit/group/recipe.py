@@ -5,9 +5,9 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbkit.group import placement
-from nbkit.group.crew import Roster
-from nbkit.group.process import Link, LocalRank
+from nbkit.group.controller.crew import Roster
+from nbkit.group.hosts import placement
+from nbkit.group.hosts.process import Link, LocalRank
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Recipe:
                 "a fork of the kernel would inherit its CUDA state and threads."
             )
         if self.launcher is not None:
-            from nbkit.group.cluster.launch import check_options
+            from nbkit.group.hosts.launch import check_options
 
             check_options(self)
             return
@@ -45,7 +45,7 @@ class Recipe:
     def start(self) -> Roster:
         """Start the processes."""
         if self.launcher is not None:
-            from nbkit.group.cluster.launch import gather
+            from nbkit.group.hosts.launch import gather
 
             return gather(self)
         devices, backend, note = self._local_plan()

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbkit.display import Block, Cell, Layout, Line, Table, View, rank_label
-from nbkit.group.crew import Crew
-from nbkit.group.placement import plural
-from nbkit.group.rank.worker import Status
+from nbkit.group.controller.crew import Crew
+from nbkit.group.hosts.placement import plural
+from nbkit.group.worker.loop import Status
 
 _MOST_ROWS = 16
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import nbkit
 from nbkit.errors import GroupClosedError, GroupError, RankError
-from nbkit.group.placement import choose_backend, choose_devices, has_own_gpus
+from nbkit.group.hosts.placement import choose_backend, choose_devices, has_own_gpus
 from tests.group.conftest import eventually, is_running
 
 QUICK = {"devices": "cpu", "start_method": "forkserver"}

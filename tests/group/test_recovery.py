@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nbkit._torch import c10d
 from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError
-from nbkit.group.private import c10d
-from nbkit.group.supervisor import Supervisor
+from nbkit.group.controller.supervisor import Supervisor
 from tests.group import training
 from tests.group.conftest import eventually
 

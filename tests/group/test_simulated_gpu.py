@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nbkit._torch import c10d
 from nbkit.errors import DeadlockError, RankError
-from nbkit.group.private import c10d
-from nbkit.group.rank import repair
+from nbkit.group.worker import repair
 
 run = SimpleNamespace()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nbkit.errors import RankError
 from nbkit.group.selection import select_ranks
-from nbkit.group.shipping.needs import cell_needs
+from nbkit.group.serialization.needs import cell_needs
 from tests.group import training
 
 DTYPES = [torch.float64, torch.bfloat16, torch.uint8, torch.bool, torch.complex64, torch.int64]

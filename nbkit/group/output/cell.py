@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from nbkit.display import View, is_live, rank_label
-from nbkit.group.output.board import Board
+from nbkit.group.output.background import Board
 from nbkit.group.output.console import Console, Text
 from nbkit.group.output.merge import Merger
 from nbkit.group.output.screen import Screen

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from typing import TextIO
 
-from nbkit.group import janitor
+from nbkit.group.hosts import cleanup
 
 HEAD_LINES = 500
 HEAD_CHARACTERS = 100_000
@@ -30,7 +30,7 @@ class Transcript:
             if fits and len(self._head) < HEAD_LINES and self._characters <= HEAD_CHARACTERS:
                 self._head.append(line)
                 return True
-            path = janitor.scratch_folder() / f"output-{next(_numbers)}.txt"
+            path = cleanup.scratch_folder() / f"output-{next(_numbers)}.txt"
             self._file = path.open("w", encoding="utf-8")
             self._file.writelines(f"{each}\n" for each in self._head)
         self._file.write(f"{line}\n")

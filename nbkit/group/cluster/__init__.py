@@ -1,1 +1,0 @@
-"""Ranks on other hosts, started by the cluster's own launcher."""

@@ -1,0 +1,203 @@
+"""Reading the ranks' ledgers: is this wait certain never to end, or is somebody only slow?"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from nbkit.display import rank_label
+from nbkit.group.worker.ledger import ANY_SOURCE, Account, Ledger
+from nbkit.group.worker.loop import Status
+
+
+def clauses(by_rank: Mapping[int, str]) -> list[str]:
+    """Say each thing once. A word marked ``wait{s}`` agrees with the number of ranks.
+
+    >>> clauses({0: "wait{s}", 1: "wait{s}", 2: "run{s}"})
+    ['ranks 0, 1 wait', 'rank 2 runs']
+    """
+    alike: dict[str, list[int]] = {}
+    for rank in sorted(by_rank):
+        alike.setdefault(by_rank[rank], []).append(rank)
+    return [
+        f"{rank_label(ranks)} {text.replace('{s}', 's' if len(ranks) == 1 else '')}"
+        for text, ranks in alike.items()
+    ]
+
+
+def joined(by_rank: Mapping[int, str], most: int = 6) -> str:
+    parts = clauses(by_rank)
+    return "; ".join(parts[:most]) + (f"; and {len(parts) - most} more" if len(parts) > most else "")
+
+
+@dataclass
+class Scene:
+    """All ranks at one moment. A running rank that did not answer is in neither mapping."""
+
+    finished: Mapping[int, Ledger]
+    running: Mapping[int, Status]
+    absent: frozenset[int] = frozenset()
+    """Finished ranks that the call was not for."""
+
+    def __post_init__(self) -> None:
+        self._ledgers = {**self.finished, **{rank: status.ledger for rank, status in self.running.items()}}
+        self._groups: dict[str, dict[int, Account]] = {}
+        for rank, ledger in sorted(self._ledgers.items()):
+            for name, account in ledger.accounts.items():
+                # Sibling groups made with split_group can share a name.
+                self._groups.setdefault(f"{name}/{account.members[:1]}", {})[rank] = account
+
+    def verdict(self, earlier: "Scene | None" = None) -> str | None:
+        """What is certainly wrong, or None. A cycle counts only if it was the same in the earlier scene."""
+        return self._mismatch() or self._unanswered() or self._stray_transfer() or self._cycle(earlier)
+
+    @functools.cached_property
+    def waiting(self) -> dict[int, set[int]]:
+        """For each running rank that is ahead of others, the ranks that it waits for."""
+        waits: dict[int, set[int]] = {}
+        for accounts in self._groups.values():
+            behind: dict[int, set[int]] = {}
+            for rank in accounts.keys() & self.running.keys():
+                count = accounts[rank].count
+                if count not in behind:
+                    behind[count] = {peer for peer, other in accounts.items() if other.count < count}
+                if behind[count]:
+                    waits.setdefault(rank, set()).update(behind[count])
+        for rank in self.running:
+            if peers := self._blocked_on(rank):
+                waits[rank] = peers
+        return waits
+
+    def describe(self, rank: int) -> str:
+        status = self.running[rank]
+        where = f" ({status.place})" if status.place else ""
+        if rank not in self.waiting:
+            return f"run{{s}} at {status.place}" if status.place else "still run{s}"
+        return f"wait{{s}} in {status.blocked_in or self._last_operation(rank)}{where}"
+
+    def _last_operation(self, rank: int) -> str:
+        status = self.running[rank]
+        if status.waits_in_store:
+            return "new_group"
+        for key, accounts in self._groups.items():
+            if rank in accounts and accounts[rank].count > (least := min(a.count for a in accounts.values())):
+                return self._operation(rank, key, least + 1).partition(" of ")[0]
+        return status.ledger.last[1] if status.ledger.last else "a collective"
+
+    def _operation(self, rank: int, key: str, number: int) -> str:
+        known = self._groups[key][rank].recent.get(number)
+        return known or self._recorded(rank, key).get(number, "a collective")
+
+    def _recorded(self, rank: int, key: str) -> dict[int, str]:
+        name, count = key.rpartition("/")[0], self._groups[key][rank].count
+        entries = self.running[rank].recorded if rank in self.running else {}
+        return {
+            number: text for (group, _, number), text in entries.items() if group == name and number <= count
+        }
+
+    def _where(self, rank: int) -> str:
+        return f" ({place})" if rank in self.running and (place := self.running[rank].place) else ""
+
+    def _mismatch(self) -> str | None:
+        for key, accounts in self._groups.items():
+            from_python = {rank: account.recent for rank, account in accounts.items()}
+            for calls in (from_python, {rank: self._recorded(rank, key) for rank in accounts}):
+                for number in sorted({number for recent in calls.values() for number in recent}):
+                    made = {rank: recent[number] for rank, recent in calls.items() if number in recent}
+                    if len(set(made.values())) > 1:
+                        said = {r: f"called {self._operation(r, key, number)}{self._where(r)}" for r in made}
+                        return f"the ranks' collectives do not match: {joined(said)}."
+            if accounts.keys() <= self.finished.keys():
+                alike = len({account.numbers for account in accounts.values()}) == 1
+                if alike and len({account.signatures for account in accounts.values()}) > 1:
+                    return (
+                        "the ranks' collectives do not match: early in the call, one differed between ranks "
+                        "in its kind, size, dtype, reduction or root."
+                    )
+        return None
+
+    def _unanswered(self) -> str | None:
+        for key, accounts in self._groups.items():
+            done = {rank: account.count for rank, account in accounts.items() if rank in self.finished}
+            least = min(done.values(), default=None)
+            if least is not None and (
+                ahead := [r for r, account in accounts.items() if account.count > least]
+            ):
+                said = {
+                    rank: self.describe(rank)
+                    if rank in self.running
+                    else f"started {self._operation(rank, key, least + 1).partition(' of ')[0]}"
+                    for rank in ahead
+                }
+                return self._without(said, [rank for rank, count in done.items() if count == least])
+        return None
+
+    def _without(self, waiting: Mapping[int, str], gone: list[int]) -> str:
+        text = {
+            rank: "did not run the cell" if rank in self.absent else "finished the cell without it"
+            for rank in gone
+        }
+        return f"{joined(waiting)}, but {joined(text)}."
+
+    def _stray_transfer(self) -> str | None:
+        for accounts in self._groups.values():
+            for rank, operation, peers in self._open_transfers(accounts):
+                if peers and peers <= self.finished.keys():
+                    verb = "wait{s} in" if rank in self.running else "started"
+                    return self._without({rank: f"{verb} {operation}{self._where(rank)}"}, sorted(peers))
+        return None
+
+    @staticmethod
+    def _open_transfers(accounts: Mapping[int, Account]) -> Iterator[tuple[int, str, set[int]]]:
+        """Sends and receives whose other half has not been issued, with the ranks that could issue it."""
+
+        def spare(receiver: int) -> int:
+            sent = sum(account.sent[receiver] for account in accounts.values())
+            return accounts[receiver].received.total() - sent
+
+        for rank, account in accounts.items():
+            for peer, count in account.received.items():
+                if peer == ANY_SOURCE:
+                    if len(accounts) == len(account.members) and spare(rank) > 0:
+                        yield rank, "recv", set(accounts) - {rank}
+                elif peer in accounts and count > accounts[peer].sent[rank]:
+                    yield rank, "recv", {peer}
+            for peer, count in account.sent.items():
+                unnamed = peer in accounts and count > accounts[peer].received[rank]
+                if unnamed and (not accounts[peer].received[ANY_SOURCE] or spare(peer) < 0):
+                    yield rank, "send", {peer}
+
+    def _blocked_on(self, rank: int) -> set[int]:
+        """Whom a rank needs before its main thread can go on, where that is known for sure."""
+        status = self.running[rank]
+        if status.waits_in_store:
+            return {
+                peer for peer, other in self._ledgers.items() if other.groups_made < status.ledger.groups_made
+            }
+        if not status.blocked_in or not status.ledger.last:
+            return set()
+        name, kind, detail = status.ledger.last
+        if name not in status.ledger.accounts:
+            return set()
+        accounts = self._groups[f"{name}/{status.ledger.accounts[name].members[:1]}"]
+        if kind == "collective":
+            return {peer for peer, account in accounts.items() if account.count < detail}
+        return {detail} if (rank, kind, {detail}) in self._open_transfers(accounts) else set()
+
+    def _cycle(self, earlier: "Scene | None") -> str | None:
+        if earlier is None:
+            return None
+        needs = {
+            rank: self._blocked_on(rank)
+            for rank, status in self.running.items()
+            if rank in earlier.running and earlier.running[rank].ledger == status.ledger
+        }
+        # Peel off every rank whose wait could end. Whoever is left waits for a finished or stuck rank.
+        stuck = set(needs)
+        while free := {rank for rank in stuck if not needs[rank] & (stuck | self.finished.keys())}:
+            stuck -= free
+        if not stuck:
+            return None
+        said = {rank: self.describe(rank) for rank in stuck}
+        if gone := sorted(self.finished.keys() & {peer for rank in stuck for peer in needs[rank]}):
+            return self._without(said, gone)
+        return f"the ranks wait for each other: {joined(said)}."

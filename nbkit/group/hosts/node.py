@@ -1,0 +1,106 @@
+"""``python -m nbkit join``: on a node, start one rank and relay between it and the kernel.
+
+The relay is the rank's parent, so it can report a crash, with its signal and last words.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from nbkit.distributed import get_rank
+from nbkit.group.hosts import handshake, placement
+from nbkit.group.hosts.addresses import interface_of
+from nbkit.group.hosts.process import EXIT_GRACE_S, LocalRank
+from nbkit.group.protocol.wire import Channel, encode
+
+_PULSE_S = 4.0
+
+
+def join(path: Path, nprocs: int = 1) -> int:
+    """Serve ``nprocs`` ranks until the kernel closes the group or is lost. Returns an exit status."""
+    try:
+        invitation = handshake.Invitation.read(path)
+        with ThreadPoolExecutor(nprocs) as pool:
+            return max(pool.map(_serve, [invitation] * nprocs))
+    except handshake.Refused as refusal:
+        print(f"nbkit join on {socket.gethostname()}: {refusal}", file=sys.stderr)
+        return 1
+
+
+def _connect(invitation: handshake.Invitation) -> socket.socket:
+    try:
+        connection = socket.create_connection((invitation.address, invitation.port), handshake.HANDSHAKE_S)
+        handshake.prove(connection, invitation.secret, as_kernel=False)
+        hello = {
+            "versions": handshake.versions(),
+            "host": socket.gethostname(),
+            "order": get_rank(),
+            "nodes": os.environ.get("SLURM_STEP_NODELIST"),
+            "gpus": torch.cuda.device_count(),
+            "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "port": placement.free_port(),
+        }
+        handshake.send_note(connection, hello)
+        if refusal := handshake.read_note(connection).get("refusal"):
+            raise handshake.Refused(refusal)
+    except OSError as error:
+        raise handshake.Refused(
+            f"Cannot reach the kernel at {invitation.address} port {invitation.port}: {error}. "
+            "Pass nbkit.start an address= that this host can reach."
+        ) from None
+    handshake.keep_watch(connection)
+    return connection
+
+
+def _serve(invitation: handshake.Invitation) -> int:
+    kernel = Channel(_connect(invitation))
+    try:
+        _, seat, master, env, start_method = kernel.receive()
+    except (EOFError, OSError):
+        raise handshake.Refused("The kernel gave up before all ranks had joined.") from None
+    # gloo would otherwise use whatever the host name resolves to, which is often loopback.
+    interface = interface_of(kernel.socket.getsockname()[0])
+    if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+        env = {"GLOO_SOCKET_IFNAME": interface} | env
+    rank = LocalRank(placement.rank_environment(seat, master, env), start_method)
+    rank.listen(lambda message: kernel.send(*message))
+    done = threading.Event()
+    for duty in (_pulse, _watch):
+        threading.Thread(target=duty, args=(kernel, done), daemon=True).start()
+    # A stuck rank reads nothing, and this loop must still hear that it is to be killed.
+    calls, controls = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    # The relay outlives a rank that dies: launchers end the whole job when one task fails,
+    # and the survivors' state is still worth rescuing.
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            message = kernel.receive()
+            if message[0] in ("dismiss", "kill"):
+                getattr(rank, message[0])()
+            elif isinstance(message[0], int):
+                calls.submit(rank.call, encode(message))
+            else:
+                controls.submit(rank.control, encode(message))
+            del message
+    done.set()
+    kernel.close()
+    rank.kill()
+    rank.wait(EXIT_GRACE_S)
+    return 0
+
+
+def _pulse(kernel: Channel, done: threading.Event) -> None:
+    while not done.wait(_PULSE_S):
+        kernel.send("pulse")
+
+
+def _watch(kernel: Channel, done: threading.Event) -> None:
+    with contextlib.suppress(OSError):
+        while not done.wait(1):
+            if handshake.is_unreachable(kernel.socket):
+                kernel.close()

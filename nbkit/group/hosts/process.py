@@ -1,0 +1,192 @@
+"""One rank's process on this host: starting it, hearing from it, and ending it."""
+
+import codecs
+import contextlib
+import multiprocessing.util
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch.multiprocessing
+
+from nbkit.group.hosts import cleanup
+from nbkit.group.protocol.wire import Channel, Message, close_in_forks, hang_up
+from nbkit.group.worker import boot
+
+EXIT_GRACE_S = 3.0
+_starting = threading.Lock()
+
+
+class Link(Protocol):
+    """The kernel's connection to a rank, wherever it runs."""
+
+    host: str
+    device: str
+
+    def listen(self, receive: Callable[[Message], None]) -> None:
+        """Pass on each message from a thread. The last is ``("exit", status or None, crash report)``."""
+
+    def call(self, pieces: list[Any]) -> None:
+        """Send to the rank's main thread."""
+
+    def control(self, pieces: list[Any]) -> None:
+        """Send to its control thread."""
+
+    def dismiss(self) -> None:
+        """Ask it to exit, without waiting."""
+
+    def kill(self) -> None:
+        """End it and its children now."""
+
+    def wait(self, timeout: float) -> bool:
+        """Whether it has ended within the time."""
+
+
+class LocalRank:
+    def __init__(self, environment: dict[str, str], start_method: str) -> None:
+        self.host = socket.gethostname()
+        self.device = environment["NBKIT_DEVICE"]
+        context: Any = torch.multiprocessing.get_context(start_method)
+        if start_method == "forkserver":
+            _prepare_fork_server(context)
+        # Unnamed socket pairs: nothing listens, so nobody else can connect.
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        readers, writers = zip(*(context.Pipe(duplex=False) for _ in range(3)), strict=True)
+        self._calls, self._control, self._lifeline = Channel(ours[0]), Channel(ours[1]), ours[2]
+        close_in_forks(self._lifeline)
+        self._readers = readers
+        self._pipes = {
+            r.fileno(): name for r, name in zip(readers, ("stdout", "stderr", "crash"), strict=True)
+        }
+        self._decoders = {
+            name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._pipes.values()
+        }
+        self._crash = ""
+        self._ended = threading.Event()
+        self._process = context.Process(
+            target=boot.main, args=(*theirs, list(writers), environment), daemon=True
+        )
+        try:
+            with _as_child_should_see(environment):
+                self._process.start()
+        finally:
+            for end in (*theirs, *writers):
+                end.close()
+        self._pid: int = self._process.pid
+
+    def listen(self, receive: Callable[[Message], None]) -> None:
+        threading.Thread(target=self._read, args=(receive,), name="nbkit-link", daemon=True).start()
+
+    def call(self, pieces: list[Any]) -> None:
+        self._calls.write(pieces)
+
+    def control(self, pieces: list[Any]) -> None:
+        self._control.write(pieces)
+
+    def dismiss(self) -> None:
+        self._calls.close()
+
+    def kill(self) -> None:
+        if not self._ended.is_set():
+            # The rank leads a process group of its own, except during its first moments.
+            for send in (os.killpg, os.kill):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    return send(self._pid, signal.SIGKILL)
+
+    def wait(self, timeout: float) -> bool:
+        return self._ended.wait(timeout)
+
+    def _read(self, receive: Callable[[Message], None]) -> None:
+        poller, control = select.poll(), self._control.socket.fileno()
+        for descriptor in (control, *self._pipes):  # looked at in this order, so no earlier print is missed
+            poller.register(descriptor, select.POLLIN)
+        try:
+            while True:
+                ready = dict(poller.poll())
+                message = self._control.receive() if control in ready else None
+                # What the rank printed before a message is in the pipes by now, and goes first.
+                if len(ready) > bool(message):
+                    self._drain(poller, receive, rounds=16 if message else 1)
+                if message:
+                    receive(message)
+                del message
+        except (EOFError, OSError):
+            pass
+        finally:
+            status = self._reap()
+            self._drain(poller, receive, rounds=16)
+            for end in (self._calls, self._control, *self._readers):
+                end.close()
+            receive(("exit", status, self._crash))
+            self._ended.set()
+
+    def _drain(self, poller: "select.poll", receive: Callable[[Message], None], rounds: int) -> None:
+        for _ in range(rounds):
+            ready = [descriptor for descriptor, _ in poller.poll(0) if descriptor in self._pipes]
+            if not ready:
+                return
+            for descriptor in ready:
+                name = self._pipes[descriptor]
+                if not (data := os.read(descriptor, 1 << 16)):
+                    poller.unregister(descriptor)
+                elif name == "crash":
+                    self._crash += data.decode(errors="replace")
+                else:
+                    receive(("text", name, self._decoders[name].decode(data)))
+
+    def _reap(self) -> int | None:
+        # join() is no use: it waits on a pipe that the rank's forked workers hold open.
+        deadline = time.monotonic() + 1
+        while self._process.exitcode is None:
+            if time.monotonic() > deadline:
+                self.kill()
+            time.sleep(0.002)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
+        hang_up(self._lifeline)
+        status: int | None = self._process.exitcode
+        self._process.close()
+        return status
+
+
+def _prepare_fork_server(context: Any) -> None:
+    preload = ["nbkit.group.worker.loop", "numpy.random"]
+    if torch.version.cuda is None and torch.version.hip is None:
+        preload.append(
+            "torch._dynamo"
+        )  # the first optimizer needs it; on a GPU build it may touch the driver
+    context.set_forkserver_preload(preload)
+    cleanup.remove_at_exit(Path(multiprocessing.util.get_temp_dir()))  # it holds the server's socket
+
+
+@contextlib.contextmanager
+def _as_child_should_see(environment: dict[str, str]) -> Iterator[None]:
+    """multiprocessing gives a child our variables and runs our ``__main__`` again, with no option for either.
+
+    Hiding ``__main__`` spares scripts the ``if __name__`` guard: their definitions travel by value anyway.
+    """
+    with _starting:
+        main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+        changed = {
+            name: os.environ.get(name) for name, value in environment.items() if os.environ.get(name) != value
+        }
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        os.environ.update({name: environment[name] for name in changed})
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
+            multiprocessing.set_start_method(method, force=True)  # starting a child fixes it as a side effect
+            for name, value in changed.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value

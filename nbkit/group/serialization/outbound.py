@@ -1,0 +1,190 @@
+"""Pickling from the notebook's side, and fingerprinting what would be sent."""
+
+import functools
+import itertools
+import pickle
+import sys
+import types
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+import xxhash
+
+from nbkit.group.serialization import definitions
+from nbkit.group.serialization.needs import global_names, imported_submodules
+from nbkit.group.serialization.pickler import SCALARS, ValuePickler
+
+_new_tokens = itertools.count(1)
+_LINKABLE = (torch.Tensor, np.ndarray, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
+_REBUILDERS = {definitions.__name__, ValuePickler.__module__}
+
+# On a rank, between calls: objects that came inside notebook variables, by token.
+linked: dict[int, Any] = {}
+
+
+def new_token() -> int:
+    return next(_new_tokens)
+
+
+def link(token: int) -> Any:
+    return linked[token]
+
+
+class NotebookPickler(ValuePickler):
+    """Sends notebook functions without their globals, and only mentions what the receiver already has."""
+
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        present: Container[int] = (),
+        links: Mapping[int, int] = types.MappingProxyType({}),
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._namespace = namespace
+        self._present = present
+        self._links = links
+        self.names: set[str] = set()
+        """The global names that the pickled code needs."""
+        self.definitions: dict[int, Any] = {}
+        self.filenames: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.FunctionType and value.__module__ in _REBUILDERS:
+            return NotImplemented  # by name, sparing every call cloudpickle's search for their modules
+        if (token := self._links.get(id(value))) is not None:
+            return link, (token,)
+        if not self._is_definition(value):
+            return self.by_value(value)
+        if id(value) not in definitions.tokens:
+            definitions.remember(new_token(), value)
+        token = definitions.tokens[id(value)]
+        self.definitions[token] = value
+        root = value.__qualname__.partition(".")[0]
+        if self._namespace.get(root) is value or "." in value.__qualname__.partition(".<")[0]:
+            self.names.add(root)
+        if token in self._present:
+            return definitions.known, (token,)
+        make, args, *rest = self.by_value(value)
+        return definitions.define, (token, make, args), *rest
+
+    def by_value(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType) and value.__globals__ is self._namespace:
+            self.names |= global_names(value.__code__)
+            self.filenames.add(value.__code__.co_filename)
+            return definitions.reduce_function(value)
+        if isinstance(value, types.CellType):
+            return definitions.reduce_cell(value)
+        if isinstance(value, type | types.FunctionType) and isinstance(value.__module__, str):
+            _send_by_value_unless_importable(value.__module__)
+        reduction = super().reducer_override(value)
+        if isinstance(value, type) and reduction is not NotImplemented and len(reduction) == 6:
+            return definitions.guarded(reduction)
+        return reduction
+
+    def _is_definition(self, value: Any) -> bool:
+        if id(value) in definitions.tokens:
+            return True
+        if isinstance(value, type):
+            return value.__module__ == "__main__"
+        return isinstance(value, types.FunctionType) and definitions.is_named_in(self._namespace, value)
+
+
+@functools.cache
+def _send_by_value_unless_importable(name: str) -> None:
+    """For a module that was loaded straight from a file, as pytest's importlib mode loads tests."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    file = getattr(module, "__file__", None)
+    local = top != "__main__" and file and not file.startswith((sys.prefix, sys.base_prefix))
+    if local and not any(finder.find_spec(top, None) for finder in sys.meta_path):
+        cloudpickle.register_pickle_by_value(module)
+
+
+@dataclass
+class Survey:
+    """What a value is made of. Definitions count by identity only, and are surveyed on their own."""
+
+    digest: bytes
+    names: set[str]
+    definitions: dict[int, Any]
+    filenames: set[str]
+    parts: dict[int, Any] = field(default_factory=dict)
+    """By id, the objects that other variables may share with this one, as an optimizer does with a model."""
+
+
+class Everything:
+    def __contains__(self, item: object) -> bool:
+        return True
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+
+    def write(self, data: Any) -> None:
+        self.hash.update(pickle.PickleBuffer(data).raw())
+
+
+class _Surveyor(NotebookPickler):
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.hasher = _Hasher()
+        super().__init__(namespace, Everything(), file=self.hasher, on_buffer=self.hasher.write)
+        self.parts: dict[int, Any] = {}
+        self._named: set[int] | None = None
+        self._temporary: set[int] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        reduction = super().reducer_override(value)
+        if id(value) not in self._temporary and self._is_linkable(value):
+            self.parts[id(value)] = value
+        if isinstance(value, torch.Tensor) and reduction is not NotImplemented:
+            self._temporary.add(id(reduction[1][0]))
+        return reduction
+
+    def _is_linkable(self, value: Any) -> bool:
+        if isinstance(value, _LINKABLE):
+            return True
+        if isinstance(value, type | types.FunctionType | types.ModuleType) or not hasattr(
+            value, "__weakref__"
+        ):
+            return False
+        if self._named is None:
+            self._named = {id(each) for each in list(self._namespace.values())}
+        return id(value) in self._named
+
+
+def _survey_at_a_glance(value: Any, namespace: dict[str, Any], inside: bool) -> Survey | None:
+    """The usual cases, which need no pickler. They are most of the cost of a small call."""
+    if type(value) in SCALARS:
+        return Survey(b"", set(), {}, set())  # it cannot change, so identity says all
+    if not isinstance(value, types.FunctionType) or (token := definitions.tokens.get(id(value))) is None:
+        return None
+    if not inside:
+        return Survey(b"", set(), {token: value}, set())
+    extras = value.__closure__, value.__defaults__, value.__kwdefaults__, value.__annotations__, vars(value)
+    if any(extras) or value.__globals__ is not namespace:
+        return None
+    code = value.__code__
+    names = global_names(code)
+    submodules = imported_submodules(code, map(namespace.get, names))
+    return Survey(repr((hash(code), submodules)).encode(), set(names), {}, {code.co_filename})
+
+
+def survey(value: Any, namespace: dict[str, Any], *, inside: bool = False) -> Survey:
+    """Fingerprint a value, or with ``inside`` a definition's body. Every byte of a tensor is read:
+    version counters miss writes made through ``.data`` or numpy."""
+    if known := _survey_at_a_glance(value, namespace, inside):
+        return known
+    surveyor = _Surveyor(namespace)
+    surveyor.dump(surveyor.by_value(value)[1:3] if inside else value)
+    return Survey(
+        surveyor.hasher.hash.digest(),
+        surveyor.names,
+        surveyor.definitions,
+        surveyor.filenames,
+        surveyor.parts,
+    )

@@ -1,0 +1,111 @@
+"""Pickling from a rank's side: results for the kernel, and notebook code for spawned DataLoader workers."""
+
+import multiprocessing.reduction
+import sys
+import types
+from typing import Any
+
+import torch
+
+from nbkit._torch import wrappers
+from nbkit.group.protocol.wire import Parcel
+from nbkit.group.serialization import definitions
+from nbkit.group.serialization.blame import culprit
+from nbkit.group.serialization.needs import global_names
+from nbkit.group.serialization.pickler import ValuePickler, same
+from nbkit.group.serialization.special import reduce_special
+from nbkit.runtime.wrappers import unwrap
+
+
+class NeedsPeers(Exception):
+    """The value is sharded, so every rank has to take part in sending it."""
+
+
+class ResultPickler(ValuePickler):
+    """Sends models without wrappers, and the notebook's definitions by token so as not to rewrite them."""
+
+    def __init__(self, *, alone: bool = False) -> None:
+        super().__init__()
+        self._alone = alone
+
+    def whole(self, sharded: Any) -> torch.Tensor:
+        if self._alone:
+            raise NeedsPeers
+        return super().whole(sharded)
+
+    def reducer_override(self, value: Any) -> Any:
+        if (token := definitions.tokens.get(id(value))) is not None:
+            return definitions.known, (token,)
+        if isinstance(value, type) and value.__module__ == "__main__":
+            definitions.native_classes.add(value)
+        if isinstance(value, torch.nn.Module):
+            if (inner := unwrap(value)) is not value:
+                return same, (inner,)
+            if plain := wrappers.without_fsdp(value):
+                return object.__new__, plain[:1], plain[1]
+        return super().reducer_override(value)
+
+
+def pack_result(value: Any, label: str, *, alone: bool = False) -> Parcel:
+    try:
+        return ResultPickler(alone=alone).pack(value)
+    except NeedsPeers:
+        raise
+    except Exception as error:
+        path, part = culprit(label, value, _pack_without_peers)
+        if part is value and isinstance(error, RuntimeError):
+            raise  # a collective failed while gathering shards
+        raise TypeError(
+            f"{path} ({type(part).__name__}) cannot be sent to the notebook: {error}. "
+            "Send the parts that you need, such as a state_dict()."
+        ) from None
+
+
+def _pack_without_peers(value: Any) -> None:
+    pickler = ResultPickler()
+    pickler.whole = lambda sharded: torch.empty(0)  # type: ignore[method-assign]
+    pickler.pack(value)
+
+
+def teach_multiprocessing() -> None:
+    """Let a spawned child load notebook definitions, which it cannot import from any file."""
+    pickler: Any = multiprocessing.reduction.ForkingPickler
+    pickler.reducer_override = _reduce_for_child
+
+
+def _reduce_for_child(pickler: Any, value: Any) -> Any:
+    if not isinstance(value, type | types.FunctionType | types.ModuleType | types.CodeType | types.CellType):
+        return (
+            ValuePickler.dispatch_table[type(value)](value)
+            if type(value) in _MEMBERS
+            else reduce_special(value)
+        )
+    if multiprocessing.context.get_spawning_popen() is None:
+        return NotImplemented  # on a queue, both ends already have the definition under its name
+    namespace = vars(sys.modules["__main__"])
+    if isinstance(value, types.CellType):
+        return definitions.reduce_cell(value)
+    if isinstance(value, types.ModuleType):
+        return ValuePickler.dispatch_table[type(value)](value)
+    needed = {}
+    if isinstance(value, types.FunctionType) and value.__globals__ is namespace:
+        reduction = definitions.reduce_function(value)
+        needed = {name: namespace[name] for name in global_names(value.__code__) if name in namespace}
+    else:
+        reduction = ValuePickler().reducer_override(value)
+    if reduction is NotImplemented or len(reduction) < 6:
+        return reduction
+    if definitions.is_named_in(namespace, value):
+        needed[value.__qualname__] = value
+    make, args, state, _, _, set_state = reduction
+    return make, args, (set_state, state, needed), None, None, _settle_in_child
+
+
+def _settle_in_child(definition: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    set_state, own_state, needed = state
+    set_state(definition, own_state)
+    vars(sys.modules["__main__"]).update(needed)
+
+
+# What the body of a class may hold that plain pickle refuses, such as a dataclass's fields.
+_MEMBERS = {kind for kind in ValuePickler.dispatch_table.maps[0] if kind is not types.MethodType}

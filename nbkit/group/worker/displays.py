@@ -1,0 +1,137 @@
+"""Sending views, ``display()`` calls and figures from a rank to the kernel."""
+
+import builtins
+import datetime
+import importlib.abc
+import importlib.util
+import numbers
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from nbkit.display import View, end_cell, set_sink
+from nbkit.group.output.bundle import BundleView
+
+
+class Displays:
+    """The rank's sink, and the owner of its IPython shell, which is made only when something needs it."""
+
+    def __init__(self, main: Any, ask: Callable[..., Any], tell: Callable[..., None]) -> None:
+        self._main, self._ask, self._tell = main, ask, tell
+        self._shell: Any = None
+        self._keys: dict[str, str] = {}
+        self._frames: set[str] = set()
+        set_sink(self)
+        vars(builtins).update(display=self.display, get_ipython=self.shell)
+        sys.meta_path.insert(0, _AfterImport("IPython", self.shell))
+        sys.meta_path.insert(0, _AfterImport("tqdm.notebook", _draw_bars_as_text))
+
+    def show(self, view: View) -> None:
+        self.publish(view.bundle())
+
+    def frame(self, key: str, view: View, *, final: bool) -> None:
+        message = "frame", key, pickle.dumps(view), final
+        if key in self._frames:
+            self._tell(*message)
+        else:
+            self._frames.add(key)
+            self._ask(*message)  # waiting keeps later prints below the output that this opens
+
+    def end_cell(self) -> None:
+        self._keys.clear()
+        self._frames.clear()
+
+    def end_call(self) -> None:
+        if self._shell is not None:
+            self._shell.events.trigger("post_execute")  # matplotlib shows its open figures
+        end_cell()
+
+    def publish(self, data: dict[str, Any], metadata: Any = None, display_id: str | None = None) -> None:
+        # What Jupyter cannot send must fail here, as an error of the user's cell.
+        data, metadata = _as_json([data, metadata or {}])
+        if display_id is None:
+            self._ask("display", data, metadata)
+        else:
+            # Each rank makes up its own ids, so the outputs are matched by their order.
+            key = self._keys.setdefault(display_id, f"display-{len(self._keys)}")
+            self.frame(key, BundleView(data), final=False)
+
+    def clear(self, wait: bool) -> None:
+        self._ask("clear", bool(wait))
+
+    def display(self, *values: Any, **options: Any) -> Any:
+        from IPython.display import display
+
+        return display(*values, **options)
+
+    def display_result(self, value: Any) -> None:
+        if isinstance(value, View):
+            self.show(value)
+        elif type(value) in (bool, int, float, str):
+            self.publish({"text/plain": repr(value)})
+        elif value is not None:
+            self.display(value)
+
+    def shell(self) -> Any:
+        if self._shell is None:
+            import IPython  # noqa: F401  (the import hook calls back here)
+        if self._shell is None:
+            from nbkit.group.worker.shell import make_shell
+
+            self._shell = make_shell(self._main, self)
+        return self._shell
+
+
+def _as_json(value: Any) -> Any:
+    """As leniently as a kernel converts it."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return {_as_json(str(key)): _as_json(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return _as_json(value.tolist())
+    if isinstance(value, Iterable):
+        return list(map(_as_json, value))
+    raise TypeError(f"{value!r:.80} cannot be displayed, as it is not JSON. Try nbkit.tensors.serialize.")
+
+
+def _draw_bars_as_text() -> None:
+    """A rank's widget cannot reach the browser, so it would stay at 0% for good."""
+
+    class tqdm_notebook(sys.modules["tqdm.std"].tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, display: bool = True, **options: Any) -> None:
+            super().__init__(*args, **options)
+
+    vars(sys.modules["tqdm.notebook"]).update(tqdm=tqdm_notebook, tqdm_notebook=tqdm_notebook)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Calls back once a module has been imported. Importing IPython up front would slow every start."""
+
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self._name, self._callback = name, callback
+        self._finding = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        execute = spec.loader.exec_module
+
+        def execute_and_call_back(module: Any) -> None:
+            execute(module)
+            self._callback()
+
+        spec.loader.exec_module = execute_and_call_back
+        return spec

@@ -1,0 +1,72 @@
+"""An exception on a rank, in a form that always reaches the kernel."""
+
+import contextlib
+import re
+import traceback
+from dataclasses import dataclass
+
+from nbkit.group.protocol import places
+from nbkit.group.protocol.wire import Parcel
+from nbkit.group.serialization.results import ResultPickler
+
+_LONGEST_SUMMARY = 10_000
+_TRANSPORT = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|pair closure|NCCL communicator was aborted"
+    r"|ncclRemoteError|nbkit released"
+)
+
+
+@dataclass
+class Failure:
+    summary: str
+    """The exception's type and message."""
+    trace: str
+    place: str
+    interrupted: bool
+    transport: bool
+    """A connection broke, which is usually the echo of a fault on another rank."""
+    in_model: bool
+    """It came out of a forward or backward pass, or while gradients were being accumulated."""
+    original: Parcel | None
+    device_lost: bool = False
+    scaler_was_reset: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        frames = places.frames_of(error.__traceback__)
+        summary = _summary(error)
+        trace = places.render(frames)
+        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if earlier is not None:
+            origin = places.render(places.frames_of(earlier.__traceback__))
+            trace += f"\nwhich followed {_summary(earlier)}\n{origin}".rstrip()
+        original = None
+        with contextlib.suppress(Exception):
+            original = ResultPickler(alone=True).pack(error)
+        return cls(
+            summary,
+            trace,
+            places.place(frames),
+            isinstance(error, KeyboardInterrupt),
+            bool(_TRANSPORT.search(summary)),
+            any(function in ("backward", "_call_impl") for _, _, function in frames),
+            original,
+        )
+
+    def exception(self) -> BaseException:
+        """The original exception, or a stand-in with its words if it cannot be rebuilt here."""
+        with contextlib.suppress(Exception):
+            if self.original and isinstance(error := self.original.load(), BaseException):
+                return error
+        return RuntimeError(self.summary)
+
+
+def _summary(error: BaseException) -> str:
+    lines = traceback.format_exception_only(error)
+    if isinstance(error, SyntaxError) and error.filename in places.labels:
+        where = f"  {places.labels[error.filename]}, line {error.lineno}\n"
+        lines = [lines[-1], where, *lines[1:-1]]
+    text = "".join(lines).strip()
+    return (
+        text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]} ... (the rest is in __cause__)"
+    )

@@ -1,0 +1,132 @@
+"""Raising KeyboardInterrupt in a rank's main thread, at a moment when it leaves state whole."""
+
+import _signal  # type: ignore[import-not-found, unused-ignore]  # its getsignal is 50 times faster
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import types
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_DELICATE = (_TORCH + "optim", _TORCH + "distributed/fsdp")
+_NBKIT_DELICATE = ("group/protocol/wire.py", "group/worker/ledger.py")
+_IMPORT_PATIENCE_S = 20.0
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.armed = False
+        """True while user code runs. At other times a request has no effect."""
+        self.steps = 0
+        """Optimizer steps begun in this call."""
+        self._requested_at: float | None = None
+        self._holding = False
+        self._decided = threading.Event()
+        self._step_limit = 0
+        self._main_thread = threading.get_ident()
+        self._handlers: dict[int, Any] = {signal.SIGINT: self._handle}
+        self.guard_signals()
+        sys.unraisablehook = self._unraisable
+        register_optimizer_step_pre_hook(self._before_step)
+
+    def reset(self) -> None:
+        """Forget the last call's requests. One for the next call may come before that call has begun."""
+        self._requested_at = None
+        self._holding = False
+        self._decided.clear()
+        self.steps = 0
+
+    def guard_signals(self) -> None:
+        """Take SIGINT back from user code, and keep its other handlers from raising between calls.
+
+        torch's own handler raises when a DataLoader worker dies, which would end an idle rank.
+        """
+        if _signal.getsignal(signal.SIGINT) is not self._handlers[signal.SIGINT]:
+            signal.signal(signal.SIGINT, self._handlers[signal.SIGINT])
+        for number in (signal.SIGCHLD, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2):
+            if callable(handler := _signal.getsignal(number)) and handler is not self._handlers.get(number):
+                self._handlers[number] = functools.partial(self._call_guarded, handler)
+                signal.signal(number, self._handlers[number])
+
+    def _call_guarded(self, handler: Any, *args: Any) -> None:
+        try:
+            handler(*args)
+        except Exception as error:
+            if self.armed:
+                raise
+            os.write(2, f"Between calls: {error!r}\n".encode())
+
+    def arm(self) -> None:
+        self.armed = True
+        if self._requested_at is not None:
+            self._requested_at = None
+            raise KeyboardInterrupt
+
+    def request(self) -> None:
+        self._requested_at = time.monotonic()
+        self._decided.set()
+        self._send_signal()
+
+    def hold(self) -> int:
+        """Let no further optimizer step begin until ``stop_after``; returns how many have."""
+        self._holding = True
+        return self.steps
+
+    def stop_after(self, steps: int) -> None:
+        """Stop in place of step ``steps + 1``, so that all replicas end on the same step."""
+        self._step_limit = steps
+        self._decided.set()
+
+    def _before_step(self, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._holding and self.armed:
+            self._decided.wait()
+            if self.steps >= self._step_limit:
+                self._holding, self._requested_at = False, None
+                raise KeyboardInterrupt
+        self.steps += 1
+
+    def _send_signal(self) -> None:
+        signal.pthread_kill(self._main_thread, signal.SIGINT)
+
+    def _retry(self) -> None:
+        timer = threading.Timer(0.003, self._send_signal)
+        timer.daemon = True
+        timer.start()
+
+    def _handle(self, _: int, frame: types.FrameType | None) -> None:
+        if self._requested_at is None or not self.armed:
+            return
+        if _is_delicate(frame, time.monotonic() - self._requested_at):
+            self._retry()
+            return
+        self._requested_at = None
+        raise KeyboardInterrupt
+
+    def _unraisable(self, report: Any) -> None:
+        if report.exc_type is KeyboardInterrupt:  # it landed in a __del__, where Python drops it
+            self._requested_at = time.monotonic()
+            self._retry()
+        else:
+            sys.__unraisablehook__(report)
+
+
+def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
+    """Whether stopping here would leave half an optimizer step, message, FSDP transition or import."""
+    files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+    if waited_s < _IMPORT_PATIENCE_S and any(name.startswith("<frozen importlib") for name in files):
+        return True
+    for name in files:
+        if name.startswith(_DELICATE) or name.endswith(_NBKIT_DELICATE):
+            return True
+        if not name.startswith((_TORCH, sys.base_prefix, "<")) or name.startswith("<ranks"):
+            break  # user code, such as an optimizer's closure
+    return False

@@ -1,0 +1,141 @@
+"""A rank's ``__main__``: its own names, over copies of the notebook's."""
+
+import ast
+import linecache
+import sys
+import types
+import weakref
+from collections.abc import Iterator, MutableMapping
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from nbkit._torch import wrappers
+from nbkit.group.protocol import places
+from nbkit.group.serialization import outbound
+from nbkit.group.serialization.shipper import PREDEFINED, Receipt, Shipment
+
+
+class Namespace:
+    def __init__(self, **predefined: Any) -> None:
+        self.module = sys.modules["__main__"] = types.ModuleType("__main__")
+        self.names = vars(self.module)
+        self.names.update(predefined, __builtins__=sys.modules["builtins"])
+        self._borrowed: dict[str, Any] = {}  # what the notebook sent, under the names that still hold it
+        self._arrived: dict[str, int] = {}  # to tell whether a borrowed model was trained here
+        self._owned: set[str] = set()
+        self._taken_again: list[str] = []
+        self._links: dict[int, weakref.ref[Any]] = {}
+        self._loaded = False
+
+    def prepare(self, shipment: Shipment) -> None:
+        """The part of a shipment that is never sent again, and so must not be interrupted."""
+        for filename, (label, lines) in shipment.sources.items():
+            self._register(filename, label, lines)
+        for name in shipment.forget:
+            if name in self._borrowed:
+                del self._borrowed[name]
+                self.names.pop(name, None)
+        if shipment.changes:
+            shipment.changes.apply()
+
+    def load(self, shipment: Shipment) -> list[Any]:
+        """Bring the notebook's names up to date, and return the call's payload."""
+        for module in shipment.submodules:
+            import_module(module)
+        if shipment.variables:
+            _, values, parts = shipment.variables.load()
+            for name in sorted(values.keys() - self._owned):
+                held = name in shipment.edited and name in self._borrowed
+                if held and _versions(self._borrowed[name]) != self._arrived[name]:
+                    del self._borrowed[name]
+                    print(
+                        f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
+                        f"and keep it. To replace theirs, run group.push({name}={name}).",
+                        file=sys.stderr,
+                    )
+                    continue
+                self.names[name] = self._borrowed[name] = values[name]
+                self._arrived[name] = _versions(values[name])
+            self._links |= {token: weakref.ref(part) for token, part in parts.items()}
+        outbound.linked.clear()
+        self._loaded = True
+        payload = shipment.payload
+        shipment.variables = shipment.payload = (
+            None  # their buffers would pin every tensor for the whole call
+        )
+        return payload.load() if payload else []
+
+    def assign(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._borrowed.pop(name, None)
+            self.names[name] = value
+            self._taken_again.append(name)
+
+    def execute(self, source: str, filename: str, label: str) -> Any:
+        """Run a cell, and return the value of its last expression."""
+        self._register(filename, label, source.splitlines(keepends=True))
+        tree = ast.parse(source, filename)
+        # Identity cannot tell `n = 5` from a borrowed 5, so such cells have their assignments watched.
+        stores = (n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+        scope = _Watched(self.names, self._borrowed) if self._borrowed.keys() & stores else self.names
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(compile(tree, filename, "exec", dont_inherit=True), self.names, scope)
+        if not isinstance(last, ast.Expr):
+            return None
+        value = eval(
+            compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), self.names, scope
+        )
+        rest = source.splitlines()[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
+        return None if rest.lstrip().startswith(b";") else value
+
+    def receipt(self) -> Receipt | None:
+        """What changed hands during the call, or None if the shipment was taken and nothing did."""
+        dropped = [name for name in self._borrowed if name not in self.names]
+        self._borrowed = {
+            name: value for name, value in self._borrowed.items() if self.names.get(name, self) is value
+        }
+        owned = self.names.keys() - self._borrowed.keys() - PREDEFINED
+        taken = [name for name in owned - self._owned if not name.startswith("__")] + self._taken_again
+        dropped += self._owned - owned
+        self._owned, self._taken_again = owned, []
+        # Links are weak during a call, and pinned between calls: the kernel counts on those not reported.
+        outbound.linked.update({t: part for t, ref in self._links.items() if (part := ref()) is not None})
+        dead = list(self._links.keys() - outbound.linked.keys())
+        for token in dead:
+            del self._links[token]
+        loaded, self._loaded = self._loaded, False
+        return Receipt(loaded, taken, dropped, dead) if taken or dropped or dead or not loaded else None
+
+    def _register(self, filename: str, label: str, lines: list[str]) -> None:
+        places.labels[filename] = label
+        linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
+
+
+def _versions(value: Any) -> int:
+    """A number that grows when a module's parameters are written to."""
+    return wrappers.writes_to(value) if isinstance(value, torch.nn.Module) else 0
+
+
+class _Watched(MutableMapping[str, Any]):
+    """The namespace itself, except that an assignment ends the borrowing of its name."""
+
+    def __init__(self, names: dict[str, Any], borrowed: dict[str, Any]) -> None:
+        self._names, self._borrowed = names, borrowed
+
+    def __getitem__(self, name: str) -> Any:
+        return self._names[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._names[name] = value
+        self._borrowed.pop(name, None)
+
+    def __delitem__(self, name: str) -> None:
+        del self._names[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
