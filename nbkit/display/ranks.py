@@ -1,7 +1,10 @@
-"""How a set of ranks is written."""
+"""How sets of ranks are formed and written."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import groupby
+from typing import TypeVar
+
+V = TypeVar("V", bound=Hashable)
 
 
 def rank_label(ranks: Iterable[int]) -> str:
@@ -16,3 +19,15 @@ def rank_label(ranks: Iterable[int]) -> str:
         run = [str(rank) for _, rank in pairs]
         parts.extend([f"{run[0]}-{run[-1]}"] if len(run) > 2 else run)
     return f"rank{'' if len(ordered) == 1 else 's'} {', '.join(parts)}"
+
+
+def ranks_by_value(pairs: Iterable[tuple[int, V]]) -> dict[V, list[int]]:
+    """The ranks that have each value, from the lowest rank up.
+
+    >>> ranks_by_value({2: "same", 1: "odd", 0: "same"}.items())
+    {'same': [0, 2], 'odd': [1]}
+    """
+    alike: dict[V, list[int]] = {}
+    for rank, value in sorted(pairs, key=lambda pair: pair[0]):
+        alike.setdefault(value, []).append(rank)
+    return alike

@@ -8,6 +8,7 @@ from typing import Any
 from nbkit.display import rank_label
 from nbkit.errors import DeadlockError, GroupClosedError, GroupError
 from nbkit.group.controller import reports
+from nbkit.group.controller.aftermath import aftermath
 from nbkit.group.controller.crew import Crew
 from nbkit.group.controller.diagnosis import joined
 from nbkit.group.controller.supervisor import StopButton, Supervisor
@@ -137,20 +138,15 @@ class Call:
         cut = bool(seen.released or seen.verdict or out_of_step or any(each.transport for each in failures))
         if cut or destroyed or len({ledger.groups_made for ledger in ledgers.values()}) > 1:
             self._reconnect(afresh=destroyed)
-        words = ["The group was repaired and your variables are intact."]
-        if scaled := any(each.scaler_was_reset for each in failures):
-            words.append("A GradScaler's unfinished step was dropped, with its gradients.")
-        if destroyed:
-            words.append("The process group was destroyed and made anew, so wrap your models again.")
-        elif failures or cut:
+        scaled, inventories, reset = any(each.scaler_was_reset for each in failures), {}, False
+        if not destroyed and (failures or cut):
             reset = cut or scaled or seen.communicated or any(each.in_model for each in failures)
             inventories = self._upkeep("inventory", reset)
-            if reset and any(inventory.replicas or inventory.sharded for inventory in inventories.values()):
-                words.append("The gradients of DDP and FSDP models were cleared.")
-            words += reports.inconsistencies(
-                inventories, {r: each.steps for r, each in seen.outcomes.items()}
-            )
-        return " ".join(words)
+        steps = {rank: each.steps for rank, each in seen.outcomes.items()}
+        words = aftermath(inventories, steps, reset=reset, scaled=scaled)
+        return (
+            words + " The process group was destroyed and made anew, so wrap your models again." * destroyed
+        )
 
     def _reconnect(self, *, afresh: bool) -> None:
         ledgers = self._crew.ledgers

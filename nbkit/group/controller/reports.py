@@ -2,17 +2,14 @@
 
 import re
 import signal
-from collections import Counter
 from collections.abc import Mapping
 from typing import TypeVar
 
 from nbkit.display import rank_label
 from nbkit.errors import RankDiedError, RankError
 from nbkit.group.controller.crew import Crew, Death
-from nbkit.group.controller.diagnosis import joined
 from nbkit.group.protocol import places
 from nbkit.group.worker.failure import Failure
-from nbkit.group.worker.inventory import Inventory
 
 RESTART = "Run group.restart() for fresh ranks."
 _MOST_ERRORS = 3
@@ -86,40 +83,3 @@ def _crash_site(crash: str, labels: Mapping[str, str]) -> str:
             operation, place = places.blocking_call(frames), places.place(frames, labels)
             return (f" in {operation}" if operation else "") + (f" ({place})" if place else "")
     return ""
-
-
-def inconsistencies(inventories: Mapping[int, Inventory], steps: Mapping[int, int]) -> list[str]:
-    """Ways in which a fault left the ranks' models out of step."""
-    found = []
-    if spoiled := [rank for rank, inventory in inventories.items() if inventory.spoiled]:
-        found.append(
-            f"On {rank_label(spoiled)}, an optimizer step was queued on the GPU behind a collective that "
-            "never ended, so do not trust the weights and optimizer state there."
-        )
-    checksums: dict[tuple[int, ...], dict[int, Counter[int]]] = {}
-    for rank, inventory in inventories.items():
-        for _, members, checksum in inventory.replicas:
-            checksums.setdefault(members, {}).setdefault(rank, Counter())[checksum] += 1
-    differing = {
-        name
-        for inventory in inventories.values()
-        for name, members, checksum in inventory.replicas
-        if any(checksum not in held for held in checksums[members].values())
-    }
-    if differing:
-        found.append(
-            f"The replicas of {' and '.join(sorted(differing))} now differ between ranks. Load a checkpoint, "
-            "or pull one rank's model and optimizer state and load them on all."
-        )
-    elif len(set(steps.values())) > 1 and any(inventory.sharded for inventory in inventories.values()):
-        found.append(
-            f"The ranks took between {min(steps.values())} and {max(steps.values())} optimizer steps in this "
-            "call, so a sharded model's shards now differ in age. Load a checkpoint to be exact."
-        )
-    for label in sorted({label for inventory in inventories.values() for label in inventory.positions}):
-        held = {rank: each.positions[label] for rank, each in inventories.items() if label in each.positions}
-        # Objects without a name can be matched only if every rank has as many.
-        if len(set(map(len, held.values()))) == 1 and len(set(map(tuple, held.values()))) > 1:
-            said = joined({rank: f"at {' and '.join(at[:3])}" for rank, at in held.items()})
-            found.append(f"{label[0]} differs between ranks: {said}. {label[1]}")
-    return found

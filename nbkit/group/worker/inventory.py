@@ -1,7 +1,6 @@
 """After a fault: resetting a rank's models, and listing what must agree with the other ranks."""
 
 import gc
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,18 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from nbkit._torch import c10d, wrappers
 from nbkit._torch.wrappers import loaded_class
 from nbkit.distributed.loader import RankLoader
+from nbkit.group.protocol.inventory import Inventory
 from nbkit.tensors.dtypes import is_dtensor
-
-
-@dataclass
-class Inventory:
-    replicas: list[tuple[str, tuple[int, ...], int]]
-    """For each DDP model: its name, the ranks that hold it, and a checksum of its weights."""
-    sharded: bool
-    positions: dict[tuple[str, str], list[str]]
-    """By a name and what to do if ranks differ: how far each object of that name has come."""
-    spoiled: bool
-    """An optimizer step ran on the output of an aborted collective."""
 
 
 def take_inventory(names: dict[str, Any], *, reset: bool, spoiled: bool) -> Inventory:

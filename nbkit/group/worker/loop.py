@@ -21,6 +21,7 @@ import torch.distributed as dist
 from nbkit._torch import c10d, wrappers
 from nbkit.group.controller.store import KernelStore
 from nbkit.group.protocol import places
+from nbkit.group.protocol.inventory import Inventory
 from nbkit.group.protocol.requests import Requests
 from nbkit.group.protocol.wire import Channel, Parcel
 from nbkit.group.serialization.pickler import SCALARS, set_arrival_device
@@ -32,7 +33,7 @@ from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import Failure
 from nbkit.group.worker.fence import RELEASED, StepFence
 from nbkit.group.worker.interrupts import Interrupts
-from nbkit.group.worker.inventory import Inventory, take_inventory
+from nbkit.group.worker.inventory import take_inventory
 from nbkit.group.worker.ledger import Bookkeeper, Ledger
 from nbkit.group.worker.namespace import Namespace
 
