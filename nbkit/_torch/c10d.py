@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as Store
 
-from nbkit.runtime.torch_private import is_transfer
+from nbkit._torch.compiler import is_transfer
 
 _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d

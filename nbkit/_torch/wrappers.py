@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from nbkit.runtime.torch_private import abandon_fsdp_pass, fsdp_parts
+from nbkit._torch.compiler import abandon_fsdp_pass, fsdp_parts
 from nbkit.runtime.wrappers import is_sharded, own_class
 
 

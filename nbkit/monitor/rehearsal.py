@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nbkit.monitor.private.modules import stand_in
+from nbkit._torch.modules import stand_in
 from nbkit.tensors import to_local
 
 _SHAPES_SHOWN = 3

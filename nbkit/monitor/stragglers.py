@@ -12,11 +12,11 @@ from typing import NamedTuple, Self
 
 import torch.distributed as dist
 
+from nbkit._torch.recorder import CollectiveLog, collectives_so_far
 from nbkit.display import Block, Cell, Layout, Line, Live, Table, View, format_duration, get_sink
 from nbkit.display.sinks import StreamSink
 from nbkit.distributed import get_rank, is_initialized
 from nbkit.monitor.meter import gather
-from nbkit.monitor.private.recorder import CollectiveLog, collectives_so_far
 from nbkit.monitor.timers import check_section, wait_for_device
 from nbkit.monitor.waits import Span, busy_seconds, find_waits
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from nbkit._torch.modules import contents, packed_weights
 from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes
 from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
 from nbkit.monitor import footprint, weights
-from nbkit.monitor.private.modules import contents, packed_weights
 from nbkit.monitor.rehearsal import Rehearsal, rehearse
 from nbkit.runtime.wrappers import own_class, unwrap
 

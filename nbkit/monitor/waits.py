@@ -4,9 +4,9 @@ import statistics
 import time
 from typing import NamedTuple
 
+from nbkit._torch.recorder import Collective, CollectiveLog
 from nbkit.distributed import get_rank, is_initialized
 from nbkit.monitor.meter import gather
-from nbkit.monitor.private.recorder import Collective, CollectiveLog
 
 
 class Span(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from nbkit._torch.compiler import compiler_patch
 from nbkit.runtime.blocks import BlockClasses, find_blocks
-from nbkit.runtime.torch_private import compiler_patch
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from nbkit._torch.compiler import watching_operations
 from nbkit.display import Block, Cell, Layout, Line
 from nbkit.distributed import get_device
 from nbkit.runtime.seeds import get_random_state, set_random_state
-from nbkit.runtime.torch_private import watching_operations
 from nbkit.tensors import to_local
 from nbkit.tensors.nested import leaves
 from nbkit.tensors.shards import fingerprint

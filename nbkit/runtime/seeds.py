@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbkit._torch.compiler import set_cpu_generator_words
 from nbkit.distributed import get_device, get_rank
-from nbkit.runtime.torch_private import set_cpu_generator_words
 from nbkit.tensors import parse_dtype
 
 

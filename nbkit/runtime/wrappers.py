@@ -4,7 +4,7 @@ import sys
 
 from torch import nn
 
-from nbkit.runtime.torch_private import WRAPPED_MODULE_ATTRIBUTES, wrapped_child
+from nbkit._torch.compiler import WRAPPED_MODULE_ATTRIBUTES, wrapped_child
 
 
 def _inner_name(module: object) -> str | None:

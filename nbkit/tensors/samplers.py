@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from nbkit.tensors.torch_private import standard_gamma
+from nbkit._torch.random import standard_gamma
 
 _GAMMA_TERMS = 10
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit.runtime.torch_private import abandon_fsdp_pass
+from nbkit._torch.compiler import abandon_fsdp_pass
+from nbkit._torch.tensors import lerp_all
 from nbkit.runtime.wrappers import clean_name, is_sharded, reshard
 from nbkit.tensors.dtypes import is_dtensor, to_local
-from nbkit.training.torch_private import lerp_all
 
 
 class EMA:

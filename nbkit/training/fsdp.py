@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from nbkit._torch.tensors import is_batch_norm
 from nbkit.distributed import all_gather, get_device, get_world_size, is_initialized
 from nbkit.runtime.blocks import BlockClasses, find_blocks
 from nbkit.runtime.wrappers import is_sharded, reshard, unwrap
@@ -16,7 +17,6 @@ from nbkit.tensors import parse_dtype
 from nbkit.training.forwards import Autocast, Recompute
 from nbkit.training.initial_weights import InitialWeights
 from nbkit.training.meshes import mesh_for
-from nbkit.training.torch_private import is_batch_norm
 
 M = TypeVar("M", bound=nn.Module)
 

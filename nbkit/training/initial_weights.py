@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from nbkit._torch.tensors import default_initializer
 from nbkit.distributed import all_gather
 from nbkit.distributed.collectives import group_size, wire_device
 from nbkit.runtime.blocks import children_first
 from nbkit.tensors.dtypes import is_dtensor, to_local
-from nbkit.training.torch_private import default_initializer
 
 # What a new tensor of integers holds until it is initialised. Floats hold NaN.
 _UNSET_INTEGER = 123

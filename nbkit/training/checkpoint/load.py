@@ -15,9 +15,9 @@ from nbkit.tensors import parse_dtype
 from nbkit.tensors.nested import leaves
 from nbkit.tensors.shards import sharded_dims
 from nbkit.training.checkpoint import objects
+from nbkit.training.checkpoint.agreement import alone, roll_call, together
 from nbkit.training.checkpoint.folder import Folder
 from nbkit.training.checkpoint.save import RANDOM_STATE, finish_background_save
-from nbkit.training.checkpoint.teamwork import alone, roll_call, together
 from nbkit.training.checkpoint.values import decode
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from nbkit._torch.tensors import copy_versions
 from nbkit.runtime.wrappers import clean_name
 from nbkit.tensors import parse_dtype, to_local
 from nbkit.tensors.dtypes import is_dtensor
@@ -21,7 +22,6 @@ from nbkit.tensors.nested import is_dataclass_instance, leaves
 from nbkit.tensors.shards import fingerprint
 from nbkit.training.checkpoint.values import decode
 from nbkit.training.ema import EMA
-from nbkit.training.torch_private import copy_versions
 from nbkit.training.weights import clean_state_dict
 
 

@@ -19,7 +19,7 @@ from nbkit.runtime.seeds import get_random_state
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.tensors.shards import fingerprint
 from nbkit.training.checkpoint import folder, objects
-from nbkit.training.checkpoint.teamwork import Gather, StoreGather, roll_call, together
+from nbkit.training.checkpoint.agreement import Gather, StoreGather, roll_call, together
 from nbkit.training.checkpoint.values import encode, rename_tensors
 
 # Not an identifier, so that no keyword argument has this name.

@@ -7,8 +7,8 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from nbkit import storage
+from nbkit._torch.tensors import url_writer
 from nbkit.distributed import get_rank
-from nbkit.training.torch_private import url_writer
 
 
 class TensorWriter:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbkit.runtime.torch_private import is_transfer
+from nbkit._torch.compiler import is_transfer
 
 Collective = tuple[str, int]
 
