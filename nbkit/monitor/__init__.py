@@ -1,14 +1,14 @@
 """Seeing a run: live metrics, memory, timings and summaries."""
 
-from nbkit.monitor.description import describe
-from nbkit.monitor.history import MetricHistory
-from nbkit.monitor.logger import MetricLogger
-from nbkit.monitor.memory import memory_stats, track_memory
-from nbkit.monitor.meter import SmoothedValue
-from nbkit.monitor.stragglers import StragglerDetector, StragglerError, Streak
-from nbkit.monitor.summary import Summary, summarize
-from nbkit.monitor.timers import StepTimer, profile_range, timer
-from nbkit.monitor.watch import watch_memory
+from nbkit.monitor.memory.usage import memory_stats, track_memory
+from nbkit.monitor.memory.watch import watch_memory
+from nbkit.monitor.metrics.history import MetricHistory
+from nbkit.monitor.metrics.logger import MetricLogger
+from nbkit.monitor.metrics.meter import SmoothedValue
+from nbkit.monitor.models.description import describe
+from nbkit.monitor.models.summary import Summary, summarize
+from nbkit.monitor.timing.stragglers import StragglerDetector, StragglerError, Streak
+from nbkit.monitor.timing.timers import StepTimer, profile_range, timer
 
 __all__ = [
     "MetricHistory",

@@ -1,8 +1,8 @@
 """A loop's lines for a log file, with the fields of the DETR logger's."""
 
 from nbkit.display import format_bytes, format_duration
-from nbkit.monitor.frames import Progress
-from nbkit.monitor.memory import device_in_use, peak_bytes
+from nbkit.monitor.memory.usage import device_in_use, peak_bytes
+from nbkit.monitor.metrics.frames import Progress
 
 
 def progress_line(progress: Progress, meters: str, delimiter: str) -> str:

@@ -14,16 +14,16 @@ from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
 from nbkit.distributed import get_rank, get_world_size
-from nbkit.monitor.curve import Curve
-from nbkit.monitor.frames import SPARKLINE_POINTS, MetricFrame, MetricTable
-from nbkit.monitor.history import MetricHistory
-from nbkit.monitor.inbox import Clock, Inbox
-from nbkit.monitor.journal import Journal, OnLog
-from nbkit.monitor.lines import progress_line, total_line
-from nbkit.monitor.loop import Board, Lineage, Loop, split_epoch
-from nbkit.monitor.memory import device_in_use, peak_bytes
-from nbkit.monitor.meter import BATCH, SmoothedValue, as_weight, gather
-from nbkit.monitor.scalars import Scalar, as_scalar
+from nbkit.monitor.memory.usage import device_in_use, peak_bytes
+from nbkit.monitor.metrics.buffer import Clock, Inbox
+from nbkit.monitor.metrics.curve import Curve
+from nbkit.monitor.metrics.frames import SPARKLINE_POINTS, MetricFrame, MetricTable
+from nbkit.monitor.metrics.history import MetricHistory
+from nbkit.monitor.metrics.journal import Journal, OnLog
+from nbkit.monitor.metrics.lines import progress_line, total_line
+from nbkit.monitor.metrics.loop import Board, Lineage, Loop, split_epoch
+from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_weight, gather
+from nbkit.monitor.metrics.scalars import Scalar, as_scalar
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from nbkit import storage
 from nbkit.distributed import get_rank, get_world_size
-from nbkit.monitor.scalars import Readback, Scalar
+from nbkit.monitor.metrics.scalars import Readback, Scalar
 
 OnLog = Callable[[dict[str, Any]], object]
 

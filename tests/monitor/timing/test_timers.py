@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from nbkit.monitor import StepTimer, StragglerDetector, Streak, profile_range, stragglers, timer, timers
+from nbkit.monitor import StepTimer, StragglerDetector, Streak, profile_range, timer
+from nbkit.monitor.timing import stragglers, timers
 
 
 class Clock:

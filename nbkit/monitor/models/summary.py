@@ -13,8 +13,8 @@ from nbkit._torch.modules import contents, packed_weights
 from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes
 from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
-from nbkit.monitor import footprint, weights
-from nbkit.monitor.rehearsal import Rehearsal, rehearse
+from nbkit.monitor.models import footprint, weights
+from nbkit.monitor.models.dry_run import Rehearsal, rehearse
 from nbkit.runtime.wrappers import own_class, unwrap
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]

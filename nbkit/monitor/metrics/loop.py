@@ -8,8 +8,8 @@ from time import perf_counter
 
 from nbkit.display import Live
 from nbkit.display.live import cell_state
-from nbkit.monitor.curve import Curve
-from nbkit.monitor.frames import MetricFrame, Pass, Progress
+from nbkit.monitor.metrics.curve import Curve
+from nbkit.monitor.metrics.frames import MetricFrame, Pass, Progress
 
 PASSES_SHOWN = 5
 _EPOCH = re.compile(r"epoch[\W_]*(\d+)[\d/\])\s]*", re.IGNORECASE)

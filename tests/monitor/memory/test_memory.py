@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.monitor import cards, gauges, memory_stats, track_memory
+from nbkit.monitor import memory_stats, track_memory
+from nbkit.monitor.memory import gauges, nvml
 
 MIB = 2**20
 GIB = 2**30
@@ -58,7 +59,7 @@ def driver(monkeypatch):
     def fail(code):
         raise pynvml.NVMLError(code)
 
-    nvml = SimpleNamespace(
+    library = SimpleNamespace(
         NVMLError=pynvml.NVMLError,
         nvmlDeviceGetCount=lambda: 2,
         nvmlDeviceGetHandleByIndex=list(used).__getitem__,
@@ -70,7 +71,7 @@ def driver(monkeypatch):
             SimpleNamespace(gpu=40) if uuid.startswith("GPU") else fail(pynvml.NVML_ERROR_NOT_SUPPORTED)
         ),
     )
-    monkeypatch.setattr(cards, "_nvml", lambda: nvml)
+    monkeypatch.setattr(nvml, "_nvml", lambda: library)
 
 
 @pytest.mark.parametrize(
@@ -85,12 +86,12 @@ def driver(monkeypatch):
 )
 def test_cards_are_matched_by_uuid(driver, monkeypatch, visible, reported, found):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert cards.find_card(0, reported).uuid == found
+    assert nvml.find_card(0, reported).uuid == found
 
 
 def test_a_figure_that_the_driver_lacks_is_unavailable(driver):
     gauge = gauges.Gauge()
-    gauge.record(gauges.Sample("cuda:0", GIB, 2 * GIB, GIB, cards.find_card(0, "ccc")))
+    gauge.record(gauges.Sample("cuda:0", GIB, 2 * GIB, GIB, nvml.find_card(0, "ccc")))
     row = gauges.MemoryView("Memory", {"rank 0": gauge}).text().splitlines()[-1]
     assert "unavailable" in row
     assert "0%" not in row
@@ -99,7 +100,7 @@ def test_a_figure_that_the_driver_lacks_is_unavailable(driver):
 def test_of_many_ranks_the_fullest_are_shown():
     rows = {f"rank {rank}": gauges.Gauge() for rank in range(256)}
     for rank, gauge in enumerate(rows.values()):
-        gauge.record(gauges.Sample("cuda:0", rank, rank, rank, cards.Card(total_bytes=256)))
+        gauge.record(gauges.Sample("cuda:0", rank, rank, rank, nvml.Card(total_bytes=256)))
     lines = gauges.MemoryView("Memory", rows).text().splitlines()
     assert [line.split()[1] for line in lines[2:]] == [str(rank) for rank in range(240, 256)]
 

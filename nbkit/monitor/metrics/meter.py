@@ -11,9 +11,9 @@ import numpy as np
 import torch.distributed as dist
 
 from nbkit.distributed import is_initialized
-from nbkit.monitor.curve import Curve, Floats
-from nbkit.monitor.frames import Reading
-from nbkit.monitor.scalars import Readback, Scalar, as_scalar
+from nbkit.monitor.metrics.curve import Curve, Floats
+from nbkit.monitor.metrics.frames import Reading
+from nbkit.monitor.metrics.scalars import Readback, Scalar, as_scalar
 
 # Values are queued, and folded in by numpy this many at a time.
 BATCH = 1024

@@ -16,9 +16,9 @@ from nbkit._torch.recorder import CollectiveLog, collectives_so_far
 from nbkit.display import Block, Cell, Layout, Line, Live, Table, View, format_duration, get_sink
 from nbkit.display.sinks import StreamSink
 from nbkit.distributed import get_rank, is_initialized
-from nbkit.monitor.meter import gather
-from nbkit.monitor.timers import check_section, wait_for_device
-from nbkit.monitor.waits import Span, busy_seconds, find_waits
+from nbkit.monitor.metrics.meter import gather
+from nbkit.monitor.timing.timers import check_section, wait_for_device
+from nbkit.monitor.timing.waits import Span, busy_seconds, find_waits
 
 _STEPS_KEPT = 20
 _REPORTS_KEPT = 20

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from nbkit.monitor.dashboard import MemoryDashboard
+    from nbkit.monitor.memory.dashboard import MemoryDashboard
 
 
 class Watchable(Protocol):
@@ -29,6 +29,6 @@ def watch_memory(group: Watchable | None = None, *, interval: float = 1.0) -> "M
         raise TypeError(f"{group!r} is not a group. Pass what nbkit.start() returned, or nothing.")
     if not interval > 0:
         raise ValueError(f"interval={interval!r} is not a time in seconds. Pass more than 0.")
-    from nbkit.monitor.dashboard import MemoryDashboard
+    from nbkit.monitor.memory.dashboard import MemoryDashboard
 
     return MemoryDashboard(group, interval)

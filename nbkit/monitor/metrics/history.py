@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbkit import storage
 from nbkit.display import Block, Cell, Layout, Line, Table, View, format_number
-from nbkit.monitor.curve import Curve, Floats
-from nbkit.monitor.frames import MetricFrame, MetricTable, average, by_metric, smoothed, trend
-from nbkit.monitor.journal import read_records
-from nbkit.monitor.meter import SmoothedValue
+from nbkit.monitor.metrics.curve import Curve, Floats
+from nbkit.monitor.metrics.frames import MetricFrame, MetricTable, average, by_metric, smoothed, trend
+from nbkit.monitor.metrics.journal import read_records
+from nbkit.monitor.metrics.meter import SmoothedValue
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -162,7 +162,7 @@ class MetricHistory(Layout):
 
     def plot(self, *metrics: str, runs: Sequence[str | int] | None = None, log: bool = False) -> "Figure":
         """A matplotlib figure: a panel for each metric, a line for each run, a band for the ranks' spread."""
-        from nbkit.monitor.plots import plot_runs
+        from nbkit.monitor.metrics.plots import plot_runs
 
         chosen = (
             self.runs if runs is None else [self[run] for run in ([runs] if isinstance(runs, str) else runs)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nbkit._torch.recorder import Collective, CollectiveLog
 from nbkit.distributed import get_rank, is_initialized
-from nbkit.monitor.meter import gather
+from nbkit.monitor.metrics.meter import gather
 
 
 class Span(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.monitor.curve import Floats
-from nbkit.monitor.meter import SmoothedValue
-from nbkit.monitor.scalars import Scalar
+from nbkit.monitor.metrics.curve import Floats
+from nbkit.monitor.metrics.meter import SmoothedValue
+from nbkit.monitor.metrics.scalars import Scalar
 
 # Below this many updates, numpy's overhead outweighs its speed.
 _FEW = 32

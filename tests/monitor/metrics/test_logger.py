@@ -164,7 +164,7 @@ def test_256_ranks_fit_one_screen(sink):
 def test_a_rank_that_sat_out_a_run_joins_the_next(monkeypatch):
     history = MetricHistory()
     for now, rank, value in [(0, 0, 1), (100, 1, 2), (100.1, 0, 2), (200, 1, 3), (200.1, 0, 3)]:
-        monkeypatch.setattr("nbkit.monitor.history.monotonic", lambda now=now: now)
+        monkeypatch.setattr("nbkit.monitor.metrics.history.monotonic", lambda now=now: now)
         log = MetricLogger()
         log.update(x=value)
         history.observe(rank, log._frame())

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbkit import MetricLogger, SmoothedValue
-from nbkit.monitor import scalars
+from nbkit.monitor.metrics import scalars
 
 
 @given(st.lists(st.tuples(st.floats(-1e6, 1e6), st.integers(1, 64)), min_size=1), st.integers(1, 8))

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 if TYPE_CHECKING:
-    from nbkit.monitor.history import Run
+    from nbkit.monitor.metrics.history import Run
 
 
 class InlineFigure(Figure):

@@ -13,7 +13,7 @@ import torch
 from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes, sparkline
 from nbkit.display.cells import ACCENT, FAINT
 from nbkit.distributed import get_device
-from nbkit.monitor import cards, memory
+from nbkit.monitor.memory import nvml, usage
 
 TIMELINE_POINTS = 120
 _ROWS_SHOWN = 16
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
     allocated_bytes: int | None
     reserved_bytes: int | None
     peak_bytes: int | None
-    card: cards.Card
+    card: nvml.Card
     cpu_s: float = 0.0
     clock_s: float = 0.0
 
@@ -39,25 +39,25 @@ class Sample(NamedTuple):
 
 def sample(device: torch.device) -> Sample:
     if device.type == "cpu":
-        stats = memory.memory_stats(device)
+        stats = usage.memory_stats(device)
         host = psutil.virtual_memory()
-        card = cards.Card(used_bytes=host.total - host.available, total_bytes=host.total)
+        card = nvml.Card(used_bytes=host.total - host.available, total_bytes=host.total)
         return Sample(
             "cpu", stats.allocated_bytes, None, stats.peak_bytes, card, time.process_time(), time.monotonic()
         )
     properties = torch.cuda.get_device_properties(device)
-    card = cards.find_card(device.index, str(properties.uuid))
+    card = nvml.find_card(device.index, str(properties.uuid))
     return Sample(
         str(device),
         torch.cuda.memory_allocated(device),
         torch.cuda.memory_reserved(device),
-        memory.peak_bytes(device),
+        usage.peak_bytes(device),
         card._replace(total_bytes=card.total_bytes or properties.total_memory),
     )
 
 
 def sample_rank() -> Sample:
-    return sample(memory.resolve(get_device()))
+    return sample(usage.resolve(get_device()))
 
 
 def _devices_in_use() -> list[torch.device]:
@@ -70,7 +70,7 @@ def sample_machine() -> dict[str, Sample]:
     """This process, on the devices that it already uses, and then the machine's other cards."""
     samples = {f"this process, {device}": sample(device) for device in _devices_in_use()}
     seen = {one.card.uuid for one in samples.values()} - {None}
-    for index, card in enumerate(cards.all_cards()):
+    for index, card in enumerate(nvml.all_cards()):
         if card.uuid not in seen:
             samples[f"card {index}"] = Sample(card.name or "GPU", None, None, None, card)
     return samples
@@ -78,7 +78,7 @@ def sample_machine() -> dict[str, Sample]:
 
 def reset_peaks() -> None:
     for device in _devices_in_use():
-        memory.reset_peak(device)
+        usage.reset_peak(device)
 
 
 def empty_cache() -> None:

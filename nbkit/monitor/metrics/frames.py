@@ -18,7 +18,7 @@ from nbkit.display import (
     rank_label,
     sparkline,
 )
-from nbkit.monitor.curve import Curve
+from nbkit.monitor.metrics.curve import Curve
 
 SPARKLINE_POINTS = 64
 MAX_ROWS = 30

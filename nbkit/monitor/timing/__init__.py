@@ -1,0 +1,1 @@
+"""Where the time goes: timers, and finding the rank that holds the others up."""
