@@ -15,7 +15,7 @@ import nbkit
 from benchmarks.report import report
 from nbkit.display import set_sink
 from nbkit.group import Group
-from nbkit.group.controller.crew import Roster
+from nbkit.group.controller.driver import Roster
 from nbkit.group.hosts.remote import RemoteRank
 from nbkit.group.protocol.wire import Channel
 from nbkit.group.worker.ledger import Account, Ledger

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from nbkit.display import View, notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.group.controller import reports
-from nbkit.group.controller.call import Call
-from nbkit.group.controller.crew import Crew
-from nbkit.group.controller.supervisor import STUCK_S, StopButton
+from nbkit.group.controller.calls import Call
+from nbkit.group.controller.driver import Crew
+from nbkit.group.controller.machine import STUCK_S, StopButton
 from nbkit.group.output.background import Board
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbkit.group.controller.crew import Roster
+from nbkit.group.controller.driver import Roster
 from nbkit.group.hosts import placement
 from nbkit.group.hosts.process import Link, LocalRank
 

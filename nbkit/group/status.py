@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbkit.display import Block, Cell, Layout, Line, Table, View, rank_label
-from nbkit.group.controller.crew import Crew
+from nbkit.group.controller.driver import Crew
 from nbkit.group.hosts.placement import plural
 from nbkit.group.worker.loop import Status
 

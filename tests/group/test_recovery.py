@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from nbkit._torch import c10d
 from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError
-from nbkit.group.controller.supervisor import Supervisor
+from nbkit.group.controller.machine import Supervisor
 from tests.group import training
 from tests.group.conftest import eventually
 

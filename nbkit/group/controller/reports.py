@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from nbkit.display import rank_label
 from nbkit.errors import RankDiedError, RankError
-from nbkit.group.controller.crew import Crew, Death
+from nbkit.group.controller.driver import Crew, Death
 from nbkit.group.protocol import places
 from nbkit.group.worker.failure import Failure
 

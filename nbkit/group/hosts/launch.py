@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbkit.errors import GroupError
-from nbkit.group.controller.crew import Roster
+from nbkit.group.controller.driver import Roster
 from nbkit.group.hosts import cleanup, placement
 from nbkit.group.hosts.addresses import listening_address
 from nbkit.group.hosts.launcher import Launcher

@@ -9,8 +9,8 @@ import uuid
 from typing import Any, NamedTuple
 
 from nbkit.display import View, is_live
+from nbkit.display.bundle import BundleView
 from nbkit.display.live import FRAME_INTERVAL_S
-from nbkit.group.output.bundle import BundleView
 from nbkit.group.output.console import Console, Text
 
 _SMALL_BYTES = 50_000

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from nbkit.display import View, get_sink, is_live, notebook_shell
-from nbkit.group.output.bundle import BundleView
+from nbkit.display.bundle import BundleView
 
 _ANSI = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbkit.display import View, end_cell, set_sink
-from nbkit.group.output.bundle import BundleView
+from nbkit.display.bundle import BundleView
 
 
 class Displays:

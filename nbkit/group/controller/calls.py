@@ -9,9 +9,9 @@ from nbkit.display import rank_label
 from nbkit.errors import DeadlockError, GroupClosedError, GroupError
 from nbkit.group.controller import reports
 from nbkit.group.controller.aftermath import aftermath
-from nbkit.group.controller.crew import Crew
 from nbkit.group.controller.diagnosis import joined
-from nbkit.group.controller.supervisor import StopButton, Supervisor
+from nbkit.group.controller.driver import Crew
+from nbkit.group.controller.machine import StopButton, Supervisor
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.protocol.wire import Message
 from nbkit.group.serialization.shipper import Shipment, Shipper

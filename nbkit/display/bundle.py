@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbkit.display import View
+from nbkit.display.view import View
 
 
 class BundleView(View):

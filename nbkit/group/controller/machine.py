@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbkit.display import rank_label
-from nbkit.group.controller.crew import Crew
 from nbkit.group.controller.diagnosis import Scene, joined
+from nbkit.group.controller.driver import Crew
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.protocol.wire import Message
 from nbkit.group.worker.failure import Failure
