@@ -1,9 +1,9 @@
 """Views: one data object drawn as text or HTML, shown once or updated in place."""
 
 from nbkit.display.cells import Cell, bar, sparkline
-from nbkit.display.live import Live, end_cell, show
+from nbkit.display.live import Live, end_cell, get_sink, set_sink, show
 from nbkit.display.ranks import rank_label
-from nbkit.display.sinks import Sink, get_sink, is_live, notebook_shell, set_sink
+from nbkit.display.sinks import Sink, is_live, notebook_shell
 from nbkit.display.table import Block, Layout, Line, Page, Table
 from nbkit.display.units import format_bytes, format_duration, format_number
 from nbkit.display.view import ByRank, View

@@ -1,16 +1,34 @@
-"""Showing a view once, or keeping it up to date."""
+"""Showing a view once, or keeping it up to date, through this process's sink."""
 
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from nbkit.display.sinks import get_sink
+from nbkit.display.sinks import NotebookSink, Sink, StreamSink, notebook_shell
 from nbkit.display.view import View
 
 FRAME_INTERVAL_S = 0.25
 
+_sink: Sink | None = None
 _unfinished: dict[int, "Live"] = {}
 _cell_state: dict[str, Any] = {}
+
+
+def get_sink() -> Sink:
+    """This process's sink."""
+    global _sink
+    if _sink is None:
+        if shell := notebook_shell():
+            shell.events.register("post_execute", end_cell)
+        _sink = NotebookSink(shell) if shell else StreamSink()
+    return _sink
+
+
+def set_sink(sink: Sink | None) -> Sink | None:
+    """Send views to ``sink``, or to the default for None. Returns the sink it replaces."""
+    global _sink
+    previous, _sink = _sink, sink
+    return previous
 
 
 def show(view: View) -> None:

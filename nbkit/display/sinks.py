@@ -46,12 +46,9 @@ class NotebookSink:
     """One ``display_id`` output per key and cell: the only kind whose last frame a notebook saves."""
 
     def __init__(self, shell: Any) -> None:
-        from nbkit.display.live import end_cell
-
         self._publish = shell.display_pub.publish
         self._display_ids: dict[str, str] = {}
         self._held: dict[str, View] = {}
-        shell.events.register("post_execute", end_cell)
 
     def show(self, view: View) -> None:
         self._publish(view.bundle())
@@ -115,22 +112,3 @@ class StreamSink:
         if self._screen is not None:
             self._screen.stop()
             self._screen = None
-
-
-_sink: Sink | None = None
-
-
-def get_sink() -> Sink:
-    """This process's sink."""
-    global _sink
-    if _sink is None:
-        shell = notebook_shell()
-        _sink = NotebookSink(shell) if shell else StreamSink()
-    return _sink
-
-
-def set_sink(sink: Sink | None) -> Sink | None:
-    """Send views to ``sink``, or to the default for None. Returns the sink it replaces."""
-    global _sink
-    previous, _sink = _sink, sink
-    return previous

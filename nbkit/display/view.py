@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import TYPE_CHECKING, Any, Self
 
-from nbkit.display.ranks import rank_label
+from nbkit.display.ranks import rank_label, ranks_by_value
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -51,9 +51,7 @@ class ByRank(View):
     """Several ranks' views: once if all are alike, else each under its ranks' label."""
 
     def __init__(self, by_rank: Mapping[int, View]) -> None:
-        alike: dict[str, list[int]] = {}
-        for rank in sorted(by_rank):
-            alike.setdefault(by_rank[rank].html(), []).append(rank)
+        alike = ranks_by_value((rank, view.html()) for rank, view in by_rank.items())
         self._parts = [(rank_label(ranks), by_rank[ranks[0]]) for ranks in alike.values()]
 
     def text(self) -> str:

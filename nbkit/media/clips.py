@@ -38,6 +38,8 @@ _USUAL = (
 
 
 class Row(NamedTuple):
+    """One row of a grid, with the label at its side."""
+
     label: str | None
     clips: list[Array]
 

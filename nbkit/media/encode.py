@@ -71,6 +71,8 @@ def encode(film: Film, file: IO[bytes], format: str, fps: Fraction, quality: flo
 
 @dataclass(repr=False)
 class Encoding(Layout):
+    """The progress bar of a slow encoding, in frames."""
+
     name: str
     done: int
     total: int

@@ -12,6 +12,7 @@ from typing import Self, Unpack
 import numpy as np
 
 from nbkit.display import Live, View, rank_label, show
+from nbkit.display.ranks import ranks_by_value
 from nbkit.media.clips import Videos
 from nbkit.media.encode import DEFAULT_QUALITY, FORMATS, Watched, as_format, as_rate, check_quality, encode
 from nbkit.media.grid import Film, Grid, GridOptions, whole_number
@@ -58,9 +59,7 @@ class Gallery(View):
     """Several ranks' previews side by side under their ranks; those that are alike, once."""
 
     def __init__(self, by_rank: Mapping[int, Preview]) -> None:
-        alike: dict[tuple[bytes, str], list[int]] = {}
-        for rank in sorted(by_rank):
-            alike.setdefault((by_rank[rank].data, by_rank[rank].title), []).append(rank)
+        alike = ranks_by_value((rank, (view.data, view.title)) for rank, view in by_rank.items())
         groups = list(alike.values())
         self._parts = [(rank_label(ranks), by_rank[ranks[0]]) for ranks in groups[:_RANKS_SHOWN]]
         hidden = sum(map(len, groups[_RANKS_SHOWN:]))

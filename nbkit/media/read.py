@@ -29,6 +29,8 @@ class _Damaged(Exception):
 
 @dataclass
 class _Request:
+    """What ``read_video`` was asked for: which frames, at what size, within how much memory."""
+
     name: str
     start: int
     stop: int | None

@@ -36,6 +36,8 @@ def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridO
         picture.value = Preview(file.getvalue(), "png", width, f"frame {slider.value}").html()
 
     class Scrubber(ipywidgets.VBox):  # type: ignore[misc]
+        """A slider over a picture, which is a still preview where widgets cannot run."""
+
         def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
             live = is_live() and notebook_shell() is not None
             return ((super()._repr_mimebundle_(**options) or {}) if live else {}) | fallback.bundle()

@@ -1,5 +1,6 @@
 """Seeing a run: live metrics, memory, timings and summaries."""
 
+from nbkit.monitor import old_paths
 from nbkit.monitor.memory.usage import memory_stats, track_memory
 from nbkit.monitor.memory.watch import watch_memory
 from nbkit.monitor.metrics.history import MetricHistory
@@ -27,3 +28,5 @@ __all__ = [
     "track_memory",
     "watch_memory",
 ]
+
+old_paths.keep_importable()

@@ -12,8 +12,7 @@ import ipywidgets
 from nbkit.display import is_live, notebook_shell, show
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
-from nbkit.monitor.memory.gauges import Gauge, MemoryView
-from nbkit.monitor.memory.watch import Watchable
+from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable
 
 # How stale the static copy, which a saved notebook keeps, may get while the widget runs.
 _FALLBACK_INTERVAL_S = 30.0

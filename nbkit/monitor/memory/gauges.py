@@ -3,9 +3,9 @@
 import contextlib
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import psutil
 import torch
@@ -19,6 +19,18 @@ TIMELINE_POINTS = 120
 _ROWS_SHOWN = 16
 _NEARLY_FULL = 0.9
 _RESERVED, _PEAK, _EVERYONE = "#9cc6f4", "#e8912d", "rgba(128,128,128,0.45)"
+
+
+class Watchable(Protocol):
+    """What the dashboard needs of a group."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def hosts(self) -> Sequence[str]: ...
+    def probe(self, fn: Callable[..., Any], /, *args: Any, timeout: float = ...) -> list[Any]: ...
 
 
 class Sample(NamedTuple):

@@ -1,22 +1,11 @@
 """``watch_memory``, kept apart from its widget so that importing the monitor does not load ipywidgets."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
+
+from nbkit.monitor.memory.gauges import Watchable
 
 if TYPE_CHECKING:
     from nbkit.monitor.memory.dashboard import MemoryDashboard
-
-
-class Watchable(Protocol):
-    """What the dashboard needs of a group."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def closed(self) -> bool: ...
-    @property
-    def hosts(self) -> Sequence[str]: ...
-    def probe(self, fn: Callable[..., Any], /, *args: Any, timeout: float = ...) -> list[Any]: ...
 
 
 def watch_memory(group: Watchable | None = None, *, interval: float = 1.0) -> "MemoryDashboard":

@@ -16,7 +16,7 @@ from nbkit.monitor.metrics.scalars import Scalar
 _FEW = 32
 
 
-class Inbox(dict[str, SmoothedValue]):
+class BufferedMeters(dict[str, SmoothedValue]):
     """A logger's meters by name, with the updates that they have not yet seen. A new name makes its meter.
 
     Keeping each update's dict as it came, and sorting a thousand at a time, is what makes logging cheap.

@@ -13,22 +13,24 @@ from typing import Any, TypeVar
 from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
-from nbkit.distributed import get_rank, get_world_size
+from nbkit.distributed import all_gather, get_rank, get_world_size
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
-from nbkit.monitor.metrics.buffer import Clock, Inbox
+from nbkit.monitor.metrics.buffer import BufferedMeters, Clock
 from nbkit.monitor.metrics.curve import Curve
 from nbkit.monitor.metrics.frames import SPARKLINE_POINTS, MetricFrame, MetricTable
 from nbkit.monitor.metrics.history import MetricHistory
 from nbkit.monitor.metrics.journal import Journal, OnLog
 from nbkit.monitor.metrics.lines import progress_line, total_line
-from nbkit.monitor.metrics.loop import Board, Lineage, Loop, split_epoch
-from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_weight, gather
+from nbkit.monitor.metrics.loop import Lineage, LiveTable, Loop, split_epoch
+from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_weight
 from nbkit.monitor.metrics.scalars import Scalar, as_scalar
 
 T = TypeVar("T")
 
 # Above this many ranks, whole curves travel only in a loop's last frame.
 _MANY_RANKS = 16
+# Attributes as version 0.1 pickled them.
+_RENAMED = {"_inbox": "_meters", "_board_key": "_table_key"}
 
 
 class MetricLogger(Layout):
@@ -60,7 +62,7 @@ class MetricLogger(Layout):
         SmoothedValue(window)  # refuses a bad window now, not at the first update
         self.delimiter = delimiter
         self.window = window
-        self._inbox = Inbox(window, self.add)
+        self._meters = BufferedMeters(window, self.add)
         self._name = name
         self._log_file = None if log_file is None else os.fspath(log_file)
         self._journal = Journal(self._log_file, on_log) if log_file or on_log is not None else None
@@ -68,25 +70,25 @@ class MetricLogger(Layout):
         self._lineage = Lineage(uuid.uuid4().hex)
         self._loop: Loop | None = None
         self._last_loop: Loop | None = None
-        self._board_key: str | None = None
+        self._table_key: str | None = None
         self._alerted = False
         self._set_loop(None)
 
     def update(self, /, **values: Any) -> None:
         """Log numbers or one-element tensors by name, skipping None. It never waits for a GPU."""
         # This runs in every step, and each attribute of a class with __getattr__ is slow to reach.
-        inbox, clock = self._inbox, self._clock
+        meters, clock = self._meters, self._clock
         for value in values.values():
             if type(value) is not float:
                 values = {name: as_scalar(name, v) for name, v in values.items() if v is not None}
-                inbox.has_tensors |= any(type(v) is not float for v in values.values())
+                meters.has_tensors |= any(type(v) is not float for v in values.values())
                 break
         if clock.counting:
             clock.count(values)
-        inbox.rows.append(values)
-        inbox.steps.append(clock.step)
-        if inbox.foreign or len(inbox.rows) >= BATCH:
-            inbox.deliver()
+        meters.rows.append(values)
+        meters.steps.append(clock.step)
+        if meters.foreign or len(meters.rows) >= BATCH:
+            meters.deliver()
         if clock.followed:
             self._announce(values, 1.0)
 
@@ -97,15 +99,15 @@ class MetricLogger(Layout):
         weight, scalar = as_weight(name, n), as_scalar(name, value)
         if self._clock.counting:
             self._clock.count({name: scalar})
-        self._inbox.deliver()
-        self._inbox.push(name, scalar, weight, self._clock.step)
+        self._meters.deliver()
+        self._meters.push(name, scalar, weight, self._clock.step)
         self._announce({name: scalar}, weight)
 
     @property
     def meters(self) -> dict[str, SmoothedValue]:
         """The meters by name. Asking for a new name makes its meter."""
-        self._inbox.deliver()
-        return self._inbox
+        self._meters.deliver()
+        return self._meters
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
         """Use ``meter`` for ``name``, to give it a window or format of its own."""
@@ -142,14 +144,14 @@ class MetricLogger(Layout):
         if isinstance(get_sink(), StreamSink):
             show(self._frame())
         else:
-            self._board_key = self._board_key or Board.key_for(self._name or "")
+            self._table_key = self._table_key or LiveTable.key_for(self._name or "")
             self._set_loop(self._loop)
-            self._changed_outside_loop(self._board_key)
+            self._changed_outside_loop(self._table_key)
 
     def synchronize_between_processes(self) -> None:
         """Make every meter's ``global_avg`` cover all ranks, whatever each logged. All must call it."""
         ours = self._own_meters()
-        by_rank = gather({name: meter._own_totals() for name, meter in ours.items()})
+        by_rank = all_gather({name: meter._own_totals() for name, meter in ours.items()})
         for name in dict.fromkeys(name for totals in by_rank for name in totals):
             self.meters[name]._adopt_totals([totals.get(name, (0.0, 0.0)) for totals in by_rank])
         for name in sorted(self.meters.keys() - self._own_meters().keys()):
@@ -182,7 +184,7 @@ class MetricLogger(Layout):
         self._clock.step, self._clock.names = state["step"], dict.fromkeys(state["names_this_step"])
         for meter in self._own_meters().values():
             meter.reset()
-        self._inbox.last_step = -1
+        self._meters.last_step = -1
         for name, meter_state in state["meters"].items():
             self.meters[name].load_state_dict(meter_state)
 
@@ -190,7 +192,7 @@ class MetricLogger(Layout):
         return self._frame().blocks()
 
     def __getattr__(self, name: str) -> SmoothedValue:
-        meters = self.meters if "_inbox" in self.__dict__ else {}
+        meters = self.meters if "_meters" in self.__dict__ else {}
         if name in meters:
             return meters[name]
         raise AttributeError(f"This MetricLogger has no attribute or meter {name!r}. Meters: {list(meters)}")
@@ -201,14 +203,15 @@ class MetricLogger(Layout):
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
         return self.__dict__ | {
-            "_inbox": dict(self.meters),
+            "_meters": dict(self.meters),
             "_clock": copy.copy(self._clock),
             "_journal": None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _inbox=Inbox(state["window"], self.add), _board_key=None)
-        for name, meter in state["_inbox"].items():
+        state = {_RENAMED.get(key, key): value for key, value in state.items()}
+        self.__dict__.update(state, _meters=BufferedMeters(state["window"], self.add), _table_key=None)
+        for name, meter in state["_meters"].items():
             self.meters[name] = meter
         if self._log_file:
             self._journal = Journal(self._log_file, None)
@@ -220,19 +223,19 @@ class MetricLogger(Layout):
 
     def _next_step(self) -> int:
         """The first step under which nothing has been logged."""
-        self._inbox.deliver()
-        return self._clock.step + (self._inbox.last_step == self._clock.step)
+        self._meters.deliver()
+        return self._clock.step + (self._meters.last_step == self._clock.step)
 
     def _set_loop(self, loop: Loop | None) -> None:
         self._loop = loop
         self._clock.counting = loop is None
-        self._clock.followed = self._journal is not None or (loop is None and self._board_key is not None)
+        self._clock.followed = self._journal is not None or (loop is None and self._table_key is not None)
 
     def _announce(self, values: dict[str, Scalar], weight: float) -> None:
         if self._journal is not None and values:
             self._journal.record(self._name or "run", self._lineage.step + self._clock.step, values, weight)
-        if self._loop is None and self._board_key is not None:
-            self._changed_outside_loop(self._board_key)
+        if self._loop is None and self._table_key is not None:
+            self._changed_outside_loop(self._table_key)
 
     def _frame(self) -> MetricFrame:
         running = self._loop is not None
@@ -262,34 +265,34 @@ class MetricLogger(Layout):
         weights = curve.sums[0][curve.sums[0] > 0]
         return self._lineage.curves.get(name, Curve()).extended(steps + self._lineage.step, values, weights)
 
-    def _board(self, key: str) -> Board:
-        board = Board.of_this_cell(key)
-        board.give_to(self._frame)
-        return board
+    def _table(self, key: str) -> LiveTable:
+        table = LiveTable.of_this_cell(key)
+        table.give_to(self._frame)
+        return table
 
     def _changed_outside_loop(self, key: str) -> None:
         if not isinstance(get_sink(), StreamSink):
-            board = self._board(key)
-            board.stale = True
-            board.live.touch()
-            board.live.tick()
+            table = self._table(key)
+            table.stale = True
+            table.live.touch()
+            table.live.tick()
 
     def _begin(self, header: str) -> str:
         """Choose the table for a loop, and carry on the run of a logger that did the epoch before."""
         name, epoch = split_epoch(header)
         self._name = self._name or name or None
-        if self._board_key not in cell_state():
-            self._board_key = Board.key_for(header or self._name or "")
-        assert self._board_key is not None
-        board = Board.of_this_cell(self._board_key)
-        follows = epoch is not None and board.epoch and board.epoch[0] == name and board.epoch[1] < epoch
-        if follows and board.source and self._last_loop is None and not self._clock.step:
-            before = board.source()
+        if self._table_key not in cell_state():
+            self._table_key = LiveTable.key_for(header or self._name or "")
+        assert self._table_key is not None
+        table = LiveTable.of_this_cell(self._table_key)
+        follows = epoch is not None and table.epoch and table.epoch[0] == name and table.epoch[1] < epoch
+        if follows and table.source and self._last_loop is None and not self._clock.step:
+            before = table.source()
             if before.run_name == self._name:
                 curves = {name: reading.curve for name, reading in before.readings.items()}
                 self._lineage = Lineage(before.run_id, before.step, curves)
-        board.epoch = None if epoch is None else (name, epoch)
-        return self._board_key
+        table.epoch = None if epoch is None else (name, epoch)
+        return self._table_key
 
     def _iterate(
         self, iterable: Iterable[T], print_freq: int | None, header: str, total: int | None
@@ -307,11 +310,11 @@ class MetricLogger(Layout):
             if not speaks
             else functools.partial(self._print_line, loop)
             if plain
-            else lambda: self._board(key).live.refresh()
+            else lambda: self._table(key).live.refresh()
         )
         interval_s = LOG_INTERVAL_S if plain else FRAME_INTERVAL_S
         every = print_freq if plain else None
-        self._board(key)
+        self._table(key)
         try:
             if not plain:
                 report()
@@ -339,9 +342,9 @@ class MetricLogger(Layout):
                     print(total_line(loop.progress()), flush=True)
                 self._print_alert()
             elif key in cell_state():  # else the loop was abandoned, and its cell has ended
-                board = self._board(key)
-                board.add_pass(header, self._sums_since(before))
-                board.live.finish()
+                table = self._table(key)
+                table.add_pass(header, self._sums_since(before))
+                table.live.finish()
 
     def _sums_since(self, before: Mapping[str, tuple[float, float, int]]) -> dict[str, tuple[float, float]]:
         sums = {}

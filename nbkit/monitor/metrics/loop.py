@@ -66,7 +66,7 @@ class Lineage:
     curves: dict[str, Curve] = field(default_factory=dict)
 
 
-class Board:
+class LiveTable:
     """One live table. Loops whose headers differ only in their numbers take turns on it."""
 
     def __init__(self, key: str) -> None:
@@ -82,11 +82,11 @@ class Board:
         return "metrics:" + re.sub(r"\d+", "#", header)
 
     @classmethod
-    def of_this_cell(cls, key: str) -> "Board":
-        board: Board | None = cell_state().get(key)
-        if board is None:
-            board = cell_state()[key] = cls(key)
-        return board
+    def of_this_cell(cls, key: str) -> "LiveTable":
+        table: LiveTable | None = cell_state().get(key)
+        if table is None:
+            table = cell_state()[key] = cls(key)
+        return table
 
     def give_to(self, source: Callable[[], MetricFrame]) -> None:
         """Draw ``source`` from now on, after sending what the previous one had not yet sent."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from nbkit.distributed import is_initialized
+from nbkit.distributed import all_gather, is_initialized
 from nbkit.monitor.metrics.curve import Curve, Floats
 from nbkit.monitor.metrics.frames import Reading
 from nbkit.monitor.metrics.scalars import Readback, Scalar, as_scalar
@@ -24,15 +24,6 @@ def as_weight(name: str, n: Any) -> float:
     if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
         raise ValueError(f"n={n!r} for {name!r} is not a count. Pass the number of samples behind the value.")
     return float(weight)
-
-
-def gather(value: Any) -> list[Any]:
-    """``value`` from every rank, or from this process alone."""
-    if not is_initialized():
-        return [value]
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, value)
-    return gathered
 
 
 class SmoothedValue:
@@ -57,7 +48,7 @@ class SmoothedValue:
         self._queue: list[Any] = []
         self._queue_has_tensors = False
         self._in_flight: collections.deque[Readback] = collections.deque()
-        # Set by the logger that owns this meter: its way in, and the call that empties its inbox.
+        # Set by the logger that owns this meter: its way in, and the call that empties its buffer.
         self._route: Callable[..., None] | None = None
         self._collect: Callable[[], None] | None = None
         self.reset()
@@ -86,7 +77,7 @@ class SmoothedValue:
 
     def synchronize_between_processes(self) -> None:
         """Make ``count``, ``total`` and ``global_avg`` cover all ranks. Every rank must call it."""
-        self._adopt_totals(gather(self._own_totals()))
+        self._adopt_totals(all_gather(self._own_totals()))
 
     @property
     def deque(self) -> collections.deque[float]:

@@ -3,13 +3,11 @@
 import io
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from nbkit.monitor.metrics.history import Run
+from nbkit.monitor.metrics.runs import Run
 
 
 class InlineFigure(Figure):
@@ -21,7 +19,7 @@ class InlineFigure(Figure):
         return picture.getvalue()
 
 
-def plot_runs(runs: Sequence["Run"], metrics: Sequence[str], *, log: bool) -> Figure:
+def plot_runs(runs: Sequence[Run], metrics: Sequence[str], *, log: bool) -> Figure:
     columns = min(len(metrics), 3)
     rows = math.ceil(len(metrics) / columns)
     figure = InlineFigure(figsize=(1.2 + 3.2 * columns, 2.7 * rows), layout="constrained")

@@ -20,7 +20,7 @@ _COPY_LIMIT_BYTES = 2**30
 
 
 @dataclass
-class Rehearsal:
+class DryRun:
     """``copies`` and ``outputs`` are keyed by the ``id`` of the original module or tensor."""
 
     copies: dict[int, Any]
@@ -28,7 +28,7 @@ class Rehearsal:
     saved_bytes: int = 0
 
 
-def rehearse(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Rehearsal:
+def dry_run(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> DryRun:
     """Try the meta device, which costs nothing, and then real values, for code that looks at them."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError("Output shapes cannot be read from a TorchScript module. Leave out the inputs.")
@@ -58,7 +58,7 @@ def _run(
     meta: bool,
     evaluate: bool,
     copy_weights: bool,
-) -> Rehearsal:
+) -> DryRun:
     def replace(tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
             options: Any = {"device": "meta" if meta else tensor.device, "dtype": tensor.dtype}
@@ -74,7 +74,7 @@ def _run(
 
     holder = nn.Module()
     vars(holder).update(model=model, inputs=(args, dict(kwargs)))
-    result = Rehearsal(stand_in(holder, replace))
+    result = DryRun(stand_in(holder, replace))
     copy, (args, kwargs) = result.copies[id(model)], result.copies[id(holder)].inputs
     if evaluate:
         copy.eval()

@@ -14,7 +14,7 @@ from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes
 from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
 from nbkit.monitor.models import footprint, weights
-from nbkit.monitor.models.dry_run import Rehearsal, rehearse
+from nbkit.monitor.models.dry_run import DryRun, dry_run
 from nbkit.runtime.wrappers import own_class, unwrap
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
@@ -126,8 +126,8 @@ def summarize(
     walk, roots, rows, activation_nbytes = _Walk(), [], [], 0
     for name, module in _named(model).items():
         if example_inputs or kwargs:
-            walk.rehearsal = rehearse(module, example_inputs, kwargs or {})
-            activation_nbytes += walk.rehearsal.saved_bytes
+            walk.dry_run = dry_run(module, example_inputs, kwargs or {})
+            activation_nbytes += walk.dry_run.saved_bytes
         prefix = "" if isinstance(model, nn.Module) else f"{name}."
         roots.append(walk.visit(module, prefix))
         rows += list(_rows(roots[-1], [name], prefix, 0, depth, 1))
@@ -204,7 +204,7 @@ class _Walk:
     """Visits modules in order, charging each weight to the first that holds it."""
 
     def __init__(self) -> None:
-        self.rehearsal: Rehearsal | None = None
+        self.dry_run: DryRun | None = None
         self._owners: dict[object, str] = {}
         self._modules: dict[int, str] = {}
         self._kinds: dict[type, str] = {}
@@ -222,7 +222,7 @@ class _Walk:
             return self._form(kind, (), "", f"same as {first[:-1] or 'model'}", ())
         held: list[_Held] = []
         output, notes = "", []
-        if self.rehearsal and (calls := self.rehearsal.outputs.get(id(module))):
+        if self.dry_run and (calls := self.dry_run.outputs.get(id(module))):
             output, notes = calls[0], [f"called {len(calls)} times"] if len(calls) > 1 else []
         for label, tensor in (*parameters.items(), *buffers.items()) if buffers else parameters.items():
             if tensor is None:
@@ -231,8 +231,8 @@ class _Walk:
             if (owner := self._owners.setdefault(weights.identity(tensor), path)) != path:
                 notes += [f"{label} tied to {owner}"] if is_parameter else []
                 continue
-            if self.rehearsal and nn.parameter.is_lazy(tensor):
-                tensor = self.rehearsal.copies[id(tensor)]
+            if self.dry_run and nn.parameter.is_lazy(tensor):
+                tensor = self.dry_run.copies[id(tensor)]
             packed = weights.measure_qweight(module, tensor) if label == "qweight" else None
             held.append(
                 (packed or weights.measure(tensor), tensor.requires_grad if is_parameter or packed else None)

@@ -15,8 +15,7 @@ import torch.distributed as dist
 from nbkit._torch.recorder import CollectiveLog, collectives_so_far
 from nbkit.display import Block, Cell, Layout, Line, Live, Table, View, format_duration, get_sink
 from nbkit.display.sinks import StreamSink
-from nbkit.distributed import get_rank, is_initialized
-from nbkit.monitor.metrics.meter import gather
+from nbkit.distributed import all_gather, get_rank, is_initialized
 from nbkit.monitor.timing.timers import check_section, wait_for_device
 from nbkit.monitor.timing.waits import Span, busy_seconds, find_waits
 
@@ -212,19 +211,19 @@ class StragglerDetector:
         may_have_waited = any(span.had_collective for spans in steps for span in spans) or (
             is_initialized() and dist.get_pg_count() > 1
         )
-        answers = gather((socket.gethostname(), may_have_waited))
+        answers = all_gather((socket.gethostname(), may_have_waited))
         hosts = [host for host, _ in answers]
         waits, gaps = (
             find_waits(self._log, steps, hosts) if any(waited for _, waited in answers) else ([], [])
         )
         self._log.clear()
-        everyone = gather(busy_seconds(steps, waits, gaps))
+        everyone = all_gather(busy_seconds(steps, waits, gaps))
         # Comparing only the ranks that were measured could leave out the slow one.
         unmeasured = sorted({section for own in everyone for section, value in own.items() if value is None})
         seconds: dict[str, dict[int, float]] = {}
         for rank, sections in enumerate(everyone):
             for section, value in sections.items():
-                if section not in unmeasured:
+                if value is not None and section not in unmeasured:
                     seconds.setdefault(section, {})[rank] = value
         stragglers = self._judge(seconds, hosts)
         report = self.last_report = StragglerReport(self._step, seconds, stragglers, unmeasured)

@@ -107,6 +107,8 @@ class timer(Layout):
 
 @dataclass
 class Section:
+    """The time spent in one named section, over all its calls."""
+
     calls: int = 0
     total_s: float = 0.0
     longest_s: float = 0.0
@@ -183,6 +185,8 @@ class StepTimer(Layout):
 
 @dataclass(repr=False)
 class StepReport(Layout):
+    """One rank's ``StepTimer`` at one moment."""
+
     steps: int
     sections: dict[SectionPath, Section]
 
@@ -198,6 +202,8 @@ class StepReport(Layout):
 
 
 class StepTable(Layout):
+    """All ranks' reports as one table of the time per step in each section."""
+
     def __init__(self, reports: Mapping[int, StepReport]) -> None:
         self._reports = dict(sorted(reports.items()))
 

@@ -5,11 +5,12 @@ import time
 from typing import NamedTuple
 
 from nbkit._torch.recorder import Collective, CollectiveLog
-from nbkit.distributed import get_rank, is_initialized
-from nbkit.monitor.metrics.meter import gather
+from nbkit.distributed import all_gather, get_rank, is_initialized
 
 
 class Span(NamedTuple):
+    """One pass through a section, by the wall clock."""
+
     section: str
     start_ns: int
     end_ns: int
@@ -26,7 +27,7 @@ def find_waits(
     log.read()
     since = min(span.start_ns for span in steps[0]) - 10**9 if steps else now
     recent = {collective: start for collective, start in log.starts.items() if start >= since}
-    everyone = gather((now, recent, log.gaps))
+    everyone = all_gather((now, recent, log.gaps))
     host_clock = {host: clock for host, (clock, _, _) in zip(hosts, everyone, strict=True)}
     last_start: dict[Collective, int] = {}
     gaps: list[tuple[float, float]] = []
