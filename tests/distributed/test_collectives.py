@@ -19,7 +19,6 @@ def means():
     rank = nbkit.get_rank()
     tensor = torch.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True).T * (rank + 1)
     before = tensor.clone()
-    barrier()
     return (
         all_reduce_mean([0, 0.5][rank]),
         all_reduce_mean(np.int64(rank)),
@@ -32,6 +31,10 @@ def means():
 
 def test_all_reduce_mean(group):
     assert group.run(means) == [(0.25, 0.5, 2**40 + 0.5, 60_000, [[1.5, 4.5], [3, 6]], True)] * 2
+
+
+def test_a_barrier_is_a_collective(group):
+    assert group.run(count_collectives, barrier) == [(None, 1)] * 2
 
 
 def gathered():

@@ -16,10 +16,22 @@ def test_it_raises_out_of_a_blocked_call_with_the_stack(capsys):
     assert "time.sleep(200)" in capsys.readouterr().err
 
 
-def test_a_loop_that_reports_is_left_alone_and_no_thread_remains():
-    before = threading.enumerate()
-    with Watchdog(100) as watchdog:
-        watchdog.step()
+def test_a_loop_that_reports_is_left_alone_and_no_thread_remains(monkeypatch):
+    before, now, looks, reports = threading.enumerate(), [0.0], queue.Queue(), queue.Queue()
+
+    def clock():
+        if threading.current_thread().name == "nbkit-watchdog":
+            looks.put(now[0])
+        return now[0]
+
+    monkeypatch.setattr("nbkit.distributed.watchdog.monotonic", clock)
+    with Watchdog(0.1, reports.put) as watchdog:
+        for _ in range(5):  # Together these steps take three times the limit.
+            now[0] += 0.06
+            watchdog.step()
+            while reports.empty() and (looks.empty() or looks.get() < now[0]):
+                time.sleep(0.001)
+    assert reports.empty()
     assert set(threading.enumerate()) <= set(before)
 
 

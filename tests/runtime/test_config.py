@@ -80,11 +80,16 @@ def resolve(text):
         ("${grad_accum:100,32}", 4),
         ("${grad_accum:8,32,4}", 1),
         ("${calc:'-2 ** 2 + max(${a}, 1) / 2'}", -1.5),
-        ("${device_count:}", max(1, torch.cuda.device_count())),
     ],
 )
 def test_resolvers(text, value):
     assert resolve(text) == value
+
+
+@pytest.mark.parametrize(("cards", "count"), [(0, 1), (3, 3)])
+def test_device_count(monkeypatch, cards, count):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    assert resolve("${device_count:}") == count
 
 
 def test_cwd_is_read_when_resolved(tmp_path, monkeypatch):

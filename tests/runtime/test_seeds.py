@@ -32,7 +32,11 @@ def test_streams_by_rank_never_collide(monkeypatch):
 def test_on_ranks(group):
     assert len(set(group.run(draws, 3))) == 1
     assert len(set(group.run(draws, 3, by_rank=True))) == 2
-    assert len(set(group.run(hash, "a string"))) == 1
+
+
+def test_ranks_hash_strings_alike(kernel):
+    # The kernel's ranks are spawned. Forked ones would share their server's seed in any case.
+    kernel.run("assert len(set(group.run(hash, 'a string'))) == 1")
 
 
 @pytest.mark.parametrize("seed", [-1, 2**32, 1.5, None, "0"])

@@ -12,6 +12,7 @@ from nbkit.runtime import compile_model
 from nbkit.tensors import to_local
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.training import full_state_dict
+from nbkit.training.fsdp import _compute_dtype
 from tests.training.models import Block, Net, loss_at, seeded_net, train
 
 
@@ -93,6 +94,24 @@ def test_options_take_effect(group, options, sharded, calls):
     assert group.run(between_forward_and_backward, **options)[0] == (sharded, calls, {torch.float32})
 
 
+def options_for_a_gpu():
+    from torch.distributed import fsdp
+
+    with mock.patch.object(fsdp, "fully_shard", wraps=fsdp.fully_shard) as shard:
+        nbkit.wrap_fsdp(Net(), cpu_offload=True)
+    return [type(call.kwargs["offload_policy"]).__name__ for call in shard.call_args_list]
+
+
+def test_offloading_reaches_every_unit(group):
+    assert group.run(options_for_a_gpu)[0] == ["CPUOffloadPolicy"] * 4
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, None)])
+def test_auto_precision_is_bf16_only_where_it_is_native(monkeypatch, native, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda emulated=True: emulated or native)
+    assert _compute_dtype("auto", torch.device("cuda")) == dtype
+
+
 def test_bf16_follows_float32(group):
     assert group.run(trained, precision="bf16")[0][0] == pytest.approx(train(seeded_net(), 5), rel=0.03)
 
@@ -141,7 +160,7 @@ def from_meta(**options):
 
 def test_meta_models_are_initialised_a_block_at_a_time(group, group4):
     (state, whole, losses), (other, *_) = group.run(from_meta)
-    assert all(name.startswith("blocks.2.") for name in whole)
+    assert whole == [f"blocks.2.{name}" for name, _ in Block().named_parameters()]
     torch.testing.assert_close(other, state, rtol=0, atol=0)
     for name in ("embed.weight", "blocks.0.up.weight", "blocks.1.up.weight"):
         assert len(state[name].unique(dim=0)) == len(state[name])

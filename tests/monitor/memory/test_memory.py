@@ -106,7 +106,6 @@ def test_of_many_ranks_the_fullest_are_shown():
 
 
 def test_without_a_group_it_watches_this_process_and_the_cards(driver, sink):
-    had_context = torch.cuda.is_initialized()
     earlier = nbkit.watch_memory()
     with nbkit.watch_memory() as dashboard:
         assert not earlier.running
@@ -121,4 +120,18 @@ def test_without_a_group_it_watches_this_process_and_the_cards(driver, sink):
             thread.join()
     assert not dashboard.running
     assert all(part in sink.shown[0].text() for part in ("resident", "card 1", "2.0 GiB", "40%", "stopped"))
-    assert torch.cuda.is_initialized() == had_context
+
+
+def test_watching_opens_no_context_on_a_card(driver, sink, monkeypatch):
+    opened = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: opened.append("a context"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", opened.append)
+    with nbkit.watch_memory() as dashboard:
+        dashboard.reset_peaks()
+        dashboard.empty_cache()
+    assert [sample.device for sample in dashboard.samples] == ["cpu", "Card <1>", "Card <1>"]
+    assert memory_stats("cuda").free_bytes is None
+    assert opened == []
