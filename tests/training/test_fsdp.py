@@ -12,7 +12,7 @@ from nbkit.runtime import compile_model
 from nbkit.tensors import to_local
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.training import full_state_dict
-from nbkit.training.fsdp import _compute_dtype
+from nbkit.training.fsdp.wrap import _compute_dtype
 from tests.training.models import Block, Net, loss_at, seeded_net, train
 
 

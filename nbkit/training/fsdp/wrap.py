@@ -15,8 +15,8 @@ from nbkit.runtime.blocks import BlockClasses, find_blocks
 from nbkit.runtime.wrappers import is_sharded, reshard, unwrap
 from nbkit.tensors import parse_dtype
 from nbkit.training.forwards import Autocast, Recompute
-from nbkit.training.initial_weights import InitialWeights
-from nbkit.training.meshes import mesh_for
+from nbkit.training.fsdp.initial_weights import InitialWeights
+from nbkit.training.fsdp.meshes import mesh_for
 
 M = TypeVar("M", bound=nn.Module)
 
