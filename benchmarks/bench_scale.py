@@ -15,11 +15,12 @@ import nbkit
 from benchmarks.report import report
 from nbkit.display import set_sink
 from nbkit.group import Group
-from nbkit.group.controller.driver import Roster
 from nbkit.group.hosts.remote import RemoteRank
+from nbkit.group.protocol.jobs import Connect, Run
+from nbkit.group.protocol.ledger import Account, Ledger
+from nbkit.group.protocol.link import Roster
+from nbkit.group.protocol.messages import Dismiss, Done, Frame, Work
 from nbkit.group.protocol.wire import Channel
-from nbkit.group.worker.ledger import Account, Ledger
-from nbkit.group.worker.loop import Outcome
 
 CALLS = 30
 
@@ -50,18 +51,16 @@ def impersonate(address, size, key, frame):
     ledger = Ledger({"0": Account(tuple(range(size)))}, 1)
     while selector.get_map():
         for ready, _ in selector.select():
-            number, *job = ready.data.receive()
-            if number == "dismiss":
-                selector.unregister(ready.fileobj)
-                ready.data.close()
-            elif isinstance(number, int):
-                if job[0] == "run" and job[2] == ["logging"]:
-                    ready.data.send("frame", key, frame, False)
-                    ready.data.send("frame", key, frame, True)
-                news = (
-                    ledger if job[0] == "connect" else None
-                )  # as on a real rank, these calls add nothing to it
-                ready.data.send("done", number, *Outcome(None, None, news, None, 0))
+            match ready.data.receive():
+                case Dismiss():
+                    selector.unregister(ready.fileobj)
+                    ready.data.close()
+                case Work(call, job):
+                    if isinstance(job, Run) and job.keywords == ["logging"]:
+                        ready.data.send(Frame(key, frame, False))
+                        ready.data.send(Frame(key, frame, True))
+                    # As on a real rank, these calls add nothing to the ledger.
+                    ready.data.send(Done(call, ledger=ledger if isinstance(job, Connect) else None))
 
 
 def simulated(size):

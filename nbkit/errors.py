@@ -1,6 +1,20 @@
 """The exceptions that nbkit raises of its own."""
 
+from typing import TypeVar
+
 __all__ = ["CheckpointError", "DeadlockError", "GroupClosedError", "GroupError", "RankDiedError", "RankError"]
+
+_Error = TypeVar("_Error", bound=BaseException)
+
+
+def _brief(error: BaseException) -> list[str]:
+    return [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]
+
+
+def briefly(error: _Error) -> _Error:
+    """Have IPython show an error's message alone, as it does for a GroupError."""
+    vars(error)["_render_traceback_"] = lambda: _brief(error)
+    return error
 
 
 class GroupError(RuntimeError):
@@ -8,7 +22,7 @@ class GroupError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of the kernel's stack, which would hold only nbkit's waiting loop.
-        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+        return _brief(self)
 
 
 class RankError(GroupError):

@@ -48,6 +48,12 @@ def after_new_group(callback: Callable[[Any], None]) -> None:
         _c10d._new_group_with_tag = _new_group_with_tag
 
 
+def replace_function(replacement: Callable[..., Any]) -> None:
+    """Put a function in place of ``torch.distributed``'s of that name, also where torch looks it up."""
+    for module in (dist, _c10d):
+        setattr(module, replacement.__name__, replacement)
+
+
 def connects_lazily(group: Any) -> bool:
     return any(_is_nccl(backend) for backend, _ in _backends(group))
 

@@ -89,7 +89,7 @@ def _group() -> str:
         started = time.perf_counter() - began
         seconds = max(group.run(_time_all_reduce))
         return (
-            f"{group.size} ranks over {group._crew.backend} started in {started:.1f} s; "
+            f"{group.size} ranks over {group._driver.roster.backend} started in {started:.1f} s; "
             f"a 1 MiB all_reduce takes {seconds * 1000:.2f} ms"
         )
 

@@ -1,16 +1,14 @@
-"""Starting groups, and remembering them by name."""
+"""Starting groups."""
 
 import atexit
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbkit.display import notebook_shell
-from nbkit.errors import GroupError
 from nbkit.group.group import Group
 from nbkit.group.hosts.placement import Devices, checked_env
+from nbkit.group.named import groups
 from nbkit.group.recipe import Recipe
-
-_groups: dict[str, Group] = {}
 
 
 def start(
@@ -43,9 +41,9 @@ def start(
         from nbkit.group.magics import register
 
         register(shell)
-    if earlier := _groups.pop(name, None):
+    if earlier := groups.pop(name, None):
         earlier._close("was replaced by a newer one of that name")
-    group = _groups[name] = Group(name, recipe)
+    group = groups[name] = Group(name, recipe)
     # Registered last, so that it runs before multiprocessing's own handler terminates the ranks.
     atexit.unregister(_close_all)
     atexit.register(_close_all)
@@ -66,24 +64,10 @@ def launch(
         with start(nprocs, name=name, **start_options) as group:
             return group.run(fn, *args)
     finally:
-        if name in _groups and _groups[name].closed:
-            del _groups[name]
-
-
-def find_group(name: str | None) -> Group:
-    """The group that a magic means: the one named, else the default, else the only one."""
-    running = {key: group for key, group in _groups.items() if not group.closed}
-    if name is None:
-        name = next(iter(running)) if len(running) == 1 else "default"
-    if name in running:
-        return running[name]
-    if running:
-        raise GroupError(f"No group called {name!r} is running. Pass --group with one of {sorted(running)}.")
-    if name in _groups:
-        _groups[name]._check_open()
-    raise GroupError("No group is running. Run `group = nbkit.start(2)` first.")
+        if name in groups and groups[name].closed:
+            del groups[name]
 
 
 def _close_all() -> None:
-    for group in list(_groups.values()):
+    for group in list(groups.values()):
         group.close()

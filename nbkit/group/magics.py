@@ -10,9 +10,10 @@ from IPython.core.magic import no_var_expand
 
 from nbkit.display import get_sink
 from nbkit.errors import GroupError
-from nbkit.group.lifecycle import find_group
+from nbkit.group.named import find_group
+from nbkit.group.protocol.messages import Attributes
+from nbkit.group.protocol.shipment import PREDEFINED
 from nbkit.group.selection import select_ranks
-from nbkit.group.serialization.shipper import PREDEFINED
 
 _OPTION = re.compile(r"\s*(?:(--background)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
 
@@ -62,11 +63,7 @@ def _run(shell: Any, line: str, cell: str | None) -> "Future[None] | None":
     source = shell.transform_cell(rest if cell is None else cell)
     if cell is not None:  # keep the line numbers of the editor, whose first line is the magic
         source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + source.lstrip("\n")
-    job = group._cell_job(source, choice, f"cell {_cell_number(shell)}")
-    if "--background" in options:
-        return group._perform_later(lambda _: None, *job)
-    group._perform(*job)
-    return None
+    return group._execute(source, choice, f"cell {_cell_number(shell)}", background="--background" in options)
 
 
 def _cell_number(shell: Any) -> int:
@@ -91,7 +88,7 @@ def _complete(context: Any) -> Any:
     path, start = word[1].split(".")[:-1], word[2]
     names = set(PREDEFINED).union(*group._shipper.owned)
     if path:
-        answers = group._crew.ask(group._crew.living[:8], "attributes", path, timeout=0.5)
+        answers = group._driver.ask(group._driver.health.living[:8], Attributes(path), timeout=0.5)
         names = {name for answer in answers.values() if isinstance(answer, list) for name in answer}
     found = [name for name in sorted(names) if name.startswith(start) and (start or not name.startswith("_"))]
     return {"completions": [SimpleCompletion(word[1] + name) for name in found], "matched_fragment": word[0]}

@@ -1,25 +1,22 @@
 """How a group's ranks are started, kept so that ``restart`` can do it again."""
 
+import contextlib
+import functools
 import operator
 import socket
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbkit.group.controller.driver import Roster
-from nbkit.group.hosts import placement
-from nbkit.group.hosts.process import Link, LocalRank
+from nbkit.group.hosts import launch, placement
+from nbkit.group.hosts.process import LocalRank
+from nbkit.group.output.cell import CellOutput
+from nbkit.group.output.console import Console
+from nbkit.group.protocol.link import Roster
+from nbkit.group.protocol.messages import Seat
 
 
 @dataclass
-class Recipe:
-    nprocs: int | None
-    devices: placement.Devices
-    backend: str | None
-    env: dict[str, str]
-    start_method: str
-    launcher: str | Sequence[str] | None
-    address: str | None
-    timeout: float | None
+class Recipe(placement.Options):
+    """Options that have been checked, and can start ranks."""
 
     def __post_init__(self) -> None:
         if self.nprocs is not None:
@@ -34,9 +31,7 @@ class Recipe:
                 "a fork of the kernel would inherit its CUDA state and threads."
             )
         if self.launcher is not None:
-            from nbkit.group.hosts.launch import check_options
-
-            check_options(self)
+            launch.check_options(self)
             return
         if self.address is not None:
             raise ValueError(f"address={self.address!r} is only used with a launcher. Pass one, or drop it.")
@@ -45,19 +40,18 @@ class Recipe:
     def start(self) -> Roster:
         """Start the processes."""
         if self.launcher is not None:
-            from nbkit.group.hosts.launch import gather
-
-            return gather(self)
+            with contextlib.closing(CellOutput(Console(), [])) as output:
+                return launch.gather(self, functools.partial(output.transient, "joining"))
         devices, backend, note = self._local_plan()
         if note:
             print(note)
         loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
         env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | self.env
         master, size = ("127.0.0.1", placement.free_port()), len(devices)
-        links: list[Link] = []
+        links: list[LocalRank] = []
         try:
             for rank, device in enumerate(devices):
-                seat = placement.Seat(rank, size, rank, size, 0, 1, device)
+                seat = Seat(rank, size, rank, size, 0, 1, device)
                 links.append(LocalRank(placement.rank_environment(seat, master, env), self.start_method))
         except BaseException:
             for link in links:

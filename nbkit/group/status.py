@@ -3,36 +3,39 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbkit.display import Block, Cell, Layout, Line, Table, View, rank_label
-from nbkit.group.controller.driver import Crew
+from nbkit.display.ranks import ranks_by_value
+from nbkit.group.controller.driver import Driver
 from nbkit.group.hosts.placement import plural
-from nbkit.group.worker.loop import Status
+from nbkit.group.protocol.messages import Stack
 
 _MOST_ROWS = 16
 
 
 class GroupStatus(Layout):
-    def __init__(self, name: str, crew: Crew, *, busy: bool, closed: bool) -> None:
-        self._name, self._crew, self._closed = name, crew, closed
-        self._state = "closed" if closed else "busy" if busy else "ready"
+    """A group's state, and a row for each rank, or in a large group for each host."""
+
+    def __init__(self, name: str, driver: Driver, pids: Sequence[int], *, closed: bool) -> None:
+        self._name, self._driver, self._pids, self._closed = name, driver, pids, closed
 
     def blocks(self) -> Sequence[Block]:
-        crew = self._crew
-        harmed = not self._closed and bool(crew.deaths or crew.broken)
+        roster, health, size = self._driver.roster, self._driver.health, len(self._driver.roster.links)
+        state = "closed" if self._closed else "busy" if self._driver.controller.attempt else "ready"
         head = Line(
             Cell(f"Group {self._name!r}", "strong"),
-            f"{plural(crew.size, 'rank')} over {crew.backend}",
-            Cell("needs restart()", "alert") if harmed else Cell(self._state, "muted"),
+            f"{plural(size, 'rank')} over {roster.backend}",
+            Cell(state, "muted") if self._closed or health.whole else Cell("needs restart()", "alert"),
         )
         if self._closed:
             return [head]
-        rows: dict[tuple[str, ...], list[int]] = {}
-        for rank, link in enumerate(crew.links):
-            state = "dead" if rank in crew.deaths else self._state
-            host = "" if crew.local else link.host
-            if crew.size <= _MOST_ROWS:
-                rows[host, link.device, str(crew.pids[rank]) if crew.pids else "", state] = [rank]
-            else:
-                rows.setdefault((host, link.device.partition(":")[0], "", state), []).append(rank)
+
+        def row(rank: int) -> tuple[str, ...]:
+            link, own = roster.links[rank], "dead" if rank in health.deaths else state
+            host = link.host if roster.release else ""
+            if size > _MOST_ROWS:
+                return host, link.device.partition(":")[0], "", own
+            return host, link.device, str(self._pids[rank]) if self._pids else "", own
+
+        rows = ranks_by_value((rank, row(rank)) for rank in range(size))
         listed = sorted(rows.items(), key=lambda row: row[0][3] != "dead" and len(rows) > _MOST_ROWS)
         body: list[list[str | Cell]] = [
             [
@@ -53,26 +56,13 @@ class GroupStatus(Layout):
 class Stacks(View, Mapping[int, str]):
     """Each rank's stack as text. Ranks that are in the same place are shown together."""
 
-    def __init__(self, stacks: dict[int, str]) -> None:
-        self._stacks = stacks
-
-    @classmethod
-    def of(cls, crew: Crew) -> "Stacks":
-        answers = crew.ask(crew.living, "status", timeout=1.0)
-        stacks = {}
-        for rank in range(crew.size):
-            if isinstance(status := answers.get(rank), Status):
-                stacks[rank] = status.stack if status.working and status.stack else "  idle"
-            else:
-                stacks[rank] = (
-                    "  dead" if rank in crew.deaths else "  no answer: C code may be holding the GIL"
-                )
-        return cls(stacks)
+    def __init__(self, driver: Driver) -> None:
+        answers = driver.ask(driver.health.living, Stack(), timeout=1.0)
+        silent = dict.fromkeys(range(len(driver.roster.links)), "  no answer: C code may be holding the GIL")
+        self._stacks: dict[int, str] = silent | answers | dict.fromkeys(driver.health.deaths, "  dead")
 
     def text(self) -> str:
-        alike: dict[str, list[int]] = {}
-        for rank, stack in self._stacks.items():
-            alike.setdefault(stack, []).append(rank)
+        alike = ranks_by_value(self._stacks.items())
         return "\n".join(f"{rank_label(ranks)}:\n{stack}" for stack, ranks in alike.items())
 
     def __getitem__(self, rank: int) -> str:

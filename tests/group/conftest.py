@@ -4,7 +4,7 @@ import time
 import psutil
 import pytest
 
-from nbkit.group import lifecycle
+from nbkit.group import named
 from tests.conftest import shared_group
 from tests.kernel import Kernel
 
@@ -31,7 +31,7 @@ def eventually(condition, timeout=30):
 def leaked_processes():
     """Processes of this test run that no open group or running kernel accounts for."""
     expected = {os.getpid()}
-    expected |= {pid for group in lifecycle._groups.values() if not group.closed for pid in group.pids}
+    expected |= {pid for group in named.groups.values() if not group.closed for pid in group.pids}
     leaked = []
     for process in psutil.process_iter():
         try:

@@ -2,7 +2,6 @@ import ctypes
 import os
 import signal
 import sys
-import threading
 import time
 import weakref
 from unittest import mock
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 from nbkit._torch import c10d
 from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError
-from nbkit.group.controller.machine import Supervisor
+from nbkit.group.controller.machine import Controller
 from tests.group import training
 from tests.group.conftest import eventually
 
@@ -265,9 +264,8 @@ def test_a_worker_that_dies_between_calls_does_not_take_its_rank(victim, capsys)
         "worker = iter(loader)._workers[0].pid"
     )
     os.kill(victim.pull("worker", rank=1), signal.SIGKILL)
-    eventually(lambda: len(victim._crew.events))
+    eventually(lambda: "Between calls: RuntimeError('DataLoader worker" in capsys.readouterr().err)
     assert victim.run(total, 1) == [3, 3]
-    assert "Between calls: RuntimeError('DataLoader worker" in capsys.readouterr().err
     victim.restart()
 
 
@@ -418,16 +416,14 @@ def hold_the_gil(flag):
 def test_a_rank_that_holds_the_gil_cannot_block_the_kernel(victim, tmp_path):
     future = victim.submit(hold_the_gil, tmp_path / "holding")
     eventually(lambda: (tmp_path / "holding").exists() and "no answer" in victim.stacks()[1])
-    for _ in range(2000):  # more than its socket has room for
-        victim._crew.ask([1], "status", timeout=0)
-    threading.Thread(target=victim.probe, args=(len, bytes(1 << 24)), daemon=True).start()
-    eventually(victim._crew.links[1]._control._sending.locked)
+    for _ in range(50):  # each is more than its socket has room for
+        assert victim.probe(len, bytes(1 << 20), timeout=0)[1] is None
     victim.restart()
     assert isinstance(future.exception(60), GroupClosedError)
 
 
 def test_a_call_that_the_kernel_loses_track_of_cannot_meet_the_next(victim):
-    with mock.patch.object(Supervisor, "_look", side_effect=MemoryError), pytest.raises(MemoryError):
+    with mock.patch.object(Controller, "_look", side_effect=MemoryError), pytest.raises(MemoryError):
         victim.run(time.sleep, 60)
     with pytest.raises(GroupError, match="lost track"):
         victim.run(total, 1)

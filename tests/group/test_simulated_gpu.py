@@ -32,7 +32,7 @@ def reduce_and_step(runs_ahead, failing_rank=None):
         record_event=lambda: SimpleNamespace(query=reached.is_set, synchronize=lambda: wait_in_c(reached))
     )
     with (
-        mock.patch.multiple(worker._fence, active=True, runs_ahead=runs_ahead),
+        mock.patch.multiple(worker._control.fence, active=True, runs_ahead=runs_ahead),
         mock.patch.multiple(torch.cuda, current_stream=lambda: stream, is_current_stream_capturing=bool),
         mock.patch.multiple(c10d, release=lambda: (reached.set(), release())),
     ):

@@ -1,191 +1,160 @@
-"""One generation of a group's ranks: the links to them, and what is known of each."""
+"""Running the state machine: threads, a clock and the links. Nothing here needs a kernel."""
 
 import concurrent.futures
 import functools
-import pickle
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Any, assert_never
 
 from nbkit.display import View
-from nbkit.group.controller.events import Events
-from nbkit.group.controller.store import StoreServer
-from nbkit.group.hosts.process import EXIT_GRACE_S, Link
+from nbkit.group.controller import events
+from nbkit.group.controller.events import Instruction, Mailbox, Order, Send, Settle, Tell
+from nbkit.group.controller.machine import Controller
+from nbkit.group.controller.state import Phase
+from nbkit.group.protocol import messages
+from nbkit.group.protocol.link import EXIT_GRACE_S, Roster
 from nbkit.group.protocol.requests import Requests
-from nbkit.group.protocol.wire import Message, encode
-from nbkit.group.worker.ledger import Ledger
-from nbkit.group.worker.loop import Outcome
+from nbkit.group.protocol.shipment import Receipt
+from nbkit.group.protocol.wire import encode
 
-_MOST_EVENTS = 64
-_MOST_IDLE_EVENTS = 1000
-# A rank that holds the GIL reads nothing, and more questions would fill its socket and block us.
-_MOST_UNANSWERED = 8
-
-
-@dataclass
-class Death:
-    status: int | None
-    """As in ``subprocess``: negative for a signal. None if the host was lost."""
-    crash: str
-    """The stacks that faulthandler wrote, if it had the chance."""
-    last_output: str
+TICK_S = 0.05
+_MOST_NEWS = 64
+_MOST_UNANSWERED = 16  # queries to a rank that holds the GIL, which would all run at once when it lets go
+_log = logging.getLogger("nbkit")
 
 
-@dataclass
-class Roster:
-    """Ranks that have been started, and not yet connected to each other."""
+class Driver:
+    """Feeds a controller from any thread, one event at a time, and carries out its instructions."""
 
-    links: Sequence[Link]
-    backend: str
-    release: Callable[[], None] | None = None
-    """Frees what a launcher holds, once the ranks have ended."""
-
-
-class Crew:
-    def __init__(self, roster: Roster, on_frame: Callable[[int, View], None]) -> None:
-        self.links = links = roster.links
-        self.backend = roster.backend
-        self._release = roster.release
-        self.size = len(links)
-        self.local = roster.release is None
-        self.pids: list[int] = []
-        self.deaths: dict[int, Death] = {}
-        self.ledgers: dict[int, Ledger] = {}
-        """Each rank's ledger as it stood when it last finished a call."""
-        self.broken: str | None = None
-        """Why the connections between living ranks cannot be trusted."""
-        self.dismissed = False
-        self.killed: set[int] = set()
-        """Ranks that the user had ended."""
-        self.store = StoreServer()
-        self.events = Events()
-        self.attended = False
-        """Whether a call is taking events. Between calls, a bounded number wait for the next."""
-        self.number = 0
-        self._working: set[int] = set()
-        self._on_frame = on_frame
-        self._requests = [Requests() for _ in links]
-        self._unanswered: list[dict[int, str]] = [{} for _ in links]
-        self._tails: list[deque[str]] = [deque(maxlen=40) for _ in links]
-        for rank, link in enumerate(links):
+    def __init__(self, name: str, roster: Roster, on_frame: Callable[[int, View], None]) -> None:
+        self.roster = roster
+        self.controller = Controller([link.host for link in roster.links])
+        self.health = self.controller.health
+        self.between_calls: Mailbox = SimpleQueue()
+        self.receipts: deque[dict[int, Receipt]] = deque()
+        self._name, self._on_frame = name, on_frame
+        self._lock = threading.Lock()
+        self._awake = threading.Event()
+        self._queries = [Requests() for _ in roster.links]
+        self._unanswered: list[set[int]] = [set() for _ in roster.links]
+        threading.Thread(target=self._keep_time, name="nbkit-clock", daemon=True).start()
+        for rank, link in enumerate(roster.links):
             link.listen(functools.partial(self._receive, rank))
 
-    @property
-    def living(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank not in self.deaths]
+    def handle(self, event: events.Event) -> list[Instruction]:
+        """Give the controller an event. Returns the instructions, which have been carried out."""
+        with self._lock:
+            before = self.controller.phase
+            try:
+                instructions = self.controller.handle(event, time.monotonic())
+            except Exception as error:
+                _log.debug("%s: the controller failed on %s", self._name, event, exc_info=True)
+                instructions = self.controller.handle(events.Derailed(error), time.monotonic())
+            after = self.controller.phase
+            if _log.isEnabledFor(logging.DEBUG) and (instructions or not isinstance(event, events.Tick)):
+                change = before.name if before is after else f"{before.name} -> {after.name}"
+                _log.debug("%s [%s] %s => %s", self._name, change, event, instructions)
+            for instruction in instructions:
+                self._carry_out(instruction)
+            if after is not Phase.IDLE and not self._awake.is_set():
+                self._awake.set()
+            return instructions
 
-    def send(self, jobs: Mapping[tuple[int, ...], Message]) -> None:
-        """Begin a call: each job goes to the main thread of its ranks."""
-        self.number += 1
-        self._working = set().union(*jobs)
-        for ranks, job in jobs.items():
-            pieces = encode((self.number, *job))
-            for rank in ranks:
-                self._tails[rank].clear()
-                self.links[rank].call(pieces)
+    def press(self, order: Order | None = None) -> None:
+        """Interrupt an order, or whichever is running."""
+        self.handle(
+            events.Pressed(order, [r for r, link in enumerate(self.roster.links) if link.transferring])
+        )
 
-    def stop(self, ranks: Iterable[int], how: str, *args: Any) -> None:
-        pieces = encode(("stop", self.number, how, *args))
-        for rank in ranks:
-            self.links[rank].control(pieces)
-
-    def ask(self, ranks: Iterable[int], question: str, *args: Any, timeout: float) -> dict[int, Any]:
+    def ask(
+        self,
+        ranks: Iterable[int],
+        about: messages.Probe | messages.Attributes | messages.Stack,
+        timeout: float,
+    ) -> dict[int, Any]:
         """The answers of the control threads that give one in time. Any thread may ask, at any moment."""
         with ExitStack() as stack:
             futures = {}
             for rank in ranks:
-                number, future = stack.enter_context(self._requests[rank].open(question))
-                unanswered = self._unanswered[rank]
-                if rank not in self.deaths and list(unanswered.values()).count(question) < _MOST_UNANSWERED:
-                    futures[rank], unanswered[number] = future, question
-                    self.links[rank].control(encode(("ask", number, question, *args)))
+                number, future = stack.enter_context(self._queries[rank].open(about))
+                if rank not in self.health.deaths and len(self._unanswered[rank]) < _MOST_UNANSWERED:
+                    futures[rank] = future
+                    self._unanswered[rank].add(number)
+                    self._carry_out(Send([rank], messages.Query(number, about)))
             concurrent.futures.wait(futures.values(), timeout)
             return {r: f.result() for r, f in futures.items() if f.done() and f.result() is not None}
 
-    def answer(self, rank: int, number: int, value: Any) -> None:
-        self.links[rank].control(encode(("answer", number, value)))
-
-    def dismiss(self, *, gently: bool = True) -> None:
+    def close(self, *, gently: bool = True) -> None:
         """End every rank, and return when they are gone."""
-        self.dismissed = True
-        # Asking gently can block, on a rank that reads nothing. Its death ends that wait.
-        deadline = threading.Timer(EXIT_GRACE_S, self._kill)
-        deadline.daemon = True
-        with suppress(RuntimeError):  # Python 3.12 starts no thread at exit
-            deadline.start()
         try:
-            if gently:
-                self.stop(self.living, "request")
-                self.stop(self.living, "release")
-                for link in self.links:
-                    link.dismiss()
-                self._wait(EXIT_GRACE_S)
+            self.handle(events.Closing())
+            self._wait(EXIT_GRACE_S if gently else 0)
         finally:
-            deadline.cancel()
-            self._kill()
+            self._carry_out(Send(range(len(self.roster.links)), messages.Kill()))
             self._wait(EXIT_GRACE_S)
-            if self._release:
-                self._release()
-
-    def _kill(self) -> None:
-        for link in self.links:
-            link.kill()
+            if self.roster.release:
+                self.roster.release()
+            self._awake.set()
+            self.between_calls.put(events.Ended({}))
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        for link in self.links:
+        for link in self.roster.links:
             link.wait(max(0, deadline - time.monotonic()))
 
-    def _receive(self, rank: int, message: Message) -> None:
-        """Runs on the rank's link thread."""
-        kind = message[0]
-        if kind == "answer":
-            self._unanswered[rank].pop(message[1], None)
-            self._requests[rank].answer(*message[1:])
-        elif kind == "ask":
-            reply = functools.partial(self.answer, rank, message[1])
-            if message[2] == "store":
-                self.store.serve(reply, *message[3:])
-            elif message[2] != "input":
-                self._receive(rank, message[2:])
-                reply(None)
-            elif self.attended:
-                self.events.put(rank, ("input", message[1], message[3]))
-            else:
-                reply(EOFError("No cell is running that could answer input()."))
-        elif kind == "done":
-            outcome = Outcome._make(message[2:])
-            self.events.put(rank, (kind, message[1], outcome), urgent=False)
-            self._working.discard(rank)
-            if outcome.failure or not self._working:
-                self.events.ring()
-        elif kind == "exit":
-            self.deaths[rank] = Death(message[1], message[2], "".join(self._tails[rank]))
-            self._requests[rank].answer_all(None)
-            self._working.discard(rank)
-            self.events.put(rank, message)
-        else:
-            self._queue_output(rank, message)
+    def _carry_out(self, instruction: Instruction) -> None:
+        match instruction:
+            case Send(ranks, message):
+                pieces = encode(message)
+                for rank in ranks:
+                    self.roster.links[rank].send(message, pieces)
+            case Tell(order, news):
+                self._mailbox(order).put(news)
+            case Settle(receipts):
+                self.receipts.append(receipts)
+            case _:
+                assert_never(instruction)
 
-    def _queue_output(self, rank: int, message: Message) -> None:
-        if message[0] == "text":
-            self._tails[rank].append(message[2][-2000:])
-        elif message[0] == "frame":
+    def _mailbox(self, order: Order | None) -> Mailbox:
+        return order.mailbox if order else self.between_calls
+
+    def _keep_time(self) -> None:
+        """Tick while anything goes on. Falling asleep a tick late spares a run of short calls the waking."""
+        while self._awake.wait():
+            time.sleep(TICK_S)
+            self.handle(events.Tick())
+            with self._lock:
+                if self.controller.phase is Phase.IDLE:
+                    if self.health.closed:
+                        return
+                    self._awake.clear()
+
+    def _receive(self, rank: int, message: messages.FromRank) -> None:
+        """Runs on the rank's link thread."""
+        if isinstance(message, messages.Answer):
+            self._unanswered[rank].discard(message.number)
+            self._queries[rank].answer(message.number, message.value)
+            return
+        frame = message.about if isinstance(message, messages.Request) else message
+        if isinstance(frame, messages.Frame):
             try:
-                view = pickle.loads(message[2])
-                self._on_frame(rank, view)
-                message = "frame", message[1], view, message[3]
+                self._on_frame(rank, frame.view)
             except Exception as error:
-                message = "text", "stderr", f"nbkit: a live view could not be read: {error!r}\n"
-        # A flood slows its rank down rather than filling our memory. The wait is bounded, since
-        # the cell may itself be waiting for an answer that only this thread can deliver.
+                self._receive(rank, messages.Text("stderr", f"nbkit: a view could not be read: {error!r}\n"))
+        for instruction in self.handle(events.Heard(rank, message)):
+            if isinstance(instruction, Tell):
+                self._hold_back(self._mailbox(instruction.order))
+        if isinstance(message, messages.Exit):
+            self._queries[rank].answer_all(None)
+
+    def _hold_back(self, mailbox: Mailbox) -> None:
+        """A flood slows its rank down rather than filling our memory, but its other news must get through."""
         for _ in range(20):
-            if not self.attended or len(self.events) < _MOST_EVENTS + 4 * self.size:
+            if mailbox.qsize() < _MOST_NEWS + 4 * len(self.roster.links):
                 break
             time.sleep(0.005)
-        if self.attended or len(self.events) < _MOST_IDLE_EVENTS:
-            self.events.put(rank, message)

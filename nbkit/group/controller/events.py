@@ -1,40 +1,126 @@
-"""What the ranks have sent, in order, for the one thread that sees a call through."""
+"""The controller's vocabulary: events go in, and instructions come out."""
 
-import contextlib
-import queue
-from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
 
-from nbkit.group.protocol.wire import Message
+from nbkit.group.protocol.jobs import Job
+from nbkit.group.protocol.messages import FromRank, Output, Prompt, ToRank
+from nbkit.group.protocol.records import Record
+from nbkit.group.protocol.shipment import Receipt, Shipment
 
 
-class Events:
-    """A queue in which news that can wait wakes nobody, since each waking is a tenth of a small call.
+@dataclass(eq=False)
+class Order:
+    """A job for some ranks, with the shipment that each set of them needs first."""
 
-    >>> events = Events()
-    >>> events.put(0, ("done",), urgent=False)
-    >>> events.get(timeout=0), events.get(timeout=0)
-    ((0, ('done',)), None)
-    """
+    job: Job
+    shipments: Mapping[tuple[int, ...], Shipment | None]
+    by_number: bool = False
+    """The user chose these ranks, so a broken group may still serve them."""
+    mailbox: "Mailbox" = field(default_factory=SimpleQueue)
 
-    def __init__(self) -> None:
-        self._items: deque[tuple[int, Message]] = deque()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for ranks in self.shipments for rank in ranks]
 
-    def __len__(self) -> int:
-        return len(self._items)
 
-    def put(self, rank: int, message: Message, *, urgent: bool = True) -> None:
-        self._items.append((rank, message))
-        if urgent:
-            self.ring()
+class Submitted(Record):
+    """An order joins the queue, unless stop was ``pressed`` while it was being packed."""
 
-    def ring(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+    order: Order
+    pressed: bool = False
 
-    def get(self, timeout: float) -> tuple[int, Message] | None:
-        """The oldest event. If there is none, wait for an urgent one; None may come before the time is up."""
-        if not self._items:
-            with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=timeout)
-        return self._items.popleft() if self._items else None
+
+class Cancelled(Record):
+    """An order is no longer wanted, if it has not begun."""
+
+    order: Order
+
+
+class Pressed(Record):
+    """The user interrupts an order, or whichever is running. Some ranks' links may be ``transferring``."""
+
+    order: Order | None = None
+    transferring: Collection[int] = ()
+
+
+class Typed(Record):
+    """The answer to the open prompt."""
+
+    value: str | BaseException
+
+
+class Heard(Record):
+    """A message has come from a rank."""
+
+    rank: int
+    message: FromRank
+
+
+class Tick(Record):
+    """Time has passed."""
+
+
+class Closing(Record):
+    """The ranks are to end."""
+
+
+class Derailed(Record):
+    """The controller itself raised on the last event."""
+
+    error: Exception
+
+
+class Began(Record):
+    """The order has left the queue for the ranks."""
+
+
+class Said(Record):
+    """Output from a rank."""
+
+    rank: int
+    output: Output
+
+
+class Note(Record):
+    """A line of nbkit's own. A ``passing`` one replaces the last such, and is shown only while it is true."""
+
+    text: str
+    passing: bool = False
+
+
+class Ended(Record):
+    """The last news of an order: each rank's value, or an error."""
+
+    values: dict[int, Any]
+    error: BaseException | None = None
+
+
+News = Began | Said | Note | Prompt | Ended
+Mailbox = SimpleQueue[News | Pressed]
+
+
+class Send(Record):
+    """Send a message to some ranks."""
+
+    ranks: Sequence[int]
+    message: ToRank
+
+
+class Tell(Record):
+    """Give news to whoever follows an order, or with None to whoever listens between calls."""
+
+    order: Order | None
+    news: News
+
+
+class Settle(Record):
+    """Take in what a call did to the ranks' names, before packing another shipment."""
+
+    receipts: dict[int, Receipt]
+
+
+Event = Submitted | Cancelled | Pressed | Typed | Heard | Tick | Closing | Derailed
+Instruction = Send | Tell | Settle

@@ -1,271 +1,389 @@
-"""Seeing one job through on the ranks: relaying output, spotting faults, and stopping everyone after one."""
+"""The state machine of a group's life. It does no I/O and reads no clock, so every race is a unit test."""
 
-import _signal  # type: ignore[import-not-found, unused-ignore]
-import contextlib
 import math
-import signal
-import threading
-import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import CancelledError
+from typing import assert_never
 
 from nbkit.display import rank_label
-from nbkit.group.controller.diagnosis import Scene, joined
-from nbkit.group.controller.driver import Crew
-from nbkit.group.output.cell import CellOutput
-from nbkit.group.protocol.wire import Message
-from nbkit.group.worker.failure import Failure
-from nbkit.group.worker.loop import Outcome, Status
+from nbkit.errors import GroupError, briefly
+from nbkit.group.controller import events, repair, reports
+from nbkit.group.controller.events import Ended, Instruction, News, Note, Order, Send, Tell
+from nbkit.group.controller.lookout import SLOW_NOTE_S, Lookout
+from nbkit.group.controller.state import Attempt, Death, Health, Phase
+from nbkit.group.controller.stopping import Stop
+from nbkit.group.controller.store import Store
+from nbkit.group.protocol import messages
+from nbkit.group.protocol.jobs import Connect, Debug, Execute, Job, Reconnect
+from nbkit.group.protocol.messages import Answer, Done, Interrupt, Release, Work
+from nbkit.group.protocol.shipment import Shipment
 
+CONNECT_TIMEOUT_S = 300.0
 GRACE_S = 0.7  # for a rank that is still computing when another fails
-ALIGN_S = 0.5  # for training loops to reach the same optimizer step
-RELEASE_S = 0.15  # after the interrupt, before connections are broken
-STUCK_S = 1.5  # after the stop began, before a rank is called stuck
-SLOW_NOTE_S = 5.0
-_TICK_S = 0.05
-_ANSWER_S = 0.25
+STUCK_S = 1.5  # after a stop began, before a rank is called stuck; two presses closer than this are one
+LEAVE_S = 0.5  # for a repair to end after an interrupt, before it is left to go on alone
 
 
-class StopButton:
-    """The user's interrupts during one call."""
+class Controller:
+    """Takes orders one at a time. Each ends with the ranks in step, or with an error and a repaired group."""
 
-    def __init__(self) -> None:
-        self.pressed_at: float | None = None
-        self.again = False
-        """Pressed once more, late enough to be meant: a double click must not cost the model."""
-        self.on_again: Any = None
-
-    def press(self, *_: Any) -> None:
-        if self.pressed_at is None:
-            self.pressed_at = time.monotonic()
-        elif time.monotonic() - self.pressed_at > STUCK_S:
-            self.again = True
-            if self.on_again:
-                self.on_again()
-
-    @contextlib.contextmanager
-    def handling(self, handler: Any = None) -> Iterator[None]:
-        """Take over SIGINT, since a KeyboardInterrupt could land in the middle of a message."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        # Not signal.signal, whose search for an enum member is a tenth of a small call.
-        previous = _signal.signal(signal.SIGINT, handler or self.press)
-        try:
-            yield
-        finally:
-            _signal.signal(signal.SIGINT, previous)
-
-
-class Supervisor:
-    def __init__(self, crew: Crew, output: CellOutput, button: StopButton) -> None:
-        self._crew, self._output, self._button = crew, output, button
-        self.pending: set[int] = set()
-        self.outcomes: dict[int, Outcome] = {}
-        self.causes: dict[int, Failure] = {}
-        """Failures that came before any rank was stopped, and so are not our own doing."""
-        self.verdict: str | None = None
-        self._last_scene: Scene | None = None
-        self.stopped_at: float | None = None
-        self.released = False
-        self.communicated = False
-        self._absent: frozenset[int] = frozenset()
-        self._deaths_before = len(crew.deaths)
-        self._failed_at = math.inf
-        self._next_look = math.inf
-        self._interrupt_at = self._release_at = self._stuck_at = math.inf
-        self._stalled_since = 0.0
-        self._heard: set[int] = set()  # since the last look; a flood of output can hold up a rank's answer
-        self._prompts: deque[tuple[int, int, str]] = deque()
-        self._floor = -1, 0.0  # the rank last prompted, and until when the others let it ask again
+    def __init__(self, hosts: Sequence[str]) -> None:
+        self.health = Health(hosts)
+        self.phase = Phase.IDLE
+        self.attempt: Attempt | None = None
+        self.queue: list[Order] = []
+        self._now = 0.0
+        self._out: list[Instruction] = []
+        self._store = Store()
+        self._tails: list[deque[str]] = [deque(maxlen=40) for _ in hosts]
+        self._skipped: dict[int, list[Shipment]] = {}  # of orders that never began; later ones build on them
+        self._unanswered: set[int] = set()  # a rank that holds the GIL is asked for its status only once
+        # The job that is out: the user's, or one of a repair.
+        self._call, self._sent_at = 0, 0.0
+        self._pending: set[int] = set()
+        self._done: dict[int, Done] = {}
+        self._lookout = Lookout(0)
+        self._stop: Stop | None = None
+        self._repair: repair.Repair | None = None
 
     @property
-    def died(self) -> bool:
-        return len(self._crew.deaths) > self._deaths_before
+    def busy(self) -> bool:
+        """Whether somebody waits for an order."""
+        return bool(self.queue or (self.attempt and self.attempt.followed))
 
-    @property
-    def uneventful(self) -> bool:
-        """Whether all ranks finished by themselves, without an error and without using a process group."""
-        busy = any(outcome.failure or outcome.ledger for outcome in self.outcomes.values())
-        return not (busy or self.stopped_at or self.died)
+    def handle(self, event: events.Event, now: float) -> list[Instruction]:
+        """Take in one event, and return what is to be done, in order."""
+        self._now = now
+        match event:
+            case events.Heard(rank, message):
+                self._hear(rank, message)
+            case events.Submitted(order, pressed):
+                self.queue.append(order)
+                if pressed:
+                    self._press(order, ())
+                elif self.attempt and not self.attempt.followed:
+                    self._tell(Note(reports.waiting_behind(self.phase, self._pending)))
+            case events.Cancelled(order):
+                if order in self.queue:
+                    self._skip(order, CancelledError())
+            case events.Pressed(order, transferring):
+                self._press(order, transferring)
+            case events.Typed(value):
+                if self.attempt and self.attempt.prompting:
+                    self._answer_prompt(self.attempt, value)
+            case events.Closing():
+                self.health.closed = True
+                self._cut_loose()
+                self._send(self.health.living, messages.Dismiss())
+            case events.Derailed(error):
+                self._break(f"nbkit lost track of a call that was still running. {reports.RESTART}")
+                if self.attempt:
+                    self._end(self.attempt, error)
+            case events.Tick():
+                pass
+            case _:
+                assert_never(event)
+        while self._advance():
+            pass
+        out, self._out = self._out, []
+        return out
 
-    def begin(self, jobs: Mapping[tuple[int, ...], Message]) -> None:
-        self.pending = {rank for ranks in jobs for rank in ranks}
-        self._absent = frozenset(rank for ranks, job in jobs.items() if job[0] == "idle" for rank in ranks)
-        self._button.on_again = self._kill_pending
-        self._crew.send(jobs)
-        self._stalled_since = time.monotonic()
-        self._next_look = self._stalled_since + 0.3
+    def _advance(self) -> bool:
+        """Do what the phase and the time call for. Returns whether there may be more to do."""
+        attempt, before = self.attempt, (self.phase, self._call, len(self.queue))
+        if attempt is None:
+            if self.queue:
+                self._begin(self.queue[0])
+        elif self.phase is Phase.CONNECTING:
+            self._connecting(attempt)
+        elif self.phase is Phase.REPAIRING:
+            self._repairing(attempt)
+        elif not self._pending:
+            self._conclude(attempt)
+        elif self._stop:
+            self._stopping(attempt, self._stop)
+        else:
+            self._running(attempt)
+        return before != (self.phase, self._call, len(self.queue))
 
-    def wait(self) -> None:
-        """Return when every rank has finished the user's job, been stopped, or died."""
-        while self._take_events():
-            now = time.monotonic()
-            self._output.flush()
-            if self.stopped_at is not None:
-                self._go_on_stopping(now)
-            elif self._button.pressed_at or self.died:
-                self._stop(align=True)
-            elif self._prompts:
-                self._prompt(now)
-            elif now >= self._failed_at + GRACE_S:
-                self._stop(align=True)
-            elif now >= self._next_look and self._look(now):
-                self._stop(align=False)
-        self._output.transient("waiting", "")
-        if self.stopped_at is None and not (self._crew.deaths or self._crew.broken):
-            self.verdict = self.final_verdict()
+    # What ranks say
 
-    def final_verdict(self) -> str | None:
-        """Once all have finished: anything left over that could pair with a later call's collective."""
-        return self._scene({}).verdict() if self.communicated else None
+    def _hear(self, rank: int, message: messages.FromRank) -> None:
+        match message:
+            case Done():
+                if self.attempt and message.call == self._call:  # else its job was given up
+                    self._take(self.attempt, rank, message)
+            case messages.Text() | messages.Display() | messages.Clear() | messages.Frame():
+                if isinstance(message, messages.Text):
+                    self._tails[rank].append(message.text[-2000:])
+                self._lookout.heard.add(rank)
+                self._tell(events.Said(rank, message))
+            case messages.Request(number, about):
+                if isinstance(about, messages.StoreCall):
+                    self._out += self._store.serve(rank, number, about)
+                elif not isinstance(about, messages.Prompt):
+                    self._hear(rank, about)
+                    self._send([rank], Answer(number, None))
+                elif self.attempt and self.phase in (Phase.RUNNING, Phase.STOPPING):
+                    self.attempt.prompts.append((rank, number, about.text))
+                else:
+                    self._send([rank], Answer(number, EOFError("No cell is running to answer input().")))
+            case messages.Sighting(call, status):
+                self._unanswered.discard(rank)
+                if call == self._call:
+                    self._lookout.hear(rank, status)
+            case messages.Held(call, steps):
+                if self._stop and call == self._call:
+                    self._stop.steps[rank] = steps
+            case messages.Exit(status, crash):
+                self.health.deaths[rank] = Death(status, crash, "".join(self._tails[rank]))
+                self._pending.discard(rank)
+                if not (self.attempt or self.health.closed):
+                    self._cut_loose()
+                    self._tell(Note(f"nbkit: {reports.death_error(self.health)}"))
+            case Answer():
+                pass  # to a query, which passes the controller by
+            case _:
+                assert_never(message)
 
-    def wait_for_upkeep(self, timeout: float, *, interruptible: bool = False) -> str | None:
-        """Wait for one of nbkit's own jobs. Returns what went wrong, if anything did."""
-        deadline = time.monotonic() + timeout
-        while self._take_events() and not self.causes and not self.died:
-            if interruptible and self._button.pressed_at:
-                raise KeyboardInterrupt
-            if time.monotonic() > deadline:
-                return f"{rank_label(self.pending)} did not answer within {timeout:.0f} s"
-        if self.causes:
-            rank, failure = min(self.causes.items(), key=lambda item: item[1].transport)
-            return f"rank {rank} raised {failure.summary}"
-        return "a rank died" if self.died else None
-
-    def _take_events(self) -> bool:
-        """Handle what arrives within a tick. Returns whether any rank is still at work."""
-        deadline = time.monotonic() + _TICK_S
-        while self.pending and (left := deadline - time.monotonic()) > 0:
-            if (event := self._crew.events.get(timeout=left)) is None:
-                self.pending -= self._crew.deaths.keys()
-                continue
-            rank, (kind, *args) = event
-            if kind == "done":
-                self._finish(rank, *args)
-            elif kind == "exit":
-                self.pending.discard(rank)
-            elif kind == "input":
-                self._prompts.append((rank, args[0], args[1]))
-            else:
-                self._heard.add(rank)
-                getattr(self._output, kind)(rank, *args)
-        return bool(self.pending)
-
-    def _finish(self, rank: int, number: int, outcome: Outcome) -> None:
-        if number != self._crew.number:  # from a repair that was given up
+    def _take(self, attempt: Attempt, rank: int, done: Done) -> None:
+        self._pending.discard(rank)
+        self._done[rank] = done
+        if ledger := done.ledger:
+            before = self.health.ledgers.get(rank)
+            attempt.communicated |= bool(ledger.last) or (before and before.counts) != ledger.counts
+            self.health.ledgers[rank] = ledger
+        if self.phase is Phase.RUNNING and not self._lookout.is_open:
+            self._lookout.due = min(self._lookout.due, self._now + 0.05)
+        if not done.failure or self.phase is Phase.REPAIRING:
             return
-        self.pending.discard(rank)
-        self.outcomes[rank] = outcome
-        if ledger := outcome.ledger:
-            before = self._crew.ledgers.get(rank)
-            self.communicated |= bool(ledger.last) or (before and before.counts) != ledger.counts
-            self._crew.ledgers[rank] = ledger
-        now = time.monotonic()
-        self._next_look = min(self._next_look, now + _TICK_S)
-        failure = outcome.failure
         # Until the signal is sent, only the gate before an optimizer step interrupts a rank.
-        undisturbed = self.stopped_at is None or (self._interrupt_at < math.inf and not self.released)
-        if failure and undisturbed and not (failure.interrupted and self.stopped_at):
-            self.causes[rank] = failure
-            self._failed_at = min(self._failed_at, now)
+        if not (self._stop and (self._stop.interrupted or done.failure.interrupted)):
+            attempt.causes[rank] = done.failure
+            attempt.grace_ends = min(attempt.grace_ends, self._now + GRACE_S)
 
-    def _statuses(self) -> dict[int, Status]:
-        answers = self._crew.ask(sorted(self.pending), "status", timeout=_ANSWER_S)
-        return {rank: status for rank, status in answers.items() if isinstance(status, Status)}
+    # What the user does
 
-    def _scene(self, running: Mapping[int, Status]) -> Scene:
-        crew = self._crew
-        finished = {r: crew.ledgers[r] for r in crew.living if r not in self.pending and r in crew.ledgers}
-        return Scene(finished, running, self._absent)
+    def _press(self, order: Order | None, transferring: Collection[int]) -> None:
+        attempt = self.attempt
+        if order and order in self.queue:
+            self._skip(order, briefly(KeyboardInterrupt("The call had not begun, so nothing ran.")))
+        elif attempt and order in (None, attempt.order):
+            attempt.pressed_at = min(attempt.pressed_at, self._now)
+            if 0 < self._now - attempt.pressed_at <= STUCK_S:
+                return  # a double click must not cost the model
+            if self.phase is Phase.REPAIRING and attempt.followed:
+                attempt.leave_at = min(attempt.leave_at, self._now + LEAVE_S)
+            elif self.phase is Phase.REPAIRING:
+                self._give_up(attempt, "you interrupted it twice")
+            elif self.phase is Phase.STOPPING and self._now > attempt.pressed_at:
+                # A rank that is still being sent its job, or sending its result, is not stuck in it.
+                stuck = self._pending.difference(transferring if attempt.followed else ())
+                self.health.killed |= stuck
+                self._send(sorted(stuck), messages.Kill())
+                if stuck != self._pending:
+                    self._leave(attempt)
 
-    def _look(self, now: float) -> bool:
-        """Ask the ranks where they are. Returns whether the call can no longer end by itself."""
-        if self._crew.deaths or self._crew.broken:  # connections are released, so nothing can wait
-            self._next_look = math.inf
-            return False
-        earlier, scene = self._last_scene, self._scene(self._statuses())
-        self._last_scene = scene
-        # Answers are not simultaneous, so a verdict has to hold twice.
-        verdict, suspected = scene.verdict(earlier), earlier is not None and earlier.verdict(scene)
-        if verdict and suspected:
-            self.verdict = verdict
-            return True
-        before = {rank: status.ledger for rank, status in earlier.running.items()} if earlier else {}
-        silent, self._heard = self.pending - scene.running.keys() - self._heard, set()
-        moved = any(before.get(rank) != scene.running[rank].ledger for rank in scene.waiting)
-        if moved or not (scene.waiting or silent):
-            self._stalled_since = now
-        slow = now - self._stalled_since
-        self._output.transient("waiting", _waiting_note(scene, silent, slow) if slow >= SLOW_NOTE_S else "")
-        self._next_look = now + (_TICK_S if verdict or self.causes else 0.6)
-        return False
+    def _answer_prompt(self, attempt: Attempt, value: str | BaseException) -> None:
+        rank, number, _ = attempt.prompts.popleft()
+        self._send([rank], Answer(number, value))
+        attempt.prompting, attempt.floor = False, (rank, self._now + 0.5)
+        attempt.grace_ends = max(attempt.grace_ends, self._now + GRACE_S)
 
-    def _stop(self, *, align: bool) -> None:
-        self.stopped_at = now = time.monotonic()
-        self._stuck_at = now + STUCK_S
-        self._interrupt_at = now
-        if align:
-            steps = self._crew.ask(self.pending, "steps", self._crew.number, timeout=_ANSWER_S)
-            most = max([*steps.values(), *(outcome.steps for outcome in self.outcomes.values())], default=0)
-            self._crew.stop(self.pending, "stop_after", most)
-            if most:
-                self._interrupt_at = now + ALIGN_S
-        self._go_on_stopping(now)
+    def _drop_prompts(self, attempt: Attempt) -> None:
+        while attempt.prompts:
+            self._answer_prompt(attempt, EOFError("The call is over, so nobody will answer."))
 
-    def _go_on_stopping(self, now: float) -> None:
-        while self._prompts:
-            rank, number, _ = self._prompts.popleft()
-            self._crew.answer(rank, number, EOFError("The call is being stopped."))
-        if now >= self._interrupt_at:
-            self._crew.stop(self.pending, "request")
-            self._interrupt_at, self._release_at = math.inf, now + (0 if self.verdict else RELEASE_S)
-        if now >= self._release_at:
-            self._crew.stop(self._crew.living, "release")
-            self._release_at, self.released = math.inf, True
-        if now >= self._stuck_at:
-            self._stuck_at = math.inf
-            statuses = self._statuses()
-            where = {r: f"(at {statuses[r].place})" if r in statuses else "(no answer)" for r in self.pending}
-            again = "again" if self._button.pressed_at else "twice"
-            self._output.note(
-                f"nbkit: not stopped yet, probably stuck in C code: {joined(where)}. Waiting keeps the "
-                f"state. Interrupt {again} to end {rank_label(self.pending)}."
+    # The phases
+
+    def _begin(self, order: Order) -> None:
+        if refusal := reports.refusal(self.health, order.ranks, order.by_number):
+            self._skip(order, refusal)
+            return
+        self.queue.remove(order)
+        self.attempt = Attempt(order, self.health, len(self.health.deaths))
+        self.phase = Phase.CONNECTING if isinstance(order.job, Connect) else Phase.RUNNING
+        self._lookout = Lookout(self._now)
+        self._dispatch(order.job, order.shipments)
+        self._done = self.attempt.outcomes
+        if isinstance(order.job, Execute):
+            self.health.labels[order.job.filename] = order.job.label
+        self._tell(events.Began())
+
+    def _connecting(self, attempt: Attempt) -> None:
+        error: BaseException
+        if attempt.pressed:
+            error = KeyboardInterrupt()
+        elif self.health.deaths:
+            error = reports.death_error(self.health, starting=True)
+        elif problem := self._problem(CONNECT_TIMEOUT_S):
+            error = GroupError(f"The group could not start: {problem}\n{reports.DOCTOR}")
+        else:
+            if not self._pending:
+                self._end(attempt, None)
+            return
+        self._break(f"The ranks failed to start. {reports.RESTART}")
+        self._end(attempt, error)
+
+    def _running(self, attempt: Attempt) -> None:
+        lookout = self._lookout
+        if self.health.closed:
+            self._begin_stop(attempt, align=False)
+        elif attempt.pressed or attempt.died:
+            self._begin_stop(attempt, align=not attempt.prompts)
+        elif attempt.prompts:
+            self._offer_prompt(attempt)
+        elif self._now >= attempt.grace_ends:
+            self._begin_stop(attempt, align=True)
+        elif self._now >= lookout.due and self.health.whole:  # else all is released, and nothing can wait
+            self._look()
+        elif (statuses := lookout.close(self._pending, self._now)) is not None:
+            scene = attempt.scene(statuses)
+            attempt.verdict, note = lookout.judge(scene, self._pending, self._now, hurry=bool(attempt.causes))
+            self._tell(Note(note, passing=True))
+            if attempt.verdict:
+                self._begin_stop(attempt, align=False)
+
+    def _offer_prompt(self, attempt: Attempt) -> None:
+        """One at a time. A rank in the debugger keeps the floor until it stops asking."""
+        rank, until = attempt.floor
+        prompt = next((each for each in attempt.prompts if each[0] == rank), None)
+        if not attempt.prompting and (prompt or self._now >= until):
+            attempt.prompts.remove(prompt := prompt or min(attempt.prompts))
+            attempt.prompts.appendleft(prompt)
+            attempt.prompting = True
+            self._tell(messages.Prompt(prompt[2]))
+
+    def _look(self) -> None:
+        self._lookout.open(self._now)
+        self._send(sorted(self._pending - self._unanswered), messages.AskStatus(self._call))
+        self._unanswered |= self._pending
+
+    def _begin_stop(self, attempt: Attempt, *, align: bool) -> None:
+        self.phase, self._stop = Phase.STOPPING, Stop(self._call, attempt, self._now, align=align)
+        self._lookout = Lookout(self._now)
+        self._lookout.due = self._now + STUCK_S
+        self._tell(Note("", passing=True))
+
+    def _stopping(self, attempt: Attempt, stop: Stop) -> None:
+        self._out += stop.advance(self._pending, self._now)
+        if stop.interrupted:
+            self._drop_prompts(attempt)
+        if self._now >= self._lookout.due:
+            self._look()
+        elif (statuses := self._lookout.close(self._pending, self._now)) is not None:
+            self._tell(Note(reports.not_stopped(self._pending, statuses, pressed=attempt.pressed)))
+
+    def _conclude(self, attempt: Attempt) -> None:
+        """Every rank has finished the user's job, been stopped, or died."""
+        health, failures = self.health, attempt.failures
+        self._drop_prompts(attempt)
+        if receipts := {rank: done.receipt for rank, done in attempt.outcomes.items() if done.receipt}:
+            self._out.append(events.Settle(receipts))
+        if not isinstance(attempt.order.job, Debug):
+            health.failed = sorted(failures, key=lambda rank: (rank not in attempt.causes, rank))
+        if lost := [rank for rank, failure in failures.items() if failure.device_lost]:
+            self._break(reports.device_lost(lost))
+        if not health.whole:
+            self._cut_loose()
+            self._end(attempt, reports.error_of(attempt, health.broken or reports.DEAD))
+        elif self._stop or failures or attempt.pressed or any(d.ledger for d in attempt.outcomes.values()):
+            if attempt.communicated and not self._stop:  # anything left over could pair with a later call's
+                attempt.verdict = attempt.scene({}).verdict()
+            self.phase, self._repair, self._done = Phase.REPAIRING, repair.Repair(attempt, self._stop), {}
+        else:
+            self._end(attempt, None)
+
+    def _repairing(self, attempt: Attempt) -> None:
+        assert self._repair
+        if attempt.died or self.health.closed:
+            self._give_up(attempt, "a rank died")
+        elif problem := self._problem(repair.TIMEOUT_S):
+            self._give_up(attempt, problem)
+        elif self._pending:
+            if attempt.followed and self._now >= attempt.leave_at:
+                self._leave(attempt)
+            elif self._now >= self._sent_at + SLOW_NOTE_S:
+                self._tell(Note(reports.waiting_behind(self.phase, self._pending), passing=True))
+        elif self._repair.jobs:
+            if isinstance(job := self._repair.jobs.pop(0), Reconnect):
+                self._store = Store()
+            self._dispatch(job, {tuple(self.health.living): None})
+        else:
+            results = {rank: done.value for rank, done in self._done.items()}
+            self._end(attempt, reports.error_of(attempt, self._repair.report(results)))
+
+    def _problem(self, timeout: float) -> str | None:
+        """What has gone wrong with one of nbkit's own jobs, if anything has."""
+        if failures := [(rank, done.failure) for rank, done in self._done.items() if done.failure]:
+            rank, failure = min(failures, key=lambda pair: pair[1].transport)
+            return f"rank {rank} raised {failure.summary}"
+        if self._pending and self._now > self._sent_at + timeout:
+            return f"{rank_label(self._pending)} did not answer within {timeout:.0f} s"
+        return None
+
+    # The ways out of a phase
+
+    def _skip(self, order: Order, error: BaseException) -> None:
+        self.queue.remove(order)
+        for ranks, shipment in order.shipments.items():
+            for rank in ranks:
+                self._skipped.setdefault(rank, []).extend([shipment] if shipment else [])
+        self._out.append(Tell(order, Ended({}, error)))
+
+    def _leave(self, attempt: Attempt) -> None:
+        """Give the user their cell back, and go on without them."""
+        self._tell(Ended({}, reports.left_behind(attempt, self.phase, self._pending - self.health.killed)))
+        attempt.followed, attempt.leave_at = False, math.inf
+
+    def _give_up(self, attempt: Attempt, problem: str) -> None:
+        self._break(reason := reports.not_repaired(problem))
+        self._end(attempt, reports.error_of(attempt, reason) or GroupError(reason))
+
+    def _break(self, reason: str) -> None:
+        self.health.broken = reason
+        self._cut_loose()
+
+    def _cut_loose(self) -> None:
+        """Make sure that no rank waits for another."""
+        self._send(sorted(self._pending), Interrupt(self._call))
+        self._send(self.health.living, Release(self._call))
+
+    def _end(self, attempt: Attempt, error: BaseException | None) -> None:
+        if attempt.followed:
+            values = {} if error else {rank: done.value for rank, done in attempt.outcomes.items()}
+            self._tell(Ended(values, error))
+        elif not self.health.closed:
+            self._tell(Note(f"nbkit: the call that you left has ended. {error}"))
+        self.phase, self.attempt, self._stop, self._repair = Phase.IDLE, None, None, None
+        self._pending, self._done = set(), {}
+
+    # Instructions
+
+    def _dispatch(self, job: Job, shipments: Mapping[tuple[int, ...], Shipment | None]) -> None:
+        self._call, self._sent_at, self._done = self._call + 1, self._now, {}
+        for ranks, shipment in shipments.items():
+            self._pending.update(ranks)
+            behind = {rank for rank in ranks if rank in self._skipped} if shipment else set()
+            for rank in behind:
+                self._send_work([rank], job, [*self._skipped.pop(rank), *filter(None, [shipment])])
+            self._send_work(
+                [rank for rank in ranks if rank not in behind], job, [shipment] if shipment else []
             )
 
-    def _kill_pending(self) -> None:
-        self._crew.killed |= self.pending
-        for rank in list(self.pending):
-            self._crew.links[rank].kill()
+    def _send_work(self, ranks: list[int], job: Job, shipments: list[Shipment]) -> None:
+        for rank in ranks:
+            self._tails[rank].clear()
+        for shipment in shipments:
+            self.health.labels |= {filename: label for filename, (label, _) in shipment.sources.items()}
+        self._send(ranks, Work(self._call, job, shipments))
 
-    def _prompt(self, now: float) -> None:
-        """Serve one prompt. A rank in the debugger keeps the floor until it stops asking."""
-        rank, until = self._floor
-        prompt = next((each for each in self._prompts if each[0] == rank), None)
-        if prompt is None and now < until:
-            return
-        rank, number, text = prompt = prompt or min(self._prompts)
-        self._prompts.remove(prompt)
-        answer: str | BaseException
-        try:
-            with self._button.handling(signal.default_int_handler):
-                answer = self._output.read_line(text)
-        except KeyboardInterrupt:
-            self._button.press()
-            answer = EOFError("Interrupted.")
-            self._stop(align=False)
-        except Exception as error:
-            answer = EOFError(f"Nobody can answer a prompt here: {error}")
-        self._crew.answer(rank, number, answer)
-        self._floor = rank, time.monotonic() + 0.5
-        self._failed_at = max(self._failed_at, time.monotonic())
+    def _send(self, ranks: Sequence[int], message: messages.ToRank) -> None:
+        if ranks:
+            self._out.append(Send(ranks, message))
 
-
-def _waiting_note(scene: Scene, silent: set[int], seconds: float) -> str:
-    said = {
-        rank: scene.describe(rank)
-        + (f" for {rank_label(scene.waiting[rank])}" if rank in scene.waiting else "")
-        for rank in scene.running
-    } | dict.fromkeys(silent, "give{s} no answer, as when C code holds the GIL")
-    return f"For {seconds:.0f} s: {joined(said)}."
+    def _tell(self, news: News) -> None:
+        """To the order in hand. If the user has left that, to the next one, which waits for it."""
+        follows = self.attempt.order if self.attempt and self.attempt.followed else None
+        self._out.append(Tell(follows or (self.queue[0] if self.queue else None), news))

@@ -2,30 +2,92 @@
 
 import re
 import signal
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Collection, Mapping
 
-from nbkit.display import rank_label
-from nbkit.errors import RankDiedError, RankError
-from nbkit.group.controller.driver import Crew, Death
+from nbkit.display.ranks import rank_label, ranks_by_value
+from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError, briefly
+from nbkit.group.controller.diagnosis import joined
+from nbkit.group.controller.state import Attempt, Death, Health, Phase
 from nbkit.group.protocol import places
-from nbkit.group.worker.failure import Failure
+from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.ledger import Status
 
 RESTART = "Run group.restart() for fresh ranks."
+DOCTOR = "Run `python -m nbkit doctor` for advice."
+DEAD = f"A rank is dead, so collectives fail. {RESTART}"
 _MOST_ERRORS = 3
-_Error = TypeVar("_Error", bound=BaseException)
 
 
-def briefly(error: _Error) -> _Error:
-    """Have IPython show an error's message alone, as it does for a GroupError."""
-    vars(error)["_render_traceback_"] = lambda: [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]
-    return error
+def error_of(attempt: Attempt, aftermath: str) -> BaseException | None:
+    """What a call raises, if anything. The first fault counts, and not its echoes on other ranks."""
+    if attempt.health.closed:
+        return GroupClosedError("The group was closed or restarted while this call ran.")
+    if attempt.died:
+        return death_error(attempt.health, _mismatch_behind_death(attempt))
+    causes = {rank: failure for rank, failure in attempt.causes.items() if not failure.transport}
+    if causes or (attempt.causes and not attempt.verdict):
+        return rank_error(causes or attempt.causes, aftermath)
+    if attempt.verdict:
+        return DeadlockError(f"{attempt.verdict} {aftermath}")
+    return briefly(KeyboardInterrupt(f"The ranks stopped. {aftermath}")) if attempt.pressed else None
+
+
+def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupError | None:
+    """Why these ranks cannot work. The survivors of a fault can still be asked for by number."""
+    if health.closed:
+        return GroupClosedError(f"The ranks were ended before this call began. {RESTART}")
+    if health.broken and not by_number:
+        return GroupError(health.broken)
+    return death_error(health) if health.deaths and health.deaths.keys() & ranks else None
+
+
+def not_stopped(pending: Collection[int], statuses: Mapping[int, Status], *, pressed: bool) -> str:
+    where = {
+        rank: f"(at {statuses[rank].place or 'the transfer of values'})"
+        if rank in statuses
+        else "(no answer)"
+        for rank in pending
+    }
+    return (
+        f"nbkit: not stopped yet, probably stuck in C code: {joined(where)}. Waiting keeps the state. "
+        f"Interrupt {'again' if pressed else 'twice'} to end {rank_label(pending)}."
+    )
+
+
+def waiting_behind(phase: Phase, pending: Collection[int]) -> str:
+    return f"The {'repair' if phase is Phase.REPAIRING else 'stopped call'} waits for {rank_label(pending)}."
+
+
+def left_behind(attempt: Attempt, phase: Phase, pending: Collection[int]) -> KeyboardInterrupt:
+    """For a user who stops waiting, while the group goes on mending."""
+    if phase is Phase.REPAIRING:
+        fault = error_of(attempt, "") if attempt.causes or attempt.verdict else ""
+        state, force = f"{fault}\n{waiting_behind(phase, pending)}".lstrip(), "gives the repair up"
+    else:
+        state, force = (
+            f"Values are still in transit for {rank_label(pending)}.",
+            f"ends {rank_label(pending)}",
+        )
+    advice = f"That goes on, and the next call waits for it. A further group.interrupt() {force}."
+    return briefly(KeyboardInterrupt(f"{state} {advice}"))
+
+
+def not_repaired(problem: str) -> str:
+    return (
+        f"The group could not be repaired: {problem}\nIts collectives no longer work, but its "
+        "variables can still be pulled. Then run group.restart() for fresh ranks."
+    )
+
+
+def device_lost(ranks: Collection[int]) -> str:
+    return (
+        f"CUDA cannot go on after this, so all that {rank_label(ranks)} held on the GPU is lost. "
+        "Other ranks' variables can still be pulled. Then run group.restart() for fresh ranks."
+    )
 
 
 def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
-    alike: dict[tuple[str, str], list[int]] = {}
-    for rank in sorted(failures):
-        alike.setdefault((failures[rank].summary, failures[rank].trace), []).append(rank)
+    alike = ranks_by_value((rank, (each.summary, each.trace)) for rank, each in failures.items())
     blocks = [
         f"{rank_label(ranks)} raised {summary}\n{trace}".rstrip() for (summary, trace), ranks in alike.items()
     ]
@@ -36,21 +98,19 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
     return error
 
 
-def death_error(
-    crew: Crew, labels: Mapping[str, str], circumstances: str = "", *, starting: bool = False
-) -> RankDiedError:
-    rank, death = next(iter(crew.deaths.items()))  # the first to go
+def death_error(health: Health, circumstances: str = "", *, starting: bool = False) -> RankDiedError:
+    rank, death = next(iter(health.deaths.items()))  # the first to go
     name = _signal_name(death)
-    who = f"rank {rank} on {crew.links[rank].host}" if death.status is None else f"rank {rank}"
+    who = f"rank {rank} on {health.hosts[rank]}" if death.status is None else f"rank {rank}"
     if death.status is None:
         lines = [f"{who} was lost: its host went silent, or its launcher ended it."]
     else:
         how = f"was killed by {name}" if name else f"exited with status {death.status}"
-        lines = [f"{who} {how}{_crash_site(death.crash, labels)}."]
-    if others := crew.deaths.keys() - {rank}:
+        lines = [f"{who} {how}{_crash_site(death.crash, health.labels)}."]
+    if others := health.deaths.keys() - {rank}:
         lines.append(f"Also gone: {rank_label(others)}.")
-    if crew.killed:
-        lines.append(f"nbkit ended {rank_label(crew.killed)} on your second interrupt.")
+    if health.killed:
+        lines.append(f"nbkit ended {rank_label(health.killed)} on your second interrupt.")
     elif circumstances:
         lines.append(circumstances)
     elif name == "SIGKILL":
@@ -58,15 +118,27 @@ def death_error(
     if last := death.last_output.strip().splitlines()[-8:]:
         lines += ["Its last output:", *(f"  {line[-400:]}" for line in last)]
     if starting:
-        lines.append("The group could not start. Run `python -m nbkit doctor` for advice.")
-    elif crew.living:
+        lines.append(f"The group could not start. {DOCTOR}")
+    elif health.living:
         lines.append(
-            f"Its variables are lost. Those of {rank_label(crew.living)} can still be rescued, as with "
-            f'group.pull("model", rank={crew.living[0]}). Then run group.restart() for fresh ranks.'
+            f"Its variables are lost. Those of {rank_label(health.living)} can still be rescued, as with "
+            f'group.pull("model", rank={health.living[0]}). Then run group.restart() for fresh ranks.'
         )
     else:
         lines.append(f"The ranks' variables are lost. {RESTART}")
     return RankDiedError("\n".join(lines), rank, name, None if name else death.status)
+
+
+def _mismatch_behind_death(attempt: Attempt) -> str:
+    """gloo aborts a process that is sent more than it expects."""
+    health, failures, last = attempt.health, attempt.failures, {}
+    if not any("gloo" in death.last_output for death in health.deaths.values()):
+        return ""
+    for rank, ledger in health.ledgers.items():
+        if rank in attempt.outcomes and ledger.last and ledger.last[1] == "collective":
+            where = f" ({failures[rank].place})" if rank in failures and failures[rank].place else ""
+            last[rank] = f"called {ledger.accounts[ledger.last[0]].recent[ledger.last[2]]}{where}"
+    return "gloo ends a rank when collectives do not match" + (f": {joined(last)}." if last else ".")
 
 
 def _signal_name(death: Death) -> str | None:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 import nbkit
+from nbkit.group.protocol import messages
 
 HANDSHAKE_S = 10.0
 SILENCE_S = 20.0
@@ -31,6 +32,8 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Invitation:
+    """What a join file holds."""
+
     address: str
     port: int
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
@@ -62,10 +65,22 @@ class Invitation:
 def versions() -> dict[str, str]:
     """What must match between hosts. A torch build, such as +cpu on a kernel without a GPU, need not."""
     return {
+        "protocol version": str(messages.VERSION),
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "torch": torch.__version__.partition("+")[0],
         "nbkit": nbkit.__version__,
     }
+
+
+def mismatch(host: str, nodes: dict[str, str], kernels: dict[str, Any]) -> str | None:
+    """The first of ``versions`` that differs. The first protocol version told nothing but a refusal."""
+    nodes, kernels = ({"protocol version": "1"} | each for each in (nodes, kernels))
+    for name in versions():
+        if name in kernels and nodes.get(name) != kernels[name]:
+            return (
+                f"{host} has {name} {nodes.get(name)}, but the kernel has {kernels[name]}. Make them match."
+            )
+    return None
 
 
 def prove(connection: socket.socket, secret: str, *, as_kernel: bool) -> None:

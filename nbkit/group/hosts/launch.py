@@ -9,60 +9,58 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nbkit.errors import GroupError
-from nbkit.group.controller.driver import Roster
 from nbkit.group.hosts import cleanup, placement
 from nbkit.group.hosts.addresses import listening_address
 from nbkit.group.hosts.launcher import Launcher
 from nbkit.group.hosts.lobby import Lobby
 from nbkit.group.hosts.remote import RemoteRank
-from nbkit.group.output.cell import CellOutput
-from nbkit.group.output.console import Console
-
-if TYPE_CHECKING:
-    from nbkit.group.recipe import Recipe
+from nbkit.group.protocol.link import Roster
+from nbkit.group.protocol.messages import Seat, Start
 
 STRAGGLER_S = 120.0
 """Without a ``timeout``, how long a launcher's other ranks may take once one has joined."""
 
 
-def check_options(recipe: "Recipe") -> None:
-    if recipe.nprocs is None:
+def check_options(options: placement.Options) -> None:
+    if options.nprocs is None:
         raise ValueError("With a launcher, give the total number of ranks, as in start(16, launcher=[...]).")
-    if not isinstance(recipe.launcher, Sequence) or not _words(recipe.launcher):
+    if not isinstance(options.launcher, Sequence) or not _words(options.launcher):
         raise ValueError(
-            f'launcher={recipe.launcher!r} is not a command. Give one like ["srun"], or "manual".'
+            f'launcher={options.launcher!r} is not a command. Give one like ["srun"], or "manual".'
         )
-    placement.choose_backend(recipe.backend, own_gpus=True)
-    listening_address(recipe.address)
+    placement.choose_backend(options.backend, own_gpus=True)
+    listening_address(options.address)
 
 
 def _words(launcher: str | Sequence[str]) -> list[str]:
     return shlex.split(launcher) if isinstance(launcher, str) else [str(word) for word in launcher]
 
 
-def gather(recipe: "Recipe") -> Roster:
-    assert recipe.nprocs is not None
-    assert recipe.launcher is not None
+def gather(options: placement.Options, show: Callable[[str], None]) -> Roster:
+    """Start the ranks, and ``show`` who has joined until all have."""
+    assert options.nprocs is not None
+    assert options.launcher is not None
     folder = Path(os.environ.get("NBKIT_JOIN_DIR") or "~").expanduser().resolve()
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f".nbkit-join-{secrets.token_hex(6)}.json"
     join = [sys.executable, "-m", "nbkit", "join", str(path)]
     launcher = None
-    with Lobby(listening_address(recipe.address), recipe.nprocs) as lobby, cleanup.removing(path):
+    with Lobby(listening_address(options.address), options.nprocs) as lobby, cleanup.removing(path):
         lobby.invitation.write(path)
         try:
-            if recipe.launcher == "manual":
-                print(f"Run this once for each of the {recipe.nprocs} ranks, or once a node with --nprocs N:")
+            if options.launcher == "manual":
+                print(
+                    f"Run this once for each of the {options.nprocs} ranks, or once a node with --nprocs N:"
+                )
                 print(f"  {shlex.join(join)}", flush=True)
             else:
-                launcher = Launcher([*_words(recipe.launcher), *join])
-            ranks = _wait(lobby, launcher, recipe, recipe.nprocs)
-            backend = _seat(ranks, recipe)
+                launcher = Launcher([*_words(options.launcher), *join])
+            ranks = _wait(lobby, launcher, options, options.nprocs, show)
+            backend = _seat(ranks, options)
         except BaseException:
             if launcher:
                 launcher.finish(patient=False)
@@ -77,33 +75,35 @@ def gather(recipe: "Recipe") -> Roster:
     return Roster(ranks, backend, release)
 
 
-def _wait(lobby: Lobby, launcher: Launcher | None, recipe: "Recipe", size: int) -> list[RemoteRank]:
-    output = CellOutput(Console(), [])
-    deadline = time.monotonic() + (recipe.timeout or float("inf"))
+def _wait(
+    lobby: Lobby,
+    launcher: Launcher | None,
+    options: placement.Options,
+    size: int,
+    show: Callable[[str], None],
+) -> list[RemoteRank]:
+    deadline = time.monotonic() + (options.timeout or float("inf"))
     count = 0
-    try:
-        while len(joined := lobby.joined()) < size:
-            said = f"\n{text}" if launcher and (text := launcher.output()) else ""
-            if lobby.refusal:
-                raise GroupError(lobby.refusal)
-            if launcher and launcher.status is not None and (launcher.status or not joined):
-                raise GroupError(
-                    f"The launcher {launcher.name} exited with status {launcher.status} before all "
-                    f"ranks had joined. Its output:{said or ' none'}"
-                )
-            if launcher and not recipe.timeout and len(joined) > count:
-                deadline = time.monotonic() + STRAGGLER_S
-            count = len(joined)
-            if time.monotonic() > deadline:
-                raise GroupError(
-                    f"{_who_joined(joined, size)} {_who_is_missing(joined, size, recipe)}"
-                    f"Check that each node starts and reaches {lobby.invitation.address}, or raise timeout=."
-                    + (f" The launcher's output:{said}" if said else "")
-                )
-            output.transient("joining", "\n".join([_who_joined(joined, size), *said.splitlines()[1:][-3:]]))
-            time.sleep(0.05)
-    finally:
-        output.close()
+    while len(joined := lobby.joined()) < size:
+        said = f"\n{text}" if launcher and (text := launcher.output()) else ""
+        if lobby.refusal:
+            raise GroupError(lobby.refusal)
+        if launcher and launcher.status is not None and (launcher.status or not joined):
+            raise GroupError(
+                f"The launcher {launcher.name} exited with status {launcher.status} before all "
+                f"ranks had joined. Its output:{said or ' none'}"
+            )
+        if launcher and not options.timeout and len(joined) > count:
+            deadline = time.monotonic() + STRAGGLER_S
+        count = len(joined)
+        if time.monotonic() > deadline:
+            raise GroupError(
+                f"{_who_joined(joined, size)} {_who_is_missing(joined, size, options)}"
+                f"Check that each node starts and reaches {lobby.invitation.address}, or raise timeout=."
+                + (f" The launcher's output:{said}" if said else "")
+            )
+        show("\n".join([_who_joined(joined, size), *said.splitlines()[1:][-3:]]))
+        time.sleep(0.05)
     return joined
 
 
@@ -113,16 +113,16 @@ def _who_joined(joined: Sequence[RemoteRank], size: int) -> str:
     return f"{len(joined)} of {size} ranks have joined" + (f": {listed}." if hosts else ".")
 
 
-def _who_is_missing(joined: Sequence[RemoteRank], size: int, recipe: "Recipe") -> str:
+def _who_is_missing(joined: Sequence[RemoteRank], size: int, options: placement.Options) -> str:
     """The launcher's task numbers that are absent, and the hosts, where the job or the command lists them."""
     text = ""
     orders = {rank.hello["order"] for rank in joined}
-    if recipe.launcher != "manual" and len(orders) == len(joined) and joined:
+    if options.launcher != "manual" and len(orders) == len(joined) and joined:
         tasks = sorted(set(range(size)) - orders)
         text = f"Missing tasks: {', '.join(map(str, tasks[:32]))}. "
     lists = [rank.hello["nodes"] for rank in joined if rank.hello["nodes"]][:1]
     lists += re.findall(
-        r"(?:^| )(?:-H|--?hosts?|-w|--nodelist)[ =](\S+)", " ".join(_words(recipe.launcher or ""))
+        r"(?:^| )(?:-H|--?hosts?|-w|--nodelist)[ =](\S+)", " ".join(_words(options.launcher or ""))
     )
     present = {name for rank in joined for name in (rank.address, rank.hello["host"].partition(".")[0])}
     expected = [host for names in lists for host in _expand(names)]
@@ -138,7 +138,7 @@ def _expand(names: str) -> list[str]:
     return [name.partition(":")[0] for name in names.split(",")]
 
 
-def _seat(ranks: list[RemoteRank], recipe: "Recipe") -> str:
+def _seat(ranks: list[RemoteRank], options: placement.Options) -> str:
     """Put the ranks in order, host by host as torchrun does, and tell each its place. Returns the backend."""
     hosts: dict[tuple[str, str], list[RemoteRank]] = {}
     for rank in sorted(ranks, key=lambda rank: (rank.hello["order"], rank.host, rank.address)):
@@ -148,22 +148,22 @@ def _seat(ranks: list[RemoteRank], recipe: "Recipe") -> str:
     own_gpus, notes = True, set()
     for (name, address), local in hosts.items():
         masks = {rank.hello["visible"] for rank in local}
-        if recipe.devices is None and len(masks) == len(local) and all(rank.hello["gpus"] for rank in local):
+        if options.devices is None and len(masks) == len(local) and all(rank.hello["gpus"] for rank in local):
             devices = ["cuda:0"] * len(local)  # the launcher gave each task GPUs of its own
         else:
-            devices, note = placement.choose_devices(len(local), recipe.devices, local[0].hello["gpus"])
+            devices, note = placement.choose_devices(len(local), options.devices, local[0].hello["gpus"])
             own_gpus &= placement.has_own_gpus(devices)
             notes |= {note.replace(" on the CPU", " on a node's CPU")} if note else set()
         for rank, device in zip(local, devices, strict=True):
             rank.device, rank.host = device, name if names[name] == 1 else f"{name} ({address})"
     for note in sorted(notes):
         print(note)
-    backend = placement.choose_backend(recipe.backend, own_gpus)
+    backend = placement.choose_backend(options.backend, own_gpus)
     master = ranks[0].address, ranks[0].hello["port"]
     seats = [
         (node, index, len(local)) for node, local in enumerate(hosts.values()) for index in range(len(local))
     ]
     for number, (rank, (node, index, count)) in enumerate(zip(ranks, seats, strict=True)):
-        seat = placement.Seat(number, len(ranks), index, count, node, len(hosts), rank.device)
-        rank.channel.send("seat", seat, master, recipe.env, recipe.start_method)
+        seat = Seat(number, len(ranks), index, count, node, len(hosts), rank.device)
+        rank.channel.send(Start(seat, master, options.env, options.start_method))
     return backend

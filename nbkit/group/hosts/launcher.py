@@ -19,6 +19,8 @@ _EXIT_GRACE_S = 3.0
 
 
 class Launcher:
+    """A running launcher, whose output is kept for error messages."""
+
     def __init__(self, command: Sequence[str]) -> None:
         self.name = shlex.quote(command[0])
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (closed by finish)

@@ -12,6 +12,8 @@ from nbkit.group.protocol.wire import close_in_forks, hang_up
 
 
 class Lobby:
+    """Admits nodes that prove the secret and have the kernel's versions, up to the group's size."""
+
     def __init__(self, address: str, size: int) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family, backlog=1024)
@@ -63,7 +65,7 @@ class Lobby:
             hello = handshake.read_note(connection)
             with self._lock:
                 refusal = self._objection(hello["host"], hello["versions"])
-                handshake.send_note(connection, {"refusal": refusal})
+                handshake.send_note(connection, {"refusal": refusal} | handshake.versions())
                 if not refusal:
                     self._joined.append(RemoteRank(connection, hello))
                     return
@@ -71,9 +73,8 @@ class Lobby:
         connection.close()
 
     def _objection(self, host: str, theirs: dict[str, str]) -> str | None:
-        for name, ours in handshake.versions().items():
-            if theirs.get(name) != ours:
-                return f"{host} has {name} {theirs.get(name)}, but the kernel has {ours}. Make them match."
+        if mismatch := handshake.mismatch(host, theirs, handshake.versions()):
+            return mismatch
         if len(self._joined) >= self._size or not self._open:
             return f"More than {self._size} ranks were started. Make the launcher's count match nprocs."
         return None

@@ -10,13 +10,16 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from nbkit.distributed import get_rank
 from nbkit.group.hosts import handshake, placement
 from nbkit.group.hosts.addresses import interface_of
-from nbkit.group.hosts.process import EXIT_GRACE_S, LocalRank
+from nbkit.group.hosts.process import LocalRank
+from nbkit.group.protocol.link import EXIT_GRACE_S
+from nbkit.group.protocol.messages import Pulse, Start, ToRank
 from nbkit.group.protocol.wire import Channel, encode
 
 _PULSE_S = 4.0
@@ -37,7 +40,7 @@ def _connect(invitation: handshake.Invitation) -> socket.socket:
     try:
         connection = socket.create_connection((invitation.address, invitation.port), handshake.HANDSHAKE_S)
         handshake.prove(connection, invitation.secret, as_kernel=False)
-        hello = {
+        hello: dict[str, Any] = {
             "versions": handshake.versions(),
             "host": socket.gethostname(),
             "order": get_rank(),
@@ -47,7 +50,9 @@ def _connect(invitation: handshake.Invitation) -> socket.socket:
             "port": placement.free_port(),
         }
         handshake.send_note(connection, hello)
-        if refusal := handshake.read_note(connection).get("refusal"):
+        reply = handshake.read_note(connection)
+        # An older kernel does not know that there are protocol versions, and would let this node in.
+        if refusal := reply["refusal"] or handshake.mismatch("This node", hello["versions"], reply):
             raise handshake.Refused(refusal)
     except OSError as error:
         raise handshake.Refused(
@@ -59,33 +64,27 @@ def _connect(invitation: handshake.Invitation) -> socket.socket:
 
 
 def _serve(invitation: handshake.Invitation) -> int:
-    kernel = Channel(_connect(invitation))
+    kernel = Channel[ToRank | Start](_connect(invitation))
     try:
-        _, seat, master, env, start_method = kernel.receive()
+        start = kernel.receive()
     except (EOFError, OSError):
         raise handshake.Refused("The kernel gave up before all ranks had joined.") from None
+    assert isinstance(start, Start)
+    env = start.env
     # gloo would otherwise use whatever the host name resolves to, which is often loopback.
     interface = interface_of(kernel.socket.getsockname()[0])
     if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
         env = {"GLOO_SOCKET_IFNAME": interface} | env
-    rank = LocalRank(placement.rank_environment(seat, master, env), start_method)
-    rank.listen(lambda message: kernel.send(*message))
+    rank = LocalRank(placement.rank_environment(start.seat, start.master, env), start.start_method)
+    rank.listen(kernel.send)
     done = threading.Event()
     for duty in (_pulse, _watch):
         threading.Thread(target=duty, args=(kernel, done), daemon=True).start()
-    # A stuck rank reads nothing, and this loop must still hear that it is to be killed.
-    calls, controls = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
     # The relay outlives a rank that dies: launchers end the whole job when one task fails,
     # and the survivors' state is still worth rescuing.
     with contextlib.suppress(EOFError, OSError):
-        while True:
-            message = kernel.receive()
-            if message[0] in ("dismiss", "kill"):
-                getattr(rank, message[0])()
-            elif isinstance(message[0], int):
-                calls.submit(rank.call, encode(message))
-            else:
-                controls.submit(rank.control, encode(message))
+        while not isinstance(message := kernel.receive(), Start):
+            rank.send(message, encode(message))
             del message
     done.set()
     kernel.close()
@@ -94,12 +93,12 @@ def _serve(invitation: handshake.Invitation) -> int:
     return 0
 
 
-def _pulse(kernel: Channel, done: threading.Event) -> None:
+def _pulse(kernel: Channel[Any], done: threading.Event) -> None:
     while not done.wait(_PULSE_S):
-        kernel.send("pulse")
+        kernel.send(Pulse())
 
 
-def _watch(kernel: Channel, done: threading.Event) -> None:
+def _watch(kernel: Channel[Any], done: threading.Event) -> None:
     with contextlib.suppress(OSError):
         while not done.wait(1):
             if handshake.is_unreachable(kernel.socket):

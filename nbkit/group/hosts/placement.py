@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from nbkit.group.protocol.messages import Seat
+
 Devices = str | torch.device | Sequence[int | str | torch.device] | None
 
 _STALE = (
@@ -23,17 +25,18 @@ _STALE = (
 )
 
 
-@dataclass(frozen=True)
-class Seat:
-    """One rank's place in the group."""
+@dataclass
+class Options:
+    """The arguments of ``nbkit.start`` that say how ranks are started."""
 
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    node: int
-    nodes: int
-    device: str
+    nprocs: int | None
+    devices: Devices
+    backend: str | None
+    env: dict[str, str]
+    start_method: str
+    launcher: str | Sequence[str] | None
+    address: str | None
+    timeout: float | None
 
 
 def plural(count: int, noun: str) -> str:

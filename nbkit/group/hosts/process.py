@@ -13,44 +13,21 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch.multiprocessing
 
 from nbkit.group.hosts import cleanup
-from nbkit.group.protocol.wire import Channel, Message, close_in_forks, hang_up
+from nbkit.group.protocol.messages import Dismiss, Exit, FromRank, Kill, Text, ToRank, Work
+from nbkit.group.protocol.wire import BadFrame, Channel, close_in_forks, hang_up
 from nbkit.group.worker import boot
 
-EXIT_GRACE_S = 3.0
 _starting = threading.Lock()
 
 
-class Link(Protocol):
-    """The kernel's connection to a rank, wherever it runs."""
-
-    host: str
-    device: str
-
-    def listen(self, receive: Callable[[Message], None]) -> None:
-        """Pass on each message from a thread. The last is ``("exit", status or None, crash report)``."""
-
-    def call(self, pieces: list[Any]) -> None:
-        """Send to the rank's main thread."""
-
-    def control(self, pieces: list[Any]) -> None:
-        """Send to its control thread."""
-
-    def dismiss(self) -> None:
-        """Ask it to exit, without waiting."""
-
-    def kill(self) -> None:
-        """End it and its children now."""
-
-    def wait(self, timeout: float) -> bool:
-        """Whether it has ended within the time."""
-
-
 class LocalRank:
+    """The ``Link`` to a child process: two sockets, and pipes for its output and its crash report."""
+
     def __init__(self, environment: dict[str, str], start_method: str) -> None:
         self.host = socket.gethostname()
         self.device = environment["NBKIT_DEVICE"]
@@ -60,7 +37,8 @@ class LocalRank:
         # Unnamed socket pairs: nothing listens, so nobody else can connect.
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         readers, writers = zip(*(context.Pipe(duplex=False) for _ in range(3)), strict=True)
-        self._calls, self._control, self._lifeline = Channel(ours[0]), Channel(ours[1]), ours[2]
+        self._calls, self._control = Channel[FromRank](ours[0]), Channel[FromRank](ours[1])
+        self._lifeline = ours[2]
         close_in_forks(self._lifeline)
         self._readers = readers
         self._pipes = {
@@ -82,17 +60,23 @@ class LocalRank:
                 end.close()
         self._pid: int = self._process.pid
 
-    def listen(self, receive: Callable[[Message], None]) -> None:
+    def listen(self, receive: Callable[[FromRank], None]) -> None:
         threading.Thread(target=self._read, args=(receive,), name="nbkit-link", daemon=True).start()
 
-    def call(self, pieces: list[Any]) -> None:
-        self._calls.write(pieces)
+    @property
+    def transferring(self) -> bool:
+        return bool(self._calls.backlog) or self._control.receiving
 
-    def control(self, pieces: list[Any]) -> None:
-        self._control.write(pieces)
-
-    def dismiss(self) -> None:
-        self._calls.close()
+    def send(self, message: ToRank, pieces: list[Any]) -> None:
+        match message:
+            case Work():
+                self._calls.post(pieces)
+            case Dismiss():
+                self._calls.close()
+            case Kill():
+                self.kill()
+            case _:
+                self._control.post(pieces)
 
     def kill(self) -> None:
         if not self._ended.is_set():
@@ -104,7 +88,7 @@ class LocalRank:
     def wait(self, timeout: float) -> bool:
         return self._ended.wait(timeout)
 
-    def _read(self, receive: Callable[[Message], None]) -> None:
+    def _read(self, receive: Callable[[FromRank], None]) -> None:
         poller, control = select.poll(), self._control.socket.fileno()
         for descriptor in (control, *self._pipes):  # looked at in this order, so no earlier print is missed
             poller.register(descriptor, select.POLLIN)
@@ -118,6 +102,8 @@ class LocalRank:
                 if message:
                     receive(message)
                 del message
+        except BadFrame as error:
+            receive(Text("stderr", f"nbkit ended this rank. {error}\n"))
         except (EOFError, OSError):
             pass
         finally:
@@ -125,10 +111,10 @@ class LocalRank:
             self._drain(poller, receive, rounds=16)
             for end in (self._calls, self._control, *self._readers):
                 end.close()
-            receive(("exit", status, self._crash))
+            receive(Exit(status, self._crash))
             self._ended.set()
 
-    def _drain(self, poller: "select.poll", receive: Callable[[Message], None], rounds: int) -> None:
+    def _drain(self, poller: "select.poll", receive: Callable[[FromRank], None], rounds: int) -> None:
         for _ in range(rounds):
             ready = [descriptor for descriptor, _ in poller.poll(0) if descriptor in self._pipes]
             if not ready:
@@ -140,7 +126,7 @@ class LocalRank:
                 elif name == "crash":
                     self._crash += data.decode(errors="replace")
                 else:
-                    receive(("text", name, self._decoders[name].decode(data)))
+                    receive(Text(name, self._decoders[name].decode(data)))
 
     def _reap(self) -> int | None:
         # join() is no use: it waits on a pipe that the rank's forked workers hold open.

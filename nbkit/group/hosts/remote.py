@@ -1,6 +1,5 @@
 """The kernel's link to a rank on another host."""
 
-import contextlib
 import socket
 import struct
 import threading
@@ -8,37 +7,34 @@ from collections.abc import Callable
 from typing import Any
 
 from nbkit.group.hosts import handshake
-from nbkit.group.protocol.wire import Channel, Message
+from nbkit.group.protocol.messages import Exit, FromRank, Pulse, Text, ToRank
+from nbkit.group.protocol.wire import BadFrame, Channel
 
 
 class RemoteRank:
+    """The ``Link`` to a node's relay. ``hello`` is what the node said of itself on joining."""
+
     def __init__(self, connection: socket.socket, hello: dict[str, Any]) -> None:
         self.hello = hello
         self.address: str = connection.getpeername()[0]
         self.host: str = hello["host"]
         self.device = "cpu"
-        self.channel = Channel(connection)
+        self.channel = Channel[FromRank | Pulse](connection)
         self._ended = threading.Event()
         handshake.keep_watch(connection)
 
-    def listen(self, receive: Callable[[Message], None]) -> None:
+    def listen(self, receive: Callable[[FromRank], None]) -> None:
         # The node sends a pulse, so this catches a frozen host, whose TCP stack may still answer.
         limit = struct.pack("ll", int(handshake.SILENCE_S), 0)
         self.channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         threading.Thread(target=self._read, args=(receive,), name="nbkit-link", daemon=True).start()
 
-    def call(self, pieces: list[Any]) -> None:
-        self.channel.write(pieces)
+    @property
+    def transferring(self) -> bool:
+        return bool(self.channel.backlog) or self.channel.receiving
 
-    control = call
-
-    def dismiss(self) -> None:
-        self.channel.send("dismiss")
-
-    def kill(self) -> None:
-        # From a thread: a signal handler calls this, perhaps in the middle of a message on this channel.
-        with contextlib.suppress(RuntimeError):  # none starts at exit, where hanging up does the same
-            threading.Thread(target=self.channel.send, args=("kill",), daemon=True).start()
+    def send(self, message: ToRank, pieces: list[Any]) -> None:
+        self.channel.post(pieces)
 
     def wait(self, timeout: float) -> bool:
         return self._ended.wait(timeout)
@@ -46,14 +42,16 @@ class RemoteRank:
     def release(self) -> None:
         self.channel.close()
 
-    def _read(self, receive: Callable[[Message], None]) -> None:
-        message: Message = ()
-        with contextlib.suppress(EOFError, OSError):
-            while (message := self.channel.receive())[0] != "exit":
-                if message[0] != "pulse":
+    def _read(self, receive: Callable[[FromRank], None]) -> None:
+        try:
+            while not isinstance(message := self.channel.receive(), Exit):
+                if not isinstance(message, Pulse):
                     receive(message)
-                message = ()
-        if not message:
-            self.channel.close()  # frees a thread that is blocked in sending to it
-        receive(message or ("exit", None, ""))
+                del message
+        except (EOFError, OSError) as error:
+            if isinstance(error, BadFrame):
+                receive(Text("stderr", f"nbkit gave this rank up. {error}\n"))
+            self.channel.close()  # frees the thread that may be writing to it
+            message = Exit(None)
+        receive(message)
         self._ended.set()

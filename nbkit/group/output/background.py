@@ -19,6 +19,8 @@ _BYTES_PER_S = 500_000
 
 
 class _Part(NamedTuple):
+    """One piece of a display."""
+
     text: str
     html: str
 
@@ -31,6 +33,8 @@ _DROPPED = _Part.of(Text("[An earlier output was dropped here, to keep the noteb
 
 
 class _Pane:
+    """A display, and the pieces that it holds."""
+
     def __init__(self, shell: Any, placeholder: str) -> None:
         self.parts: dict[object, _Part] = {}
         self.changed = False
@@ -56,7 +60,9 @@ class _Pane:
             self._due = time.monotonic() + max(FRAME_INTERVAL_S, len(html) / _BYTES_PER_S)
 
 
-class Board(Console):
+class BackgroundConsole(Console):
+    """Two displays, made now and updated for as long as the call runs: its log, and its tables."""
+
     def __init__(self) -> None:
         super().__init__()
         self._log = _Pane(self._shell, "Running in the background.")

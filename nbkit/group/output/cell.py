@@ -6,16 +6,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, assert_never
 
 from nbkit.display import View, is_live, rank_label
-from nbkit.group.output.background import Board
+from nbkit.display.live import FRAME_INTERVAL_S
+from nbkit.display.ranks import ranks_by_value
+from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.console import Console, Text
 from nbkit.group.output.merge import Merger
 from nbkit.group.output.screen import Screen
 from nbkit.group.output.transcript import Transcript
+from nbkit.group.protocol import messages
 
-_FRAME_INTERVAL_S = 0.25
 _MOST_DISPLAYS = 300
 _MOST_BARS = 12
 _MOST_HELD = 20_000
@@ -39,6 +41,8 @@ def _harmless(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class CellOutput:
+    """Takes each rank's output as it comes, and gives the console what is ready at each ``flush``."""
+
     def __init__(self, console: Console, ranks: Sequence[int]) -> None:
         self._console, self._ranks = console, ranks
         self._number = next(_numbers)
@@ -55,22 +59,25 @@ class CellOutput:
         self._complained = False
 
     @_harmless
-    def text(self, rank: int, stream: str, text: str) -> None:
-        screen = self._screens.get((rank, stream)) or self._screens.setdefault((rank, stream), Screen())
-        self._add_lines(rank, stream, screen.feed(text, monotonic()))
+    def show(self, rank: int, output: messages.Output) -> None:
+        match output:
+            case messages.Text(stream, text):
+                screen = self._screens.get((rank, stream)) or self._screens.setdefault(
+                    (rank, stream), Screen()
+                )
+                self._add_lines(rank, stream, screen.feed(text, monotonic()))
+            case messages.Display(data, metadata):
+                # The plain form of a picture or table often holds an address, which differs by rank.
+                rich = {kind: value for kind, value in data.items() if kind != "text/plain"}
+                self._add(rank, "stdout", ("display", repr(rich or data)), (data, metadata))
+            case messages.Clear(wait):
+                self._add(rank, "stdout", ("clear", wait))
+            case messages.Frame(key, _, final):
+                self._frame(rank, key, output.view, final)
+            case _:
+                assert_never(output)
 
-    @_harmless
-    def display(self, rank: int, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        # The plain form of a picture or table often holds an address, which differs by rank.
-        rich = {kind: value for kind, value in data.items() if kind != "text/plain"}
-        self._add(rank, "stdout", ("display", repr(rich or data)), (data, metadata))
-
-    @_harmless
-    def clear(self, rank: int, wait: bool) -> None:
-        self._add(rank, "stdout", ("clear", wait))
-
-    @_harmless
-    def frame(self, rank: int, key: str, view: View, final: bool) -> None:
+    def _frame(self, rank: int, key: str, view: View, final: bool) -> None:
         views = self._views.setdefault(key, {})
         if rank not in views:
             self._add(rank, "stdout", ("open", key))
@@ -86,8 +93,8 @@ class CellOutput:
 
     @_harmless
     def failed(self, error: BaseException) -> None:
-        """The call is about to raise. A background call has no cell left to show that, so its board does."""
-        if isinstance(self._console, Board):
+        """A background call has no cell left to show its error, so its console does."""
+        if isinstance(self._console, BackgroundConsole):
             self._drain()
             self.note(f"{type(error).__name__}: {error}")
 
@@ -113,7 +120,7 @@ class CellOutput:
             if is_live() or merger.backlog > _MOST_HELD:
                 self._emit(stream, merger.take(now if merger.backlog <= _MOST_HELD else math.inf))
         if now >= self._due:
-            self._due = now + _FRAME_INTERVAL_S
+            self._due = now + FRAME_INTERVAL_S
             for key in sorted(self._changed & self._opened):
                 self._draw(key, {}, final=False)
             self.transient("bars", self._bars())
@@ -206,10 +213,8 @@ class CellOutput:
             self._console.frame(key, Text(f"nbkit could not draw this view: {error!r}"), final=final)
 
     def _bars(self) -> str:
-        alike: dict[str, list[int]] = {}
-        for (rank, _), screen in sorted(self._screens.items()):
-            for row in screen.unfinished():
-                alike.setdefault(row[-500:], []).append(rank)
+        screens = sorted(self._screens.items())
+        alike = ranks_by_value((rank, row[-500:]) for (rank, _), each in screens for row in each.unfinished())
         rows = [self._label(ranks) + row for row, ranks in alike.items()]
         hidden = [f"... and {len(rows) - _MOST_BARS} more"] if len(rows) > _MOST_BARS else []
         return "\n".join(rows[:_MOST_BARS] + hidden)

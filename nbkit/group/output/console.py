@@ -11,6 +11,8 @@ _ANSI = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
 class Text(View):
+    """Plain text, without a terminal's control codes."""
+
     def __init__(self, text: str) -> None:
         self._text = _ANSI.sub("", text)
 

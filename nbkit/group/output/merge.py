@@ -9,6 +9,8 @@ HOLD_S = 0.6
 
 
 class _Item(NamedTuple):
+    """A line or display that is held. Items with equal keys say the same."""
+
     key: Hashable
     payload: Any
     time: float

@@ -14,6 +14,8 @@ _numbers = itertools.count(1)
 
 
 class Transcript:
+    """The lines of one call. It opens a file only once the cell is full."""
+
     def __init__(self) -> None:
         self._head: list[str] = []
         self._characters = 0

@@ -8,12 +8,14 @@ from typing import Any
 
 
 class Requests:
+    """The open questions of one asker."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._open: dict[int, tuple[str, Future[Any]]] = {}
+        self._open: dict[int, tuple[object, Future[Any]]] = {}
 
     @contextmanager
-    def open(self, topic: str) -> Iterator[tuple[int, Future[Any]]]:
+    def open(self, topic: object) -> Iterator[tuple[int, Future[Any]]]:
         """A number to send with a question, and the future that its answer will fill."""
         number = next(self._numbers)
         future: Future[Any] = Future()
@@ -33,6 +35,10 @@ class Requests:
         for number in list(self._open):
             self.answer(number, value)
 
-    def waiting(self, topic: str) -> list[int]:
-        """The numbers of the unanswered requests on a topic."""
-        return [n for n, (about, future) in list(self._open.items()) if about == topic and not future.done()]
+    def waiting(self, kind: type) -> list[int]:
+        """The numbers of the unanswered requests whose topic is of a kind."""
+        return [
+            n
+            for n, (topic, future) in list(self._open.items())
+            if isinstance(topic, kind) and not future.done()
+        ]

@@ -8,29 +8,31 @@ import pickle
 import socket
 import struct
 import threading
+import typing
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from typing import Any, Generic, TypeVar
 
 import torch
 
-Message = tuple[Any, ...]
+from nbkit.display import format_bytes
+from nbkit.group.protocol.messages import Message
+from nbkit.group.protocol.parcel import memory_of
+
+LARGEST_FRAME = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_KINDS = typing.get_args(Message)
+_TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of raw buffers
 _SIZE = struct.Struct("<Q")  # of each raw buffer
 _FIRST_READ = 512  # shorter messages are padded to this, so that most take one system call to read
 _HUGE_BYTES = 1 << 22  # from here on, faulting pages in one by one takes longer than the transfer
 _libc = ctypes.CDLL(None)
 
+Incoming = TypeVar("Incoming", bound=Message)
 
-def memory_of(tensor: torch.Tensor) -> Any:
-    """A CPU tensor's storage as a buffer that keeps it alive as ``.storage``.
 
-    ``Tensor.numpy()`` would do, but it leaves the storage unresizable for good.
-    """
-    storage = tensor.untyped_storage()
-    memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-    memory.storage = storage
-    return memory
+class BadFrame(ConnectionError):
+    """What came is no message, or too large to hold. Nothing after it can be read."""
 
 
 def _room(size: int) -> Any:
@@ -42,70 +44,104 @@ def _room(size: int) -> Any:
     return memory
 
 
-@dataclass
-class Parcel:
-    """A user's value, pickled apart from its message so that a failure to load it cannot break the stream."""
-
-    data: bytes
-    buffers: list[Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (self.data, [pickle.PickleBuffer(buffer) for buffer in self.buffers])
-
-    def load(self) -> Any:
-        return pickle.loads(self.data, buffers=self.buffers)
+def _fitting(size: int) -> int:
+    if size > LARGEST_FRAME:
+        raise BadFrame(
+            f"A message of {format_bytes(size)} exceeds this host's {format_bytes(LARGEST_FRAME)} of memory. "
+            "Send less, or read it from a file."
+        )
+    return size
 
 
 def encode(message: Message) -> list[Any]:
     """The pieces to write for a message; encode once to send to many."""
     buffers: list[pickle.PickleBuffer] = []
-    data = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    # As a tag and bare fields, since pickle is slow to look a class up.
+    data = pickle.dumps((_TAGS[type(message)], *vars(message).values()), 5, buffer_callback=buffers.append)
     raw = list(map(pickle.PickleBuffer.raw, buffers))
     sizes = b"".join(map(_SIZE.pack, map(len, raw)))
     return [(_HEADER.pack(len(data), len(raw)) + sizes + data).ljust(_FIRST_READ), *raw]
 
 
-class Channel:
-    """One end of a connection to a trusted peer. Any thread may send; one thread receives."""
+class Channel(Generic[Incoming]):
+    """One end of a connection to a trusted peer. One thread receives, and any may ``send`` or ``post``.
+
+    A lost peer is no error in either of those: the receiving thread reports it.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self.receiving = False
+        """Whether a long message is half read."""
+        self.backlog: deque[Any] = deque()
+        """What was posted and is not written yet."""
         self._sending = threading.Lock()
         close_in_forks(connection)
 
-    def send(self, *message: Any) -> None:
-        self.write(encode(message))
+    def send(self, message: Message) -> None:
+        """Write a message, waiting for room. Ranks use this, so that a flood slows them down."""
+        pieces = encode(message)
+        with self._sending, contextlib.suppress(OSError):
+            for piece in pieces:
+                self.socket.sendall(piece)
 
-    def write(self, pieces: list[Any]) -> None:
-        """Send an encoded message. A lost peer is not an error here: the receiving thread reports it."""
+    def post(self, pieces: list[Any]) -> None:
+        """Write what there is room for, and queue the rest. The owner does, so that no rank stalls it."""
         with self._sending:
-            try:
-                for piece in pieces:
-                    self.socket.sendall(piece)
-            except OSError:
+            if self.backlog:
+                self.backlog.extend(pieces)
                 return
+            for index, piece in enumerate(pieces):
+                try:
+                    written = self.socket.send(piece, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    written = 0
+                except OSError:
+                    return
+                if written < len(piece):
+                    self.backlog.extend([memoryview(piece)[written:], *pieces[index + 1 :]])
+                    threading.Thread(target=self._write_backlog, name="nbkit-writer", daemon=True).start()
+                    return
 
-    def receive(self) -> Message:
-        """The next message. Raises EOFError or OSError once the peer is gone."""
+    def _write_backlog(self) -> None:
+        more = True
+        while more:
+            with contextlib.suppress(OSError):
+                self.socket.sendall(self.backlog[0])
+            with self._sending:  # a post that still sees a backlog starts no thread, and counts on this one
+                self.backlog.popleft()
+                more = bool(self.backlog)
+
+    def receive(self) -> Incoming:
+        """The next message. Raises EOFError or OSError once the peer is gone or makes no sense."""
         data = self._extended(self.socket.recv(_FIRST_READ, socket.MSG_WAITALL), _FIRST_READ)
         size, count = _HEADER.unpack_from(data)
         start = _HEADER.size + _SIZE.size * count
-        body, buffers = memoryview(self._extended(data, start + size)), []
-        for (length,) in _SIZE.iter_unpack(body[_HEADER.size : start]):
-            buffers.append(self._fill(_room(length)))
-        message: Message = pickle.loads(body[start:], buffers=buffers)
+        self.receiving = True
+        try:
+            body = memoryview(self._extended(data, _fitting(start + size)))
+            lengths = [length for (length,) in _SIZE.iter_unpack(body[_HEADER.size : start])]
+            _fitting(start + size + sum(lengths))
+            buffers = [self._fill(_room(length)) for length in lengths]
+        finally:
+            self.receiving = False
+        try:
+            tag, *fields = pickle.loads(body[start:], buffers=buffers)
+            message: Incoming = _KINDS[tag](*fields)
+        except Exception as error:
+            raise BadFrame(f"A message could not be read: {error!r}") from error
         return message
 
     def close(self) -> None:
         hang_up(self.socket)
 
-    def _extended(self, start: bytes | bytearray, size: int) -> bytes | bytearray:
+    def _extended(self, start: Any, size: int) -> Any:
         """What has been read, and as much more as makes ``size`` bytes."""
         if len(start) >= size:
             return start
-        whole = bytearray(size)
+        whole = memoryview(_room(size) if size >= _HUGE_BYTES else bytearray(size)).cast("B")
         whole[: len(start)] = start
-        self._fill(memoryview(whole)[len(start) :])
+        self._fill(whole[len(start) :])
         return whole
 
     def _fill(self, buffer: Any) -> Any:

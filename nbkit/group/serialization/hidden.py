@@ -19,6 +19,8 @@ def _looks(value: Any) -> str:
 
 
 class HiddenEdits:
+    """Remembers a glance at the notebook's value of each name that the ranks own."""
+
     def __init__(self) -> None:
         self._seen: dict[str, tuple[Any, str]] = {}
 

@@ -8,6 +8,7 @@ import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 _READS_BY_STRING = {"eval", "exec", "get_ipython", "globals", "locals", "vars"}
 
@@ -47,6 +48,8 @@ def imported_submodules(code: types.CodeType, values: Iterable[object]) -> list[
 
 @dataclass
 class Needs:
+    """The notebook's names that one call may use."""
+
     required: set[str] = field(default_factory=set)
     """Names that may be read before the code assigns them."""
     optional: set[str] = field(default_factory=set)
@@ -56,6 +59,9 @@ class Needs:
     lasting: set[str] = field(default_factory=set)
     """Names read by functions that the code defines, which later calls may run."""
     submodules: list[str] = field(default_factory=list)
+    definitions: dict[int, Any] = field(default_factory=dict)
+    """By token, the notebook's functions and classes that the arguments mention."""
+    filenames: set[str] = field(default_factory=set)
     for_ranks_value: bool = False
     """The caller asks for what the ranks hold, so a hidden notebook edit is no surprise."""
 
@@ -78,6 +84,19 @@ def cell_needs(source: str, filename: str, namespace: dict[str, object]) -> Need
         strings = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         needs.optional = set(re.findall(r"[^\W\d]\w*", " ".join(s for s in strings if isinstance(s, str))))
     needs.submodules = imported_submodules(code, [namespace.get(name) for name in needs.required])
+    return needs
+
+
+def expression_needs(expression: str, namespace: dict[str, object]) -> Needs:
+    """The needs of what ``pull`` is asked for."""
+    try:
+        ast.parse(expression.strip(), mode="eval")
+    except (AttributeError, SyntaxError, ValueError):
+        raise ValueError(
+            f'pull takes a name or an expression, such as "model.head.weight", not {expression!r:.80}.'
+        ) from None
+    needs = cell_needs(expression.strip(), "<pull>", namespace)
+    needs.for_ranks_value = True
     return needs
 
 

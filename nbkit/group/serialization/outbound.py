@@ -5,7 +5,7 @@ import itertools
 import pickle
 import sys
 import types
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,12 +22,8 @@ _new_tokens = itertools.count(1)
 _LINKABLE = (torch.Tensor, np.ndarray, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
 _REBUILDERS = {definitions.__name__, ValuePickler.__module__}
 
-# On a rank, between calls: objects that came inside notebook variables, by token.
+# On a rank, between calls: objects that came inside notebook variables, by their id in the kernel.
 linked: dict[int, Any] = {}
-
-
-def new_token() -> int:
-    return next(_new_tokens)
 
 
 def link(token: int) -> Any:
@@ -41,7 +37,7 @@ class NotebookPickler(ValuePickler):
         self,
         namespace: dict[str, Any],
         present: Container[int] = (),
-        links: Mapping[int, int] = types.MappingProxyType({}),
+        links: Container[int] = (),
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -56,12 +52,12 @@ class NotebookPickler(ValuePickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.FunctionType and value.__module__ in _REBUILDERS:
             return NotImplemented  # by name, sparing every call cloudpickle's search for their modules
-        if (token := self._links.get(id(value))) is not None:
-            return link, (token,)
+        if id(value) in self._links:
+            return link, (id(value),)
         if not self._is_definition(value):
             return self.by_value(value)
         if id(value) not in definitions.tokens:
-            definitions.remember(new_token(), value)
+            definitions.remember(next(_new_tokens), value)
         token = definitions.tokens[id(value)]
         self.definitions[token] = value
         root = value.__qualname__.partition(".")[0]
@@ -117,11 +113,15 @@ class Survey:
 
 
 class Everything:
+    """Stands for a receiver that has every definition."""
+
     def __contains__(self, item: object) -> bool:
         return True
 
 
 class _Hasher:
+    """A file that keeps only the hash of what is written."""
+
     def __init__(self) -> None:
         self.hash = xxhash.xxh3_128()
 
@@ -130,6 +130,8 @@ class _Hasher:
 
 
 class _Surveyor(NotebookPickler):
+    """Pickles into a hash, and notes the linkable objects that it meets."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.hasher = _Hasher()
         super().__init__(namespace, Everything(), file=self.hasher, on_buffer=self.hasher.write)

@@ -11,7 +11,7 @@ import cloudpickle
 import torch
 
 from nbkit._torch import wrappers
-from nbkit.group.protocol.wire import Parcel, memory_of
+from nbkit.group.protocol.parcel import Parcel, memory_of
 from nbkit.group.serialization.special import reduce_special
 from nbkit.tensors.dtypes import is_dtensor, to_full
 

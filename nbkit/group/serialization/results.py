@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nbkit._torch import wrappers
-from nbkit.group.protocol.wire import Parcel
+from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.serialization import definitions
 from nbkit.group.serialization.blame import culprit
 from nbkit.group.serialization.needs import global_names

@@ -2,160 +2,165 @@
 
 import linecache
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbkit._torch.wrappers import is_compiled_function
 from nbkit.display import notebook_shell
-from nbkit.group.protocol.wire import Parcel
+from nbkit.display.ranks import ranks_by_value
+from nbkit.errors import briefly
+from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.protocol.shipment import PREDEFINED, Changes, Receipt, Shipment
 from nbkit.group.serialization.blame import Refusal, culprit
 from nbkit.group.serialization.hidden import HiddenEdits
+from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Sent
 from nbkit.group.serialization.needs import Needs
-from nbkit.group.serialization.outbound import Everything, NotebookPickler, Survey, new_token, survey
-from nbkit.group.serialization.surroundings import Changes, Surroundings
+from nbkit.group.serialization.outbound import Everything, NotebookPickler, Survey, survey
+from nbkit.group.serialization.surroundings import Surroundings
 
-PREDEFINED = frozenset({"rank", "world_size", "device"})
 _ABSENT = object()
 _MAKE_THERE = "Create it on the ranks instead, in a %%ranks cell or inside the function."
 
 
 @dataclass
-class Shipment:
-    """What a rank needs before it runs a call."""
-
-    changes: Changes | None = None
-    sources: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
-    """File name -> the label and lines of a notebook cell."""
-    submodules: list[str] = field(default_factory=list)
-    forget: list[str] = field(default_factory=list)
-    edited: list[str] = field(default_factory=list)
-    """Names that are sent again because their object changed in place."""
-    variables: Parcel | None = None
-    """Changed definitions, values by name, and the linkable objects within them by token."""
-    payload: Parcel | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Shipment, tuple(vars(self).values())  # quicker than by name
-
-
-@dataclass
-class Receipt:
-    """What a call did to a rank's names."""
-
-    loaded: bool
-    taken: list[str]
-    dropped: list[str]
-    dead_links: list[int]
-
-
-@dataclass
-class _Sent:
-    value: Any
-    survey: Survey
-
-
-@dataclass
 class _Plan:
-    variables: dict[str, _Sent] = field(default_factory=dict)
-    definitions: dict[int, _Sent] = field(default_factory=dict)
+    """All that a call needs of the notebook, whether the ranks have it or not."""
+
+    variables: dict[str, Sent] = field(default_factory=dict)
+    definitions: dict[int, Sent] = field(default_factory=dict)
     hidden: set[str] = field(default_factory=set)
     unsendable: set[str] = field(default_factory=set)
 
 
 class Shipper:
+    """Packs for each rank what it lacks. It takes a shipment as delivered, until a receipt says otherwise."""
+
     def __init__(self, size: int) -> None:
         self.owned: list[set[str]] = [set() for _ in range(size)]
         """By rank, the names that it assigned."""
         self.notes: list[str] = []
-        self.labels: dict[str, str] = {}
-        """File name -> "cell 7", for all code that the ranks were given."""
-        self._variables: dict[str, _Sent] = {}
-        self._definitions: dict[int, bytes] = {}
-        self._links: dict[int, int] = {}  # id of a part of a sent variable -> its token on the ranks
+        self._holdings = HoldingsByRank(size)
         self._lasting: set[str] = set()
         self._hidden = HiddenEdits()
         self._predefined_noted: set[str] = set()
         self._surroundings = Surroundings()
-        self._in_flight: tuple[list[str], list[int]] = [], []
+        self._changes: list[Changes] = []
+        self._serial = self._last_loss = 0
 
     @property
     def namespace(self) -> dict[str, Any]:
         return vars(sys.modules["__main__"])
 
-    def pack(self, needs: Needs, payload: dict[str, Any] | None, ranks: Sequence[int]) -> Shipment:
-        """Everything for one call. ``payload`` is keyed by how an error should name each value."""
-        shipment = Shipment(submodules=needs.submodules)
-        plan = _Plan()
-        names, definitions, filenames = set(needs.required), {}, set()
-        if payload is not None:
-            # The payload only mentions definitions: those that changed travel ahead of it.
-            pickler = NotebookPickler(self.namespace, Everything())
-            try:
-                shipment.payload = pickler.pack(list(payload.values()))
-            except Exception:
-                for label, value in payload.items():
-                    self._survey(label, value)
-                raise
-            names, definitions, filenames = names | pickler.names, pickler.definitions, pickler.filenames
-        self._explore(plan, names, definitions, ranks, optional=needs.assigned - needs.required)
-        # An object that the ranks own may run any code that they were ever given.
-        wanted = needs.optional | (self._lasting if plan.hidden else set())
-        if wanted:
-            self._explore(plan, wanted, {}, ranks, optional=None)
+    def pack_arguments(self, values: dict[str, Any]) -> tuple[Parcel, Needs]:
+        """A list of values, keyed by how an error should name each. Definitions travel in the shipment."""
+        pickler = NotebookPickler(self.namespace, Everything())
+        try:
+            parcel = pickler.pack(list(values.values()))
+        except Exception:
+            for label, value in values.items():
+                self._survey(label, value)
+            raise
+        names = pickler.names
+        return parcel, Needs(
+            names, lasting=names, definitions=pickler.definitions, filenames=pickler.filenames
+        )
 
-        shipment.forget = [
+    def pack(self, needs: Needs, ranks: Sequence[int]) -> dict[tuple[int, ...], Shipment]:
+        """The shipments for one call."""
+        plan = _Plan()
+        self._explore(
+            plan, needs.required, needs.definitions, ranks, optional=needs.assigned - needs.required
+        )
+        # An object that the ranks own may run any code that they were ever given.
+        if wanted := needs.optional | (self._lasting if plan.hidden else set()):
+            self._explore(plan, wanted, {}, ranks, optional=None)
+        self._changes += filter(None, [self._surroundings.changes()])
+        self._serial += 1
+        records = self._holdings.of(ranks)
+        packed = {sharers: self._pack_for(held, plan, needs) for sharers, held in records.items()}
+        # Only now that nothing can fail any more are the records changed.
+        for sharers, (shipment, variables, changed) in packed.items():
+            self._record(records[sharers], shipment, variables, changed)
+        self._holdings.merge()
+        self._lasting |= needs.lasting
+        if plan.hidden and not needs.for_ranks_value:
+            self.notes += self._hidden.notes(plan.hidden, self.namespace)
+        return {sharers: shipment for sharers, (shipment, _, _) in packed.items()}
+
+    def settle(self, receipts: Mapping[int, Receipt]) -> None:
+        """Take in what the ranks report after a call."""
+        for ranks in ranks_by_value((rank, str(vars(each))) for rank, each in receipts.items()).values():
+            receipt = receipts[ranks[0]]
+            for rank in ranks:
+                self.owned[rank] = self.owned[rank].union(receipt.taken).difference(receipt.dropped)
+            self._hidden.watch(receipt.taken, self.namespace)
+            self._last_loss = max(self._last_loss, receipt.last_loss)
+            if receipt.dropped or receipt.dead_links or receipt.lost_definitions:
+                for held in self._holdings.of(ranks).values():
+                    held.take(receipt)
+
+    def _pack_for(
+        self, held: Holdings, plan: _Plan, needs: Needs
+    ) -> tuple[Shipment, dict[str, Sent], dict[int, Sent]]:
+        """A shipment, with the variables and the definitions that it brings."""
+        forget = [
             name
-            for name, sent in self._variables.items()
+            for name, sent in held.variables.items()
             if name not in plan.variables
             and (name in plan.unsendable or self.namespace.get(name, _ABSENT) is not sent.value)
         ]
-        variables = {name: new for name, new in plan.variables.items() if not self._is_current(name, new)}
+        variables = {name: new for name, new in plan.variables.items() if held.variables.get(name) != new}
         changed = {
-            t: new for t, new in plan.definitions.items() if self._definitions.get(t) != new.survey.digest
+            t: new for t, new in plan.definitions.items() if held.definitions.get(t) != new.survey.digest
         }
+        edited = [
+            n for n in variables if n in held.variables and held.variables[n].value is variables[n].value
+        ]
+        filenames = needs.filenames.union(
+            *(s.survey.filenames for s in [*variables.values(), *changed.values()])
+        )
+        sources = {filename: _source(filename) for filename in filenames - held.sources}
+        shipment = Shipment(
+            self._last_loss, self._changes[held.changes :], sources, needs.submodules, forget, edited
+        )
         if variables or changed:
-            earlier = {
-                name: self._variables[name].value for name in variables.keys() & self._variables.keys()
-            }
-            shipment.edited = [name for name, value in earlier.items() if value is variables[name].value]
-            shipment.variables = self._pack_variables(variables, changed, plan, shipment.forget)
-        for name in shipment.forget:
-            self._variables.pop(name, None)
-        if variables or shipment.forget:
-            self._links = {
-                key: self._links[key]
-                for sent in self._variables.values()
-                for key in sent.survey.parts.keys() & self._links.keys()
-            }
-        for sent in [*variables.values(), *changed.values()]:
-            filenames |= sent.survey.filenames
-            self._lasting |= sent.survey.names
-        self._lasting |= needs.lasting | (names - needs.required)
-        shipment.sources = self._new_sources(filenames)
-        shipment.changes = self._surroundings.changes()
-        self._in_flight = list(variables), list(changed)
-        if not needs.for_ranks_value:
-            self.notes += self._hidden.notes(plan.hidden, self.namespace)
-        return shipment
+            parts = {key: part for sent in variables.values() for key, part in sent.survey.parts.items()}
+            links = self._links(held, parts.keys(), variables, plan, forget)
+            fresh = {key: part for key, part in parts.items() if key not in links}
+            pickler = NotebookPickler(self.namespace, held.definitions.keys() - changed.keys(), links)
+            values = {name: sent.value for name, sent in variables.items()}
+            shipment.variables = pickler.pack(([sent.value for sent in changed.values()], values, fresh))
+            shipment.if_lost = Receipt([], list(variables), list(fresh), list(changed), self._serial)
+        return shipment, variables, changed
 
-    def settle(self, rank: int, receipt: Receipt) -> None:
-        """Take in what one rank reports after the call."""
-        self.owned[rank].update(receipt.taken)
-        self.owned[rank].difference_update(receipt.dropped)
-        self._hidden.watch(receipt.taken, self.namespace)
-        for name in receipt.dropped:
-            self._variables.pop(name, None)
-        if receipt.dead_links:
-            dead = set(receipt.dead_links)
-            self._links = {key: token for key, token in self._links.items() if token not in dead}
-        if not receipt.loaded:
-            names, tokens = self._in_flight
-            for name in names:
-                for key in self._variables.pop(name).survey.parts if name in self._variables else ():
-                    self._links.pop(key, None)
-            for token in tokens:
-                self._definitions.pop(token, None)
+    def _links(
+        self, held: Holdings, parts: Set[int], variables: dict[str, Sent], plan: _Plan, forget: list[str]
+    ) -> set[int]:
+        """The parts that the ranks have inside variables that stay. Stale holders of any are forgotten."""
+        links: set[int] = set()
+        for name, old in held.variables.items():
+            if name not in variables and name not in forget and (shared := old.survey.parts.keys() & parts):
+                if name in plan.variables or self._is_unchanged(old):
+                    links |= shared & held.links
+                else:
+                    forget.append(name)
+        return links
+
+    def _record(
+        self, held: Holdings, shipment: Shipment, variables: dict[str, Sent], changed: dict[int, Sent]
+    ) -> None:
+        for name in shipment.forget:
+            del held.variables[name]
+        held.variables |= variables
+        held.definitions |= {token: sent.survey.digest for token, sent in changed.items()}
+        held.sources |= shipment.sources.keys()
+        held.changes = len(self._changes)
+        for sent in [*variables.values(), *changed.values()]:
+            self._lasting |= sent.survey.names
+        held.links.update(shipment.if_lost.dead_links if shipment.if_lost else ())
+        if shipment.variables or shipment.forget:
+            held.drop_unheld_links()
 
     def _explore(
         self,
@@ -173,7 +178,7 @@ class Shipper:
                 if token in plan.definitions:
                     continue
                 found = self._survey(value.__qualname__, value, inside=True)
-                plan.definitions[token] = _Sent(value, found)
+                plan.definitions[token] = Sent(value, found)
             else:
                 name = names.pop()
                 if name in PREDEFINED:
@@ -192,7 +197,7 @@ class Shipper:
                         raise
                     plan.unsendable.add(name)
                     continue
-                plan.variables[name] = _Sent(value, found)
+                plan.variables[name] = Sent(value, found)
             names += sorted(found.names)
             pending |= found.definitions
 
@@ -223,53 +228,18 @@ class Shipper:
             )
             if is_compiled_function(value):
                 path, part, reason = label, value, "torch.compile made it for this process"
-            raise TypeError(
-                f"{path} ({type(part).__name__}) cannot be sent to the ranks: {reason}. Nothing ran. {advice}"
-            ) from None
+            message = f"{path} ({type(part).__name__}) cannot be sent to the ranks: {reason}."
+            raise briefly(TypeError(f"{message} Nothing ran. {advice}")) from None
 
-    def _is_current(self, name: str, new: _Sent) -> bool:
-        old = self._variables.get(name)
-        return old is not None and old.value is new.value and old.survey.digest == new.survey.digest
-
-    def _pack_variables(
-        self, variables: dict[str, _Sent], changed: dict[int, _Sent], plan: _Plan, forget: list[str]
-    ) -> Parcel:
-        parts = {key: part for sent in variables.values() for key, part in sent.survey.parts.items()}
-        links = {}
-        for name, old in list(self._variables.items()):
-            shared = old.survey.parts.keys() & parts.keys()
-            if name in variables or name in forget or not shared:
-                continue
-            if name in plan.variables or self._is_unchanged(old):
-                links.update({key: self._links[key] for key in shared if key in self._links})
-            else:
-                forget.append(name)
-        fresh = {key: new_token() for key in parts if key not in links}
-        pickler = NotebookPickler(self.namespace, self._definitions.keys() - changed.keys(), links)
-        parcel = pickler.pack(
-            (
-                [sent.value for sent in changed.values()],
-                {name: sent.value for name, sent in variables.items()},
-                {token: parts[key] for key, token in fresh.items()},
-            )
-        )
-        self._links |= fresh
-        self._variables |= variables
-        self._definitions |= {token: sent.survey.digest for token, sent in changed.items()}
-        return parcel
-
-    def _is_unchanged(self, sent: _Sent) -> bool:
+    def _is_unchanged(self, sent: Sent) -> bool:
         try:
             return survey(sent.value, self.namespace).digest == sent.survey.digest
         except Exception:
             return False
 
-    def _new_sources(self, filenames: set[str]) -> dict[str, tuple[str, list[str]]]:
-        sources = {}
-        for filename in [filename for filename in filenames if filename not in self.labels]:
-            shell = notebook_shell()
-            name = shell.compile.format_code_name(filename) if shell else None
-            label = f"cell {name[1].removeprefix('In[').removesuffix(']')}" if name else filename
-            self.labels[filename] = label
-            sources[filename] = label, linecache.getlines(filename)
-        return sources
+
+def _source(filename: str) -> tuple[str, list[str]]:
+    shell = notebook_shell()
+    name = shell.compile.format_code_name(filename) if shell else None
+    label = f"cell {name[1].removeprefix('In[').removesuffix(']')}" if name else filename
+    return label, linecache.getlines(filename)

@@ -1,19 +1,17 @@
-"""Keeping the ranks' working directory, import path, local modules and a few settings like the kernel's."""
+"""Noticing changes to the kernel's working directory, import path, local modules and a few settings."""
 
-import contextlib
-import importlib
 import logging
 import os
 import re
 import site
 import sys
 import sysconfig
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nbkit.display import notebook_shell
+from nbkit.group.protocol.shipment import Changes
 
 # Variables that describe one process or one job, and so are never copied to running ranks.
 _PER_RANK = re.compile(
@@ -22,52 +20,7 @@ _PER_RANK = re.compile(
 )
 
 
-@dataclass
-class Changes:
-    directory: str | None
-    path: list[str] | None
-    reloads: list[tuple[str, bool]]
-    """Module names, each with whether ``%autoreload`` did it, which also updates existing objects."""
-
-    variables: dict[str, str | None]
-    """Environment variables that were set, or with None removed, since the ranks started."""
-    dtype: torch.dtype | None
-    log_format: tuple[int, str | None] | None
-    """The root logger's level and format."""
-
-    def apply(self) -> None:
-        for name, value in self.variables.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        if self.dtype:
-            torch.set_default_dtype(self.dtype)
-        if self.log_format:
-            logging.root.setLevel(self.log_format[0])
-            if self.log_format[1]:
-                logging.basicConfig(format=self.log_format[1])
-        if self.directory:
-            # Another host may not have the folder; relative paths there fail with their own errors.
-            with contextlib.suppress(OSError):
-                os.chdir(self.directory)
-        if self.path:
-            sys.path[:] = self.path + [entry for entry in sys.path if entry.startswith(_installed())]
-            sys.path[:] = dict.fromkeys(sys.path)
-        importlib.invalidate_caches()
-        with contextlib.ExitStack() as reloads:  # runs them all, even if one raises
-            for name, in_place in reversed(self.reloads):
-                if name in sys.modules:
-                    reloads.callback(_reload_in_place if in_place else importlib.reload, sys.modules[name])
-
-
-def _reload_in_place(module: Any) -> Any:
-    from IPython.extensions.autoreload import superreload
-
-    return superreload(module)
-
-
-def _installed() -> tuple[str, ...]:
+def installed_folders() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
 
@@ -117,7 +70,7 @@ class Surroundings:
         times = _autoreload_times()
         if len(sys.modules) != self._module_count:
             self._module_count = len(sys.modules)
-            installed = _installed()
+            installed = installed_folders()
             for name in [name for name in list(sys.modules) if name not in self._seen]:
                 self._seen.add(name)
                 spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")

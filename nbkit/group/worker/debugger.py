@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from nbkit.group.protocol import places
+from nbkit.group.protocol.messages import Prompt
 
 
 def connect_prompts(ask: Callable[..., Any], rank: int) -> None:
     def read_line(prompt: object = "") -> str:
-        return str(ask("input", str(prompt)))
+        return str(ask(Prompt(str(prompt))))
 
     def set_trace(*_: Any, **__: Any) -> None:
         _debugger(rank).set_trace(sys._getframe(1))

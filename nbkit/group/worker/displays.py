@@ -12,12 +12,13 @@ from typing import Any
 
 from nbkit.display import View, end_cell, set_sink
 from nbkit.display.bundle import BundleView
+from nbkit.group.protocol.messages import Clear, Display, Frame, Output
 
 
 class Displays:
     """The rank's sink, and the owner of its IPython shell, which is made only when something needs it."""
 
-    def __init__(self, main: Any, ask: Callable[..., Any], tell: Callable[..., None]) -> None:
+    def __init__(self, main: Any, ask: Callable[[Output], None], tell: Callable[[Output], None]) -> None:
         self._main, self._ask, self._tell = main, ask, tell
         self._shell: Any = None
         self._keys: dict[str, str] = {}
@@ -31,12 +32,12 @@ class Displays:
         self.publish(view.bundle())
 
     def frame(self, key: str, view: View, *, final: bool) -> None:
-        message = "frame", key, pickle.dumps(view), final
+        message = Frame(key, pickle.dumps(view), final)
         if key in self._frames:
-            self._tell(*message)
+            self._tell(message)
         else:
             self._frames.add(key)
-            self._ask(*message)  # waiting keeps later prints below the output that this opens
+            self._ask(message)  # waiting keeps later prints below the output that this opens
 
     def end_cell(self) -> None:
         self._keys.clear()
@@ -51,14 +52,14 @@ class Displays:
         # What Jupyter cannot send must fail here, as an error of the user's cell.
         data, metadata = _as_json([data, metadata or {}])
         if display_id is None:
-            self._ask("display", data, metadata)
+            self._ask(Display(data, metadata))
         else:
             # Each rank makes up its own ids, so the outputs are matched by their order.
             key = self._keys.setdefault(display_id, f"display-{len(self._keys)}")
             self.frame(key, BundleView(data), final=False)
 
     def clear(self, wait: bool) -> None:
-        self._ask("clear", bool(wait))
+        self._ask(Clear(bool(wait)))
 
     def display(self, *values: Any, **options: Any) -> Any:
         from IPython.display import display

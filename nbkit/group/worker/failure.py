@@ -1,12 +1,11 @@
-"""An exception on a rank, in a form that always reaches the kernel."""
+"""Turning an exception into a ``Failure``."""
 
 import contextlib
 import re
 import traceback
-from dataclasses import dataclass
 
 from nbkit.group.protocol import places
-from nbkit.group.protocol.wire import Parcel
+from nbkit.group.protocol.failure import Failure
 from nbkit.group.serialization.results import ResultPickler
 
 _LONGEST_SUMMARY = 10_000
@@ -16,49 +15,26 @@ _TRANSPORT = re.compile(
 )
 
 
-@dataclass
-class Failure:
-    summary: str
-    """The exception's type and message."""
-    trace: str
-    place: str
-    interrupted: bool
-    transport: bool
-    """A connection broke, which is usually the echo of a fault on another rank."""
-    in_model: bool
-    """It came out of a forward or backward pass, or while gradients were being accumulated."""
-    original: Parcel | None
-    device_lost: bool = False
-    scaler_was_reset: bool = False
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        frames = places.frames_of(error.__traceback__)
-        summary = _summary(error)
-        trace = places.render(frames)
-        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        if earlier is not None:
-            origin = places.render(places.frames_of(earlier.__traceback__))
-            trace += f"\nwhich followed {_summary(earlier)}\n{origin}".rstrip()
-        original = None
-        with contextlib.suppress(Exception):
-            original = ResultPickler(alone=True).pack(error)
-        return cls(
-            summary,
-            trace,
-            places.place(frames),
-            isinstance(error, KeyboardInterrupt),
-            bool(_TRANSPORT.search(summary)),
-            any(function in ("backward", "_call_impl") for _, _, function in frames),
-            original,
-        )
-
-    def exception(self) -> BaseException:
-        """The original exception, or a stand-in with its words if it cannot be rebuilt here."""
-        with contextlib.suppress(Exception):
-            if self.original and isinstance(error := self.original.load(), BaseException):
-                return error
-        return RuntimeError(self.summary)
+def failure_of(error: BaseException) -> Failure:
+    frames = places.frames_of(error.__traceback__)
+    summary = _summary(error)
+    trace = places.render(frames)
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if earlier is not None:
+        origin = places.render(places.frames_of(earlier.__traceback__))
+        trace += f"\nwhich followed {_summary(earlier)}\n{origin}".rstrip()
+    original = None
+    with contextlib.suppress(Exception):
+        original = ResultPickler(alone=True).pack(error)
+    return Failure(
+        summary,
+        trace,
+        places.place(frames),
+        isinstance(error, KeyboardInterrupt),
+        bool(_TRANSPORT.search(summary)),
+        any(function in ("backward", "_call_impl") for _, _, function in frames),
+        original,
+    )
 
 
 def _summary(error: BaseException) -> str:

@@ -15,6 +15,8 @@ _PATIENCE_S = 0.7
 
 
 class StepFence:
+    """A hook before every optimizer's step, ``active`` only with several NCCL ranks."""
+
     def __init__(self) -> None:
         self.active = False
         self.runs_ahead = False

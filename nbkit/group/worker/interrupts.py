@@ -21,6 +21,8 @@ _IMPORT_PATIENCE_S = 20.0
 
 
 class Interrupts:
+    """Owns SIGINT on a rank, and the gate before each optimizer step."""
+
     def __init__(self) -> None:
         self.armed = False
         """True while user code runs. At other times a request has no effect."""
@@ -64,7 +66,12 @@ class Interrupts:
             os.write(2, f"Between calls: {error!r}\n".encode())
 
     def arm(self) -> None:
+        """A request that came early waits for ``check``, so that the notebook's values can still arrive."""
         self.armed = True
+        if self._requested_at is not None:
+            self._retry(after_s=1.0)
+
+    def check(self) -> None:
         if self._requested_at is not None:
             self._requested_at = None
             raise KeyboardInterrupt
@@ -97,8 +104,8 @@ class Interrupts:
     def _send_signal(self) -> None:
         signal.pthread_kill(self._main_thread, signal.SIGINT)
 
-    def _retry(self) -> None:
-        timer = threading.Timer(0.003, self._send_signal)
+    def _retry(self, after_s: float = 0.003) -> None:
+        timer = threading.Timer(after_s, self._send_signal)
         timer.daemon = True
         timer.start()
 

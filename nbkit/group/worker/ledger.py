@@ -1,19 +1,18 @@
-"""A rank's account of its collectives and transfers, from which the kernel tells slow from stuck."""
+"""Keeping a rank's ledger."""
 
 import functools
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from nbkit._torch import c10d
+from nbkit.group.protocol.ledger import ANY_SOURCE, Account, Ledger
 from nbkit.group.worker.any_source import AnySourceWork
 
-ANY_SOURCE = -1
 # ProcessGroup's methods, with the names that users know them by.
 _COLLECTIVES = {
     "allreduce": "all_reduce",
@@ -35,36 +34,9 @@ _COLLECTIVES = {
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
 
 
-@dataclass
-class Account:
-    """One rank's use of one process group since it was last connected."""
-
-    members: tuple[int, ...]
-    count: int = 0
-    """Collectives issued, from Python or C++."""
-    recent: dict[int, str] = field(default_factory=dict)
-    """This call's last collectives from Python, by their number in ``count``."""
-    numbers: int = 0
-    """A hash of the numbers of all this call's collectives from Python."""
-    signatures: int = 0
-    """A hash of what they were."""
-    sent: Counter[int] = field(default_factory=Counter)
-    received: Counter[int] = field(default_factory=Counter)
-
-
-@dataclass
-class Ledger:
-    accounts: dict[str, Account]
-    groups_made: int
-    last: tuple[str, str, int] | None = None
-    """The last operation from Python: its group, "collective", "send" or "recv", and its number or peer."""
-
-    @property
-    def counts(self) -> list[int]:
-        return [account.count for account in self.accounts.values()]
-
-
 class _Book:
+    """The running notes on one process group, from which an ``Account`` is drawn up."""
+
     def __init__(self) -> None:
         self.recent: deque[tuple[int, tuple[Any, ...]]] = deque(maxlen=32)
         self.numbers = self.signatures = self.counted_transfers = 0

@@ -1,6 +1,7 @@
 """A rank's ``__main__``: its own names, over copies of the notebook's."""
 
 import ast
+import contextlib
 import linecache
 import sys
 import types
@@ -13,11 +14,14 @@ import torch
 
 from nbkit._torch import wrappers
 from nbkit.group.protocol import places
+from nbkit.group.protocol.shipment import PREDEFINED, Receipt, Shipment
 from nbkit.group.serialization import outbound
-from nbkit.group.serialization.shipper import PREDEFINED, Receipt, Shipment
+from nbkit.group.worker.surroundings import follow
 
 
 class Namespace:
+    """Takes in shipments, runs cells, and keeps track of which names are borrowed and which are its own."""
+
     def __init__(self, **predefined: Any) -> None:
         self.module = sys.modules["__main__"] = types.ModuleType("__main__")
         self.names = vars(self.module)
@@ -27,45 +31,57 @@ class Namespace:
         self._owned: set[str] = set()
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
-        self._loaded = False
+        self._unloaded: list[Shipment] = []
+        self._last_loss = 0
 
-    def prepare(self, shipment: Shipment) -> None:
-        """The part of a shipment that is never sent again, and so must not be interrupted."""
-        for filename, (label, lines) in shipment.sources.items():
-            self._register(filename, label, lines)
-        for name in shipment.forget:
-            if name in self._borrowed:
-                del self._borrowed[name]
-                self.names.pop(name, None)
-        if shipment.changes:
-            shipment.changes.apply()
+    def prepare(self, shipments: list[Shipment]) -> None:
+        """The part of each shipment that is never sent again, and so must not be interrupted."""
+        self._unloaded = list(shipments)
+        with contextlib.ExitStack() as stack:  # follows all changes, even if one raises
+            for shipment in reversed(shipments):
+                for filename, (label, lines) in shipment.sources.items():
+                    self._register(filename, label, lines)
+                self._forget(shipment)
+                for changes in reversed(shipment.changes):
+                    stack.callback(follow, changes)
 
-    def load(self, shipment: Shipment) -> list[Any]:
-        """Bring the notebook's names up to date, and return the call's payload."""
-        for module in shipment.submodules:
-            import_module(module)
-        if shipment.variables:
-            _, values, parts = shipment.variables.load()
-            for name in sorted(values.keys() - self._owned):
-                held = name in shipment.edited and name in self._borrowed
-                if held and _versions(self._borrowed[name]) != self._arrived[name]:
-                    del self._borrowed[name]
-                    print(
-                        f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
-                        f"and keep it. To replace theirs, run group.push({name}={name}).",
-                        file=sys.stderr,
-                    )
-                    continue
-                self.names[name] = self._borrowed[name] = values[name]
-                self._arrived[name] = _versions(values[name])
-            self._links |= {token: weakref.ref(part) for token, part in parts.items()}
+    def load(self) -> None:
+        """Bring the notebook's names up to date."""
+        while self._unloaded:
+            shipment = self._unloaded[0]
+            if self._last_loss > shipment.last_loss:
+                raise RuntimeError(
+                    "This call builds on notebook values that an earlier one failed to bring, so nothing "
+                    "ran. Run it again."
+                )
+            self._forget(shipment)  # the one before may just have brought them
+            for module in shipment.submodules:
+                import_module(module)
+            if shipment.variables:
+                self._borrow(shipment, *shipment.variables.load()[1:])
+            del self._unloaded[0]
         outbound.linked.clear()
-        self._loaded = True
-        payload = shipment.payload
-        shipment.variables = shipment.payload = (
-            None  # their buffers would pin every tensor for the whole call
-        )
-        return payload.load() if payload else []
+
+    def _forget(self, shipment: Shipment) -> None:
+        for name in self._borrowed.keys() & shipment.forget:
+            del self._borrowed[name]
+            self.names.pop(name, None)
+
+    def _borrow(self, shipment: Shipment, values: dict[str, Any], parts: dict[int, Any]) -> None:
+        for name in sorted(values.keys() - self._owned):
+            held = name in shipment.edited and name in self._borrowed
+            if held and _versions(self._borrowed[name]) != self._arrived[name]:
+                del self._borrowed[name]
+                print(
+                    f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
+                    f"and keep it. To replace theirs, run group.push({name}={name}).",
+                    file=sys.stderr,
+                )
+                continue
+            self.names[name] = self._borrowed[name] = values[name]
+            self._arrived[name] = _versions(values[name])
+        outbound.linked.update(parts)
+        self._links |= {token: weakref.ref(part) for token, part in parts.items()}
 
     def assign(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -91,7 +107,7 @@ class Namespace:
         return None if rest.lstrip().startswith(b";") else value
 
     def receipt(self) -> Receipt | None:
-        """What changed hands during the call, or None if the shipment was taken and nothing did."""
+        """What changed hands during the call, or None if all shipments were loaded and nothing did."""
         dropped = [name for name in self._borrowed if name not in self.names]
         self._borrowed = {
             name: value for name, value in self._borrowed.items() if self.names.get(name, self) is value
@@ -105,8 +121,14 @@ class Namespace:
         dead = list(self._links.keys() - outbound.linked.keys())
         for token in dead:
             del self._links[token]
-        loaded, self._loaded = self._loaded, False
-        return Receipt(loaded, taken, dropped, dead) if taken or dropped or dead or not loaded else None
+        receipt = Receipt(sorted(taken), sorted(dropped), dead)
+        for lost in filter(None, (shipment.if_lost for shipment in self._unloaded)):
+            receipt.dropped += set(lost.dropped) - owned
+            receipt.dead_links += lost.dead_links
+            receipt.lost_definitions += lost.lost_definitions
+            receipt.last_loss = self._last_loss = lost.last_loss
+        self._unloaded = []
+        return receipt if any(vars(receipt).values()) else None
 
     def _register(self, filename: str, label: str, lines: list[str]) -> None:
         places.labels[filename] = label

@@ -6,11 +6,13 @@ import torch
 import torch.distributed as dist
 
 from nbkit._torch import c10d
+from nbkit.group.worker.default_group import keep_default_group
 
 
 def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=c10d.TIMEOUT)
     check(device)
+    keep_default_group(backend)
 
 
 def check(device: torch.device, group: Any = None) -> None:
@@ -32,6 +34,12 @@ def connect_now(device: torch.device, group: Any) -> None:
         store.set(keys[group.rank()], "here")
         store.wait(keys)
         check(device, group)
+
+
+def check_all(device: torch.device) -> None:
+    check(device)
+    for group in list(c10d.process_groups().values())[1:]:
+        connect_now(device, group)
 
 
 def device_is_lost(device: torch.device) -> bool:

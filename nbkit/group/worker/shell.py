@@ -9,6 +9,8 @@ from traitlets.config import Config
 
 
 class _Publisher(DisplayPublisher):
+    """Hands what is displayed to the rank's ``Displays``."""
+
     displays: Any = None
 
     def publish(
@@ -27,6 +29,8 @@ class _Publisher(DisplayPublisher):
 
 
 class _RankShell(InteractiveShell):
+    """A shell that leaves the rank's namespace and process as they are."""
+
     def init_user_ns(self) -> None:
         """IPython's ``In``, ``Out`` and ``_`` would count as names that the rank assigned."""
 

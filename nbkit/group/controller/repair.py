@@ -1,0 +1,39 @@
+"""Deciding what must be done after a call for the next one to be right."""
+
+from nbkit.group.controller.aftermath import aftermath
+from nbkit.group.controller.state import Attempt
+from nbkit.group.controller.stopping import Stop
+from nbkit.group.protocol.inventory import Inventory
+from nbkit.group.protocol.jobs import Disconnect, Job, Reconnect, TakeInventory
+
+TIMEOUT_S = 120.0
+"""For each job of a repair."""
+
+
+class Repair:
+    """The ``jobs`` that all ranks must do in turn. After most calls there are none."""
+
+    def __init__(self, attempt: Attempt, stop: Stop | None) -> None:
+        ledgers, failures = attempt.health.ledgers, attempt.failures.values()
+        out_of_step = attempt.verdict or (stop and attempt.communicated and attempt.scene({}).verdict())
+        cut = bool(out_of_step or (stop and stop.released) or any(each.transport for each in failures))
+        self._steps = {rank: done.steps for rank, done in attempt.outcomes.items()}
+        self._scaled = any(each.scaler_was_reset for each in failures)
+        self._reset = cut or self._scaled or attempt.communicated or any(each.in_model for each in failures)
+        self.jobs: list[Job] = []
+        made = {ledger.groups_made for ledger in ledgers.values()}
+        if cut or len(made) > 1:
+            whole = {
+                name
+                for ledger in ledgers.values()
+                for name, account in ledger.accounts.items()
+                if all(name in ledgers[member].accounts for member in account.members)
+            }
+            self.jobs += [Disconnect(), Reconnect(sorted(whole), max(made))]
+        if cut or failures:
+            self.jobs.append(TakeInventory(self._reset))
+
+    def report(self, results: dict[int, object]) -> str:
+        """What state things are in, given what the last job returned."""
+        inventories = {rank: each for rank, each in results.items() if isinstance(each, Inventory)}
+        return aftermath(inventories, self._steps, reset=self._reset, scaled=self._scaled)

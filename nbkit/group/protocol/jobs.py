@@ -1,0 +1,67 @@
+"""What a rank's main thread can be asked to do."""
+
+from typing import Any
+
+from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.protocol.records import Record
+
+
+class Run(Record):
+    """Call a function. The parcel holds it, its arguments, and last the values of its ``keywords``."""
+
+    parcel: Parcel
+    keywords: list[str]
+
+
+class Execute(Record):
+    """Run a cell. Errors call its ``filename`` by its ``label``."""
+
+    source: str
+    filename: str
+    label: str
+
+
+class Push(Record):
+    """Assign the parcel's values to names."""
+
+    parcel: Parcel
+    names: list[str]
+
+
+class Pull(Record):
+    """Return a value from the ``senders``. Unless they are ``alone``, all ranks help to gather shards."""
+
+    expression: str
+    senders: list[int]
+    alone: bool
+
+
+class Debug(Record):
+    """Open pdb where the last call failed."""
+
+
+class Connect(Record):
+    """Make the default process group, and return the process id."""
+
+    backend: str
+    determinism: dict[str, Any] | None
+
+
+class Disconnect(Record):
+    """Break every connection to other ranks."""
+
+
+class Reconnect(Record):
+    """Connect the process groups named in ``keep`` again, and drop the others."""
+
+    keep: list[str]
+    groups_made: int
+
+
+class TakeInventory(Record):
+    """Return an ``Inventory``. With ``reset``, models first forget a step that was cut short."""
+
+    reset: bool
+
+
+Job = Run | Execute | Push | Pull | Debug | Connect | Disconnect | Reconnect | TakeInventory

@@ -1,0 +1,39 @@
+"""What the owner needs of the ranks that were started for it, wherever they run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from nbkit.group.protocol.messages import FromRank, ToRank
+
+EXIT_GRACE_S = 3.0
+
+
+class Link(Protocol):
+    """The owner's connection to one rank."""
+
+    host: str
+    device: str
+
+    @property
+    def transferring(self) -> bool:
+        """Whether a job is still on its way there, or a long message on its way back."""
+
+    def listen(self, receive: Callable[[FromRank], None]) -> None:
+        """Pass on each message from a thread. The last is an ``Exit``."""
+
+    def send(self, message: ToRank, pieces: list[Any]) -> None:
+        """Send a message, which ``pieces`` encode. This never waits for the rank."""
+
+    def wait(self, timeout: float) -> bool:
+        """Whether the rank has ended within the time."""
+
+
+@dataclass
+class Roster:
+    """Ranks that have been started, and not yet connected to each other."""
+
+    links: Sequence[Link]
+    backend: str
+    release: Callable[[], None] | None = None
+    """Frees what a launcher holds, once the ranks have ended."""

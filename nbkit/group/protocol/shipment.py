@@ -1,0 +1,51 @@
+"""What a rank needs from the notebook before it runs a call, and what it says of its names afterwards."""
+
+from dataclasses import field
+
+import torch
+
+from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.protocol.records import Record
+
+PREDEFINED = frozenset({"rank", "world_size", "device"})
+
+
+class Changes(Record):
+    """What has changed in the kernel's surroundings. None stands for no change."""
+
+    directory: str | None
+    path: list[str] | None
+    reloads: list[tuple[str, bool]]
+    """Module names, each with whether ``%autoreload`` did it, which also updates existing objects."""
+    variables: dict[str, str | None]
+    """Environment variables that were set, or with None removed."""
+    dtype: torch.dtype | None
+    log_format: tuple[int, str | None] | None
+    """The root logger's level and format."""
+
+
+class Receipt(Record):
+    """What a call did to a rank's names. The last two fields are for shipments that it did not load."""
+
+    taken: list[str]
+    dropped: list[str]
+    dead_links: list[int]
+    lost_definitions: list[int] = field(default_factory=list)
+    last_loss: int = 0
+
+
+class Shipment(Record):
+    """The notebook's news for one rank. It builds on the earlier ones, up to the loss that was known."""
+
+    last_loss: int
+    changes: list[Changes]
+    sources: dict[str, tuple[str, list[str]]]
+    """File name -> the label and lines of a notebook cell."""
+    submodules: list[str]
+    forget: list[str]
+    edited: list[str]
+    """Names that are sent again because their object changed in place."""
+    variables: Parcel | None = None
+    """Changed definitions, values by name, and the linkable objects within them by token."""
+    if_lost: Receipt | None = None
+    """What to report if ``variables`` is not loaded."""

@@ -1,0 +1,37 @@
+"""A rank's stdout and stderr, in Python and in C."""
+
+import contextlib
+import ctypes
+import faulthandler
+import io
+import os
+import sys
+from multiprocessing.connection import Connection
+
+_libc = ctypes.CDLL(None)
+
+
+def redirect_output(stdout: Connection, stderr: Connection, crash: Connection) -> None:
+    for number, pipe, name in ((1, stdout, "stdout"), (2, stderr, "stderr")):
+        os.dup2(pipe.fileno(), number)
+        pipe.close()
+        raw = io.FileIO(number, "w", closefd=False)
+        stream = io.TextIOWrapper(_WholeWrites(raw), "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    faulthandler.enable(crash.fileno())
+    with contextlib.suppress(ValueError):  # C's stdout has this name in glibc and musl only
+        _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, 1, ctypes.c_size_t(0))
+
+
+class _WholeWrites(io.BufferedWriter):
+    """Unbuffered, but unlike a raw file it finishes a write that a signal cuts short."""
+
+    def write(self, data: "bytes | bytearray | memoryview") -> int:  # type: ignore[override]
+        count = super().write(data)
+        self.flush()
+        return count
+
+
+def flush_c_output() -> None:
+    _libc.fflush(None)
