@@ -6,6 +6,8 @@ Each name loads its subpackage on first use, so that a rank pays only for what i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nbkit._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from nbkit.distributed import (
         all_reduce_mean,
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
     from nbkit.monitor import MetricLogger, SmoothedValue, describe, summarize, watch_memory
     from nbkit.runtime import check_determinism, seed_everything, set_determinism
     from nbkit.training import EMA, load_checkpoint, save_checkpoint, wrap_fsdp
-
-__version__ = "0.1.0"
 
 __all__ = [
     "EMA",

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-import nbkit
+from nbkit._version import __version__
 from nbkit.group.protocol import messages
 
 HANDSHAKE_S = 10.0
@@ -68,7 +68,7 @@ def versions() -> dict[str, str]:
         "protocol version": str(messages.VERSION),
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "torch": torch.__version__.partition("+")[0],
-        "nbkit": nbkit.__version__,
+        "nbkit": __version__,
     }
 
 
