@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from nbkit.display import rank_label
 from nbkit.group.protocol.jobs import Job
 from nbkit.group.protocol.messages import FromRank, Output, Prompt, ToRank
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.shipment import Receipt, Shipment
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Order:
     """A job for some ranks, with the shipment that each set of them needs first."""
 
@@ -24,6 +25,9 @@ class Order:
     @property
     def ranks(self) -> list[int]:
         return [rank for ranks in self.shipments for rank in ranks]
+
+    def __repr__(self) -> str:
+        return f"{self.job} for {rank_label(self.ranks)}"
 
 
 class Submitted(Record):

@@ -65,7 +65,7 @@ class LocalRank:
 
     @property
     def transferring(self) -> bool:
-        return bool(self._calls.backlog) or self._control.receiving
+        return self._calls.transferring or self._control.transferring
 
     def send(self, message: ToRank, pieces: list[Any]) -> None:
         match message:

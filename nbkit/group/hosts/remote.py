@@ -31,7 +31,7 @@ class RemoteRank:
 
     @property
     def transferring(self) -> bool:
-        return bool(self.channel.backlog) or self.channel.receiving
+        return self.channel.transferring
 
     def send(self, message: ToRank, pieces: list[Any]) -> None:
         self.channel.post(pieces)

@@ -17,7 +17,7 @@ class Link(Protocol):
 
     @property
     def transferring(self) -> bool:
-        """Whether a job is still on its way there, or a long message on its way back."""
+        """Whether a long message is moving to the rank or from it."""
 
     def listen(self, receive: Callable[[FromRank], None]) -> None:
         """Pass on each message from a thread. The last is an ``Exit``."""

@@ -25,6 +25,7 @@ class Record:
         shown = [
             f"{name}={type(value).__name__ if isinstance(value, BaseException) else repr(value)}"
             for name, value in vars(self).items()
-            if name != "value" and (name == "ranks" or isinstance(value, int | Record | BaseException))
+            if name != "value"
+            and (name in ("ranks", "order") or isinstance(value, int | Record | BaseException))
         ]
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import pickle
 import socket
 import struct
 import threading
+import time
 import typing
 import weakref
 from collections import deque
@@ -26,6 +28,8 @@ _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of raw buffers
 _SIZE = struct.Struct("<Q")  # of each raw buffer
 _FIRST_READ = 512  # shorter messages are padded to this, so that most take one system call to read
 _HUGE_BYTES = 1 << 22  # from here on, faulting pages in one by one takes longer than the transfer
+_SLICE = 1 << 20  # progress is noted after each
+_STALL_S = 1.0
 _libc = ctypes.CDLL(None)
 
 Incoming = TypeVar("Incoming", bound=Message)
@@ -71,12 +75,16 @@ class Channel(Generic[Incoming]):
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self.receiving = False
-        """Whether a long message is half read."""
-        self.backlog: deque[Any] = deque()
-        """What was posted and is not written yet."""
+        self._receiving = False
+        self._backlog: deque[Any] = deque()
+        self._moved_at = -math.inf
         self._sending = threading.Lock()
         close_in_forks(connection)
+
+    @property
+    def transferring(self) -> bool:
+        """Whether a long message is half read, or the peer is steadily taking one that was posted."""
+        return self._receiving or bool(self._backlog and time.monotonic() < self._moved_at + _STALL_S)
 
     def send(self, message: Message) -> None:
         """Write a message, waiting for room. Ranks use this, so that a flood slows them down."""
@@ -88,8 +96,8 @@ class Channel(Generic[Incoming]):
     def post(self, pieces: list[Any]) -> None:
         """Write what there is room for, and queue the rest. The owner does, so that no rank stalls it."""
         with self._sending:
-            if self.backlog:
-                self.backlog.extend(pieces)
+            if self._backlog:
+                self._backlog.extend(pieces)
                 return
             for index, piece in enumerate(pieces):
                 try:
@@ -99,7 +107,7 @@ class Channel(Generic[Incoming]):
                 except OSError:
                     return
                 if written < len(piece):
-                    self.backlog.extend([memoryview(piece)[written:], *pieces[index + 1 :]])
+                    self._backlog.extend([memoryview(piece)[written:], *pieces[index + 1 :]])
                     threading.Thread(target=self._write_backlog, name="nbkit-writer", daemon=True).start()
                     return
 
@@ -107,24 +115,26 @@ class Channel(Generic[Incoming]):
         more = True
         while more:
             with contextlib.suppress(OSError):
-                self.socket.sendall(self.backlog[0])
+                for start in range(0, len(piece := memoryview(self._backlog[0])), _SLICE):
+                    self.socket.sendall(piece[start : start + _SLICE])
+                    self._moved_at = time.monotonic()
             with self._sending:  # a post that still sees a backlog starts no thread, and counts on this one
-                self.backlog.popleft()
-                more = bool(self.backlog)
+                self._backlog.popleft()
+                more = bool(self._backlog)
 
     def receive(self) -> Incoming:
         """The next message. Raises EOFError or OSError once the peer is gone or makes no sense."""
         data = self._extended(self.socket.recv(_FIRST_READ, socket.MSG_WAITALL), _FIRST_READ)
         size, count = _HEADER.unpack_from(data)
         start = _HEADER.size + _SIZE.size * count
-        self.receiving = True
+        self._receiving = True
         try:
             body = memoryview(self._extended(data, _fitting(start + size)))
             lengths = [length for (length,) in _SIZE.iter_unpack(body[_HEADER.size : start])]
             _fitting(start + size + sum(lengths))
             buffers = [self._fill(_room(length)) for length in lengths]
         finally:
-            self.receiving = False
+            self._receiving = False
         try:
             tag, *fields = pickle.loads(body[start:], buffers=buffers)
             message: Incoming = _KINDS[tag](*fields)

@@ -18,6 +18,7 @@ import nbkit
 from nbkit.errors import GroupError
 from nbkit.group.hosts import handshake, node
 from nbkit.group.hosts.lobby import Lobby
+from nbkit.group.protocol import messages
 from tests.group.conftest import eventually
 
 LOOPBACK = {"address": "127.0.0.1", "devices": "cpu", "name": "joined"}
@@ -75,7 +76,7 @@ def test_a_node_refuses_a_kernel_without_the_secret(tmp_path, capsys):
     assert "does not know this group's secret" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["Python", "torch", "nbkit"])
+@pytest.mark.parametrize("name", ["protocol version", "Python", "torch", "nbkit"])
 def test_other_versions_are_refused_with_both(name):
     with (
         Lobby("127.0.0.1", 1) as lobby,
@@ -86,6 +87,27 @@ def test_other_versions_are_refused_with_both(name):
         refusal = handshake.read_note(client)["refusal"]
         assert f"old has {name} 0.0, but the kernel has {handshake.versions()[name]}" in refusal
         assert eventually(lambda: lobby.refusal) == refusal
+
+
+def test_the_first_protocol_is_refused_at_either_end(tmp_path, capsys):
+    """It had no number, and its kernel says only whether it objects."""
+    unnumbered = {name: value for name, value in handshake.versions().items() if "protocol" not in name}
+    assert handshake.mismatch("old", unnumbered, handshake.versions()) == (
+        f"old has protocol version 1, but the kernel has {messages.VERSION}. Make them match."
+    )
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        invitation = handshake.Invitation(*server.getsockname())
+
+        def admit():
+            with server.accept()[0] as connection:
+                handshake.prove(connection, invitation.secret, as_kernel=True)
+                handshake.read_note(connection)
+                handshake.send_note(connection, {"refusal": None})
+
+        threading.Thread(target=admit).start()
+        invitation.write(tmp_path / "join.json")
+        assert node.join(tmp_path / "join.json") == 1
+    assert f"has protocol version {messages.VERSION}, but the kernel has 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

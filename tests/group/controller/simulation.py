@@ -1,0 +1,127 @@
+"""A controller with a hand-turned clock and make-believe ranks."""
+
+from collections import defaultdict, deque
+
+from nbkit.group.controller import events
+from nbkit.group.controller.events import Ended, Order, Send, Tell
+from nbkit.group.controller.machine import Controller
+from nbkit.group.protocol import jobs, messages
+from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.ledger import Account, Ledger, Status
+from nbkit.group.protocol.shipment import Shipment
+
+INTERRUPTED = Failure("KeyboardInterrupt", interrupted=True)
+CUT_OFF = Failure("RuntimeError: Connection closed by peer", transport=True)
+
+
+class Rank:
+    """Does nothing until it is told to. What it says waits in ``outbox`` until it is delivered."""
+
+    def __init__(self, size):
+        self.size = size
+        self.work, self.outbox = deque(), deque()
+        self.collectives = self.generation = 0
+        self.released = self.dead = self.stuck = False
+        self.interrupted, self.shipments = set(), []
+
+    def ledger(self):
+        return Ledger({"0": Account(tuple(range(self.size)), self.collectives)}, 1)
+
+    def take(self, message):
+        match message:
+            case _ if self.dead:
+                pass
+            case messages.Work():
+                self.work.append(message)
+                self.shipments += message.shipments
+            case messages.Interrupt(call):
+                self.interrupted.add(call)
+            case messages.Release(call):
+                self.released |= call >= self.generation
+            case messages.AskStatus(call) if not self.stuck:
+                self.outbox.append(messages.Sighting(call, Status(self.ledger())))
+            case messages.HoldSteps(call) if not self.stuck:
+                self.outbox.append(messages.Held(call, 0))
+            case messages.Kill() | messages.Dismiss():
+                self.die()
+
+    def finish(self, failure=None):
+        work = self.work.popleft()
+        value = work.job.source if isinstance(work.job, jobs.Execute) else None
+        if isinstance(work.job, jobs.Disconnect):
+            self.released = True
+        elif isinstance(work.job, jobs.Reconnect) and not failure:
+            self.released, self.collectives, self.generation = False, 0, work.call
+        self.outbox.append(messages.Done(work.call, value, failure, self.ledger()))
+
+    def die(self):
+        self.dead = True
+        self.work.clear()
+        self.outbox.append(messages.Exit(-9))
+
+
+class Simulation:
+    def __init__(self, size=2):
+        self.controller = Controller(["host"] * size)
+        self.ranks = [Rank(size) for _ in range(size)]
+        self.now = 100.0
+        self.news = defaultdict(list)
+        self.sent = []
+        connect = Order(jobs.Connect("gloo", None), {tuple(range(size)): None})
+        self.handle(events.Submitted(connect))
+        self.settle()
+        assert self.ending(connect).error is None
+
+    def handle(self, event):
+        for instruction in self.controller.handle(event, self.now):
+            if isinstance(instruction, Send):
+                for rank in instruction.ranks:
+                    self.send(rank, instruction.message)
+            elif isinstance(instruction, Tell):
+                self.tell(instruction.order, instruction.news)
+
+    def send(self, rank, message):
+        self.sent.append((rank, message))
+        self.ranks[rank].take(message)
+
+    def tell(self, order, news):
+        self.news[order].append(news)
+
+    def submit(self, name="cell", ranks=None):
+        shipment = Shipment(0, [], {}, [name], [], [])
+        chosen = tuple(ranks or range(len(self.ranks)))
+        order = Order(jobs.Execute(name, f"<{name}>", name), {chosen: shipment}, by_number=bool(ranks))
+        self.handle(events.Submitted(order))
+        return order
+
+    def deliver(self, *ranks):
+        for rank in ranks or range(len(self.ranks)):
+            while self.ranks[rank].outbox:
+                self.handle(events.Heard(rank, self.ranks[rank].outbox.popleft()))
+
+    def finish(self, rank, failure=None):
+        self.ranks[rank].finish(failure)
+        self.deliver(rank)
+
+    def wait(self, seconds):
+        for _ in range(round(seconds / 0.05)):
+            self.now += 0.05
+            self.handle(events.Tick())
+            self.deliver()
+
+    def settle(self):
+        """Let every rank that is not stuck do all that it is given."""
+        while any(rank.outbox or (rank.work and not rank.stuck) for rank in self.ranks):
+            for rank in self.ranks:
+                if rank.work and not rank.stuck:
+                    rank.finish(INTERRUPTED if rank.work[0].call in rank.interrupted else None)
+            self.deliver()
+
+    def ending(self, order):
+        return next((news for news in self.news[order] if isinstance(news, Ended)), None)
+
+    def notes(self, order=None):
+        return " ".join(news.text for news in self.news[order] if isinstance(news, events.Note))
+
+    def receivers(self, kind):
+        return [rank for rank, message in self.sent if isinstance(message, kind)]
