@@ -1,1 +1,1 @@
-"""Every use that the group makes of private torch APIs, each behind a feature check."""
+"""Every use of torch's private API, and every patch of torch. Each file declares what it ``needs``."""

@@ -3,11 +3,9 @@
 import contextlib
 import ctypes
 import functools
-import json
 import math
-import operator
-import weakref
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -16,7 +14,21 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as Store
 
-from nbkit._torch.compiler import is_transfer
+from nbkit._torch import internals
+from nbkit._torch.backends import (
+    COUNTERS,
+    NATIVE,
+    RECORDERS,
+    WORLD,
+    backends_of,
+    forget_counters,
+    is_gloo,
+    is_nccl,
+    is_transfer,
+    records,
+)
+from nbkit._torch.backends import operations_issued as operations_issued
+from nbkit._torch.internals import needs
 
 _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
@@ -24,20 +36,77 @@ _native: Any = torch._C._distributed_c10d
 # A slow rank, or one held in the debugger, must never time out its peers. Fits 32 bits of milliseconds.
 TIMEOUT = timedelta(days=20)
 _UNUSED_TAG = 0x6E626B
-_RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _stale_records: dict[str, int] = {}
-# Every collective reads these, and finding a group's backends takes longer than the reading.
-_counters: "weakref.WeakKeyDictionary[Any, list[Callable[[], int]]]" = weakref.WeakKeyDictionary()
+
+_TIMEOUTS = needs(
+    "torch.distributed.distributed_c10d",
+    "default_pg_timeout default_pg_nccl_timeout",
+    lost="a group that you make times out while a rank is slow or in the debugger",
+)
+_NEW_GROUP = needs(
+    "torch.distributed.distributed_c10d",
+    "_new_group_with_tag",
+    lost="a rank that waits in the first collective of a new NCCL group cannot be released",
+)
+_RECONNECT = needs(
+    NATIVE,
+    internals.members("ProcessGroup", "_register_backend _set_group_name _set_group_desc BackendType"),
+    lost="a group cannot be repaired after a fault",
+)
+# ProcessGroup's methods, with the names that users know them by. Some are spelled by torch's version.
+COLLECTIVES = {
+    "allreduce": "all_reduce",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "barrier": "barrier",
+    "allgather": "all_gather",
+    "_allgather_base": "all_gather_into_tensor",
+    "all_gather_single": "all_gather_into_tensor",
+    "reduce_scatter": "reduce_scatter",
+    "_reduce_scatter_base": "reduce_scatter_tensor",
+    "reduce_scatter_single": "reduce_scatter_tensor",
+    "gather": "gather",
+    "scatter": "scatter",
+    "alltoall": "all_to_all",
+    "alltoall_base": "all_to_all_single",
+    "all_to_all_single": "all_to_all_single",
+}
+_METHODS = needs(
+    NATIVE,
+    internals.members(
+        "ProcessGroup",
+        "allreduce broadcast reduce barrier allgather _allgather_base|all_gather_single reduce_scatter "
+        "_reduce_scatter_base|reduce_scatter_single gather scatter alltoall alltoall_base|all_to_all_single "
+        "monitored_barrier send recv recv_anysource",
+    ),
+    lost="ranks that disagree in such a call may hang, or be reported without its name",
+)
+
+
+def route_calls(routes: Mapping[str, Callable[..., Any]]) -> None:
+    """Send each call of these ``ProcessGroup`` methods to ``route(original, group, ...)``."""
+    WORLD.require()
+    COUNTERS.require()
+    _METHODS.check()
+
+    def routed(route: Callable[..., Any], original: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: route(original, *args, **kwargs)
+
+    for method, route in routes.items():
+        if original := getattr(dist.ProcessGroup, method, None):
+            setattr(dist.ProcessGroup, method, routed(route, original))
 
 
 def lengthen_default_timeouts() -> None:
     """Give groups that the user makes later the same patience as the default group."""
-    _c10d.default_pg_timeout = _c10d.default_pg_nccl_timeout = TIMEOUT
+    if _TIMEOUTS.check():
+        _c10d.default_pg_timeout = _c10d.default_pg_nccl_timeout = TIMEOUT
 
 
 def after_new_group(callback: Callable[[Any], None]) -> None:
     """Call back with each process group that this rank joins, however it was asked for."""
-    if make := getattr(_c10d, "_new_group_with_tag", None):
+    if _NEW_GROUP.check():
+        make = _c10d._new_group_with_tag
 
         def _new_group_with_tag(*args: Any, **kwargs: Any) -> Any:
             group = make(*args, **kwargs)
@@ -55,7 +124,7 @@ def replace_function(replacement: Callable[..., Any]) -> None:
 
 
 def connects_lazily(group: Any) -> bool:
-    return any(_is_nccl(backend) for backend, _ in _backends(group))
+    return any(is_nccl(backend) for backend, _ in backends_of(group))
 
 
 def store_of(group: Any) -> Any:
@@ -80,43 +149,16 @@ def set_groups_made(count: int) -> None:
     _c10d._world.group_count = count
 
 
-def _backends(group: Any) -> list[tuple[Any, list[torch.device]]]:
-    found: dict[int, tuple[Any, list[torch.device]]] = {}
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        found.setdefault(id(backend), (backend, []))[1].append(device)
-    return list(found.values())
-
-
-def _is_gloo(backend: Any) -> bool:
-    return isinstance(backend, _native.ProcessGroupGloo)
-
-
-def _is_nccl(backend: Any) -> bool:
-    return isinstance(backend, getattr(_native, "ProcessGroupNCCL", ()))
-
-
-def operations_issued(group: Any) -> int:
-    """Collectives issued on a group, from Python or C++. gloo also counts each send and recv."""
-    if (counters := _counters.get(group)) is None:
-        counters = _counters[group] = [
-            backend._get_sequence_number_for_group
-            for backend, _ in _backends(group)
-            if _is_gloo(backend) or _is_nccl(backend)
-        ]
-    return sum(map(operator.call, counters))
-
-
 def counts_transfers(group: Any, device: torch.device) -> bool:
     """Whether a send or recv of a tensor on ``device`` advances ``operations_issued``."""
-    return _is_gloo(group._get_backend(device))
+    return is_gloo(group._get_backend(device))
 
 
 def recorded_collectives() -> dict[tuple[str, str, int], str]:
     """The flight recorder's last entries by group, backend and number, including those from C++."""
     found = {}
-    for backend in _RECORDERS:
-        for entry in _records(backend):
+    for backend in RECORDERS:
+        for entry in records(backend):
             name = entry["profiling_name"].partition(":")[2]
             if is_transfer(entry) or entry["record_id"] <= _stale_records.get(backend, -1):
                 continue
@@ -126,21 +168,16 @@ def recorded_collectives() -> dict[tuple[str, str, int], str]:
     return found
 
 
-def _records(backend: str) -> list[dict[str, Any]]:
-    dump = getattr(_native, _RECORDERS[backend], None)
-    return list(json.loads(dump()).get("entries", [])) if dump else []
-
-
 def forget_recorded_collectives() -> None:
     """New backends count from 1 again, so older entries must not be compared with theirs."""
-    for backend in _RECORDERS:
-        _stale_records[backend] = max((entry["record_id"] for entry in _records(backend)), default=-1)
+    for backend in RECORDERS:
+        _stale_records[backend] = max((entry["record_id"] for entry in records(backend)), default=-1)
 
 
 def release() -> None:
     """Break every connection, so that blocked collectives raise. Safe from a side thread."""
-    backends = [backend for group in process_groups().values() for backend, _ in _backends(group)]
-    for backend in filter(_is_gloo, backends):
+    backends = [backend for group in process_groups().values() for backend, _ in backends_of(group)]
+    for backend in filter(is_gloo, backends):
         # gloo's abort() does nothing, but a wait that times out closes all of the group's connections.
         # A peer that is already gone refuses the recv instead, so each peer is tried.
         for peer in range(backend.size()):
@@ -148,7 +185,7 @@ def release() -> None:
                 with contextlib.suppress(RuntimeError):
                     probe = torch.empty(1, device="cpu")
                     backend.recv([probe], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    if nccl := list(filter(_is_nccl, backends)):
+    if nccl := list(filter(is_nccl, backends)):
         # All at once, since an abort can wait for a kernel that another group has left hanging.
         with ThreadPoolExecutor(len(nccl)) as pool:
             list(pool.map(lambda backend: backend.abort(), nccl))
@@ -156,8 +193,9 @@ def release() -> None:
 
 def reconnect(group: Any, prefix: str) -> None:
     """Give a released group new backends. Meshes, wrappers and variables that hold it stay valid."""
+    _RECONNECT.require()
     store = _native.PrefixStore(prefix, store_of(group))
-    fresh = [(*_replacement(old, group, store), devices) for old, devices in _backends(group)]
+    fresh = [(*_replacement(old, group, store), devices) for old, devices in backends_of(group)]
     name, description = group.group_name, group.group_desc  # these are kept in the backends
     drop_backends = _backend_dropper()
     if drop_backends:
@@ -169,19 +207,19 @@ def reconnect(group: Any, prefix: str) -> None:
             group._register_backend(device, kind, backend)
     group._set_group_name(name)
     group._set_group_desc(description)
-    _counters.pop(group, None)
+    forget_counters(group)
 
 
 def _replacement(old: Any, group: Any, store: Any) -> tuple[Any, Any]:
     kinds = _native.ProcessGroup.BackendType
-    if _is_gloo(old):
+    if is_gloo(old):
         new = _native.ProcessGroupGloo(
             _native.PrefixStore("gloo/", store), group.rank(), group.size(), old.options._timeout
         )
         new.options.global_ranks_in_group = old.options.global_ranks_in_group
         new.options.group_name = group.group_name
         return new, kinds.GLOO
-    if _is_nccl(old):
+    if is_nccl(old):
         options = old.options
         options.split_from = None  # the communicator that it was split from is aborted too
         store = _native.PrefixStore("nccl/", store)
@@ -225,6 +263,13 @@ _spare_types: dict[str, int] = {}
 def _spare_backend_type(name: str) -> Any:
     """The fallback: register beside the old backend, which leaks, under a type number not used before."""
     number = _spare_types[name] = _spare_types.get(name, 15) + 1
+    if number == 16:
+        warnings.warn(
+            f"torch {torch.__version__} cannot drop a group's old backends, so each repair leaves a few "
+            "threads and descriptors behind until group.restart().",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     if number > 255:
         raise RuntimeError(f"torch {torch.__version__} allows 240 repairs of a group, and they are used up")
     return _native.ProcessGroup.BackendType(number)

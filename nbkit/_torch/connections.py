@@ -1,4 +1,4 @@
-"""A rank's part in mending the group after a fault."""
+"""Connecting a rank's process groups, proving that they work, and connecting them again after a fault."""
 
 from typing import Any
 
@@ -6,13 +6,11 @@ import torch
 import torch.distributed as dist
 
 from nbkit._torch import c10d
-from nbkit.group.worker.default_group import keep_default_group
 
 
 def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=c10d.TIMEOUT)
     check(device)
-    keep_default_group(backend)
 
 
 def check(device: torch.device, group: Any = None) -> None:

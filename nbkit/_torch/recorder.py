@@ -1,15 +1,10 @@
-"""When this rank began its collectives, from torch's flight recorder and counters."""
+"""When this rank began its collectives, from torch's flight recorder."""
 
 import math
 import os
-import pickle
 import time
-from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from nbkit._torch.compiler import is_transfer
+from nbkit._torch.backends import RECORDERS, collectives_so_far, is_transfer, records
 
 Collective = tuple[str, int]
 
@@ -47,53 +42,24 @@ class CollectiveLog:
 
     def read(self) -> None:
         """Add what the ring holds now. This takes milliseconds."""
-        c10d = getattr(torch._C, "_distributed_c10d", None)
         since, self._read_at_ns = self._read_at_ns, time.time_ns()
         self._count_when_read = collectives_so_far()
         recorded = False
-        for name in ("_dump_fr_trace", "_dump_nccl_trace"):
-            try:
-                dump = getattr(c10d, name)
-                trace = dump(includeCollectives=True, includeStackTraces=False, onlyActive=False)
-                kept = pickle.loads(trace).get("entries", [])  # torch wrote it just now, in this process
-                if not kept:
-                    continue
-                if kept[0]["record_id"] > self._next_record.get(name, 0):
-                    self.gaps.append((since, kept[0]["time_created_ns"]))
-                self._next_record[name] = kept[-1]["record_id"] + 1
-                self.starts.update(
-                    ((entry["process_group"][0], entry["collective_seq_id"]), entry["time_created_ns"])
-                    for entry in kept
-                    if not is_transfer(entry)
-                )
-                recorded = True
-            except (AttributeError, TypeError, KeyError, RuntimeError):
+        for backend in RECORDERS:
+            if not (kept := records(backend)):
                 continue
+            if kept[0]["record_id"] > self._next_record.get(backend, 0):
+                self.gaps.append((since, kept[0]["time_created_ns"]))
+            self._next_record[backend] = kept[-1]["record_id"] + 1
+            self.starts.update(
+                ((entry["process_group"][0], entry["collective_seq_id"]), entry["time_created_ns"])
+                for entry in kept
+                if not is_transfer(entry)
+            )
+            recorded = True
         if not recorded:
             self.gaps.append((since, math.inf))
 
     def clear(self) -> None:
         """Forget what has been read."""
         self.starts, self.gaps, self._longest_burst = {}, [], 0
-
-
-def collectives_so_far() -> int:
-    """A number that grows whenever this rank begins a collective, in any process group."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return 0
-    total = 0
-    for backend in _backends():
-        try:
-            total += backend._get_sequence_number_for_group()
-        except (AttributeError, RuntimeError):  # only gloo, NCCL and UCC count
-            continue
-    return total
-
-
-def _backends() -> list[Any]:
-    try:
-        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        found = [group._get_backend(device) for group in groups for device in group._device_types]
-    except (AttributeError, RuntimeError):
-        return [dist.group.WORLD]
-    return list({id(backend): backend for backend in found}.values())

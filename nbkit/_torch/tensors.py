@@ -1,17 +1,38 @@
-"""All that this subpackage needs of torch's private parts."""
+"""Fused kernels, version counters, and what else training needs of tensors and their files."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
+
+from nbkit._torch.internals import needs
+
+_FUSED_LERP = needs("torch", "_foreach_lerp_", lost="an EMA is updated a tensor at a time, which is slower")
+_VERSIONS = needs(
+    "torch", "Tensor._version", lost="nbkit cannot tell that the ranks have trained a model from the notebook"
+)
+_URL_WRITER = needs(
+    "torch.distributed.checkpoint._fsspec_filesystem",
+    "FsspecWriter",
+    lost="checkpoints can be written to local paths only",
+)
+
+
+def writes_to(module: nn.Module) -> int:
+    """A number that grows whenever one of the module's parameters is changed in place."""
+    try:
+        return sum(parameter._version for parameter in module.parameters() if not is_lazy(parameter))
+    except AttributeError:
+        if _VERSIONS.check():
+            raise
+        return 0
 
 
 def lerp_all(averages: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], share: float) -> None:
     """Move each average toward its weight, in a few fused kernels where the dtypes allow."""
-    if hasattr(torch, "_foreach_lerp_") and all(
-        a.dtype == w.dtype for a, w in zip(averages, weights, strict=True)
-    ):
+    if _FUSED_LERP.check() and all(a.dtype == w.dtype for a, w in zip(averages, weights, strict=True)):
         torch._foreach_lerp_(list(averages), list(weights), share)
         return
     for average, weight in zip(averages, weights, strict=True):
@@ -30,12 +51,9 @@ def default_initializer(module: nn.Module) -> Any:
 
 def url_writer(url: str) -> Any:
     """torch.distributed.checkpoint's writer for an fsspec URL."""
-    try:
-        from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
-    except ImportError as error:
-        raise RuntimeError(
-            f"torch {torch.__version__} cannot write checkpoints to a URL. Use a local path."
-        ) from error
+    _URL_WRITER.require()
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
     return FsspecWriter(url, sync_files=False, per_thread_copy_ahead=0)
 
 

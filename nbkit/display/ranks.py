@@ -1,6 +1,6 @@
 """How sets of ranks are formed and written."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import groupby
 from typing import TypeVar
 
@@ -31,3 +31,16 @@ def ranks_by_value(pairs: Iterable[tuple[int, V]]) -> dict[V, list[int]]:
     for rank, value in sorted(pairs, key=lambda pair: pair[0]):
         alike.setdefault(value, []).append(rank)
     return alike
+
+
+def joined(by_rank: Mapping[int, str], most: int = 6) -> str:
+    """Say each thing once. A word marked ``wait{s}`` agrees with the number of ranks.
+
+    >>> joined({0: "wait{s}", 1: "wait{s}", 2: "run{s}"})
+    'ranks 0, 1 wait; rank 2 runs'
+    """
+    parts = [
+        f"{rank_label(ranks)} {text.replace('{s}', 's' if len(ranks) == 1 else '')}"
+        for text, ranks in ranks_by_value(by_rank.items()).items()
+    ]
+    return "; ".join(parts[:most]) + (f"; and {len(parts) - most} more" if len(parts) > most else "")

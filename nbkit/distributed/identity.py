@@ -10,6 +10,8 @@ _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
+_supervised = False
+
 
 def _from_launcher(names: tuple[str, ...], default: int) -> int:
     for name in names:
@@ -67,3 +69,14 @@ def get_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", get_local_rank() % torch.cuda.device_count())
+
+
+def declare_supervised() -> None:
+    """Note that something outside this process tells a slow rank from an absent one, and reports that."""
+    global _supervised
+    _supervised = True
+
+
+def is_supervised() -> bool:
+    """Whether a wait for other ranks needs no time limit of its own."""
+    return _supervised

@@ -9,7 +9,7 @@ import torch
 from nbkit import storage
 from nbkit.distributed.identity import get_rank
 from nbkit.tensors.nested import leaves
-from nbkit.tensors.shards import sharded_dims
+from nbkit.tensors.shards import shard_groups
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,7 +63,7 @@ def save_on_master(value: object, path: storage.PathLike, **options: Any) -> Non
     {'step': 3}
     """
     for name, tensor in leaves(value):
-        if sharded_dims(tensor):
+        if shard_groups(tensor):
             raise ValueError(
                 f"{name or 'The value'} is sharded, so rank 0 would save only its own part. "
                 "Use nbkit.save_checkpoint, or pass nbkit.training.full_state_dict(model)."

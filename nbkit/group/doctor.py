@@ -13,6 +13,7 @@ import torch.distributed as dist
 from packaging.version import Version
 
 import nbkit
+from nbkit._torch import internals
 from nbkit.display import format_bytes
 
 _LEAST_SHARED_MEMORY = 1 << 30
@@ -28,6 +29,12 @@ def _versions() -> str:
     if Version(torch.__version__).release < (2, 11) or not dist.is_available():
         raise _Problem(found, "Install torch 2.11 or newer, in a build with torch.distributed.")
     return found
+
+
+def _internals() -> str:
+    if missing := internals.complaints():
+        raise _Problem(f"\n{'':<19}".join(missing), "Upgrade nbkit, or install an earlier torch.")
+    return "torch has every private part that nbkit relies on"
 
 
 def _gpus() -> str:
@@ -96,6 +103,7 @@ def _group() -> str:
 
 _CHECKS: list[tuple[str, Callable[[], str], str]] = [
     ("versions", _versions, "Reinstall torch."),
+    ("internals", _internals, "Reinstall torch."),
     ("GPUs", _gpus, "Run pip install nvidia-ml-py, and check that nvidia-smi works."),
     ("/dev/shm", _shared_memory, "Check that /dev/shm is mounted and writable."),
     ("encoder", _encoder, "Run pip install --force-reinstall av: its wheels include H.264."),

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from nbkit.display import rank_label
-from nbkit.group.controller.diagnosis import joined
-from nbkit.group.protocol.inventory import Inventory
+from nbkit.display.ranks import joined
+from nbkit.parallel.inventory import Inventory
 
 
 def aftermath(
@@ -16,10 +16,17 @@ def aftermath(
     ``reset`` says that the models were told to forget a step cut short, and ``scaled`` that a GradScaler did.
     """
     words = ["The group was repaired and your variables are intact."]
+    if doubts := sorted({doubt for inventory in inventories.values() for doubt in inventory.doubts}):
+        words = [
+            f"The ranks are in step again, but nbkit cannot vouch for {'; nor for '.join(doubts[:4])}"
+            f"{f'; nor for {len(doubts) - 4} more' if len(doubts) > 4 else ''}. What was cut short there may "
+            "spoil the next step, so build it anew. Your other variables are intact."
+        ]
     if scaled:
         words.append("A GradScaler's unfinished step was dropped, with its gradients.")
-    if reset and any(inventory.replicas or inventory.sharded for inventory in inventories.values()):
-        words.append("The gradients of DDP and FSDP models were cleared.")
+    kinds = sorted({kind for inventory in inventories.values() for kind in inventory.kinds}, key=str.lower)
+    if reset and kinds:
+        words.append(f"The gradients of {' and '.join(kinds)} models were cleared.")
     return " ".join(words + _inconsistencies(inventories, steps))
 
 
@@ -46,7 +53,7 @@ def _inconsistencies(inventories: Mapping[int, Inventory], steps: Mapping[int, i
             f"The replicas of {' and '.join(sorted(differing))} now differ between ranks. Load a checkpoint, "
             "or pull one rank's model and optimizer state and load them on all."
         )
-    elif len(set(steps.values())) > 1 and any(inventory.sharded for inventory in inventories.values()):
+    elif len(set(steps.values())) > 1 and any(inventory.split for inventory in inventories.values()):
         found.append(
             f"The ranks took between {min(steps.values())} and {max(steps.values())} optimizer steps in this "
             "call, so a sharded model's shards now differ in age. Load a checkpoint to be exact."

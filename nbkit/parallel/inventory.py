@@ -1,48 +1,70 @@
 """After a fault: resetting a rank's models, and listing what must agree with the other ranks."""
 
 import gc
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+import torch.distributed as dist
 
-from nbkit._torch import c10d, wrappers
-from nbkit._torch.wrappers import loaded_class
+from nbkit._torch.optimizers import steps_at_this_scale
 from nbkit.distributed.loader import RankLoader
-from nbkit.group.protocol.inventory import Inventory
+from nbkit.parallel.adapter import all_adapters
+from nbkit.parallel.heap import Heap, loaded_class
+from nbkit.parallel.unknown import outermost_without_adapter
 from nbkit.tensors.dtypes import is_dtensor
 
 
-def take_inventory(names: dict[str, Any], *, reset: bool, spoiled: bool) -> Inventory:
+@dataclass
+class Inventory:
+    """What one rank holds that must agree with the other ranks."""
+
+    spoiled: bool = False
+    """An optimizer step ran on the output of an aborted collective."""
+    kinds: set[str] = field(default_factory=set)
+    """The labels of the adapters that found a model."""
+    split: bool = False
+    """Whether ranks hold different parts of any model."""
+    replicas: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)
+    """For each that is replicated: its name, the ranks that hold it, and a checksum of its weights."""
+    doubts: set[str] = field(default_factory=set)
+    """Each object that may still be in the middle of a step, and why."""
+    positions: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    """By a name and what to do if ranks differ: how far each object of that name has come."""
+
+
+def take_inventory(names: Mapping[str, Any], *, reset: bool, spoiled: bool) -> Inventory:
     """It covers every object in the process, wherever it is held. ``reset`` forgets a step cut short."""
     gc.collect()  # objects that are already garbage differ from rank to rank
-    objects = gc.get_objects()
-
-    def all_of(*kinds: Any) -> list[Any]:
-        wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
-        return [each for each in objects if type(each) in wanted]
-
-    models = all_of(*wrappers.wrapper_types())
-    if reset and models:
-        for model in models:
-            wrappers.reset(model)
-        for accelerator in all_of(loaded_class("accelerate.accelerator", "Accelerator")):
-            accelerator.step = 0  # it counts the gradients accumulated, which are now none
+    heap, found = Heap(), Inventory(spoiled)
     known_as = {id(value): f"`{name}`" for name, value in names.items()}
-    replicas = [
-        (known_as.get(id(model), "a DDP model"), c10d.members(model.process_group), _checksum(model))
-        for model in models
-        if isinstance(model, DistributedDataParallel) and hasattr(model, "reducer")
-    ]
+    models = [(adapter, value) for adapter in all_adapters() if adapter.label for value in adapter.find(heap)]
+    for adapter, value in models:
+        name = known_as.get(id(value), f"a {adapter.label} model")
+        try:
+            if reset:
+                adapter.reset(value)
+        except Exception as error:  # the other models can still be saved
+            found.doubts.add(f"{name}, which could not be reset ({str(error).rstrip('.')})")
+            continue
+        found.kinds.add(adapter.label)
+        found.split |= adapter.splits
+        if replicated := adapter.replicated(value):
+            found.replicas.append((name, _members(replicated[0]), _checksum(replicated[1])))
+    if reset and models:
+        for accelerator in heap.instances(loaded_class("accelerate.accelerator", "Accelerator")):
+            accelerator.step = 0  # it counts the gradients accumulated, which are now none
+    for stranger in outermost_without_adapter(heap) if reset else ():
+        name = f"{known_as[id(stranger)]}, " if id(stranger) in known_as else ""
+        found.doubts.add(f"{name}a {type(stranger).__name__}, for which it has no adapter")
     # Without a shared model, each rank may well be on a run of its own.
     kinds = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
-    positions: dict[tuple[str, str], list[str]] = {}
-    for each in all_of(RankLoader, *kinds, loaded_class("nbkit.training.ema", "EMA")):
-        if (models or not isinstance(each, torch.optim.Optimizer)) and (found := _position(each)):
-            label = known_as.get(id(each), f"One {type(each).__name__}"), found[1]
-            positions.setdefault(label, []).append(found[0])
-    sharded = any(not isinstance(model, DistributedDataParallel) for model in models)
-    return Inventory(replicas, sharded, {label: sorted(at) for label, at in positions.items()}, spoiled)
+    for each in heap.instances(RankLoader, *kinds, loaded_class("nbkit.training.ema", "EMA")):
+        if (models or not isinstance(each, torch.optim.Optimizer)) and (position := _position(each)):
+            label = known_as.get(id(each), f"One {type(each).__name__}"), position[1]
+            found.positions[label] = sorted([*found.positions.get(label, ()), position[0]])
+    return found
 
 
 def _position(value: Any) -> tuple[str, str] | None:
@@ -55,9 +77,8 @@ def _position(value: Any) -> tuple[str, str] | None:
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return f"step {value.last_epoch}", "Step those that are behind."
         if isinstance(value, torch.amp.GradScaler):
-            state = value.state_dict()
             return (
-                f"scale {state['scale']:g} for {state['_growth_tracker']} steps",
+                f"scale {value.state_dict()['scale']:g} for {steps_at_this_scale(value)} steps",
                 "Load one's state_dict() on all.",
             )
         return f"{value.updates} updates", "Update those that are behind."
@@ -65,12 +86,19 @@ def _position(value: Any) -> tuple[str, str] | None:
         return None
 
 
-def _checksum(model: torch.nn.Module) -> int:
+def _members(group: dist.ProcessGroup) -> tuple[int, ...]:
+    try:
+        return tuple(dist.get_process_group_ranks(group))
+    except KeyError:  # it was destroyed
+        return ()
+
+
+def _checksum(tensors: Iterable[torch.Tensor]) -> int:
     """Exact, and computed where the weights are: sums of their bits."""
     sums = []
-    for parameter in model.parameters():
-        if not is_dtensor(parameter):
-            data = parameter.detach().reshape(-1)
+    for tensor in tensors:
+        if not is_dtensor(tensor):
+            data = tensor.detach().reshape(-1)
             bits = data.view({1: torch.int8, 2: torch.int16}.get(data.element_size(), torch.int32))
             sums += [int(chunk.sum(dtype=torch.int64)) for chunk in bits.split(1 << 24)]
     return hash(tuple(sums))

@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 
 from nbkit.display import Block, Cell, Layout, Line, Table, rank_label
+from nbkit.display.ranks import ranks_by_value
 from nbkit.distributed import all_gather
-from nbkit.runtime.wrappers import clean_name, reshard
-from nbkit.tensors.shards import fingerprint, sharded_dims
+from nbkit.parallel import clean_name, readable, reshard
+from nbkit.tensors.shards import fingerprint, shard_groups
 
 _MAX_ROWS = 20
 
@@ -49,10 +50,11 @@ def check_replicas(model: nn.Module, *, buffers: bool = False) -> ReplicaReport:
     True
     """
     reshard(model)
+    model = readable(model)
     tensors: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers() if buffers else ())
     own = {
         clean_name(model, name): (
-            tuple(tensor.device_mesh.get_local_rank(dim) for dim in sharded_dims(tensor)),
+            tuple(group.rank() for group in shard_groups(tensor)),
             fingerprint(tensor),
         )
         for name, tensor in tensors.items()
@@ -60,13 +62,10 @@ def check_replicas(model: nn.Module, *, buffers: bool = False) -> ReplicaReport:
     by_rank = all_gather(own)
     compared, drifted = 0, {}
     for name in dict.fromkeys(name for theirs in by_rank for name in theirs):
-        shards: dict[object, dict[object, list[int]]] = {}
-        for rank, theirs in enumerate(by_rank):
-            shard, version = theirs.get(name, ((), None))
-            shards.setdefault(shard, {}).setdefault(version, []).append(rank)
+        held = [theirs.get(name, ((), None)) for theirs in by_rank]
+        shards = ranks_by_value(enumerate(shard for shard, _ in held))
         compared += len(shards) < len(by_rank)
-        if camps := [
-            ranks for versions in shards.values() if len(versions) > 1 for ranks in versions.values()
-        ]:
+        splits = [ranks_by_value((rank, held[rank][1]) for rank in ranks) for ranks in shards.values()]
+        if camps := [ranks for versions in splits if len(versions) > 1 for ranks in versions.values()]:
             drifted[name] = camps
     return ReplicaReport(compared, drifted)

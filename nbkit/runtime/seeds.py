@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbkit._torch.compiler import set_cpu_generator_words
+from nbkit._torch.random import set_cpu_generator_words
 from nbkit.distributed import get_device, get_rank
 from nbkit.tensors import parse_dtype
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbkit._torch.flat_shard import FlatShard
+
 _SHORT_NAMES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
@@ -50,12 +52,19 @@ def is_dtensor(value: object) -> bool:
     return dtensor is not None and isinstance(value, dtensor)
 
 
+def is_distributed(value: object) -> bool:
+    """Whether ``value`` has the shape of a whole tensor, of which this rank may hold only a part."""
+    return isinstance(value, FlatShard) or is_dtensor(value)
+
+
 def to_local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, or the tensor itself. A collective that is still filling it is awaited.
 
     >>> to_local(torch.ones(2))
     tensor([1., 1.])
     """
+    if isinstance(tensor, FlatShard):
+        return tensor.local
     if is_dtensor(tensor):
         tensor = tensor.to_local()  # type: ignore[attr-defined]
     # The result of an asynchronous collective is a tensor subclass with a wait method.
@@ -65,6 +74,8 @@ def to_local(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_full(tensor: torch.Tensor) -> torch.Tensor:
     """The whole of a DTensor, which takes a collective, or the tensor itself."""
+    if isinstance(tensor, FlatShard):
+        return tensor.whole()
     if not is_dtensor(tensor):
         return to_local(tensor)
     sharded: Any = tensor

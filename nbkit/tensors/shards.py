@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbkit._torch.flat_shard import FlatShard
 from nbkit.tensors.dtypes import is_dtensor, to_local
 
 
@@ -26,15 +27,24 @@ def local_values(tensor: Any) -> torch.Tensor:
     return (local.coalesce() if local.is_sparse else local).values()
 
 
-def sharded_dims(tensor: Any) -> tuple[int, ...]:
-    """The dimensions of its mesh along which a tensor is split. There are none for a plain tensor."""
+def shard_groups(tensor: Any) -> tuple[dist.ProcessGroup, ...]:
+    """The process groups over which a tensor is split. There are none for a plain tensor or a replica."""
+    if isinstance(tensor, FlatShard):
+        return () if tensor.cut.group is None else (tensor.cut.group,)
     if not is_dtensor(tensor):
         return ()
     return tuple(
-        dim
+        tensor.device_mesh.get_group(dim)
         for dim, placement in enumerate(tensor.placements)
         if not (placement.is_replicate() or placement.is_partial()) and tensor.device_mesh.size(dim) > 1
     )
+
+
+def holders(tensor: Any) -> tuple[int, ...]:
+    """The ranks whose parts make up a distributed tensor, with any replicas that it knows of."""
+    if is_dtensor(tensor):
+        return tuple(tensor.device_mesh.mesh.flatten().tolist())
+    return tuple(rank for group in shard_groups(tensor) for rank in dist.get_process_group_ranks(group))
 
 
 def combine_shards(
@@ -47,16 +57,17 @@ def combine_shards(
     """
     device = next((row.device for row in rows if not row.is_cpu), torch.device("cpu"))
     table = torch.stack([row.to(device, non_blocking=True) for row in rows])
-    layouts: dict[tuple[Any, tuple[int, ...]], list[int]] = {}
+    layouts: dict[tuple[str, tuple[dist.ProcessGroup, ...]], list[int]] = {}
     for index, tensor in enumerate(tensors):
-        if dims := sharded_dims(tensor):
-            layouts.setdefault((tensor.device_mesh, dims), []).append(index)
-    for (mesh, dims), indices in layouts.items():
+        if groups := shard_groups(tensor):
+            wire = tensor.device_mesh.device_type if is_dtensor(tensor) else tensor.wire
+            layouts.setdefault((wire, groups), []).append(index)
+    for (wire, groups), indices in layouts.items():
         chosen = torch.tensor(indices, device="cpu").to(device, non_blocking=True)
-        part = table.index_select(0, chosen).to(mesh.device_type)
-        for dim in dims:
-            gathered = part.new_empty(mesh.size(dim), *part.shape)
-            dist.all_gather(list(gathered), part, group=mesh.get_group(dim))
+        part = table.index_select(0, chosen).to(wire)
+        for group in groups:
+            gathered = part.new_empty(group.size(), *part.shape)
+            dist.all_gather(list(gathered), part, group=group)
             part = combine(gathered)
         table.index_copy_(0, chosen, part.to(device))
     return table.cpu()

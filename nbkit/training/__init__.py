@@ -1,6 +1,6 @@
 """Sharding, weight averages, checkpoints, parameter groups, schedules and accuracy."""
 
-from nbkit.runtime.wrappers import unwrap
+from nbkit.parallel import unwrap
 from nbkit.training.checkpoint import export_checkpoint, latest_checkpoint, load_checkpoint, save_checkpoint
 from nbkit.training.ema import EMA
 from nbkit.training.fsdp import wrap_fsdp

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit._torch.compiler import abandon_fsdp_pass
 from nbkit._torch.tensors import lerp_all
-from nbkit.runtime.wrappers import clean_name, is_sharded, reshard
-from nbkit.tensors.dtypes import is_dtensor, to_local
+from nbkit.parallel import abandon_pass, as_module, named_parameters
+from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_local
 
 
 class EMA:
@@ -40,13 +39,12 @@ class EMA:
             or len({*self.decays}) < len(self.decays)
         ):
             raise ValueError(f"decay={decay!r} must be a number from 0 to 1, or several different ones.")
-        reshard(model)
-        self.model = model
+        self.model: nn.Module = as_module(model)
         self.updates = 0
         self._is_applied = False
         tracked = {
             name: parameter.detach()
-            for name, parameter in model.named_parameters()
+            for name, parameter in named_parameters(self.model).items()
             if (parameter.is_floating_point() or parameter.is_complex())
             and (parameter.requires_grad or not trainable_only)
         }
@@ -54,7 +52,9 @@ class EMA:
             raise ValueError(
                 f"{type(model).__name__} has no weights to average. Make the EMA after wrap_fsdp."
             )
-        self._keys = {name: clean_name(model, name) for name in tracked}
+        self._keys = {
+            name: name for name in tracked
+        }  # in older pickles, the keys keep the wrappers' prefixes
         self._averages = {
             d: [p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in tracked.values()]
             for d in self.decays
@@ -62,14 +62,13 @@ class EMA:
 
     def _weights(self) -> list[torch.Tensor]:
         """This rank's part of each parameter, looked up anew in case the model was changed."""
-        reshard(self.model)
-        parameters = dict(self.model.named_parameters())
+        parameters = named_parameters(self.model)
         weights = []
-        for name, average in zip(self._keys, self._averages[self.decays[0]], strict=True):
+        for name, average in zip(self._keys.values(), self._averages[self.decays[0]], strict=True):
             now = parameters.get(name)
             if now is None or _layout(now) != _layout(average):
                 raise RuntimeError(
-                    f"The model's {self._keys[name]} was moved, sharded or replaced after this EMA was made. "
+                    f"The model's {name} was moved, sharded or replaced after this EMA was made. "
                     "Make the EMA after wrap_fsdp and .to(device)."
                 )
             weights.append(to_local(now))
@@ -106,8 +105,7 @@ class EMA:
             yield self.model
         except BaseException:
             # A forward pass that was cut short still holds whole copies of the averaged weights.
-            for module in filter(is_sharded, self.model.modules()):
-                abandon_fsdp_pass(module)
+            abandon_pass(self.model)
             raise
         finally:
             try:
@@ -117,10 +115,9 @@ class EMA:
                 raise
 
     def _give_back(self, own: Sequence[torch.Tensor]) -> None:
-        reshard(self.model)
         # FSDP may have moved a shard to new storage during its first forward pass.
-        parameters = dict(self.model.named_parameters())
-        _copy_all([parameters[name] for name in self._keys], own)
+        parameters = named_parameters(self.model)
+        _copy_all([parameters[name] for name in self._keys.values()], own)
         self._is_applied = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -151,7 +148,9 @@ class EMA:
 
 
 def _layout(tensor: Any) -> tuple[object, ...]:
-    return tensor.shape, tensor.placements if is_dtensor(tensor) else None, tensor.device
+    if is_dtensor(tensor):
+        return tensor.shape, tensor.placements, tensor.device
+    return tensor.shape, to_local(tensor).shape if is_distributed(tensor) else None, tensor.device
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from nbkit.runtime.wrappers import clean_name, reshard
+from nbkit.parallel import named_parameters
 from nbkit.tensors.shards import combine_shards, local_values
 
 
@@ -32,8 +32,7 @@ def grad_norm(model: nn.Module | Iterable[torch.Tensor], p: float | str = 2.0) -
         raise ValueError(f"p={p!r} is not a norm. Use a positive number, or 'inf'.")
     named: dict[str, Any]
     if isinstance(model, nn.Module):
-        reshard(model)
-        named = {clean_name(model, name): parameter for name, parameter in model.named_parameters()}
+        named = named_parameters(model)
     else:
         named = {
             str(i): parameter for i, parameter in enumerate([model] if torch.is_tensor(model) else model)

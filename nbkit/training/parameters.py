@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from nbkit.runtime.wrappers import clean_name, is_sharded, reshard
+from nbkit.parallel import is_spread, named_parameters, reshard, stepped_parameters
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -24,8 +24,7 @@ def count_parameters(model: nn.Module) -> ParameterCount:
     >>> count_parameters(nn.Linear(3, 2))
     ParameterCount(total=8, trainable=8)
     """
-    reshard(model)
-    parameters = list(model.parameters())
+    parameters = list(named_parameters(model).values())
     return ParameterCount(
         sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     )
@@ -44,9 +43,8 @@ def add_weight_decay(
     """
     if not weight_decay >= 0:
         raise ValueError(f"weight_decay={weight_decay!r} must be 0 or more.")
-    reshard(model)
     # A tied parameter has several names, and any of them exempts it.
-    named = [(clean_name(model, name), p) for name, p in model.named_parameters(remove_duplicate=False)]
+    named = list(named_parameters(model, remove_duplicate=False).items())
     exempt = {
         p for name, p in named if p.ndim <= 1 or name.rpartition(".")[2] == "bias" or name.endswith("_bias")
     }
@@ -55,10 +53,10 @@ def add_weight_decay(
             examples = ", ".join(name for name, _ in named[:4])
             raise ValueError(f"skip={pattern!r} matches no parameter. The model's names begin: {examples}.")
         exempt |= matched
-    trainable = [p for p in model.parameters() if p.requires_grad]
+    trainable = stepped_parameters([p for p in dict.fromkeys(p for _, p in named) if p.requires_grad])
     return [
-        {"params": [p for p in trainable if p in exempt], "weight_decay": 0.0},
-        {"params": [p for p in trainable if p not in exempt], "weight_decay": weight_decay},
+        {"params": [held for p, held in trainable.items() if p in exempt], "weight_decay": 0.0},
+        {"params": [held for p, held in trainable.items() if p not in exempt], "weight_decay": weight_decay},
     ]
 
 
@@ -87,7 +85,7 @@ def parameters_to_buffers(model: M, *, persistent: bool = True) -> M:
     ['weight', 'bias']
     """
     reshard(model)
-    if any(is_sharded(m) or isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
+    if any(map(is_spread, model.modules())):
         raise ValueError(
             f"{type(model).__name__} is already wrapped. Convert its parameters before wrapping it."
         )

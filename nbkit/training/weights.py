@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from nbkit.distributed import is_main_process
-from nbkit.runtime.wrappers import clean_name, reshard
+from nbkit.parallel import clean_name, readable, reshard
 from nbkit.tensors.dtypes import to_full
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ def rename_keys(
 def clean_state_dict(model: nn.Module) -> dict[str, Any]:
     """The model's own tensors, sharded or not, under keys without wrapper prefixes."""
     reshard(model)
+    model = readable(model)
     return rename_keys(model.state_dict(keep_vars=True), lambda key: clean_name(model, key))
 
 

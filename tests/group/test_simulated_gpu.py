@@ -9,9 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nbkit._torch import c10d
+from nbkit._torch import c10d, connections
 from nbkit.errors import DeadlockError, RankError
-from nbkit.group.worker import repair
 
 run = SimpleNamespace()
 
@@ -91,7 +90,7 @@ def test_groups_connect_when_they_are_made_and_when_they_are_repaired(victim):
 
 def lose_the_device():
     if dist.get_rank() == 1:
-        mock.patch.object(repair, "device_is_lost", return_value=True).start()
+        mock.patch.object(connections, "device_is_lost", return_value=True).start()
         raise RuntimeError("CUDA error: device-side assert triggered")
     dist.barrier()
 
@@ -109,5 +108,5 @@ def test_a_lost_device_is_not_called_intact(victim):
 def test_a_batch_of_transfers_does_not_stand_for_the_collective_before_it():
     entry = {"record_id": 0, "process_group": ["0"], "collective_seq_id": 1, "is_p2p": False}
     entries = [entry | {"profiling_name": name} for name in ("nccl:broadcast", "nccl:coalesced")]
-    with mock.patch.multiple(c10d, _records=lambda backend: entries if backend == "nccl" else []):
+    with mock.patch.multiple(c10d, records=lambda backend: entries if backend == "nccl" else []):
         assert c10d.recorded_collectives() == {("0", "nccl", 1): "broadcast"}

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import nbkit
+from nbkit._torch import connections
 from nbkit.errors import RankDiedError, RankError
 from nbkit.group.controller.machine import STUCK_S
 from nbkit.group.protocol import wire
-from nbkit.group.worker import repair
 from tests.group.conftest import eventually
 from tests.group.test_recovery import nap, total
 
@@ -141,8 +141,12 @@ def test_a_second_interrupt_of_a_push_that_is_only_slow_ends_no_rank(victim, mon
 
 
 def repair_slowly(folder):
-    check = repair.check_all
-    repair.check_all = lambda device: [(folder / "repairing").touch(), wait_for(folder / "go"), check(device)]
+    check = connections.check_all
+    connections.check_all = lambda device: [
+        (folder / "repairing").touch(),
+        wait_for(folder / "go"),
+        check(device),
+    ]
     assert nbkit.get_rank()
     torch.distributed.barrier()
 

@@ -4,21 +4,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nbkit.display.ranks import rank_label, ranks_by_value
+from nbkit.display.ranks import joined
 from nbkit.group.protocol.ledger import ANY_SOURCE, Account, Ledger, Status
-
-
-def joined(by_rank: Mapping[int, str], most: int = 6) -> str:
-    """Say each thing once. A word marked ``wait{s}`` agrees with the number of ranks.
-
-    >>> joined({0: "wait{s}", 1: "wait{s}", 2: "run{s}"})
-    'ranks 0, 1 wait; rank 2 runs'
-    """
-    parts = [
-        f"{rank_label(ranks)} {text.replace('{s}', 's' if len(ranks) == 1 else '')}"
-        for text, ranks in ranks_by_value(by_rank.items()).items()
-    ]
-    return "; ".join(parts[:most]) + (f"; and {len(parts) - most} more" if len(parts) > most else "")
 
 
 @dataclass

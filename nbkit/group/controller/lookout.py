@@ -4,7 +4,8 @@ import math
 from collections.abc import Set
 
 from nbkit.display import rank_label
-from nbkit.group.controller.diagnosis import Scene, joined
+from nbkit.display.ranks import joined
+from nbkit.group.controller.diagnosis import Scene
 from nbkit.group.protocol.ledger import Status
 
 ANSWER_S = 0.25

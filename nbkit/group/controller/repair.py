@@ -1,10 +1,9 @@
 """Deciding what must be done after a call for the next one to be right."""
 
-from nbkit.group.controller.aftermath import aftermath
 from nbkit.group.controller.state import Attempt
 from nbkit.group.controller.stopping import Stop
-from nbkit.group.protocol.inventory import Inventory
 from nbkit.group.protocol.jobs import Disconnect, Job, Reconnect, TakeInventory
+from nbkit.parallel import Inventory, aftermath
 
 TIMEOUT_S = 120.0
 """For each job of a repair."""

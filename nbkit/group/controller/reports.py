@@ -4,9 +4,8 @@ import re
 import signal
 from collections.abc import Collection, Mapping
 
-from nbkit.display.ranks import rank_label, ranks_by_value
+from nbkit.display.ranks import joined, rank_label, ranks_by_value
 from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError, briefly
-from nbkit.group.controller.diagnosis import joined
 from nbkit.group.controller.state import Attempt, Death, Health, Phase
 from nbkit.group.protocol import places
 from nbkit.group.protocol.failure import Failure

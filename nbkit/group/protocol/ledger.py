@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-ANY_SOURCE = -1
+from nbkit._torch.traffic import ANY_SOURCE as ANY_SOURCE
 
 
 @dataclass

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from nbkit._torch.modules import CHILDREN
+
 _MOST_PARTS = 10_000
 
 
@@ -63,7 +65,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
                 yield f".<closure>.{name}", cell.cell_contents
     elif not isinstance(value, types.ModuleType):
         for name, part in getattr(value, "__dict__", {}).items():
-            if name == "_modules":
+            if name == CHILDREN:
                 yield from ((f".{child}", module) for child, module in part.items())
             elif not name.startswith("__") and name != "_abc_impl":
                 yield f".{name}", part

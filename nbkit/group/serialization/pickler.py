@@ -10,10 +10,12 @@ from typing import Any
 import cloudpickle
 import torch
 
-from nbkit._torch import wrappers
+from nbkit._torch.dtensor import finished_tensor
 from nbkit.group.protocol.parcel import Parcel, memory_of
 from nbkit.group.serialization.special import reduce_special
-from nbkit.tensors.dtypes import is_dtensor, to_full
+from nbkit.parallel.gathering import reduce_parametrized
+from nbkit.parallel.gathering import same as same
+from nbkit.tensors.dtypes import is_distributed, to_full
 
 SCALARS = (bool, int, float, str, types.NoneType)
 """They cannot change, and cannot fail to load."""
@@ -25,10 +27,6 @@ _arrival_device = torch.device("cpu")
 def set_arrival_device(device: torch.device) -> None:
     global _arrival_device
     _arrival_device = device
-
-
-def same(value: Any) -> Any:
-    return value
 
 
 def code_bytes(code: types.CodeType) -> bytes:
@@ -74,20 +72,18 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
+        if isinstance(value, torch.nn.Module):
+            return reduce_parametrized(value) or NotImplemented
         if isinstance(value, types.CodeType):
             return marshal.loads, (code_bytes(value),)
         special = reduce_special(value)
         return super().reducer_override(value) if special is NotImplemented else special
 
-    def whole(self, sharded: Any) -> torch.Tensor:
-        """All of a DTensor. This is a collective."""
-        return to_full(sharded)
-
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        tensor = wrappers.finished_tensor(tensor)
+        tensor = finished_tensor(tensor)
         dress = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad and tensor.is_leaf
-        if is_dtensor(tensor):
-            return _dressed, (self.whole(tensor.detach()).cpu(), *dress)
+        if is_distributed(tensor):
+            return _dressed, (to_full(tensor.detach()).cpu(), *dress)
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             return NotImplemented
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:

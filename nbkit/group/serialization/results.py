@@ -5,66 +5,43 @@ import sys
 import types
 from typing import Any
 
-import torch
-
-from nbkit._torch import wrappers
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.serialization import definitions
 from nbkit.group.serialization.blame import culprit
 from nbkit.group.serialization.needs import global_names
-from nbkit.group.serialization.pickler import ValuePickler, same
+from nbkit.group.serialization.pickler import ValuePickler
 from nbkit.group.serialization.special import reduce_special
-from nbkit.runtime.wrappers import unwrap
-
-
-class NeedsPeers(Exception):
-    """The value is sharded, so every rank has to take part in sending it."""
+from nbkit.parallel.gathering import Gatherer, NeedsPeers, Role
 
 
 class ResultPickler(ValuePickler):
-    """Sends models without wrappers, and the notebook's definitions by token so as not to rewrite them."""
+    """Sends models plain and whole, and the notebook's definitions by token so as not to rewrite them."""
 
-    def __init__(self, *, alone: bool = False) -> None:
-        super().__init__()
-        self._alone = alone
-
-    def whole(self, sharded: Any) -> torch.Tensor:
-        if self._alone:
-            raise NeedsPeers
-        return super().whole(sharded)
+    def __init__(self, role: Role = "alone", file: Any = None) -> None:
+        super().__init__(file)
+        self._gatherer = Gatherer(role, ResultPickler)
 
     def reducer_override(self, value: Any) -> Any:
         if (token := definitions.tokens.get(id(value))) is not None:
             return definitions.known, (token,)
         if isinstance(value, type) and value.__module__ == "__main__":
             definitions.native_classes.add(value)
-        if isinstance(value, torch.nn.Module):
-            if (inner := unwrap(value)) is not value:
-                return same, (inner,)
-            if plain := wrappers.without_fsdp(value):
-                return object.__new__, plain[:1], plain[1]
-        return super().reducer_override(value)
+        return self._gatherer.reduce(value) or super().reducer_override(value)
 
 
-def pack_result(value: Any, label: str, *, alone: bool = False) -> Parcel:
+def pack_result(value: Any, label: str, role: Role = "sender") -> Parcel:
     try:
-        return ResultPickler(alone=alone).pack(value)
+        return ResultPickler(role).pack(value)
     except NeedsPeers:
         raise
     except Exception as error:
-        path, part = culprit(label, value, _pack_without_peers)
+        path, part = culprit(label, value, lambda part: ResultPickler("trial").pack(part))
         if part is value and isinstance(error, RuntimeError):
             raise  # a collective failed while gathering shards
         raise TypeError(
             f"{path} ({type(part).__name__}) cannot be sent to the notebook: {error}. "
             "Send the parts that you need, such as a state_dict()."
         ) from None
-
-
-def _pack_without_peers(value: Any) -> None:
-    pickler = ResultPickler()
-    pickler.whole = lambda sharded: torch.empty(0)  # type: ignore[method-assign]
-    pickler.pack(value)
 
 
 def teach_multiprocessing() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbkit._torch.wrappers import is_compiled_function
+from nbkit._torch.compiler import is_compiled_function
 from nbkit.display import notebook_shell
 from nbkit.display.ranks import ranks_by_value
 from nbkit.errors import briefly

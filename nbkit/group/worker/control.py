@@ -13,6 +13,7 @@ from typing import Any, assert_never
 import torch
 
 from nbkit._torch import c10d
+from nbkit._torch.step_fence import RELEASED, StepFence
 from nbkit.group.protocol import messages, places
 from nbkit.group.protocol.ledger import Status
 from nbkit.group.protocol.messages import Output, Prompt, StoreCall
@@ -20,7 +21,6 @@ from nbkit.group.protocol.requests import Requests
 from nbkit.group.protocol.wire import Channel
 from nbkit.group.serialization.results import pack_result
 from nbkit.group.worker.failure import failure_of
-from nbkit.group.worker.fence import RELEASED, StepFence
 from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.ledger import Bookkeeper
 
@@ -124,7 +124,7 @@ class Control:
                     if self._device.type == "cuda":
                         torch.cuda.set_device(self._device)  # the current device is a setting of each thread
                     function, args = parcel.load()
-                    answer = pack_result(function(*args), "result", alone=True)
+                    answer = pack_result(function(*args), "result", "alone")
                 case messages.Attributes(path):
                     answer = dir(functools.reduce(getattr, path[1:], self._names[path[0]]))
                 case messages.Stack():

@@ -4,6 +4,7 @@ import contextlib
 import re
 import traceback
 
+from nbkit._torch.stacks import PASS_FUNCTIONS
 from nbkit.group.protocol import places
 from nbkit.group.protocol.failure import Failure
 from nbkit.group.serialization.results import ResultPickler
@@ -25,14 +26,14 @@ def failure_of(error: BaseException) -> Failure:
         trace += f"\nwhich followed {_summary(earlier)}\n{origin}".rstrip()
     original = None
     with contextlib.suppress(Exception):
-        original = ResultPickler(alone=True).pack(error)
+        original = ResultPickler("alone").pack(error)
     return Failure(
         summary,
         trace,
         places.place(frames),
         isinstance(error, KeyboardInterrupt),
         bool(_TRANSPORT.search(summary)),
-        any(function in ("backward", "_call_impl") for _, _, function in frames),
+        any(function in PASS_FUNCTIONS for _, _, function in frames),
         original,
     )
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_DELICATE = (_TORCH + "optim", _TORCH + "distributed/fsdp")
-_NBKIT_DELICATE = ("group/protocol/wire.py", "group/worker/ledger.py")
+from nbkit._torch.stacks import DELICATE, TORCH
+
+_NBKIT_DELICATE = ("group/protocol/wire.py", "_torch/traffic.py")
 _IMPORT_PATIENCE_S = 20.0
 
 
@@ -132,8 +132,8 @@ def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
     if waited_s < _IMPORT_PATIENCE_S and any(name.startswith("<frozen importlib") for name in files):
         return True
     for name in files:
-        if name.startswith(_DELICATE) or name.endswith(_NBKIT_DELICATE):
+        if name.startswith(DELICATE) or name.endswith(_NBKIT_DELICATE):
             return True
-        if not name.startswith((_TORCH, sys.base_prefix, "<")) or name.startswith("<ranks"):
+        if not name.startswith((TORCH, sys.base_prefix, "<")) or name.startswith("<ranks"):
             break  # user code, such as an optimizer's closure
     return False

@@ -13,21 +13,24 @@ from typing import Any, NoReturn, assert_never
 import numpy as np
 import torch
 
-from nbkit._torch import c10d, wrappers
+from nbkit import parallel
+from nbkit._torch import c10d, connections
+from nbkit.distributed.identity import declare_supervised
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.messages import Done, Work
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.wire import Channel
 from nbkit.group.serialization.pickler import SCALARS, set_arrival_device
-from nbkit.group.serialization.results import NeedsPeers, pack_result, teach_multiprocessing
-from nbkit.group.worker import debugger, repair
+from nbkit.group.serialization.results import pack_result, teach_multiprocessing
+from nbkit.group.worker import debugger
 from nbkit.group.worker.control import Control
+from nbkit.group.worker.default_group import keep_default_group
 from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import failure_of
-from nbkit.group.worker.inventory import take_inventory
 from nbkit.group.worker.namespace import Namespace
 from nbkit.group.worker.store import OwnersStore
 from nbkit.group.worker.streams import flush_c_output
+from nbkit.parallel.gathering import NeedsPeers, Role
 
 
 class Worker:
@@ -42,13 +45,13 @@ class Worker:
         self._displays = Displays(self._namespace.module, self._control.ask, self._control.channel.send)
         self._store = OwnersStore(self._control.ask)  # torch's C++ does not keep its Python half alive
         self._error: BaseException | None = None
-        self._accumulated = False  # whether this call has used DDP's no_sync
+        self._accumulated = False  # whether this call has let gradients pile up without a collective
         debugger.connect_prompts(self._control.ask, self._rank)
         teach_multiprocessing()
         set_arrival_device(self._device)
-        wrappers.on_no_sync(functools.partial(setattr, self, "_accumulated", True))
+        parallel.on_accumulating(functools.partial(setattr, self, "_accumulated", True))
         c10d.lengthen_default_timeouts()
-        c10d.after_new_group(functools.partial(repair.connect_now, self._device))
+        c10d.after_new_group(functools.partial(connections.connect_now, self._device))
         # It is the right one: a rank's device is set before its first collective.
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
@@ -85,10 +88,10 @@ class Worker:
             interrupts.armed = False
             failure = done.failure = failure_of(error)
             failure.in_model |= self._accumulated
-            failure.device_lost = repair.device_is_lost(self._device)
+            failure.device_lost = connections.device_is_lost(self._device)
             if is_users:
                 self._error = error
-                failure.scaler_was_reset = wrappers.drop_scaler_steps()
+                failure.scaler_was_reset = parallel.drop_scaler_steps()
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child
         interrupts.guard_signals()
@@ -123,11 +126,13 @@ class Worker:
             case jobs.Disconnect():
                 self._control.release()
             case jobs.Reconnect(keep, groups_made):
-                self._control.reconnect(call, lambda: repair.reconnect(keep, groups_made, f"repair-{call}"))
-                repair.check_all(self._device)
+                self._control.reconnect(
+                    call, lambda: connections.reconnect(keep, groups_made, f"repair-{call}")
+                )
+                connections.check_all(self._device)
             case jobs.TakeInventory(reset):
                 spoiled, self._control.fence.breached = self._control.fence.breached, False
-                return take_inventory(self._namespace.names, reset=reset, spoiled=spoiled)
+                return parallel.take_inventory(self._namespace.names, reset=reset, spoiled=spoiled)
             case _:
                 assert_never(job)
 
@@ -143,7 +148,9 @@ class Worker:
         self._control.fence.runs_ahead = os.environ.get("NBKIT_RUN_AHEAD") == "1"
         torch.seed()  # children of a fork server would all draw the same numbers
         np.random.seed()
-        repair.connect(self._store, job.backend, self._rank, self._size, self._device)
+        connections.connect(self._store, job.backend, self._rank, self._size, self._device)
+        keep_default_group(job.backend)
+        declare_supervised()
         return self._control.pid
 
     def _pull(self, job: jobs.Pull) -> Parcel | None:
@@ -153,11 +160,12 @@ class Worker:
                 f"name {job.expression!r} is not defined on this rank. Assign it in a %%ranks cell first."
             )
         value = self._namespace.execute(job.expression, "<pull>", "the pulled expression")
+        role: Role = "alone" if job.alone else "sender" if self._rank in job.senders else "helper"
         try:
-            parcel = pack_result(value, job.expression, alone=job.alone)
+            parcel = pack_result(value, job.expression, role)
         except NeedsPeers:
             return None
-        return parcel if self._rank in job.senders else None
+        return None if role == "helper" else parcel
 
     def _exit(self) -> NoReturn:
         """Let files and writers finish, but skip torch's teardown, which can wait for peers forever."""

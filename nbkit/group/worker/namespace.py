@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from nbkit._torch import wrappers
+from nbkit._torch.tensors import writes_to
 from nbkit.group.protocol import places
 from nbkit.group.protocol.shipment import PREDEFINED, Receipt, Shipment
 from nbkit.group.serialization import outbound
@@ -137,7 +137,7 @@ class Namespace:
 
 def _versions(value: Any) -> int:
     """A number that grows when a module's parameters are written to."""
-    return wrappers.writes_to(value) if isinstance(value, torch.nn.Module) else 0
+    return writes_to(value) if isinstance(value, torch.nn.Module) else 0
 
 
 class _Watched(MutableMapping[str, Any]):

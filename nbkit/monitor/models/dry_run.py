@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from nbkit._torch.modules import stand_in
+from nbkit.parallel import own_class, unwrap
 from nbkit.tensors import to_local
 
 _SHAPES_SHOWN = 3
@@ -74,7 +75,7 @@ def _run(
 
     holder = nn.Module()
     vars(holder).update(model=model, inputs=(args, dict(kwargs)))
-    result = DryRun(stand_in(holder, replace))
+    result = DryRun(stand_in(holder, replace, unwrap, own_class))
     copy, (args, kwargs) = result.copies[id(model)], result.copies[id(holder)].inputs
     if evaluate:
         copy.eval()

@@ -15,7 +15,7 @@ from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
 from nbkit.monitor.models import footprint, weights
 from nbkit.monitor.models.dry_run import DryRun, dry_run
-from nbkit.runtime.wrappers import own_class, unwrap
+from nbkit.parallel import own_class, unwrap
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 

@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 
 import torch.distributed as dist
 
-from nbkit._torch.recorder import CollectiveLog, collectives_so_far
+from nbkit._torch.backends import collectives_so_far
+from nbkit._torch.recorder import CollectiveLog
 from nbkit.display import Block, Cell, Layout, Line, Live, Table, View, format_duration, get_sink
 from nbkit.display.sinks import StreamSink
 from nbkit.distributed import all_gather, get_rank, is_initialized

@@ -1,6 +1,5 @@
 """Steps that succeed on all ranks or fail on all, so that no rank is left waiting."""
 
-import os
 import pickle
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from nbkit.display import rank_label
 from nbkit.distributed import barrier, get_rank
 from nbkit.distributed.collectives import group_size
+from nbkit.distributed.identity import is_supervised
 from nbkit.errors import CheckpointError
 
 T = TypeVar("T")
@@ -64,8 +64,7 @@ def roll_call(function: str, timeout: float | None) -> None:
     size = group_size()
     if size == 1:
         return
-    if timeout is None and "NBKIT_DEVICE" in os.environ:
-        # An nbkit group can tell a slow rank from an absent one, and reports the latter by itself.
+    if timeout is None and is_supervised():
         barrier()
         return
     store, key, timeout = _store(), f"nbkit/{function}", timeout or _ROLL_CALL_S
@@ -128,6 +127,6 @@ class StoreGather:
         except dist.DistError:
             raise
         except RuntimeError:
-            # An nbkit group that is being repaired refuses its store for a moment, and then empties it.
+            # While a group is being repaired, its store refuses for a moment, and is then emptied.
             return False
         return bool(received)

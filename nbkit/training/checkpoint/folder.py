@@ -25,6 +25,9 @@ from nbkit.errors import CheckpointError
 
 VERSION = 1
 MANIFEST = "nbkit-checkpoint.json"
+COUNTER_WORDS = ("epoch", "step", "iter")
+COUNTER = re.compile(rf"({'|'.join(COUNTER_WORDS)})[a-z]*[=_-]?(\d+)", re.IGNORECASE)
+"""A count of progress in a checkpoint's name, with its word."""
 _DATA = re.compile(r"data-[0-9a-f]{12}")
 
 
@@ -104,7 +107,7 @@ def series_pattern(path: str) -> re.Pattern[str]:
     if not re.search(r"\d", name):
         raise ValueError(f"keep= needs a numbered name, such as 'step-100', not {name!r}.")
     # Numbers before the counter, as in seed1-step-100 or run1-100, tell apart runs that share a folder.
-    counter = re.search(r"(epoch|step|iter)[a-z]*[=_-]?\d", name, re.IGNORECASE)
+    counter = COUNTER.search(name)
     start = (counter or list(re.finditer(r"\d+", name))[-1]).start()
     return re.compile(re.escape(name[:start]) + r"\d+".join(map(re.escape, re.split(r"\d+", name[start:]))))
 

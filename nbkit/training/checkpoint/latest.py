@@ -6,13 +6,19 @@ import zipfile
 
 from nbkit import storage
 from nbkit.errors import CheckpointError
-from nbkit.training.checkpoint.folder import MANIFEST, Folder, NewerFormatError, file_size
+from nbkit.training.checkpoint.folder import (
+    COUNTER,
+    COUNTER_WORDS,
+    MANIFEST,
+    Folder,
+    NewerFormatError,
+    file_size,
+)
 from nbkit.training.checkpoint.save import finish_background_save
 
 _SUFFIX = re.compile(r"\.(ckpt|pth|pt)(\.tar)?$")
 # Before a counter, such a word is part of the run's name, as in shapenet-part-step-5.
-_UNFINISHED = re.compile(r"^\.|[._-](tmp|temp|part|partial|incomplete)\b(?!.*(epoch|step|iter))")
-_COUNTER = re.compile(r"(epoch|step|iter)[a-z]*[=_-]?(\d+)")
+_UNFINISHED = re.compile(rf"^\.|[._-](tmp|temp|part|partial|incomplete)\b(?!.*({'|'.join(COUNTER_WORDS)}))")
 
 
 def latest_checkpoint(folder: storage.PathLike) -> str | None:
@@ -57,8 +63,8 @@ def _progress(name: str) -> tuple[int, ...]:
     if re.search(r"(^|[._-])(last|latest)$", stem):
         return (2,)
     # Lightning names metrics like loss_epoch=2.31, which is no epoch.
-    if counters := dict(_COUNTER.findall(re.sub(r"\d+\.\d+", " ", stem)) or _COUNTER.findall(stem)):
-        return (1, *(int(counters[word]) for word in ("epoch", "step", "iter") if word in counters))
+    if counters := dict(COUNTER.findall(re.sub(r"\d+\.\d+", " ", stem)) or COUNTER.findall(stem)):
+        return (1, *(int(counters[word]) for word in COUNTER_WORDS if word in counters))
     # Neither a loss of 0.25 nor the 50 of resnet50_best counts progress.
     numbers = re.findall(r"(?<![a-z\d])\d+|\d+$", re.sub(r"\d+\.\d+", "", stem))
     return (1, *map(int, numbers)) if numbers else (0,)

@@ -13,7 +13,7 @@ from nbkit.errors import CheckpointError
 from nbkit.runtime.seeds import set_random_state
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.nested import leaves
-from nbkit.tensors.shards import sharded_dims
+from nbkit.tensors.shards import shard_groups
 from nbkit.training.checkpoint import objects
 from nbkit.training.checkpoint.agreement import alone, roll_call, together
 from nbkit.training.checkpoint.folder import Folder
@@ -42,7 +42,7 @@ def load_checkpoint(
         )
     finish_background_save()
     # Only then must the ranks agree. Otherwise one rank may load by itself, as into a model for evaluation.
-    is_sharded = any(sharded_dims(leaf) for value in state.values() for _, leaf in leaves(_live_state(value)))
+    is_sharded = any(shard_groups(leaf) for value in state.values() for _, leaf in leaves(_live_state(value)))
     if is_sharded:
         roll_call("load_checkpoint", timeout)
     load = _Load(path, state, restore_rng)

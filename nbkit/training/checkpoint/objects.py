@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit._torch.tensors import copy_versions
-from nbkit.runtime.wrappers import clean_name
+from nbkit.parallel import clean_name
 from nbkit.tensors import parse_dtype, to_local
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.tensors.nested import is_dataclass_instance, leaves

@@ -11,8 +11,8 @@ from torch import nn
 
 from nbkit._torch.tensors import is_batch_norm
 from nbkit.distributed import all_gather, get_device, get_world_size, is_initialized
+from nbkit.parallel import is_sharded, reshard, unwrap
 from nbkit.runtime.blocks import BlockClasses, find_blocks
-from nbkit.runtime.wrappers import is_sharded, reshard, unwrap
 from nbkit.tensors import parse_dtype
 from nbkit.training.forwards import Autocast, Recompute
 from nbkit.training.fsdp.initial_weights import InitialWeights

@@ -1,0 +1,38 @@
+"""The insides of tensor parallelism, and of the functional collectives that it is built on."""
+
+import sys
+from typing import Any
+
+import torch
+
+from nbkit._torch.internals import needs
+
+needs(
+    "torch.distributed._functional_collectives",
+    "AsyncCollectiveTensor.wait",
+    lost="the result of a functional collective must be waited for before it is sent to the notebook",
+)
+
+MARKS = ("_distribute_module_applied",)
+
+
+def finished_tensor(value: Any) -> Any:
+    """The result behind a functional collective's placeholder; any other value as it is."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    placeholder: Any = getattr(module, "AsyncCollectiveTensor", ())
+    return value.wait() if isinstance(value, placeholder) else value
+
+
+def is_mask_buffer(cls: type) -> bool:
+    """Whether this is where a row-wise embedding keeps its mask, until its output has been reduced."""
+    return cls.__name__ == "MaskBuffer" and str(cls.__module__).startswith("torch.distributed.tensor")
+
+
+def release_mask(buffer: Any) -> None:
+    while buffer.refcount:
+        buffer.release_mask()
+
+
+def is_sharded_tensor(cls: type) -> bool:
+    """Whether this is the ``ShardedTensor`` that came before DTensor."""
+    return issubclass(cls, torch.Tensor) and cls.__module__.startswith("torch.distributed._shard")

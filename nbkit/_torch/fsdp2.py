@@ -1,0 +1,98 @@
+"""The insides of a module that ``fully_shard`` was applied to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbkit._torch.internals import members, needs
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+_LOST = "a model under fully_shard cannot be reset after a fault"
+_NEEDED = (
+    needs("torch.distributed.fsdp", "FSDPModule._get_fsdp_state", lost=_LOST),
+    needs(
+        f"{_PACKAGE}._fsdp_state",
+        members("FSDPState", "_fsdp_param_groups|_fsdp_param_group _is_root _reset_iter_state|_state_ctx"),
+        lost=_LOST,
+    ),
+    needs(
+        f"{_PACKAGE}._fsdp_param_group",
+        members("FSDPParamGroup", "_all_gather_result _to_sharded fsdp_params"),
+        lost=_LOST,
+    ),
+    needs(
+        f"{_PACKAGE}._fsdp_param",
+        members("FSDPParam", "sharded_param unsharded_accumulated_grad _unsharded_param"),
+        lost=_LOST,
+    ),
+)
+
+# How the names of the attributes begin that either FSDP leaves on the modules that it manages.
+MARKS = ("__composable_api", "_is_fsdp_managed", "_fsdp_use_orig")
+
+
+def is_managed(module: torch.nn.Module) -> bool:
+    """Whether either FSDP was applied to this module, or to one around it."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def fsdp_parts(module: Any) -> tuple[Any, list[Any]]:
+    """A sharded module's state, and its parameter groups."""
+    for internal in _NEEDED:
+        internal.require()
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return state, list(filter(None, groups))
+
+
+def on_reset(module: Any, callback: Callable[[bool], None]) -> None:
+    """Call back when a pass of this module is abandoned, with whether all ranks are sure to do the same."""
+    fsdp_parts(module)[0].nbkit_on_reset = callback
+
+
+def _tell_of_reset(module: Any, on_all_ranks: bool) -> None:
+    if callback := getattr(fsdp_parts(module)[0], "nbkit_on_reset", None):
+        callback(on_all_ranks)
+
+
+def drop_unfinished(module: Any) -> None:
+    """Forget the gradients so far, and a gather that will never be answered."""
+    _tell_of_reset(module, True)
+    for group in fsdp_parts(module)[1]:
+        group._all_gather_result = None  # torch's own reset would wait on it, and raise
+        for parameter in group.fsdp_params:
+            parameter.sharded_param.grad = parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+
+
+def abandon_pass(module: Any) -> None:
+    """Let a sharded module forget a pass that was cut short. Until all do, the model refuses to reshard."""
+    _tell_of_reset(module, False)
+    state, groups = fsdp_parts(module)
+    if not hasattr(state, "_reset_iter_state"):
+        _abandon_by_hand(state, groups)
+    elif state._is_root:
+        state._reset_iter_state()
+
+
+def _abandon_by_hand(state: Any, groups: list[Any]) -> None:
+    """For torch 2.10 and 2.11, which have no ``reset_iter_state``."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    if state._is_root:
+        state._comm_ctx.all_gather_state = state._comm_ctx.reduce_scatter_state = None
+        getattr(state._comm_ctx, "reduce_scatter_states", []).clear()
+        state._comm_ctx.post_forward_order.clear()
+    for group in groups:
+        group._post_reduce_event = group._all_reduce_state = None
+        group._reshard_after_forward_event = group._partial_reduce_output = None
+        group._post_forward_indices.clear()
+        group._training_state = idle
+        group._to_sharded()

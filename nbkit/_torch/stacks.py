@@ -1,0 +1,20 @@
+"""How torch's own code is known in a stack. These are file and function names, which can only be matched."""
+
+import os
+
+import torch
+
+from nbkit._torch.internals import needs
+
+needs(
+    "torch.nn",
+    "Module._call_impl",
+    lost="an error inside a forward pass that made no collective does not reset the model",
+)
+
+PASS_FUNCTIONS = ("backward", "_call_impl")
+"""A stack with one of these is inside a forward or backward pass."""
+
+TORCH = os.path.dirname(torch.__file__) + os.sep
+DELICATE = tuple(TORCH + folder for folder in ("optim", "distributed/fsdp", "distributed/optim"))
+"""Code that would leave half of a step or of a transition behind, if it were stopped."""

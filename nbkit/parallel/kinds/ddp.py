@@ -1,0 +1,33 @@
+"""``DistributedDataParallel``."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from nbkit._torch import ddp
+from nbkit.parallel.adapter import Adapter
+
+
+class DDP(Adapter):
+    """Every rank holds the whole model, inside a wrapper that averages gradients."""
+
+    label = "DDP"
+
+    def covers(self, cls: type) -> bool:
+        return issubclass(cls, DistributedDataParallel)
+
+    def reset(self, value: Any) -> None:
+        if hasattr(value, "reducer"):  # absent if the fault came during construction
+            value.zero_grad()
+            ddp.abandon_pass(value)
+
+    def replicated(self, value: Any) -> tuple[Any, Iterable[torch.Tensor]] | None:
+        return (value.process_group, value.parameters()) if hasattr(value, "reducer") else None
+
+    def on_accumulating(self, callback: Callable[[], None]) -> None:
+        ddp.on_no_sync(callback)
+
+    def wrapped_child(self, module: Any) -> str:
+        return "module"
