@@ -10,7 +10,7 @@ from tests.kernel import Kernel
 
 # Inherited by all that these tests start, so that orphans are found too.
 os.environ["NBKIT_TEST_RUN"] = str(os.getpid())
-HELPERS = ("multiprocessing.resource_tracker", "nbkit-janitor")
+HELPERS = ("multiprocessing.resource_tracker", "nbkit-cleanup")
 
 
 def is_running(pid):

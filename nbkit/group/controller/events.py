@@ -1,5 +1,6 @@
 """The controller's vocabulary: events go in, and instructions come out."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -21,6 +22,7 @@ class Order:
     by_number: bool = False
     """The user chose these ranks, so a broken group may still serve them."""
     mailbox: "Mailbox" = field(default_factory=SimpleQueue)
+    number: int = field(default_factory=itertools.count().__next__)
 
     @property
     def ranks(self) -> list[int]:

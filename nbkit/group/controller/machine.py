@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import CancelledError
 from typing import assert_never
 
@@ -37,7 +37,8 @@ class Controller:
         self._out: list[Instruction] = []
         self._store = Store()
         self._tails: list[deque[str]] = [deque(maxlen=40) for _ in hosts]
-        self._skipped: dict[int, list[Shipment]] = {}  # of orders that never began; later ones build on them
+        # By rank and order number, the shipments of orders that never began. Later ones build on them.
+        self._skipped: list[dict[int, Shipment]] = [{} for _ in hosts]
         self._unanswered: set[int] = set()  # a rank that holds the GIL is asked for its status only once
         # The job that is out: the user's, or one of a repair.
         self._call, self._sent_at = 0, 0.0
@@ -205,7 +206,7 @@ class Controller:
         self.attempt = Attempt(order, self.health, len(self.health.deaths))
         self.phase = Phase.CONNECTING if isinstance(order.job, Connect) else Phase.RUNNING
         self._lookout = Lookout(self._now)
-        self._dispatch(order.job, order.shipments)
+        self._dispatch(order)
         self._done = self.attempt.outcomes
         if isinstance(order.job, Execute):
             self.health.labels[order.job.filename] = order.job.label
@@ -309,7 +310,7 @@ class Controller:
         elif self._repair.jobs:
             if isinstance(job := self._repair.jobs.pop(0), Reconnect):
                 self._store = Store()
-            self._dispatch(job, {tuple(self.health.living): None})
+            self._dispatch(Order(job, {tuple(self.health.living): None}))
         else:
             results = {rank: done.value for rank, done in self._done.items()}
             self._end(attempt, reports.error_of(attempt, self._repair.report(results)))
@@ -329,7 +330,7 @@ class Controller:
         self.queue.remove(order)
         for ranks, shipment in order.shipments.items():
             for rank in ranks:
-                self._skipped.setdefault(rank, []).extend([shipment] if shipment else [])
+                self._skipped[rank] |= {order.number: shipment} if shipment else {}
         self._out.append(Tell(order, Ended({}, error)))
 
     def _leave(self, attempt: Attempt) -> None:
@@ -361,16 +362,16 @@ class Controller:
 
     # Instructions
 
-    def _dispatch(self, job: Job, shipments: Mapping[tuple[int, ...], Shipment | None]) -> None:
+    def _dispatch(self, order: Order) -> None:
         self._call, self._sent_at, self._done = self._call + 1, self._now, {}
-        for ranks, shipment in shipments.items():
+        for ranks, shipment in order.shipments.items():
             self._pending.update(ranks)
-            behind = {rank for rank in ranks if rank in self._skipped} if shipment else set()
-            for rank in behind:
-                self._send_work([rank], job, [*self._skipped.pop(rank), *filter(None, [shipment])])
-            self._send_work(
-                [rank for rank in ranks if rank not in behind], job, [shipment] if shipment else []
-            )
+            own = [shipment] if shipment else []
+            self._send_work([rank for rank in ranks if not (own and self._skipped[rank])], order.job, own)
+            for rank in ranks if own else ():
+                if skipped := self._skipped[rank]:
+                    earlier = [skipped.pop(number) for number in sorted(skipped) if number < order.number]
+                    self._send_work([rank], order.job, earlier + own)
 
     def _send_work(self, ranks: list[int], job: Job, shipments: list[Shipment]) -> None:
         for rank in ranks:

@@ -21,7 +21,7 @@ def removing(path: Path) -> Iterator[None]:
     close_in_forks(ours)
     with theirs:
         sweeper = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _; rm -rf -- "$1"', "nbkit-janitor", str(path)],
+            ["/bin/sh", "-c", 'read -r _; rm -rf -- "$1"', "nbkit-cleanup", str(path)],
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

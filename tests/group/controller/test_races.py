@@ -179,3 +179,11 @@ def test_an_open_prompt_holds_off_the_stop_that_follows_an_error(group):
     group.wait(1)
     assert group.controller.phase is Phase.STOPPING
     assert messages.Prompt("(Pdb) ") in group.news[order]
+
+
+def test_the_values_of_withdrawn_orders_arrive_in_the_order_they_were_packed(group):
+    orders = [group.submit(name) for name in "abcde"]
+    for order in orders[3], orders[2]:
+        group.handle(events.Cancelled(order))
+    group.settle()
+    assert [shipment.submodules[0] for shipment in group.ranks[0].shipments] == list("abcde")
