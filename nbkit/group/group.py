@@ -306,6 +306,7 @@ class Group:
         with self._packing:
             self._settle()
         if ended.error:
+            vars(ended.error)["_group_name"] = self.name  # for %debug
             raise ended.error
         return ended.values
 

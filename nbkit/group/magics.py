@@ -1,6 +1,9 @@
-"""``%%ranks`` and ``%ranks``, and Tab completion inside them."""
+"""``%%ranks`` and ``%ranks``, Tab completion inside them, and ``%debug`` after them."""
 
+import functools
 import re
+import sys
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -33,7 +36,19 @@ def register(shell: Any) -> None:
     shell.register_magic_function(ranks, "line_cell")
     if _complete not in shell.Completer.custom_matchers:
         shell.Completer.custom_matchers.append(_complete)
+        shell.debugger = functools.partial(_debug, shell, shell.debugger)
     get_sink()  # made now, so that it hears the end of this very cell
+
+
+def _debug(shell: Any, ipythons: Callable[[bool], None], force: bool = False) -> None:
+    """For ``%debug`` and ``%pdb``. The kernel's frames of a rank's error hold only nbkit's waiting."""
+    name = getattr(getattr(sys, "last_value", None), "_group_name", None)
+    if name is None or not (force or shell.call_pdb):
+        return ipythons(force)
+    try:
+        find_group(name).debug()
+    except GroupError as error:
+        print(error, file=sys.stderr)
 
 
 def _options(line: str, *, anywhere: bool) -> tuple[dict[str, str], str]:

@@ -135,6 +135,22 @@ def test_debug_after_an_error(kernel):
     assert "return 1 / by" in cell.stdout
 
 
+def test_percent_debug_opens_the_users_frame_on_the_rank(kernel):
+    kernel.run("def reduce_badly(tensor):\n    dist.all_reduce(tensor if rank == 0 else 'no tensor')")
+    kernel.run("%ranks reduce_badly(torch.ones(1) * rank)", raises="RankError")
+    cell = kernel.send("%debug")
+    assert kernel.answer("p 'tensor is', tensor") == "(Pdb rank 1) "
+    kernel.answer("where")
+    kernel.answer("quit")
+    assert kernel.finish(cell).error is None
+    assert "('tensor is', tensor([1.]))" in cell.stdout
+    assert "nbkit/group" not in cell.stdout
+    kernel.run("(lambda mine: 1 / 0)(7)", raises="ZeroDivisionError")
+    cell = kernel.send("%debug")
+    assert kernel.answer("quit") == "ipdb> "
+    kernel.finish(cell)
+
+
 def test_a_background_cell_leaves_the_kernel_free_and_keeps_its_own_output(kernel):
     cell = kernel.run(
         """%%ranks --background

@@ -1,5 +1,9 @@
 """Rule 1, in a real kernel: the ranks' names shadow the notebook's."""
 
+import os
+
+import pytest
+
 
 def shown(kernel, code):
     return kernel.run(code).text.strip()
@@ -11,6 +15,7 @@ def test_an_edit_in_the_notebook_takes_effect(kernel):
     kernel.run("rate = 3")
     assert shown(kernel, "%ranks scaled.value(), twice()") == "(30, 6)"
     kernel.run("class Scaled:\n    def value(self): return -rate")
+    assert "`scaled`" in kernel.run("%ranks pass").stderr
     assert shown(kernel, "%ranks Scaled().value(), scaled.value()") == "(-3, 30)"
 
 
@@ -258,3 +263,52 @@ def test_directory_path_and_reloaded_modules_follow_the_kernel(kernel):
     module.write_text("def value(): return 333")
     assert shown(kernel, "%ranks local_module.value(), held()") == "(333, 333)"
     kernel.run("%autoreload 0\nos.chdir('..')")
+
+
+def test_autoreload_reaches_the_ranks_however_late_it_comes(fresh_kernel):
+    kernel = fresh_kernel
+
+    def write(name, value):
+        path = kernel.cwd / f"{name}.py"
+        path.write_text(f"class Thing:\n    def value(self):\n        return {value}\n")
+
+    for name in "edited", "untouched", "only_there":
+        write(name, 1)
+    kernel.run("import nbkit, edited, untouched; group = nbkit.start(1, devices='cpu')")
+    kernel.run("%ranks import only_there; things = [m.Thing() for m in (edited, untouched, only_there)]")
+    kernel.run("%load_ext autoreload")
+    write("edited", 22)
+    write("only_there", 22)
+    kernel.run("%autoreload")
+    assert shown(kernel, "%ranks [each.value() for each in things]") == "[22, 1, 1]"
+    kernel.run("%autoreload 2")
+    assert shown(kernel, "%ranks [each.value() for each in things]") == "[22, 1, 22]"
+    kernel.run("%aimport -only_there")
+    write("only_there", 333)
+    assert shown(kernel, "%ranks things[2].value()") == "22"
+
+
+@pytest.mark.parametrize("where", ["", "%%ranks\n"])
+def test_an_edited_class_says_once_who_keeps_the_old_code(kernel, where):
+    name = f"Scaled{len(where)}"
+    source = where + f"class {name}(torch.nn.Linear):\n    def forward(self, x): return super().forward(x) * "
+    kernel.run(source + "1")
+    kernel.run(f"%ranks kept = {{'model': torch.nn.Sequential({name}(2, 2))}}; rebuilt = {name}(2, 2)")
+    assert kernel.run(source + "1").stderr + kernel.run("%ranks pass").stderr == ""
+    said = kernel.run(source + "2").stderr + kernel.run(f"%ranks rebuilt = {name}(2, 2)").stderr
+    assert said.count(f"the class {name} was edited") == 1
+    assert "`kept`" in said
+    assert "load_state_dict" in said
+    assert kernel.run("%ranks del kept").stderr == ""
+    assert kernel.run(source + f"3\nrebuilt = {name}(2, 2)").stderr == ""
+    assert "was edited" not in kernel.run(f"%ranks rebuilt = {name}(2, 2)").stderr
+
+
+def test_only_a_launchers_own_variables_are_held_back(group, monkeypatch):
+    wanted = {"LORA_RANK": "8", "MASTER_KEY": "k", "RANK_PENALTY": "2", "MY_WORLD_SIZE": "3"}
+    for name, value in (wanted | {"LOCAL_RANK": "5", "MASTER_PORT": "1"}).items():
+        monkeypatch.setenv(name, value)
+    for rank, variables in enumerate(group.run(lambda: dict(os.environ))):
+        assert wanted.items() <= variables.items()
+        assert variables["LOCAL_RANK"] == str(rank)
+        assert variables["MASTER_PORT"] != "1"

@@ -191,3 +191,33 @@ def test_odd_keys_and_broken_text_are_shown_as_a_kernel_would(kernel):
     )
     assert cell.displays[0]["application/json"] == {"1": [1.0]}
     assert cell.displays[1]["text/html"] == "a?"
+
+
+@given(cuts=st.lists(st.integers(0, 120), max_size=6).map(sorted))
+def test_control_codes_never_show_wherever_the_text_is_cut(cuts):
+    text = (
+        "\x1b[?25l\x1b]0;title\x07\x1b(Bone\x1b[K\n\x1b]8;;http://a\x1b\\link\x1b]8;;\x1b\\\x1b7\n"
+        "\x1b[31mred\x1b[0m\x1b[2J\x1b[1;1H\x07\n\x1b[?25h"
+    )
+    screen, lines = Screen(), []
+    for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
+        lines += screen.feed(text[start:end], 0)
+    assert lines + screen.finish() == ["one", "link", "\x1b[31mred\x1b[0m"]
+
+
+def test_a_rich_progress_display_leaves_only_its_last_frame(kernel):
+    cell = kernel.run("""%%ranks 0
+import rich.console, rich.progress
+terminal = rich.console.Console(force_terminal=True, color_system=None)
+with rich.progress.Progress(console=terminal, auto_refresh=False) as progress:
+    tasks = [progress.add_task(name, total=5) for name in ("alpha", "beta", "gamma")]
+    for _ in range(5):
+        for task in tasks:
+            progress.advance(task)
+        progress.refresh()
+""")
+    assert "\x1b" not in cell.text
+    assert re.findall(r"(\w+) .* (\d+)%", cell.stdout)[-3:] == [
+        (name, "100") for name in ("alpha", "beta", "gamma")
+    ]
+    assert " 40%" not in cell.stdout

@@ -1,20 +1,18 @@
 """Where merged output lands: the running cell or terminal, or one display for a background call."""
 
-import re
 import sys
 from typing import Any
 
 from nbkit.display import View, get_sink, is_live, notebook_shell
 from nbkit.display.bundle import BundleView
-
-_ANSI = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+from nbkit.group.output.screen import without_codes
 
 
 class Text(View):
     """Plain text, without a terminal's control codes."""
 
     def __init__(self, text: str) -> None:
-        self._text = _ANSI.sub("", text)
+        self._text = without_codes(text)
 
     def text(self) -> str:
         return self._text

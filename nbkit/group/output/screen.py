@@ -2,9 +2,20 @@
 
 import re
 
-_CONTROLS = re.compile(r"(\r\n|\n|\r|\x1b\[A)")
+_CONTROLS = re.compile(r"(\r\n|\n|\r|\x1b\[\d{0,3}[AFG]|\x1b\[2K)")
+_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()].|[0-Z\\^-~])|\x07")
+_CUT_CODE = re.compile(r"\x1b(?:\[[0-?]{0,40}|\][^\x07\x1b\n]{0,2000}\x1b?|[()])?\Z")
 _SETTLE_S = 0.3
 _LONGEST_LINE = 100_000
+
+
+def without_codes(text: str) -> str:
+    return _CODES.sub("", text)
+
+
+def _if_understood(code: re.Match[str]) -> str:
+    """Jupyter draws colours, and a screen follows some moves of the cursor. The rest would show as text."""
+    return code[0] if re.fullmatch(r"\x1b\[[\d;:]*m", code[0]) or _CONTROLS.fullmatch(code[0]) else ""
 
 
 class Screen:
@@ -23,20 +34,33 @@ class Screen:
         self._overwrite = False
         self._bars = False
         self._touched = 0.0
+        self._cut = ""  # the start of a control code, whose end is yet to come
 
     def feed(self, text: str, now: float) -> list[str]:
         """Take output, and return the lines that it finishes."""
-        if not self._bars and "\r" not in text and "\x1b[A" not in text:
+        text, moves = self._cut + text, "\r" in text
+        if "\x1b" in text or "\x07" in text:
+            cut = _CUT_CODE.search(text)
+            self._cut = cut[0] if cut else ""
+            text = _CODES.sub(_if_understood, text.removesuffix(self._cut))
+            moves = any(part != "\n" for part in _CONTROLS.findall(text))
+        if not self._bars and not moves:
             *lines, self._rows[0] = (self._rows[0] + text).split("\n")
             return lines + (self.finish() if len(self._rows[0]) > _LONGEST_LINE else [])
         self._bars, self._touched = True, now
         lines = []
         plain = False  # the row under the cursor holds text that no carriage return came before
+        erased = -1  # down to this row, a display of several rows is being drawn again
         for part in _CONTROLS.split(text):
-            if part == "\r":
+            code = part[-1] if part.startswith("\x1b") and _CONTROLS.fullmatch(part) else None
+            if part == "\r" or code == "G":
                 self._overwrite = True
-            elif part == "\x1b[A":
-                self._cursor = max(0, self._cursor - 1)
+            elif code == "K":
+                self._rows[self._cursor], self._overwrite = "", True
+                erased = max(erased, self._cursor)
+            elif code:
+                self._cursor = max(0, self._cursor - int(part[2:-1] or 1))
+                self._overwrite |= code == "F"
             elif part in ("\n", "\r\n"):
                 self._cursor += 1
                 self._overwrite = False
@@ -46,7 +70,7 @@ class Screen:
                 plain = False
             elif part:
                 row = self._rows[self._cursor]
-                plain = plain or not (self._overwrite or row)
+                plain = plain or not (self._overwrite or row or self._cursor <= erased)
                 self._rows[self._cursor] = part if self._overwrite else row + part
                 self._overwrite = False
         return lines

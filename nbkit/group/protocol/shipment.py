@@ -22,6 +22,10 @@ class Changes(Record):
     dtype: torch.dtype | None
     log_format: tuple[int, str | None] | None
     """The root logger's level and format."""
+    autoreload: tuple[bool, list[str]] | None
+    """Whether ``%autoreload`` watches all modules, and the names that it skips."""
+    editions: dict[str, int]
+    """The classes that were edited, with a hash of their new code."""
 
 
 class Receipt(Record):

@@ -13,6 +13,7 @@ from nbkit.errors import briefly
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.shipment import PREDEFINED, Changes, Receipt, Shipment
 from nbkit.group.serialization.blame import Refusal, culprit
+from nbkit.group.serialization.definitions import is_named_in
 from nbkit.group.serialization.hidden import HiddenEdits
 from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Sent
 from nbkit.group.serialization.needs import Needs
@@ -154,6 +155,9 @@ class Shipper:
             del held.variables[name]
         held.variables |= variables
         held.definitions |= {token: sent.survey.digest for token, sent in changed.items()}
+        for sent in changed.values():
+            if isinstance(sent.value, type) and is_named_in(self.namespace, sent.value):
+                self._surroundings.watch_class(sent.value)
         held.sources |= shipment.sources.keys()
         held.changes = len(self._changes)
         for sent in [*variables.values(), *changed.values()]:

@@ -6,22 +6,44 @@ import re
 import site
 import sys
 import sysconfig
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from nbkit.display import notebook_shell
 from nbkit.group.protocol.shipment import Changes
+from nbkit.group.serialization.editions import edition
 
 # Variables that describe one process or one job, and so are never copied to running ranks.
 _PER_RANK = re.compile(
-    r"(\w+_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_|NBKIT_DEVICE|CUDA_VISIBLE|OMP_NUM|PYTHONHASH|PYTEST_"
-    r"|\w+_SOCKET_IFNAME"
+    r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
+    r"|(OMPI|MV2)_COMM_WORLD_\w+|PMIX?_(RANK|SIZE)|SLURM_(PROCID|LOCALID|NODEID|NTASKS)|NBKIT_DEVICE"
+    r"|CUDA_VISIBLE_DEVICES|OMP_NUM_THREADS|PYTHONHASHSEED|PYTEST_CURRENT_TEST|(GLOO|NCCL|TP)_SOCKET_IFNAME"
 )
 
 
 def installed_folders() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+
+
+class NewModules:
+    """Finds the user's own modules as they are imported: those that are not installed."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._seen: set[str] = set()
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """The name and spec of each that has come since the last look."""
+        if len(sys.modules) != self._count:
+            self._count, installed = len(sys.modules), installed_folders()
+            for name in [name for name in list(sys.modules) if name not in self._seen]:
+                self._seen.add(name)
+                spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
+                ours = name.partition(".")[0] in ("__main__", "__mp_main__", "nbkit")
+                if spec and spec.has_location and not ours and not spec.origin.startswith(installed):
+                    yield name, spec
 
 
 class Surroundings:
@@ -34,9 +56,14 @@ class Surroundings:
         self._raw_variables: Any = None
         self._dtype = torch.float32
         self._log_format: tuple[int, str | None] = logging.WARNING, None
-        self._module_count = 0
-        self._seen: set[str] = set()
-        self._local: dict[str, tuple[Any, float | None]] = {}
+        self._autoreload: tuple[bool, list[str]] = False, []
+        self._new_modules = NewModules()
+        self._local: dict[str, tuple[Any, float | None, int]] = {}  # spec, autoreload's time, first edition
+        self._classes: dict[str, tuple[type, int]] = {}
+
+    def watch_class(self, cls: type) -> None:
+        """The ranks have been sent this class, and may make instances of it."""
+        self._classes[cls.__qualname__] = cls, edition(cls)
 
     def changes(self) -> Changes | None:
         try:
@@ -44,17 +71,25 @@ class Surroundings:
         except FileNotFoundError:
             directory = self._directory or ""
         dtype, log_format = torch.get_default_dtype(), _log_format()
+        reloader = _reloader()
+        autoreload = (
+            (reloader.enabled and reloader.check_all, list(reloader.skip_modules))
+            if reloader
+            else (False, [])
+        )
         news = (
             directory if directory != self._directory else None,
             list(sys.path) if sys.path != self._path else None,
-            self._reloads(),
+            self._reloads(reloader.modules_mtimes if reloader else {}),
             self._changed_variables(),
             dtype if dtype != self._dtype else None,
             log_format if log_format != self._log_format else None,
+            autoreload if autoreload != self._autoreload else None,
+            self._edited_classes(),
         )
         if not any(news):
             return None
-        self._dtype, self._log_format = dtype, log_format
+        self._dtype, self._log_format, self._autoreload = dtype, log_format, autoreload
         self._directory, self._path = directory, list(sys.path)
         return Changes(*news)
 
@@ -64,28 +99,32 @@ class Surroundings:
             return {}
         before, self._variables, self._raw_variables = self._variables, dict(os.environ), now and dict(now)
         names = {name for name, _ in before.items() ^ self._variables.items()}
-        return {name: self._variables.get(name) for name in names if not _PER_RANK.match(name)}
+        return {name: self._variables.get(name) for name in names if not _PER_RANK.fullmatch(name)}
 
-    def _reloads(self) -> list[tuple[str, bool]]:
-        times = _autoreload_times()
-        if len(sys.modules) != self._module_count:
-            self._module_count = len(sys.modules)
-            installed = installed_folders()
-            for name in [name for name in list(sys.modules) if name not in self._seen]:
-                self._seen.add(name)
-                spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
-                ours = name.partition(".")[0] in ("__main__", "__mp_main__", "nbkit")
-                if spec and spec.has_location and not ours and not spec.origin.startswith(installed):
-                    self._local[name] = spec, times.get(name)
+    def _reloads(self, times: dict[str, float]) -> list[tuple[str, bool]]:
+        for name, spec in self._new_modules:
+            self._local[name] = spec, times.get(name), edition(sys.modules[name])
         reloads = []
-        for name, (spec, time) in self._local.items():
-            # A reload gives the module a new spec, but %autoreload may patch it without one.
-            now = getattr(sys.modules.get(name), "__spec__", spec), times.get(name)
-            patched = time is not None and now[1] != time
-            if now[0] is not spec or patched:
+        for name, (spec, time, first) in self._local.items():
+            module = sys.modules.get(name)
+            now = getattr(module, "__spec__", spec), times.get(name), first
+            # A reload gives the module a new spec, but %autoreload may patch it without one. If that was
+            # loaded since the last call, only the module's code can tell whether it has done so.
+            reloaded, patched = now[0] is not spec, now[1] != time
+            if patched and time is None and not reloaded:
+                patched = module is not None and edition(module) != first
+            if reloaded or patched:
                 reloads.append((name, patched))
             self._local[name] = now
         return reloads
+
+    def _edited_classes(self) -> dict[str, int]:
+        edited: dict[str, int] = {}
+        for name, (old, before) in list(self._classes.items()):
+            if (new := vars(sys.modules["__main__"]).get(name)) is not old and isinstance(new, type):
+                self._classes[name] = new, (after := edition(new))
+                edited |= {name: after} if after != before else {}
+        return edited
 
 
 def _log_format() -> tuple[int, str | None]:
@@ -94,7 +133,7 @@ def _log_format() -> tuple[int, str | None]:
     return logging.root.level, getattr(formatters[0], "_fmt", "%(message)s") if formatters else None
 
 
-def _autoreload_times() -> dict[str, float]:
+def _reloader() -> Any:
     shell = notebook_shell()
     magics = shell.magics_manager.registry.get("AutoreloadMagics") if shell else None
-    return getattr(getattr(magics, "_reloader", None), "modules_mtimes", {})
+    return getattr(magics, "_reloader", None)

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 from multiprocessing.connection import Connection
 
 from nbkit.group.worker.streams import redirect_output
@@ -28,6 +29,8 @@ def main(
     redirect_output(*pipes)
     multiprocessing.current_process().daemon = False  # a daemon may not start DataLoader workers
     multiprocessing.set_start_method(None, force=True)
+    if "kernel_launcher" in sys.argv[0]:
+        del sys.argv[1:]  # a pasted parse_args() would choke on the kernel's -f
 
     # torch's own objects last for good. Scanning them is a fifth of its import, and would slow each repair.
     gc.disable()

@@ -13,13 +13,16 @@ from typing import Any
 from nbkit.display import View, end_cell, set_sink
 from nbkit.display.bundle import BundleView
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
+from nbkit.group.worker.namespace import Namespace
 
 
 class Displays:
     """The rank's sink, and the owner of its IPython shell, which is made only when something needs it."""
 
-    def __init__(self, main: Any, ask: Callable[[Output], None], tell: Callable[[Output], None]) -> None:
-        self._main, self._ask, self._tell = main, ask, tell
+    def __init__(
+        self, namespace: Namespace, ask: Callable[[Output], None], tell: Callable[[Output], None]
+    ) -> None:
+        self._namespace, self._ask, self._tell = namespace, ask, tell
         self._shell: Any = None
         self._keys: dict[str, str] = {}
         self._frames: set[str] = set()
@@ -80,7 +83,7 @@ class Displays:
         if self._shell is None:
             from nbkit.group.worker.shell import make_shell
 
-            self._shell = make_shell(self._main, self)
+            self._shell = make_shell(self._namespace, self)
         return self._shell
 
 

@@ -42,7 +42,7 @@ class Worker:
         self._device = torch.device(os.environ["NBKIT_DEVICE"])
         self._namespace = Namespace(rank=self._rank, world_size=self._size, device=self._device)
         self._control = Control(control, self._namespace.names, self._device)
-        self._displays = Displays(self._namespace.module, self._control.ask, self._control.channel.send)
+        self._displays = Displays(self._namespace, self._control.ask, self._control.channel.send)
         self._store = OwnersStore(self._control.ask)  # torch's C++ does not keep its Python half alive
         self._error: BaseException | None = None
         self._accumulated = False  # whether this call has let gradients pile up without a collective
@@ -82,6 +82,7 @@ class Worker:
                     self._namespace.load()
                 interrupts.check()
                 done.value = self._do(work.job, work.call)
+                self._namespace.note_edited_classes()
             finally:
                 interrupts.armed = False
         except BaseException as error:

@@ -6,7 +6,7 @@ import linecache
 import sys
 import types
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from importlib import import_module
 from typing import Any
 
@@ -15,8 +15,8 @@ import torch
 from nbkit._torch.tensors import writes_to
 from nbkit.group.protocol import places
 from nbkit.group.protocol.shipment import PREDEFINED, Receipt, Shipment
-from nbkit.group.serialization import outbound
-from nbkit.group.worker.surroundings import follow
+from nbkit.group.serialization import editions, outbound
+from nbkit.group.worker.surroundings import Reloader, follow
 
 
 class Namespace:
@@ -33,17 +33,23 @@ class Namespace:
         self._links: dict[int, weakref.ref[Any]] = {}
         self._unloaded: list[Shipment] = []
         self._last_loss = 0
+        self._reloader = Reloader()
+        self._editions: dict[str, int] = {}  # of the classes that cells have defined here
+        self._edited: dict[str, int] = {}  # classes whose instances have yet to be looked for
 
     def prepare(self, shipments: list[Shipment]) -> None:
         """The part of each shipment that is never sent again, and so must not be interrupted."""
         self._unloaded = list(shipments)
-        with contextlib.ExitStack() as stack:  # follows all changes, even if one raises
-            for shipment in reversed(shipments):
-                for filename, (label, lines) in shipment.sources.items():
-                    self._register(filename, label, lines)
-                self._forget(shipment)
-                for changes in reversed(shipment.changes):
-                    stack.callback(follow, changes)
+        news = [changes for shipment in shipments for changes in shipment.changes]
+        for shipment in shipments:
+            for filename, (label, lines) in shipment.sources.items():
+                self._register(filename, label, lines)
+            self._forget(shipment)
+        for changes in news:
+            self._edited |= changes.editions
+            follow(changes)
+        if shipments:
+            self._reloader.update(news)
 
     def load(self) -> None:
         """Bring the notebook's names up to date."""
@@ -93,18 +99,56 @@ class Namespace:
         """Run a cell, and return the value of its last expression."""
         self._register(filename, label, source.splitlines(keepends=True))
         tree = ast.parse(source, filename)
+        stores = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        classes = {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
+        self.note_edited_classes(sparing=stores)
         # Identity cannot tell `n = 5` from a borrowed 5, so such cells have their assignments watched.
-        stores = (n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
         scope = _Watched(self.names, self._borrowed) if self._borrowed.keys() & stores else self.names
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        exec(compile(tree, filename, "exec", dont_inherit=True), self.names, scope)
-        if not isinstance(last, ast.Expr):
-            return None
-        value = eval(
-            compile(ast.Expression(last.value), filename, "eval", dont_inherit=True), self.names, scope
-        )
-        rest = source.splitlines()[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
-        return None if rest.lstrip().startswith(b";") else value
+        value = None
+        with clean_exit():
+            exec(compile(tree, filename, "exec", dont_inherit=True), self.names, scope)
+            if isinstance(last, ast.Expr):
+                code = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
+                value = eval(code, self.names, scope)
+        for name in classes:
+            cls = self.names.get(name)
+            if isinstance(cls, type) and (edition := editions.edition(cls)) != self._editions.get(name):
+                self._editions[name] = self._edited[name] = edition
+        rest = last and source.splitlines()[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
+        return None if rest and rest.lstrip().startswith(b";") else value
+
+    @contextlib.contextmanager
+    def as_script(self, attributes: dict[str, Any], *, fresh: bool) -> Iterator[None]:
+        """Lend ``__main__`` to a script, emptied if ``fresh``. What the script assigns is kept."""
+        before = dict(self.names)
+        special = {name: value for name, value in before.items() if name.startswith("__")}
+        if fresh:
+            self.names.clear()
+        self.names.update(special | attributes)
+        try:
+            yield
+        finally:
+            made = {name: value for name, value in self.names.items() if not name.startswith("__")}
+            for name in attributes:
+                self.names.pop(name, None)
+            self.names.update(before if fresh else special)
+            if fresh:
+                self.assign(made)
+
+    def note_edited_classes(self, sparing: Collection[str] = ()) -> None:
+        """Say once for each edit who keeps the old code. Names that are about to be assigned can wait."""
+        for name, current in list(self._edited.items()):
+            holders = editions.outdated(self.names, name, current)
+            if kept := [holder for holder in holders if holder not in sparing]:
+                print(
+                    f"nbkit: the class {name} was edited, but existing instances keep the old code: see "
+                    f"`{'`, `'.join(kept[:4])}`. Build them again. A model keeps its weights with "
+                    "new.load_state_dict(old.state_dict()), and then needs a new optimizer.",
+                    file=sys.stderr,
+                )
+            if kept or not holders:
+                del self._edited[name]
 
     def receipt(self) -> Receipt | None:
         """What changed hands during the call, or None if all shipments were loaded and nothing did."""
@@ -133,6 +177,16 @@ class Namespace:
     def _register(self, filename: str, label: str, lines: list[str]) -> None:
         places.labels[filename] = label
         linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
+
+
+@contextlib.contextmanager
+def clean_exit() -> Iterator[None]:
+    """``sys.exit(0)`` ends a script or a cell, and is no error."""
+    try:
+        yield
+    except SystemExit as error:
+        if error.code not in (None, 0):
+            raise
 
 
 def _versions(value: Any) -> int:
