@@ -168,6 +168,23 @@ def test_a_sharded_model_needs_no_collective(group):
     assert [(row.kind, row.output) for row in summary.rows[:2]] == [("Sequential", "[2, 1024]")] * 2
 
 
+def describe_dtensors():
+    from torch.distributed.tensor import DTensor, Partial
+
+    weight = nbkit.wrap_fsdp(nn.Linear(2, 3), strategy="ddp").weight
+    partial = DTensor.from_local(torch.ones(2), dist.init_device_mesh("cpu", (2,)), [Partial()])
+    if dist.get_rank() == 0:  # alone, so that a collective would fail the call
+        return [row.note for row in nbkit.describe([weight, partial]).rows[1:]]
+
+
+def test_describe_shows_placements(group):
+    assert group.run(describe_dtensors)[0] == [
+        "requires grad; Replicate() over replicate=2, Shard(dim=0) over shard=1; "
+        "figures are of this rank's [3, 2]",
+        "Partial(sum) over 2 ranks; figures are of this rank's [2]",
+    ]
+
+
 def measure_training(strategy):
     def train(model, batch):
         model = nn.parallel.DistributedDataParallel(model) if strategy == "ddp" else nbkit.wrap_fsdp(model)

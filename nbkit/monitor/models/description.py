@@ -17,6 +17,7 @@ import torch
 from nbkit.display import Block, Cell, Layout, Table, format_number
 from nbkit.display.table import branches
 from nbkit.tensors import to_local
+from nbkit.tensors.dtypes import is_dtensor
 
 _MAX_ROWS = 200
 _CHUNK = 2**20
@@ -166,6 +167,8 @@ def _describe_array(row: Item, array: Array) -> None:
         notes.append(f"nested, {len(parts)} tensors")
     else:
         row.shape, parts = tuple(tensor.shape), [to_local(tensor)]
+        if is_dtensor(tensor):
+            notes.append(_placements(tensor))
         if type(parts[0]) is not type(tensor):
             notes.append(f"figures are of this rank's {list(parts[0].shape)}")
         if tensor.layout is not torch.strided:
@@ -179,6 +182,16 @@ def _describe_array(row: Item, array: Array) -> None:
         except (RuntimeError, TypeError):
             notes.append("its values cannot be read as numbers")
     row.note = "; ".join(notes)
+
+
+def _placements(tensor: Any) -> str:
+    """How a DTensor lies along each dimension of its mesh, as in ``Shard(dim=0) over dp=2``."""
+    mesh = tensor.device_mesh
+    names = mesh.mesh_dim_names or [""] * mesh.ndim
+    return ", ".join(
+        f"{placement!r} over " + (f"{name}={size}" if name else f"{size} rank{'s' * (size != 1)}")
+        for placement, name, size in zip(tensor.placements, names, mesh.shape, strict=True)
+    )
 
 
 def _chunks(array: Array) -> Iterator[Array]:
