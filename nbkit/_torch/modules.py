@@ -13,9 +13,14 @@ from torch.nn.utils import parametrize
 from nbkit._torch.internals import members, needs
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Each of these says something of the hooks in another table.
+_FLAGS = {
+    "_forward_pre_hooks_with_kwargs": "_forward_pre_hooks",
+    "_forward_hooks_always_called": "_forward_hooks",
+}
 _TABLES = needs(
     "torch.nn",
-    members("Module", " ".join(("_parameters _buffers _modules _forward_pre_hooks_with_kwargs", *_HOOKS))),
+    members("Module", " ".join(("_parameters _buffers _modules", *_FLAGS, *_HOOKS))),
     lost="models cannot be summarized, or taken out of their wrappers",
 )
 _LAZY = needs(
@@ -123,10 +128,8 @@ def without_traces(
     for key, hooks in state.items():
         if key.endswith("_hooks") and isinstance(hooks, dict):
             state[key] = type(hooks)((n, hook) for n, hook in hooks.items() if not _is_from(hook, packages))
-    flags = state["_forward_pre_hooks_with_kwargs"]
-    state["_forward_pre_hooks_with_kwargs"] = type(flags)(
-        (number, flag) for number, flag in flags.items() if number in state["_forward_pre_hooks"]
-    )
+    for flags, table in _FLAGS.items():
+        state[flags] = type(state[flags])((n, flag) for n, flag in state[flags].items() if n in state[table])
     return state
 
 

@@ -43,16 +43,21 @@ def leaves(data: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterator[
         yield from leaves(child, f"{name}.{key}" if name else str(key), (*within, id(data)))
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
-    """A copy of nested data, in containers of the same types, with ``function`` applied to each tensor."""
+def map_tensors(
+    function: Callable[[torch.Tensor], Any], data: Any, others: Callable[[Any], Any] | None = None
+) -> Any:
+    """A copy of nested data, in containers of the same types, with ``function`` applied to each tensor.
+
+    ``others`` is applied to whatever is neither a tensor nor a container.
+    """
     if isinstance(data, torch.Tensor):
         return function(data)
     if isinstance(data, PackedSequence):
         # batch_sizes has to stay on the CPU.
         return _repack(data, function(data.data))
     if not (children := _children(data)):
-        return data
-    mapped = {key: map_tensors(function, child) for key, child in children}
+        return data if others is None else others(data)
+    mapped = {key: map_tensors(function, child, others) for key, child in children}
     if isinstance(data, Mapping) and not isinstance(data, MutableMapping):
         return cast(Any, type(data))(mapped)
     if isinstance(data, tuple):

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from nbkit._torch.tensors import default_initializer
-from nbkit.distributed import all_gather
-from nbkit.distributed.collectives import group_size, wire_device
+from nbkit.distributed.collectives import wire_device
 from nbkit.runtime.blocks import children_first
 from nbkit.tensors.dtypes import is_dtensor, to_local
-
-# What a new tensor of integers holds until it is initialised. Floats hold NaN.
-_UNSET_INTEGER = 123
+from nbkit.training.fsdp.meshes import gather_over, groups_of
+from nbkit.training.meta import allocate, library_initializer, looks_unset
 
 
 def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
@@ -34,17 +32,29 @@ class InitialWeights:
         model: nn.Module,
         device: torch.device,
         init: Callable[[nn.Module], object] | None,
-        shard: int = 0,
+        mesh: Any = None,
     ) -> None:
-        self._model, self._device, self._init, self._shard = model, device, init, shard
+        self._model, self._device = model, device
         named = dict(_tensors(model))
+        self._groups = [] if mesh is None else groups_of(mesh)
+        self._shard: int = 0 if mesh is None else mesh.get_local_rank(mesh.ndim - 1)
+        # Under tensor parallelism, what is not split among a group's ranks must start alike on them too.
+        inner = dict.fromkeys(group for tensor in named.values() for group in _mesh_groups(tensor))
+        self._alike = {
+            name: [group for group in inner if not _mesh_groups(tensor).get(group)]
+            for name, tensor in named.items()
+        }
+        self._everyone = [*self._groups, *inner]
+        for group in inner:
+            self._shard = self._shard * group.size() + group.rank()
         # Rank 0 decides. Where it has real weights, as when it alone read a file, the others receive them.
-        self._meta: list[str] = all_gather([name for name, tensor in named.items() if tensor.is_meta])[0]
+        self._meta: list[str] = self._first([name for name, tensor in named.items() if tensor.is_meta])
         if init is not None and not self._meta:
             raise ValueError(
                 "init= is for a model built under torch.device('meta'), but this one has weights. "
                 "Call model.apply(init) before wrapping it."
             )
+        self._init = init = init or library_initializer(model)
         meta = {named[name] for name in self._meta}
         # A parent's initialiser may reach into its children, so it must not run over any real weights.
         self._pending = {
@@ -58,11 +68,14 @@ class InitialWeights:
         self._done: set[nn.Module] = set()
         self._stack = ExitStack()
 
+    def _first(self, value: Any) -> Any:
+        return next(iter(gather_over(self._everyone, value).values()))
+
     def __enter__(self) -> Self:
         if self._meta:
             # A parent may initialise blocks that are already sharded. With one stream on all ranks, each
             # shard would then get the same rows.
-            seed = all_gather(int(torch.randint(2**31, (), device="cpu")))[0] + self._shard
+            seed = self._first(int(torch.randint(2**31, (), device="cpu"))) + self._shard
             on_gpu = self._device.type == "cuda"
             self._stack.enter_context(torch.random.fork_rng([self._device] if on_gpu else []))
             torch.default_generator.manual_seed(seed)
@@ -77,7 +90,7 @@ class InitialWeights:
         self._done.update(modules)
         for tensor in dict.fromkeys(t for module in modules for _, t in _tensors(module, recurse=False)):
             if tensor.is_meta:
-                self._allocate(tensor)
+                allocate(tensor, self._device)
         for module in modules:
             if module in self._pending:
                 if reset := default_initializer(module):
@@ -87,29 +100,21 @@ class InitialWeights:
         for parameter in dict.fromkeys(p for module in modules for p in module.parameters(recurse=False)):
             if not is_dtensor(parameter):
                 parameter.data = parameter.data.contiguous()
-                _broadcast(parameter)
-
-    def _allocate(self, tensor: torch.Tensor) -> None:
-        is_float = tensor.is_floating_point() or tensor.is_complex()
-        real = torch.full_like(tensor, torch.nan if is_float else _UNSET_INTEGER, device=self._device)
-        if real.dtype == torch.bool:
-            real.view(torch.uint8).fill_(_UNSET_INTEGER)
-        if isinstance(tensor, nn.Parameter):
-            real = nn.Parameter(real, tensor.requires_grad)
-        vars(real).update(vars(tensor))
-        # Swapping keeps the object, and so every tie to it.
-        torch.utils.swap_tensors(tensor, real)
+            _broadcast(parameter, self._groups)
 
     def __exit__(self, error: object, *_: object) -> None:
         self._stack.close()
         if error is not None:
             return
         for buffer in self._model.buffers():
-            _broadcast(buffer)
+            _broadcast(buffer, self._groups)
+        named = dict(_tensors(self._model))
+        for name, tensor in named.items():
+            _broadcast(tensor, self._alike.get(name, []))
         if self._meta:
-            named = dict(_tensors(self._model))
-            unset = [name for name in self._meta if name in named and _looks_unset(named[name])]
-            self._refuse(list(dict.fromkeys(name for theirs in all_gather(unset) for name in theirs)))
+            unset = [name for name in self._meta if name in named and looks_unset(named[name])]
+            by_rank = gather_over(self._everyone, unset).values()
+            self._refuse(list(dict.fromkeys(name for theirs in by_rank for name in theirs)))
 
     def _refuse(self, names: list[str]) -> None:
         if names:
@@ -120,18 +125,20 @@ class InitialWeights:
             )
 
 
-def _looks_unset(tensor: torch.Tensor) -> bool:
+def _mesh_groups(tensor: Any) -> dict[dist.ProcessGroup, bool]:
+    """The process groups of a DTensor's mesh, and whether it is split over each."""
+    if not is_dtensor(tensor):
+        return {}
+    return {
+        tensor.device_mesh.get_group(dim): not p.is_replicate() for dim, p in enumerate(tensor.placements)
+    }
+
+
+def _broadcast(tensor: torch.Tensor, groups: list[dist.ProcessGroup]) -> None:
     local = to_local(tensor.detach())
-    if local.is_floating_point() or local.is_complex():
-        return bool(local.isnan().any())
-    marks = local.view(torch.uint8) if local.dtype == torch.bool else local
-    return local.numel() > 0 and bool((marks == _UNSET_INTEGER).all())
-
-
-def _broadcast(tensor: torch.Tensor) -> None:
-    if group_size() > 1 and tensor.numel():
-        wire = tensor.detach().to(wire_device(tensor.device)).contiguous()
+    for group in groups if local.numel() else ():
+        wire = local.to(wire_device(local.device, group)).contiguous()
         # As bytes, since the backends lack some dtypes.
-        dist.broadcast(wire.view(-1).view(torch.uint8), 0)
-        if wire.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(wire)
+        dist.broadcast(wire.view(-1).view(torch.uint8), group=group, group_src=0)
+        if wire.data_ptr() != local.data_ptr():
+            local.copy_(wire)

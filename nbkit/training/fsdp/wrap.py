@@ -3,20 +3,27 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
+from nbkit._torch.fsdp_units import can_take_over
 from nbkit._torch.tensors import is_batch_norm
-from nbkit.distributed import all_gather, get_device, get_world_size, is_initialized
-from nbkit.parallel import is_sharded, reshard, unwrap
+from nbkit.distributed import get_device, get_world_size, is_initialized
+from nbkit.parallel import is_sharded, unwrap
 from nbkit.runtime.blocks import BlockClasses, find_blocks
 from nbkit.tensors import parse_dtype
 from nbkit.training.forwards import Autocast, Recompute
+from nbkit.training.fsdp.entries import as_names, check_names, open_entries
+from nbkit.training.fsdp.guards import guard
 from nbkit.training.fsdp.initial_weights import InitialWeights
-from nbkit.training.fsdp.meshes import mesh_for
+from nbkit.training.fsdp.meshes import check_apart, check_mesh, gather_over, groups_of, mesh_for
+from nbkit.training.fsdp.passes import Passes
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -35,6 +42,8 @@ def wrap_fsdp(
     activation_checkpointing: bool = False,
     cpu_offload: bool = False,
     init: Callable[[nn.Module], object] | None = None,
+    mesh: "DeviceMesh | None" = None,
+    methods: str | Iterable[str] = (),
 ) -> M:
     """Shard a model over the ranks, in place, and return it. All ranks start from rank 0's weights.
 
@@ -45,6 +54,10 @@ def wrap_fsdp(
     ``precision`` is what to compute in: "bf16", "fp16", or "auto" for bf16 where the GPU has it natively.
     Weights, gradients and outputs keep their own dtype. ``activation_checkpointing`` recomputes each block
     in backward. ``cpu_offload`` keeps shards, gradients and optimizer state in host memory.
+
+    ``methods`` names further ways into the model, methods or submodules, that must gather weights as
+    ``forward`` does. Common ones, such as ``encode``, ``decode`` and ``generate``, need no naming. ``mesh``
+    gives the ranks to shard over, such as ``mesh["dp"]`` for a model that is already tensor parallel.
 
     A model built under ``torch.device("meta")`` is initialised a block at a time, by each module's
     ``reset_parameters`` and then ``init(module)``. Make the optimizer after this call.
@@ -62,6 +75,8 @@ def wrap_fsdp(
         )
     if shard_size is not None and strategy != "hybrid":
         raise ValueError(f"shard_size={shard_size!r} applies to strategy='hybrid' only, not {strategy!r}.")
+    if mesh is not None:
+        check_mesh(mesh, strategy, shard_size)
     device = get_device()
     dtype = _compute_dtype(precision, device)
     options = {
@@ -71,6 +86,8 @@ def wrap_fsdp(
         "shard_size": shard_size,
         "activation_checkpointing": activation_checkpointing,
         "cpu_offload": cpu_offload,
+        "mesh": mesh,
+        "methods": (names := as_names(methods)),
     }
     if _is_wrapped(model, options):
         return model
@@ -79,11 +96,18 @@ def wrap_fsdp(
         raise ValueError(
             f"{type(model).__name__} has no repeated blocks to recompute. Name their class in blocks=."
         )
+    check_names(model, units, names)
 
     if is_initialized():
-        _check_shardable(model)
+        mesh = mesh or mesh_for(strategy, shard_size, device)
+        check_apart(model, mesh)
+        _follow_first_rank(model, mesh)
         originals = [weakref.ref(parameter) for parameter in model.parameters() if not parameter.is_meta]
-        _shard(model, units, mesh_for(strategy, shard_size, device), strategy, dtype, cpu_offload, init)
+        _shard(model, units, mesh, strategy, dtype, cpu_offload, init)
+        if can_take_over():
+            passes = Passes([module for module in model.modules() if is_sharded(module)], mesh)
+            open_entries(passes, names)
+            guard(passes)
         _warn_of_early_optimizer(originals)
     else:
         _run_alone(model, device, dtype, init)
@@ -123,22 +147,33 @@ def _is_wrapped(model: nn.Module, options: dict[str, Any]) -> bool:
     return False
 
 
-def _check_shardable(model: nn.Module) -> None:
+def _follow_first_rank(model: nn.Module, mesh: Any) -> None:
+    """Check that the ranks' models are alike and can be sharded, and take on the first one's modes."""
     layout = [
         (name, tuple(t.shape), str(t.dtype))
         for name, t in (*model.named_parameters(), *model.named_buffers())
     ]
-    first, *others = all_gather(layout)
-    for rank, theirs in enumerate(others, 1):
+    training = {name: module.training for name, module in model.named_modules()}
+    trainable = [parameter.requires_grad for parameter in model.parameters()]
+    (leader, (first, training, trainable)), *others = gather_over(
+        groups_of(mesh), (layout, training, trainable)
+    ).items()
+    for rank, (theirs, _, _) in others:
         if theirs != first:
             odd = min(set(first) ^ set(theirs), default=("the order of parameters",))[0]
-            raise ValueError(f"Ranks 0 and {rank} built different models: {odd} differs. They must be alike.")
+            raise ValueError(
+                f"Ranks {leader} and {rank} built different models: {odd} differs. They must be alike."
+            )
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
             raise ValueError(
                 f"FSDP cannot shard {name}, which has no dimensions. Give it one, as in "
                 "nn.Parameter(torch.ones(1)), or make it a buffer if it is not trained."
             )
+    for name, module in model.named_modules():
+        module.training = training.get(name, module.training)
+    for parameter, flag in zip(model.parameters(), trainable, strict=True):
+        parameter.requires_grad = flag
 
 
 def _run_alone(model: nn.Module, device: torch.device, dtype: torch.dtype | None, init: Any) -> None:
@@ -182,16 +217,26 @@ def _shard(
         # Running statistics stay in float32, and batch norm refuses weights of another dtype.
         norms = [m for m in model.modules() if is_batch_norm(m) and next(m.parameters(), None) is not None]
         policies = dict.fromkeys(norms, MixedPrecisionPolicy())
+        # Spectral norm multiplies the weight by buffers, which are never cast.
+        as_built = MixedPrecisionPolicy(own, torch.float32, output_dtype=dtype)
+        policies |= {m: as_built for m in model.modules() if m is not model and _derives_from_buffers(m)}
         policies |= {
             unit: MixedPrecisionPolicy(dtype, torch.float32) for unit in units if unit not in policies
         }
         policies.setdefault(model, MixedPrecisionPolicy(dtype, torch.float32, output_dtype=own))
 
-    with InitialWeights(model, device, init, shard=mesh.get_local_rank(mesh.ndim - 1)) as weights:
+    with InitialWeights(model, device, init, mesh) as weights:
         for unit in [*_without_ties(model, [unit for unit in policies if unit is not model]), model]:
             weights.prepare(unit)
             fully_shard(unit, mp_policy=policies[unit], **common)
-    model.register_forward_hook(_reshard_after_inference)
+
+
+def _derives_from_buffers(module: nn.Module) -> bool:
+    """Whether a module computes its weight with the help of floating-point buffers."""
+    parametrizations = getattr(module, "parametrizations", None)
+    if isinstance(parametrizations, nn.ModuleDict):
+        return any(buffer.is_floating_point() for buffer in parametrizations.buffers())
+    return "weight_u" in dict(module.named_buffers(recurse=False))
 
 
 def _without_ties(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
@@ -211,13 +256,6 @@ def _without_ties(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
         if not tied:
             return units
         units = [unit for unit in units if unit not in tied]
-
-
-def _reshard_after_inference(model: nn.Module, inputs: object, outputs: object) -> None:
-    # FSDP keeps whole copies for a backward pass. If none can follow, they would hide the real parameters
-    # from a new optimizer, and go stale when the weights next change.
-    if not torch.is_grad_enabled():
-        reshard(model)
 
 
 def _warn_of_early_optimizer(originals: "list[weakref.ref[nn.Parameter]]") -> None:

@@ -1,0 +1,268 @@
+"""Standing between FSDP2 and its collectives. Only the objects of the given modules are changed."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbkit._torch.fsdp2 import fsdp_parts
+from nbkit._torch.internals import members, needs
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+_LOST = (
+    "a model under wrap_fsdp trains rightly only if all ranks use the same parameters, through a forward "
+    "that returns plain tensors"
+)
+_STATE = """_pre_forward _post_forward _pre_backward _pre_forward_hook_handle _post_forward_hook_handle
+    _register_pre_backward_hook _register_root_post_backward_final_callback _lazy_init _mp_policy"""
+_GROUP = """unshard reshard post_backward finalize_backward use_training_state _to_sharded _sharded_state
+    _orig_dtype _reduce_dtype _partial_reduce_output reduce_grads all_reduce_grads reshard_after_backward"""
+_PARAMETER = """all_gather_inputs init_all_gather_outputs init_unsharded_param free_unsharded_param
+    sharded_state accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed orig_dtype reduce_dtype"""
+_NEEDED = (
+    needs(f"{_PACKAGE}._fsdp_state", members("FSDPState", _STATE), lost=_LOST),
+    needs(f"{_PACKAGE}._fsdp_param_group", members("FSDPParamGroup", _GROUP), lost=_LOST),
+    needs(f"{_PACKAGE}._fsdp_param", members("FSDPParam", _PARAMETER), lost=_LOST),
+    needs("torch.utils._python_dispatch", "_disable_current_modes", lost=_LOST),
+    needs(
+        "torch",
+        """_C._current_graph_task_id _C._are_functorch_transforms_active autograd._get_sequence_nr
+        autograd.Variable._execution_engine Tensor._base""",
+        lost=_LOST,
+    ),
+)
+
+
+def can_take_over() -> bool:
+    """Whether this torch has all that is used here. If not, it warns."""
+    return all(internal.check() for internal in _NEEDED)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back at the end of the running backward pass, after those who asked before."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def autograd_clock() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def made_since(tensor: torch.Tensor, clock: int) -> bool:
+    """Whether autograd has recorded how a tensor was made, since ``autograd_clock`` read ``clock``."""
+    return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= clock
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What a view is a view of, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides bookkeeping from whatever is watching tensor operations, such as ``check_determinism``."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+class Unit:
+    """A sharded module whose hooks have been removed, so that its owner enters and leaves it by hand."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.running = False
+        self._state, groups = fsdp_parts(module)
+        self.weights = Weights(groups[0]) if groups else None
+        self.compute_dtype: torch.dtype | None = self._state._mp_policy.param_dtype
+        self.output_dtype: torch.dtype | None = self._state._mp_policy.output_dtype
+        self._state._pre_forward_hook_handle.remove()
+        self._state._post_forward_hook_handle.remove()
+        hook_outputs = self._state._register_pre_backward_hook
+        # The owner finds more of the output than FSDP would. Under torch.func, FSDP has work of its own.
+        self._state._register_pre_backward_hook = lambda output: (
+            hook_outputs(output) if torch._C._are_functorch_transforms_active() else output
+        )
+
+    def start(self) -> None:
+        """Make this the root. Otherwise the first unit to run takes itself for it."""
+        self._state._lazy_init()
+
+    def enter(self, args: Any, kwargs: Any) -> Any:
+        """Gather the weights, and return the arguments to run with."""
+        return self._state._pre_forward(self.module, args, kwargs)
+
+    def leave(self, output: Any) -> Any:
+        return self._state._post_forward(self.module, (), output)
+
+    def enter_backward(self, gradient: torch.Tensor) -> None:
+        self._state._pre_backward(gradient)
+
+    def finish_after_backward(self) -> None:
+        """Have FSDP reduce what is left of the whole model's gradients when this backward pass ends."""
+        self._state._register_root_post_backward_final_callback()
+
+
+class Weights:
+    """The parameters that FSDP gathers together, and whose gradients it reduces together.
+
+    While ``pinned``, the whole weights outlast a forward or backward pass.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self.pinned = False
+        self._group, self._parameters = group, group.fsdp_params
+        self._unshard, self._reshard = group.unshard, group.reshard
+        self._post_backward, self._to_sharded = group.post_backward, group._to_sharded
+        self._states = type(group._training_state)
+        self._trainable_when_shown: list[bool] = []
+        group.reshard, group._to_sharded = self._reshard_unless_pinned, self._hide
+
+    def intercept(self, before_gather: Callable[[], None], reduce: Callable[[], None]) -> None:
+        """Hear of each gather before it starts, and be called in place of the end of the unit's backward."""
+        group = self._group
+
+        def unshard(async_op: bool = False) -> None:
+            skipped = not group.unshard_in_backward and group._training_state == self._states.PRE_BACKWARD
+            if group._all_gather_result is None and not group.is_unsharded and not skipped:
+                before_gather()
+            self._unshard(async_op)
+
+        group.unshard, group.post_backward = unshard, lambda *_: reduce()
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+    @property
+    def shards(self) -> list[nn.Parameter]:
+        """The real parameters."""
+        return [parameter.sharded_param for parameter in self._parameters]
+
+    @property
+    def wholes(self) -> list[nn.Parameter]:
+        """The copies that forward runs with. They have no memory between gathers."""
+        return [p._unsharded_param for p in self._parameters if hasattr(p, "_unsharded_param")]
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self._group.is_unsharded)
+
+    @property
+    def syncing(self) -> tuple[bool, bool]:
+        """Whether gradients are now reduced at all, and whether also across replicas."""
+        return self._group.reduce_grads, self._group.all_reduce_grads
+
+    @property
+    def half_reduced(self) -> bool:
+        """Whether gradients wait for their reduction across replicas."""
+        return self._group._partial_reduce_output is not None
+
+    def make_wholes(self, shards: int) -> None:
+        """Make the copies now. FSDP would at the first gather, which a rank that skips the unit never has."""
+        for parameter in self._parameters:
+            if not hasattr(parameter, "_unsharded_param"):
+                parts = parameter.all_gather_inputs
+                sizes, dtypes = [part.numel() for part in parts], [part.dtype for part in parts]
+                parameter.init_all_gather_outputs(sizes, dtypes, shards, self._group.device)
+                parameter.init_unsharded_param()
+                parameter.free_unsharded_param()
+
+    def serve_gather(self) -> None:
+        """Give this rank's shards to a gather that others need, and change nothing here."""
+        group = self._group
+        before, pending = group._sharded_state, group._all_gather_result
+        self._claim_state(type(before).SHARDED, None)
+        try:
+            with group.use_training_state(self._states.IDLE):  # which runs it on the current stream
+                self._unshard(False)
+        finally:
+            self._claim_state(before, pending)
+
+    def _claim_state(self, state: Any, gather: Any) -> None:
+        self._group._sharded_state, self._group._all_gather_result = state, gather
+        for parameter in self._parameters:
+            parameter.sharded_state = state
+
+    def with_gradients(self) -> tuple[int, ...]:
+        """The positions of the parameters whose gradients wait to be reduced."""
+        return tuple(
+            position
+            for position, p in enumerate(self._parameters)
+            if p._unsharded_param.grad is not None or p.unsharded_accumulated_grad is not None
+        )
+
+    def end_backward(self, positions: Sequence[int] = ()) -> None:
+        """Free the whole weights and reduce these gradients, with zeros for those that this rank lacks."""
+        if chosen := [self._parameters[position] for position in positions]:
+            self._prepare(chosen)
+        self._post_backward()
+
+    def _prepare(self, chosen: list[Any]) -> None:
+        if len(dtypes := {parameter.orig_dtype for parameter in chosen}) > 1:
+            raise TypeError(
+                f"FSDP trains one dtype in each block, but {self._group._module_fqn or 'the root'} now has "
+                f"{' and '.join(sorted(map(str, dtypes)))}. Cast the model to one of them before wrap_fsdp."
+            )
+        # FSDP notes these at the first forward, and only from what is trainable then.
+        self._group._orig_dtype, self._group._reduce_dtype = chosen[0].orig_dtype, chosen[0].reduce_dtype
+        if any(p._unsharded_param.grad is None or p.unsharded_accumulated_grad is not None for p in chosen):
+            for parameter in chosen:  # FSDP wants them all in one dtype
+                parameter.accumulate_unsharded_grad_if_needed()
+                parameter.to_accumulated_grad_if_needed()
+                whole = parameter._unsharded_param
+                if whole.grad is None and parameter.unsharded_accumulated_grad is None:
+                    dtype = parameter.reduce_dtype or whole.dtype
+                    parameter.unsharded_accumulated_grad = torch.zeros_like(whole, dtype=dtype)
+
+    def serve_reduction(self, positions: Sequence[int]) -> None:
+        """Add zeros to a reduction that others need. This rank's gradients may be unfinished, and wait."""
+        group = self._group
+        held = [(p._unsharded_param.grad, p.unsharded_accumulated_grad) for p in self._parameters]
+        state, reshards = group._training_state, group.reshard_after_backward
+        try:
+            self.drop_unreduced()
+            group.reshard_after_backward = False
+            self.end_backward(positions)
+        finally:
+            group._training_state, group.reshard_after_backward = state, reshards
+            for parameter, (fresh, accumulated) in zip(self._parameters, held, strict=True):
+                parameter._unsharded_param.grad, parameter.unsharded_accumulated_grad = fresh, accumulated
+
+    def drop_unreduced(self) -> None:
+        for parameter in self._parameters:
+            parameter._unsharded_param.grad = parameter.unsharded_accumulated_grad = None
+
+    def settle(self) -> None:
+        """Wait for reductions that began after FSDP had finished its own backward pass."""
+        self._group.finalize_backward()
+        self._group._training_state = self._states.IDLE
+
+    def show(self) -> None:
+        """Note that user code will see the whole copies in the parameters' place, and may freeze them."""
+        self._trainable_when_shown = [whole.requires_grad for whole in self.wholes]
+
+    def adopt_freezing(self) -> None:
+        """Make each parameter and its copy agree with whichever was frozen or unfrozen since ``show``."""
+        shown, self._trainable_when_shown = self._trainable_when_shown, []
+        for was, parameter in zip(shown, self._parameters, strict=False):
+            shard, whole = parameter.sharded_param, parameter._unsharded_param
+            if shard.requires_grad != whole.requires_grad:
+                shard.requires_grad = whole.requires_grad = not was
+
+    def release(self) -> None:
+        """Free the whole weights, and put the real parameters back."""
+        self.pinned = False
+        self._hide()
+
+    def _hide(self) -> None:
+        self.adopt_freezing()
+        self._to_sharded()
+
+    def _reshard_unless_pinned(self) -> None:
+        if not self.pinned or self._group._training_state == self._states.IDLE:  # idle: the user asked
+            self._reshard()

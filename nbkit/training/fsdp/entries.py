@@ -1,0 +1,153 @@
+"""The ways into a sharded model other than calling it: methods such as ``generate``, and submodules."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbkit._torch.fsdp_units import Unit
+from nbkit.training.fsdp.passes import Passes
+from nbkit.training.fsdp.ungathered import explain, refuse_direct_calls
+
+COMMON = (
+    *("encode", "decode", "encoder", "decoder", "generate", "sample", "forward_features", "forward_head"),
+    *("encode_image", "encode_text", "get_image_features", "get_text_features"),
+)
+
+
+def as_names(methods: str | Iterable[str]) -> tuple[str, ...]:
+    names = list(methods) if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"methods takes names, such as methods=['encode'], not {name!r:.80}.")
+    return tuple(sorted(set(names)))
+
+
+def check_names(model: nn.Module, units: list[nn.Module], names: tuple[str, ...]) -> None:
+    """Refuse a name that is neither a submodule, nor a method of the model or of a block."""
+    for name in names:
+        if _submodule(model, name) is None and not any(_method(each, name) for each in [model, *units]):
+            raise ValueError(
+                f"methods={name!r} is neither a submodule of this {type(model).__name__}, nor a method that "
+                "its class or a block's class defines. Check the spelling, or add a method that calls it."
+            )
+
+
+def open_entries(passes: Passes, names: tuple[str, ...]) -> None:
+    """Make these methods and submodules, and the common ones, gather weights as ``forward`` does."""
+    root = passes.units[0]
+    wanted = dict.fromkeys([*COMMON, *names])
+    for unit in passes.units:
+        own = [*wanted, "forward"] if unit is root else wanted
+        members = {name: _entry(passes, unit, name) for name in own if _method(unit.module, name)}
+        if unit is root:
+            members = {name: _explaining(passes, name) for name in _own_methods(root.module)} | members
+            members["zero_grad"] = _zero_grad(passes, root.module)
+        if members:
+            # FSDP gave the module a class that it shares with others. Methods on a copy of that class are
+            # left behind with it when the model is sent elsewhere, which attributes would not be.
+            shared = type(unit.module)
+            unit.module.__class__ = type(shared.__name__, shared.__bases__, {**vars(shared), **members})
+    for name in wanted:
+        if (part := _submodule(root.module, name)) is not None:
+            owner = passes.owner_of(part)
+            if owner.module is not part:
+                _hook_part(passes, owner, part)
+    refuse_direct_calls(passes)
+
+
+def _submodule(model: nn.Module, path: str) -> nn.Module | None:
+    found: object = model
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, nn.Module) and found in set(model.modules()) else None
+
+
+def _method(module: nn.Module, name: str) -> Callable[..., Any] | None:
+    """A plain method, of the class or handed on from an inner model as peft does."""
+    found = getattr(module, name, None)
+    is_method = inspect.ismethod(found) and isinstance(found.__self__, nn.Module)
+    return found if is_method and (name == "forward" or name not in vars(module)) else None
+
+
+def _own_methods(model: nn.Module) -> list[str]:
+    """The public methods that a model's class has beyond torch's."""
+    ours = (cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch."))
+    names = {name for cls in ours for name in vars(cls) if name[0] != "_" and not hasattr(nn.Module, name)}
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(type(model), name))]
+
+
+def _explaining(passes: Passes, name: str) -> Callable[..., Any]:
+    """A method of the model that gathers nothing, and says so if it turns out to need weights."""
+    shared = type(passes.units[0].module)
+
+    @functools.wraps(getattr(shared, name))
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(shared, name)(module, *args, **kwargs)
+        except RuntimeError as error:
+            explain(passes, error)
+            raise
+
+    return method
+
+
+def _entry(passes: Passes, unit: Unit, name: str) -> Callable[..., Any]:
+    shared = type(unit.module)
+
+    def original(module: nn.Module) -> Any:
+        # Looked up at each call, so that an edited class takes effect.
+        method = getattr(shared, name, None)
+        return method.__get__(module) if method else shared.__getattr__(module, name)
+
+    def run(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        try:
+            return original(module)(*args, **kwargs)
+        except RuntimeError as error:
+            explain(passes, error)
+            raise
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def as_a_pass(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        output = None
+        try:
+            args, kwargs = passes.enter(unit, args, kwargs, name)
+            output = run(module, args, kwargs)
+        finally:
+            output = passes.leave(output, name)
+        return output
+
+    @functools.wraps(original(unit.module).__func__)
+    def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if unit.running or module is not unit.module:
+            return run(module, args, kwargs)
+        return as_a_pass(module, args, kwargs)
+
+    return entry
+
+
+def _hook_part(passes: Passes, unit: Unit, part: nn.Module) -> None:
+    def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return None if unit.running else passes.enter(unit, args, kwargs, part)
+
+    def leave(module: nn.Module, args: Any, output: Any) -> Any:
+        return passes.leave(output, part) if passes.entered_by(part) else None
+
+    part.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+    part.register_forward_hook(leave, always_call=True)
+
+
+def _zero_grad(passes: Passes, model: nn.Module) -> Callable[..., None]:
+    shared = type(model)
+
+    @functools.wraps(shared.zero_grad)
+    def zero_grad(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        shared.zero_grad(module, *args, **kwargs)
+        # Between forward and backward the module shows whole copies, but the gradients are the shards'.
+        hidden = [shard for weights in passes.weights if weights.is_whole for shard in weights.shards]
+        nn.ParameterList(hidden).zero_grad(*args, **kwargs)
+
+    return zero_grad

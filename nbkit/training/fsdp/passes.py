@@ -1,0 +1,267 @@
+"""A sharded model's forward and backward passes, from the first unit entered to the last one left."""
+
+import sys
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from nbkit._torch import fsdp_units
+from nbkit._torch.fsdp2 import abandon_pass, on_reset
+from nbkit._torch.fsdp_units import Unit, autograd_clock, base_of, made_since
+from nbkit.tensors.nested import map_tensors
+from nbkit.training.fsdp.lockstep import Lockstep, Turn
+from nbkit.training.fsdp.meshes import groups_of
+from nbkit.training.fsdp.outputs import map_result, tensors_within
+
+
+class _Call(NamedTuple):
+    """A unit that is running, and how things stood when it was entered."""
+
+    unit: Unit
+    way: object
+    nested: bool
+    clock: int
+    handling: BaseException | None
+
+
+class Passes:
+    """Enters and leaves a model's units in place of FSDP's hooks, and puts their collectives in lockstep.
+
+    A forward pass lasts from entering any unit, by any method, until that call returns. A backward pass
+    lasts from the first gradient that reaches the model until autograd is done.
+    """
+
+    def __init__(self, modules: list[nn.Module], mesh: Any) -> None:
+        self.units = [Unit(module) for module in modules]
+        self.weights = [unit.weights for unit in self.units if unit.weights is not None]
+        # Outer units come first, so the innermost has the last word.
+        self._owners = {id(part): unit for unit in self.units for part in unit.module.modules()}
+        self.ranks: int = mesh.size()
+        self.has_inner_dtensors = any(s.device_mesh.ndim > mesh.ndim for w in self.weights for s in w.shards)  # type: ignore[attr-defined]
+        self.enter, self.leave = torch.compiler.disable(self._enter), torch.compiler.disable(self._leave)
+        self._shards: int = mesh.size(mesh.ndim - 1)
+        sizes = [len(weights) for weights in self.weights]
+        # Only shards are gathered, so a replica may run forward by itself.
+        shard_groups = [mesh.get_group(mesh.ndim - 1)] if self._shards > 1 else []
+        self._forward = Lockstep(shard_groups, sizes, self._serve, backward=False)
+        self._backward = Lockstep(groups_of(mesh), sizes, self._serve, backward=True)
+        self._calls: list[_Call] = []
+        self._whole_ids: set[int] = set()
+        self._started = self._in_backward = self._builds_graph = False
+        # Parameters as (unit, position): those that this rank's backward reached, and those that got their
+        # first gradient from a reduction in which this rank had only zeros.
+        self._used: set[tuple[int, int]] = set()
+        self._padded: set[tuple[int, int]] = set()
+
+        for index, weights in enumerate(self.weights):
+            weights.intercept(partial(self._before_gather, index), partial(self._reduce, index))
+        for unit in self.units:
+            self._hook(unit)
+        on_reset(modules[0], self._reset)
+
+    @property
+    def running(self) -> bool:
+        return bool(self._calls)
+
+    def owner_of(self, part: nn.Module) -> Unit:
+        """The innermost unit around a part of the model."""
+        return self._owners.get(id(part), self.units[0])
+
+    def entered_by(self, way: object) -> bool:
+        """Whether the innermost unit that is running was entered by this way."""
+        return bool(self._calls) and self._calls[-1].way is way
+
+    def _hook(self, unit: Unit) -> None:
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            return self.enter(unit, args, kwargs, unit)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> Any:
+            return self.leave(output, unit)
+
+        unit.module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+        unit.module.register_forward_hook(leave, always_call=True)
+
+    def _enter(self, unit: Unit, args: Any, kwargs: Any, way: object) -> Any:
+        """Gather a unit's weights, and return the arguments to run it with."""
+        if not self._calls and not (self._in_backward and fsdp_units.in_backward()):
+            self._begin_forward()
+        self._calls.append(_Call(unit, way, unit.running, autograd_clock(), sys.exception()))
+        if not unit.running:
+            unit.running = True
+            return unit.enter(args, kwargs)
+        if unit.compute_dtype is None:
+            return args, kwargs
+        return map_tensors(partial(_cast, unit.compute_dtype), (args, kwargs))
+
+    def _leave(self, output: Any, way: object) -> Any:
+        """End what ``enter`` began, also when the unit has raised, and return the output to use."""
+        if not self.entered_by(way) or (call := self._calls.pop()).nested:
+            return output
+        unit = call.unit
+        unit.running = False
+        outermost = not self._calls and not self._in_backward
+        if outermost and sys.exception() is not call.handling:
+            self._abandon()
+            return output
+        output, awaits_backward = self._watch_output(call, output)
+        output = unit.leave(output)
+        if unit.output_dtype is not None:
+            output = map_result(partial(_cast, unit.output_dtype), output)
+        if outermost:
+            self._end_forward(awaits_backward)
+        return output
+
+    def _begin_forward(self) -> None:
+        if self._in_backward:  # which raised
+            self._abandon()
+        if not self._started:
+            self._start()
+        for weights in self.weights:
+            weights.adopt_freezing()
+        self._forward.begin()
+
+    def _start(self) -> None:
+        # What is made here is used in training too, even if the first pass is for inference.
+        with torch.inference_mode(False), torch.no_grad(), fsdp_units.unobserved():
+            self.units[0].start()
+            for weights in self.weights:
+                weights.make_wholes(self._shards)
+                for whole in weights.wholes:
+                    self._whole_ids.add(id(whole))
+                    if whole.is_floating_point() or whole.is_complex():
+                        # A loss can reach a weight without passing through any output.
+                        trainable, whole.requires_grad = whole.requires_grad, True
+                        whole.register_post_accumulate_grad_hook(lambda _: self._begin_backward())
+                        whole.requires_grad = trainable
+        self._started = True
+
+    def _watch_output(self, call: _Call, output: Any) -> tuple[Any, bool]:
+        """Have backward gather the unit again when it reaches the output. Also says whether it can."""
+        tensors, complete = tensors_within(output)
+        if any(id(base_of(tensor)) in self._whole_ids for tensor in tensors):
+            output = map_result(self._apart_from_weights, output)
+            tensors, complete = tensors_within(output)
+        # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
+        new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
+        for tensor in new.values():
+            tensor.register_hook(partial(self._reach, call.unit))
+        unseen = torch.is_grad_enabled() and autograd_clock() > call.clock and not (new and complete)
+        holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
+        if call.unit.weights is not None and (unseen or holds_weights):
+            call.unit.weights.pinned = True
+        return output, torch.is_grad_enabled() and (bool(new) or unseen)
+
+    def _apart_from_weights(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A parameter that is returned under no_grad can still be trained by what is done with it later.
+        with torch.set_grad_enabled(torch.is_grad_enabled() or id(tensor) in self._whole_ids):
+            return tensor.clone() if id(base_of(tensor)) in self._whole_ids else tensor
+
+    def _end_forward(self, awaits_backward: bool) -> None:
+        if self._shards > 1:
+            self._forward.finish()
+        for weights in self.weights:
+            if weights.is_whole and (awaits_backward or weights.pinned):
+                weights.show()
+            elif weights.is_whole:
+                weights.release()
+
+    def _reach(self, unit: Unit, gradient: torch.Tensor) -> None:
+        self._begin_backward()
+        unit.enter_backward(gradient)
+
+    def _begin_backward(self) -> None:
+        if self._in_backward:
+            return
+        self._in_backward = True
+        # With create_graph, as for a gradient penalty, a later backward reads the weights unannounced.
+        self._builds_graph = torch.is_grad_enabled()
+        for weights in self.weights:
+            weights.pinned |= self._builds_graph
+        self._backward.begin(tuple(weights.syncing for weights in self.weights))
+        self.units[0].finish_after_backward()
+        fsdp_units.after_backward(self._end_backward)
+
+    def _before_gather(self, index: int) -> None:
+        if self._shards > 1 and (self._in_backward or self._calls):
+            (self._backward if self._in_backward else self._forward).wait_for(Turn(index))
+
+    def _reduce(self, index: int) -> None:
+        self._begin_backward()
+        weights = self.weights[index]
+        reduces, across_replicas = weights.syncing
+        own = wanted = weights.with_gradients() if reduces else ()
+        if reduces and (weights.half_reduced or not across_replicas):
+            # These are summed in one flat buffer, so every reduction must hold the same gradients.
+            wanted = tuple(position for position, shard in enumerate(weights.shards) if shard.requires_grad)
+        if wanted:
+            wanted = self._backward.wait_for(Turn(index, wanted)).gradients
+            self._used.update((index, position) for position in own)
+            if wanted != own:
+                self._note_padding(index, wanted)
+        weights.end_backward(wanted)
+
+    def _serve(self, turn: Turn) -> None:
+        if turn.gradients:
+            self._note_padding(turn.unit, turn.gradients)
+            self.weights[turn.unit].serve_reduction(turn.gradients)
+        else:
+            self.weights[turn.unit].serve_gather()
+
+    def _note_padding(self, index: int, positions: tuple[int, ...]) -> None:
+        shards = self.weights[index].shards
+        self._padded.update((index, position) for position in positions if shards[position].grad is None)
+        self._backward.mark_uneven()
+
+    def _end_backward(self) -> None:
+        late = [
+            i for i, weights in enumerate(self.weights) if weights.syncing[0] and weights.with_gradients()
+        ]
+        for index in late:
+            self._reduce(index)
+        uneven = self._backward.finish()
+        for weights in self.weights:
+            if late or uneven:
+                weights.settle()
+            if weights.pinned and not self._builds_graph:
+                weights.release()
+        if not any(weights.half_reduced for weights in self.weights):
+            if uneven:
+                self._drop_padding()
+            self._used.clear()
+            self._padded.clear()
+        self._in_backward = False
+        # A forward that takes gradients itself goes on, and FSDP has just put its weights away.
+        for unit in dict.fromkeys(call.unit for call in self._calls):
+            unit.enter((), {})
+
+    def _drop_padding(self) -> None:
+        """An optimizer skips a gradient of None, but takes zeros for a step: decay and momentum would act."""
+        everything = [(i, position) for i, unit in enumerate(self.weights) for position in range(len(unit))]
+        used = self._backward.on_any_rank(np.array([each in self._used for each in everything], np.uint8))
+        for (index, position), was_used in zip(everything, used, strict=True):
+            if not was_used and (index, position) in self._padded:
+                self.weights[index].shards[position].grad = None
+
+    def _abandon(self) -> None:
+        for unit in self.units:
+            abandon_pass(unit.module)
+
+    def _reset(self, on_all_ranks: bool) -> None:
+        self._calls.clear()
+        for unit in self.units:
+            unit.running = False
+        self._used.clear()
+        self._padded.clear()
+        self._in_backward = False
+        for weights in self.weights:
+            weights.pinned = False
+        if on_all_ranks:
+            self._forward.forget()
+            self._backward.forget()
+
+
+def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
