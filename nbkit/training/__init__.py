@@ -8,6 +8,8 @@ from nbkit.training.gradients import grad_norm
 from nbkit.training.parameters import add_weight_decay, count_parameters, parameters_to_buffers, requires_grad
 from nbkit.training.schedules import CosineWarmup
 from nbkit.training.topk import accuracy
+from nbkit.training.weight_loading import load_weights
+from nbkit.training.weight_saving import save_weights
 from nbkit.training.weights import full_state_dict, rename_keys
 
 __all__ = [
@@ -21,10 +23,12 @@ __all__ = [
     "grad_norm",
     "latest_checkpoint",
     "load_checkpoint",
+    "load_weights",
     "parameters_to_buffers",
     "rename_keys",
     "requires_grad",
     "save_checkpoint",
+    "save_weights",
     "unwrap",
     "wrap_fsdp",
 ]

@@ -19,6 +19,7 @@ from nbkit.training.checkpoint.agreement import alone, roll_call, together
 from nbkit.training.checkpoint.folder import Folder
 from nbkit.training.checkpoint.save import RANDOM_STATE, finish_background_save
 from nbkit.training.checkpoint.values import decode
+from nbkit.training.weight_files import write_state
 
 
 def load_checkpoint(
@@ -128,6 +129,7 @@ def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: s
 
     The file holds a dict of all the names, or just the state called ``name``. It needs no ranks and no
     model, and on ranks only rank 0 writes. Where state differed by rank, it is rank 0's.
+    A ``file`` that ends in ".safetensors" gets that format, and needs ``name`` to be a model's.
 
     >>> from nbkit.training import save_checkpoint
     >>> save_checkpoint("memory://docs/exported", model=torch.nn.Linear(2, 2))
@@ -155,5 +157,4 @@ def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: s
     decode(list(nodes.values()), room)
     read_tensors(folder, index, tensors)
     state = {key: decode(node, tensors.__getitem__, portable=True) for key, node in nodes.items()}
-    with storage.atomic_write(file) as stream:
-        torch.save(state if name is None else state[name], stream)
+    write_state(state if name is None else state[name], file, "Pass a model's name=, or use a .pt file")

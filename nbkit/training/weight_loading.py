@@ -1,0 +1,215 @@
+"""Filling a model from a state dict or from files, each rank reading only its own part."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from nbkit._torch.boxes import local_boxes
+from nbkit._torch.fsdp2 import is_managed
+from nbkit.distributed import all_gather, get_device
+from nbkit.errors import CheckpointError
+from nbkit.parallel import as_module, clean_name, is_sharded, is_spread
+from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
+from nbkit.training.checkpoint.agreement import alone, roll_call, together
+from nbkit.training.meta import allocate, first_values
+from nbkit.training.weight_files import Source, Stored, open_weights
+from nbkit.training.weights import clean_state_dict
+
+_EXTRA_STATE = "_extra_state"
+
+
+class UnmatchedKeys(NamedTuple):
+    """The model's keys that the source lacks, and the source's that the model lacks."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> UnmatchedKeys:
+    """Fill a model in place, be it plain, sharded or on the meta device. Each rank reads only its part.
+
+    ``source`` is a state dict, a safetensors or torch file, or a folder of them with an index, as
+    transformers saves it. A tied weight need be there under one name only. ``strict=False`` allows keys that
+    only one side has, and they are returned. What is on the meta device and not in the source is initialised
+    by its module. A source that does not fit raises ``CheckpointError`` and changes nothing. All ranks of a
+    sharded or replicated model must call it.
+
+    >>> with torch.device("meta"):
+    ...     model = nn.Linear(2, 1)
+    >>> load_weights(model, {"weight": torch.ones(1, 2)}, strict=False)
+    UnmatchedKeys(missing_keys=['bias'], unexpected_keys=[])
+    >>> model.weight.tolist(), model.bias.is_meta
+    ([[1.0, 1.0]], False)
+    """
+    model = as_module(model)
+    state = clean_state_dict(model)
+    is_shared = any(map(is_distributed, state.values())) or any(map(is_spread, model.modules()))
+    if is_shared:
+        roll_call("load_weights", None)
+    gather = all_gather if is_shared else alone
+    with ExitStack() as stack:
+        load = _Load(model, state)
+        reports = together(
+            gather, "load the weights", lambda: load.match(open_weights(source, stack), strict)
+        )
+        _check_alike(reports)
+        together(gather, "load the weights", lambda: load.prepare(reports[0].seed))
+        together(gather, "finish loading, so the model has only some of the new weights", load.finish)
+    return load.unmatched
+
+
+class _Report(NamedTuple):
+    """What a rank is about to do."""
+
+    loaded: list[str]
+    missing: list[str]
+    seed: int
+
+
+def _check_alike(reports: list[_Report]) -> None:
+    loaded = {key: rank for rank, report in enumerate(reports) for key in report.loaded}
+    for rank, report in enumerate(reports):
+        if odd := [key for key in report.missing if key in loaded]:
+            raise _misfit([f"Rank {loaded[odd[0]]} has {odd[0]} and rank {rank} does not. Give all the same"])
+
+
+def _misfit(problems: list[str]) -> CheckpointError:
+    lines = "".join(f"\n  {problem}." for problem in problems[:10])
+    more = f"\n  There are {len(problems) - 10} more." if problems[10:] else ""
+    return CheckpointError(f"The weights do not fit the model, so nothing was changed:{lines}{more}")
+
+
+def _some(keys: Iterable[object]) -> str:
+    names = list(map(str, keys))
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+
+
+class _Load:
+    """One rank's load. Only ``finish`` changes the model."""
+
+    def __init__(self, model: nn.Module, state: dict[str, Any]) -> None:
+        self._model, self._state = model, state
+        self._names: dict[int, list[str]] = {}  # a tied weight has several
+        for key, value in state.items():
+            if key.rpartition(".")[2] != _EXTRA_STATE:
+                self._names.setdefault(id(value), []).append(key)
+        self._fills: list[tuple[torch.Tensor, list[str]]] = []
+
+    def match(self, entries: dict[str, Any], strict: bool) -> _Report:
+        """Pair the model's tensors with the source's, by what the files' headers say."""
+        self._check_model()
+        self._entries = entries
+        problems: list[str] = []
+        self._extra = [key for key in self._state if key.rpartition(".")[2] == _EXTRA_STATE]
+        covered = {key for key in self._extra if key in entries}
+        for names in self._names.values():
+            if found := [name for name in names if name in entries]:
+                self._fills.append((self._state[names[0]], found))
+                covered.update(names)
+                problems += filter(None, (_problem(key, self._state[key], entries[key]) for key in found))
+        missing = [key for key in self._state if key not in covered]
+        self.unmatched = UnmatchedKeys(missing, [key for key in entries if key not in self._state])
+        if any(self.unmatched) and (strict or not covered):
+            problems += self._unmatched_problems(nothing_matches=not covered)
+        if problems:
+            raise _misfit(problems)
+        needs_seed = any(tensor.is_meta for tensor in self._left_over())
+        return _Report(
+            sorted(covered), missing, int(torch.randint(2**31, (), device="cpu")) if needs_seed else 0
+        )
+
+    def _check_model(self) -> None:
+        buffers = set(map(id, self._model.buffers()))
+        for key, *_ in self._names.values():
+            value = self._state[key]
+            if not isinstance(value, nn.Parameter) and id(value) not in buffers:
+                raise _misfit([f"{key} is neither a parameter nor a buffer. Use the model's load_state_dict"])
+        is_part = is_managed(self._model) and not is_sharded(self._model)
+        if is_part and not all(map(is_distributed, self._model.parameters())):
+            raise _misfit(["This part of a sharded model does not hold its own weights. Pass the whole model"])
+
+    def _unmatched_problems(self, nothing_matches: bool) -> list[str]:
+        missing, unexpected = self.unmatched
+        problems = [f"The source lacks {_some(missing)}"] * bool(missing)
+        problems += [f"The model has no {_some(unexpected)}"] * bool(unexpected)
+        nested = [key for key in unexpected if isinstance(self._entries[key], Mapping)]
+        if nothing_matches and nested:
+            return [*problems, f"Pass the state dict within, as in torch.load(path)[{nested[0]!r}]"]
+        if nothing_matches:
+            return [*problems, "Pass the submodule that has these keys, or change them with rename_keys"]
+        return [*problems, "Pass strict=False to load the rest"]
+
+    def _left_over(self) -> list[torch.Tensor]:
+        filled = {id(tensor) for tensor, _ in self._fills}
+        return [t for t in (*self._model.parameters(), *self._model.buffers()) if id(t) not in filled]
+
+    @torch.no_grad()
+    def prepare(self, seed: int) -> None:
+        """Do all that can still fail on account of the source or the model."""
+        for tensor, (first, *others) in self._fills:
+            for other in others:
+                if not self._are_equal(tensor, first, other):
+                    raise _misfit([f"{first} and {other} are tied in the model, but differ in the source"])
+        unset = [tensor for tensor in self._left_over() if tensor.is_meta]
+        try:
+            self._initial = [
+                (tensor, [whole[box].clone() for box, _ in local_boxes(tensor)])
+                for tensor, whole in first_values(self._model, unset, seed)
+            ]
+        except LookupError as error:
+            raise _misfit([str(error)]) from None
+
+    def _are_equal(self, tensor: torch.Tensor, *keys: str) -> bool:
+        first, second = (to_full(self._entries[key].view().detach()) for key in keys)
+        pairs = ((first[box], second[box].to(first)) for box, _ in local_boxes(tensor))
+        return all(torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs)
+
+    def finish(self) -> None:
+        try:
+            self._apply()
+        except KeyboardInterrupt:  # Finish, or the model would be half old and half new.
+            self._apply()
+            raise
+
+    @torch.no_grad()
+    def _apply(self) -> None:
+        for tensor, (key, *_) in self._fills:
+            _fill(tensor, self._entries[key])
+        for tensor, parts in self._initial:
+            _make_real(tensor)
+            for (_, local), part in zip(local_boxes(tensor), parts, strict=True):
+                local.copy_(part)
+        for path, module in self._model.named_modules() if self._extra else ():
+            key = clean_name(self._model, f"{path}.{_EXTRA_STATE}".lstrip("."))
+            if key in self._entries and type(module).set_extra_state is not nn.Module.set_extra_state:
+                value = self._entries[key]
+                module.set_extra_state(value.view().clone() if isinstance(value, Stored) else value)
+
+
+def _problem(key: str, tensor: torch.Tensor, stored: object) -> str | None:
+    if isinstance(stored, torch.Tensor):
+        return f"{key} is sparse, quantized or on the meta device in the source"
+    if not isinstance(stored, Stored):
+        return f"{key} is a {type(stored).__name__} in the source, not a tensor"
+    if stored.shape != tensor.shape:
+        return f"{key} has shape {list(tensor.shape)} in the model, but {list(stored.shape)} in the source"
+    # Integers in the place of a weight are quantized, and mean nothing without their scales.
+    changes_kind = stored.dtype.is_floating_point != tensor.dtype.is_floating_point
+    if stored.dtype.is_complex != tensor.is_complex() or (changes_kind and isinstance(tensor, nn.Parameter)):
+        return f"{key} is {tensor.dtype} in the model, but {stored.dtype} in the source"
+    return None
+
+
+def _make_real(tensor: Any) -> None:
+    if tensor.is_meta:
+        allocate(tensor, torch.device(tensor.device_mesh.device_type) if is_dtensor(tensor) else get_device())
+
+
+def _fill(tensor: torch.Tensor, stored: Stored) -> None:
+    whole = to_full(stored.view().detach())
+    _make_real(tensor)
+    for box, local in local_boxes(tensor):
+        local.copy_(whole[box])
