@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from nbkit._torch.boxes import local_boxes
-from nbkit._torch.fsdp2 import is_managed
 from nbkit.distributed import all_gather, get_device
 from nbkit.errors import CheckpointError
-from nbkit.parallel import as_module, clean_name, is_sharded, is_spread
+from nbkit.parallel import as_module, clean_name, is_spread
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
 from nbkit.training.checkpoint.agreement import alone, roll_call, together
 from nbkit.training.meta import allocate, first_values
@@ -127,9 +126,6 @@ class _Load:
             value = self._state[key]
             if not isinstance(value, nn.Parameter) and id(value) not in buffers:
                 raise _misfit([f"{key} is neither a parameter nor a buffer. Use the model's load_state_dict"])
-        is_part = is_managed(self._model) and not is_sharded(self._model)
-        if is_part and not all(map(is_distributed, self._model.parameters())):
-            raise _misfit(["This part of a sharded model does not hold its own weights. Pass the whole model"])
 
     def _unmatched_problems(self, nothing_matches: bool) -> list[str]:
         missing, unexpected = self.unmatched

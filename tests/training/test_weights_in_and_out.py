@@ -294,7 +294,7 @@ def bad_on_one_rank(folder):
         load_weights(model, folder / "absent" if dist.get_rank() else state)
     with pytest.raises(CheckpointError, match=r"Rank 0 has first\.weight and rank 1 does not"):
         load_weights(model, {"first.bias": state["first.bias"]} if dist.get_rank() else state, strict=False)
-    with pytest.raises(CheckpointError, match="Pass the whole model"):
+    with pytest.raises(CheckpointError, match="The model has no weight, bias"):
         load_weights(first_fsdp(Tied()).first, Tied().first.state_dict())
     return full_state_dict(model)
 
