@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from nbkit._torch.internals import needs
 
 _SCALER = needs(
@@ -13,6 +15,9 @@ _ZERO = needs(
     "torch.distributed.optim",
     "ZeroRedundancyOptimizer._overlap_with_ddp",
     lost="a ZeroRedundancyOptimizer is not reset after a fault, and each rank's state is saved by itself",
+)
+_BACKWARD = needs(
+    "torch._C", "_current_graph_task_id", lost="optimizers that step within a backward pass are slower"
 )
 
 
@@ -28,3 +33,8 @@ def steps_at_this_scale(scaler: Any) -> int:
 def steps_when_asked(zero: Any) -> bool:
     """Whether a ZeroRedundancyOptimizer steps in ``step``, and not within DDP's backward pass."""
     return _ZERO.check() and not vars(zero).get("_overlap_with_ddp")
+
+
+def is_in_backward() -> bool:
+    """Whether autograd has called this code, as it does an optimizer that steps from a gradient's hook."""
+    return _BACKWARD.check() and torch._C._current_graph_task_id() != -1

@@ -1,11 +1,14 @@
 """The insides of the stages and schedules of ``torch.distributed.pipelining``."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from nbkit._torch.internals import members, needs
+from nbkit._torch.late_import import when_imported
 
 _STAGES = "torch.distributed.pipelining.stage"
 _SCHEDULES = "torch.distributed.pipelining.schedules"
@@ -21,6 +24,11 @@ _NEEDED = (
         + members("PipelineScheduleMulti", "_stages _initialize_stages _stages_forward_initialized"),
         lost=_LOST,
     ),
+)
+_STEPS = needs(
+    _SCHEDULES,
+    "PipelineScheduleSingle.step PipelineScheduleMulti.step PipelineScheduleSingle._has_backward",
+    lost="after an error in one stage's backward pass, the later stages may take an optimizer step alone",
 )
 _QUEUES = ("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "unsharded_stages")
 
@@ -44,6 +52,32 @@ def stages_of(value: Any) -> list[Any]:
         return [value] if "fwd_cache" in state else []
     _NEEDED[1].require()
     return [state["_stage"]] if "_stage" in state else list(state.get("_stages", ()))
+
+
+def after_training_steps(callback: Callable[[Any], None]) -> None:
+    """Call back with a schedule's process group, whenever this rank has ended a step with a backward pass."""
+
+    def followed(step: Any) -> Any:
+        @functools.wraps(step)
+        def step_then_call_back(schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = step(schedule, *args, **kwargs)
+            if schedule._has_backward:
+                callback(stages_of(schedule)[0].group)
+            return result
+
+        return step_then_call_back
+
+    def patch() -> None:
+        schedules = sys.modules[_SCHEDULES]
+        for cls in (
+            (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti) if _STEPS.check() else ()
+        ):
+            cls.step = followed(cls.step)
+
+    if _SCHEDULES in sys.modules:
+        patch()
+    else:
+        when_imported(_SCHEDULES, patch)
 
 
 def abandon_step(value: Any) -> None:

@@ -5,10 +5,12 @@ from nbkit.parallel.aftermath import aftermath
 from nbkit.parallel.heap import Heap
 from nbkit.parallel.inventory import Inventory, take_inventory
 from nbkit.parallel.models import (
+    OwnStages,
     abandon_pass,
     all_stages,
     as_module,
     clean_name,
+    is_piece,
     is_sharded,
     is_spread,
     named_parameters,
@@ -19,7 +21,7 @@ from nbkit.parallel.models import (
     unwrap,
 )
 from nbkit.parallel.optimizers import OptimizerView, identity, stepped_parameters
-from nbkit.parallel.unfinished import drop_scaler_steps, on_accumulating
+from nbkit.parallel.steps import drop_scaler_steps, watch_steps
 from nbkit.parallel.unknown import without_adapter
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "Heap",
     "Inventory",
     "OptimizerView",
+    "OwnStages",
     "abandon_pass",
     "aftermath",
     "all_stages",
@@ -34,10 +37,10 @@ __all__ = [
     "clean_name",
     "drop_scaler_steps",
     "identity",
+    "is_piece",
     "is_sharded",
     "is_spread",
     "named_parameters",
-    "on_accumulating",
     "own_class",
     "readable",
     "reshard",
@@ -46,5 +49,6 @@ __all__ = [
     "take_inventory",
     "unwrap",
     "view_of",
+    "watch_steps",
     "without_adapter",
 ]

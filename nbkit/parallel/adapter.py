@@ -65,8 +65,15 @@ class Adapter:
         """A process group, and the tensors that must be equal on all of its members."""
         return None
 
-    def on_accumulating(self, callback: Callable[[], None]) -> None:
-        """From now on, call back whenever gradients begin to pile up without any collective."""
+    def watch(self, on_accumulating: Callable[[], None]) -> None:
+        """Patch torch on a new rank. Call back whenever gradients begin to pile up without a collective."""
+
+    def voters(self, optimizer: Any) -> list[Any]:
+        """Process groups whose members must all reach this optimizer's step before any takes it.
+
+        It is asked once of every optimizer. A backward pass that ends with a collective needs none.
+        """
+        return []
 
     # Naming its state
 
@@ -84,6 +91,10 @@ class Adapter:
     def readable(self, model: nn.Module) -> nn.Module:
         """A model over the same memory whose parameters have their own names and whole shapes."""
         return model
+
+    def is_piece(self, tensor: torch.Tensor) -> bool:
+        """Whether this is a shard that passes for a whole tensor, and only ``readable`` makes sense of."""
+        return False
 
     def stages(self, value: Any) -> dict[int, nn.Module]:
         """The modules that this rank runs for this object, by their place in a pipeline."""

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from nbkit._torch.modules import is_parametrized_class, new_parametrized
 from nbkit.distributed import all_gather
 from nbkit.parallel.adapter import Reduction, adapters_for
 from nbkit.parallel.models import own_class, unwrap
+from nbkit.parallel.unknown import lacks_adapter
 from nbkit.tensors.dtypes import is_distributed, to_full
 
 Role = Literal["sender", "helper", "alone", "trial"]
@@ -45,6 +47,11 @@ class Gatherer:
         for adapter in adapters:
             if reduction := adapter.gather(value, self._pool):
                 return reduction
+        if self._role in ("sender", "alone") and lacks_adapter(value):
+            warnings.warn(
+                f"nbkit has no adapter for {type(value).__name__}, so it may arrive as one rank's part only.",
+                stacklevel=1,
+            )
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if not isinstance(value, nn.Module):

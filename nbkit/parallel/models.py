@@ -9,6 +9,10 @@ from nbkit._torch.modules import COMPILED_CHILD, RECOMPUTED_CHILD
 from nbkit.parallel.adapter import adapters_for, all_adapters, claimants
 
 
+class OwnStages(nn.ModuleDict):
+    """The several stages of a pipeline that one rank runs, by their places."""
+
+
 def _inner_name(module: object) -> str | None:
     for adapter in adapters_for(module) if isinstance(module, nn.Module) else ():
         if name := adapter.wrapped_child(module):
@@ -95,13 +99,18 @@ def named_parameters(model: nn.Module, *, remove_duplicate: bool = True) -> dict
     return {clean_name(model, name): parameter for name, parameter in named}
 
 
+def is_piece(tensor: Any) -> bool:
+    """Whether this is one rank's shard, although it looks like a whole tensor."""
+    return any(adapter.is_piece(tensor) for adapter in adapters_for(tensor))
+
+
 def as_module(value: Any) -> Any:
     """This rank's part of a pipeline as one module. Any other value is returned as it is."""
     for adapter in adapters_for(value):
         if len(stages := adapter.stages(value)) == 1:
             return next(iter(stages.values()))
         if stages:
-            return nn.ModuleDict({str(index): module for index, module in stages.items()})
+            return OwnStages({str(index): module for index, module in stages.items()})
     return value
 
 

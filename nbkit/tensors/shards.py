@@ -12,16 +12,20 @@ from nbkit._torch.flat_shard import FlatShard
 from nbkit.tensors.dtypes import is_dtensor, to_local
 
 
-def local_values(tensor: Any) -> torch.Tensor:
-    """The elements that this rank holds: a shard, the stored values of a sparse tensor, or all of them."""
-    tensor = tensor.detach()
+def reduced(tensor: Any) -> Any:
+    """A DTensor of which each rank holds one term, summed by a collective. Any other tensor as it is."""
     if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
         from torch.distributed.tensor import Replicate
 
         tensor = tensor.redistribute(
             placements=[Replicate() if p.is_partial() else p for p in tensor.placements]
         )
-    local = to_local(tensor)
+    return tensor
+
+
+def local_values(tensor: Any) -> torch.Tensor:
+    """The elements that this rank holds: a shard, the stored values of a sparse tensor, or all of them."""
+    local = to_local(reduced(tensor.detach()))
     if local.layout == torch.strided:
         return local
     return (local.coalesce() if local.is_sparse else local).values()

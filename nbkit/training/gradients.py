@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from nbkit.parallel import named_parameters
+from nbkit.parallel import is_piece, named_parameters
 from nbkit.tensors.shards import combine_shards, local_values
 
 
@@ -37,6 +37,10 @@ def grad_norm(model: nn.Module | Iterable[torch.Tensor], p: float | str = 2.0) -
         named = {
             str(i): parameter for i, parameter in enumerate([model] if torch.is_tensor(model) else model)
         }
+        if any(map(is_piece, named.values())):
+            raise ValueError(
+                "These parameters are one rank's pieces of a sharded model. Pass the model itself."
+            )
     gradients = {name: parameter.grad for name, parameter in named.items() if parameter.grad is not None}
     if not gradients:
         return GradNorm(0.0, {})

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.multiprocessing
 
+from nbkit._torch.compiler import DYNAMO
 from nbkit.group.hosts import cleanup
 from nbkit.group.protocol.messages import Dismiss, Exit, FromRank, Kill, Text, ToRank, Work
 from nbkit.group.protocol.wire import BadFrame, Channel, close_in_forks, hang_up
@@ -146,9 +147,7 @@ class LocalRank:
 def _prepare_fork_server(context: Any) -> None:
     preload = ["nbkit.group.worker.loop", "numpy.random"]
     if torch.version.cuda is None and torch.version.hip is None:
-        preload.append(
-            "torch._dynamo"
-        )  # the first optimizer needs it; on a GPU build it may touch the driver
+        preload.append(DYNAMO)  # the first optimizer needs it; on a GPU build it may touch the driver
     context.set_forkserver_preload(preload)
     cleanup.remove_at_exit(Path(multiprocessing.util.get_temp_dir()))  # it holds the server's socket
 

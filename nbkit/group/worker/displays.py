@@ -2,14 +2,13 @@
 
 import builtins
 import datetime
-import importlib.abc
-import importlib.util
 import numbers
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from nbkit._torch.late_import import when_imported
 from nbkit.display import View, end_cell, set_sink
 from nbkit.display.bundle import BundleView
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
@@ -28,8 +27,8 @@ class Displays:
         self._frames: set[str] = set()
         set_sink(self)
         vars(builtins).update(display=self.display, get_ipython=self.shell)
-        sys.meta_path.insert(0, _AfterImport("IPython", self.shell))
-        sys.meta_path.insert(0, _AfterImport("tqdm.notebook", _draw_bars_as_text))
+        when_imported("IPython", self.shell)  # importing it up front would slow every start
+        when_imported("tqdm.notebook", _draw_bars_as_text)
 
     def show(self, view: View) -> None:
         self.publish(view.bundle())
@@ -114,28 +113,3 @@ def _draw_bars_as_text() -> None:
             super().__init__(*args, **options)
 
     vars(sys.modules["tqdm.notebook"]).update(tqdm=tqdm_notebook, tqdm_notebook=tqdm_notebook)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls back once a module has been imported. Importing IPython up front would slow every start."""
-
-    def __init__(self, name: str, callback: Callable[[], object]) -> None:
-        self._name, self._callback = name, callback
-        self._finding = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        execute = spec.loader.exec_module
-
-        def execute_and_call_back(module: Any) -> None:
-            execute(module)
-            self._callback()
-
-        spec.loader.exec_module = execute_and_call_back
-        return spec

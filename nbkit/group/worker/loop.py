@@ -41,6 +41,8 @@ class Worker:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._device = torch.device(os.environ["NBKIT_DEVICE"])
         self._namespace = Namespace(rank=self._rank, world_size=self._size, device=self._device)
+        # First, so that the fence waits for a vote, and a step that is refused is not counted.
+        parallel.watch_steps(functools.partial(setattr, self, "_accumulated", True))
         self._control = Control(control, self._namespace.names, self._device)
         self._displays = Displays(self._namespace, self._control.ask, self._control.channel.send)
         self._store = OwnersStore(self._control.ask)  # torch's C++ does not keep its Python half alive
@@ -49,7 +51,6 @@ class Worker:
         debugger.connect_prompts(self._control.ask, self._rank)
         teach_multiprocessing()
         set_arrival_device(self._device)
-        parallel.on_accumulating(functools.partial(setattr, self, "_accumulated", True))
         c10d.lengthen_default_timeouts()
         c10d.after_new_group(functools.partial(connections.connect_now, self._device))
         # It is the right one: a rank's device is set before its first collective.

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -15,7 +15,7 @@ from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
 from nbkit.monitor.models import footprint, weights
 from nbkit.monitor.models.dry_run import DryRun, dry_run
-from nbkit.parallel import own_class, unwrap
+from nbkit.parallel import all_stages, as_module, own_class, readable, stages_in, unwrap, without_adapter
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
@@ -57,6 +57,7 @@ class Summary(Layout):
     _trainable_nbytes: int
     _block_nbytes: list[int]
     _activation_nbytes: int
+    _caveats: Sequence[str] = field(default=(), init=False)
 
     def estimate_memory(
         self, world_size: int | None = None, *, optimizer: str = "adamw"
@@ -102,7 +103,8 @@ class Summary(Layout):
             ),
             f"on this rank {self.local_total:,} ({format_bytes(self.local_nbytes)})" if sharded else "",
         ]
-        return [Table([*columns, "trainable", "dtype", "size", ""], cells, "<<<>>><><><"), Line(*totals)]
+        table = Table([*columns, "trainable", "dtype", "size", ""], cells, "<<<>>><><><")
+        return [table, Line(*totals), *(Line(Cell(caveat, "muted")) for caveat in self._caveats)]
 
 
 def summarize(
@@ -123,8 +125,10 @@ def summarize(
     """
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise ValueError(f"depth={depth!r} is not a number of levels. Pass 0 or more, or None for all.")
+    model = as_module(model)
     walk, roots, rows, activation_nbytes = _Walk(), [], [], 0
-    for name, module in _named(model).items():
+    # All copies are made first and kept, since the walk knows what it has seen by its id.
+    for name, module in {name: readable(module) for name, module in _named(model).items()}.items():
         if example_inputs or kwargs:
             walk.dry_run = dry_run(module, example_inputs, kwargs or {})
             activation_nbytes += walk.dry_run.saved_bytes
@@ -132,7 +136,7 @@ def summarize(
         roots.append(walk.visit(module, prefix))
         rows += list(_rows(roots[-1], [name], prefix, 0, depth, 1))
     whole = _add([root.whole for root in roots])
-    return Summary(
+    summary = Summary(
         rows=rows,
         total=whole[_VALUES],
         trainable=whole[_TRAINABLE],
@@ -144,6 +148,23 @@ def summarize(
         _block_nbytes=[nbytes for root in roots for nbytes in _block_sizes(root)],
         _activation_nbytes=activation_nbytes,
     )
+    if get_world_size() > 1:
+        summary._caveats = _caveats(list(_named(model).values()))
+    return summary
+
+
+def _caveats(models: list[nn.Module]) -> list[str]:
+    """What the counts leave out, because other ranks hold it."""
+    caveats, stages = [], all_stages()
+    if places := sorted({place for model in models for place in stages_in(model, stages).values()}):
+        caveats.append(
+            f"This rank runs pipeline stage {' and '.join(map(str, places))}, and counts only what it holds."
+        )
+    if kinds := sorted({kind for model in models for kind in without_adapter(model)}):
+        caveats.append(
+            f"nbkit has no adapter for {' or '.join(kinds)}, so the counts may be this rank's only."
+        )
+    return caveats
 
 
 def _named(model: Models) -> dict[str, nn.Module]:
@@ -154,6 +175,7 @@ def _named(model: Models) -> dict[str, nn.Module]:
         named = {f"model {index}": module for index, module in enumerate(model)}
     else:
         named = {"model": model}
+    named = {name: as_module(module) for name, module in named.items()}
     for name, module in (named or {"model": model}).items():
         if not isinstance(module, nn.Module):
             raise TypeError(

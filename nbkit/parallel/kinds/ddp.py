@@ -26,8 +26,8 @@ class DDP(Adapter):
     def replicated(self, value: Any) -> tuple[Any, Iterable[torch.Tensor]] | None:
         return (value.process_group, value.parameters()) if hasattr(value, "reducer") else None
 
-    def on_accumulating(self, callback: Callable[[], None]) -> None:
-        ddp.on_no_sync(callback)
+    def watch(self, on_accumulating: Callable[[], None]) -> None:
+        ddp.on_no_sync(on_accumulating)
 
     def wrapped_child(self, module: Any) -> str:
         return "module"

@@ -56,6 +56,9 @@ class FSDP1(Adapter):
     def readable(self, model: nn.Module) -> nn.Module:
         return _unflatten(model, writable=True) if _wrapper_class() else model
 
+    def is_piece(self, tensor: torch.Tensor) -> bool:
+        return fsdp1.is_flattened(tensor)
+
     def view(self, optimizer: Any) -> OptimizerView | None:
         return _FlatView(optimizer) if _holds_flattened(optimizer) else None
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from nbkit._torch.modules import children_of
 from nbkit.parallel.adapter import Adapter, Pool, Reduction
 from nbkit.parallel.gathering import same
 from nbkit.parallel.heap import Heap
+from nbkit.parallel.steps import vote
 
 
 class Pipeline(Adapter):
@@ -29,6 +31,10 @@ class Pipeline(Adapter):
         pipelining.abandon_step(value)
         for module in self.stages(value).values():
             module.zero_grad()
+
+    def watch(self, on_accumulating: Callable[[], None]) -> None:
+        # The last stage is done long before the first. Not every stage has an optimizer at which to wait.
+        pipelining.after_training_steps(vote)
 
     def stages(self, value: Any) -> dict[int, nn.Module]:
         return {stage.stage_index: stage.submod for stage in pipelining.stages_of(value)}

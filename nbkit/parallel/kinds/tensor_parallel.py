@@ -48,6 +48,16 @@ class TensorParallel(Adapter):
                 if parameter is not None:
                     parameter.grad = None
 
+    def voters(self, optimizer: Any) -> list[Any]:
+        held = {id(p): p for group in optimizer.param_groups for p in group["params"] if is_dtensor(p)}
+        layers = filter(self.claims, Heap().instances(nn.Module) if held else ())
+        parallel = {
+            id(p) for layer in layers for module in tree(layer) for p in own_parameters(module).values()
+        }
+        meshes = dict.fromkeys(p.device_mesh for key, p in held.items() if key in parallel)
+        inside = [mesh for mesh in meshes if mesh.get_coordinate() is not None]
+        return list(dict.fromkeys(group for mesh in inside for group in mesh.get_all_groups()))
+
     def plain_state(self, module: Any, state: dict[str, Any]) -> dict[str, Any]:
         if has_hook(module, _PACKAGE) or not state.keys().isdisjoint(dtensor.MARKS):
             return without_traces(state, _PACKAGE, dtensor.MARKS)

@@ -33,6 +33,9 @@ class ZeRO(Adapter):
             return None
         return value.process_group, [p for group in value.param_groups for p in group["params"]]
 
+    def voters(self, optimizer: Any) -> list[Any]:
+        return [optimizer.process_group] if self.covers(type(optimizer)) and self.claims(optimizer) else []
+
     def view(self, optimizer: Any) -> OptimizerView | None:
         return _OwnShare(optimizer) if self.claims(optimizer) else None
 

@@ -37,6 +37,8 @@ class NewerFormatError(CheckpointError):
 
 @dataclass(frozen=True)
 class Manifest:
+    """The one file that says which data is the checkpoint, and by which damage is found."""
+
     version: int
     data: str
     world_size: int

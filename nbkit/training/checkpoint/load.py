@@ -10,15 +10,17 @@ from nbkit import storage
 from nbkit.distributed import all_gather, get_rank
 from nbkit.distributed.collectives import group_size
 from nbkit.errors import CheckpointError
+from nbkit.parallel import view_of
 from nbkit.runtime.seeds import set_random_state
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.nested import leaves
 from nbkit.tensors.shards import shard_groups
 from nbkit.training.checkpoint import objects
 from nbkit.training.checkpoint.agreement import alone, roll_call, together
+from nbkit.training.checkpoint.assembly import Assembly, Entry, outline_of
 from nbkit.training.checkpoint.folder import Folder
 from nbkit.training.checkpoint.save import RANDOM_STATE, finish_background_save
-from nbkit.training.checkpoint.values import decode
+from nbkit.training.checkpoint.values import decode, unshared
 from nbkit.training.weight_files import write_state
 
 
@@ -29,8 +31,9 @@ def load_checkpoint(
 
     It loads at any world size and under any strategy, or into a plain model, and warns of what could not be
     restored. At the saved world size each rank also gets its random state back, unless ``restore_rng`` is
-    false. A ``CheckpointError`` means that nothing was changed. If any of the state is sharded, all ranks
-    must call it, within ``timeout`` as for ``save_checkpoint``. Loading runs no code from the checkpoint.
+    false. A ``CheckpointError`` means that nothing was changed. If any of the state is sharded, or is one
+    rank's part of a model, all ranks must call it, within ``timeout`` as for ``save_checkpoint``. Loading
+    runs no code from the checkpoint.
 
     >>> from nbkit.training import save_checkpoint
     >>> save_checkpoint("memory://docs/saved", model=torch.nn.Linear(2, 2), step=10)
@@ -42,30 +45,38 @@ def load_checkpoint(
             "The path is None. latest_checkpoint gives that before a first save, so test for it."
         )
     finish_background_save()
-    # Only then must the ranks agree. Otherwise one rank may load by itself, as into a model for evaluation.
-    is_sharded = any(shard_groups(leaf) for value in state.values() for _, leaf in leaves(_live_state(value)))
-    if is_sharded:
-        roll_call("load_checkpoint", timeout)
-    load = _Load(path, state, restore_rng)
-    together(all_gather if is_sharded else alone, f"load {path}", load.read)
+    load = _Load(path, state, restore_rng, timeout)
+    load.prepare()
     try:
         values = load.apply()
     except KeyboardInterrupt:  # Finish, or the objects would be half of one state and half of another.
         load.apply()
         raise
-    if load.note:
-        warnings.warn(load.note, stacklevel=2)
+    for note in load.notes:
+        warnings.warn(note, stacklevel=2)
     return values
 
 
-def _live_state(value: Any) -> Any:
-    return value.param_groups if isinstance(value, torch.optim.Optimizer) else objects.state_of(value)
+def _is_sharded(value: Any) -> bool:
+    if isinstance(value, torch.optim.Optimizer):
+        view = view_of(value)
+        return len(view.peers) > 1 or any(shard_groups(p) for group in view.groups for p in group)
+    return any(shard_groups(leaf) for _, leaf in leaves(objects.state_of(value)))
 
 
 class _Load:
-    def __init__(self, path: storage.PathLike, state: Mapping[str, Any], restore_rng: bool) -> None:
-        self.path, self.state, self.restore_rng = path, state, restore_rng
-        self.note = ""
+    """One load. ``prepare`` checks and reads all and changes nothing, and ``apply`` does the rest."""
+
+    def __init__(
+        self, path: storage.PathLike, state: Mapping[str, Any], restore_rng: bool, timeout: float | None
+    ) -> None:
+        self.path, self.state, self.restore_rng, self.timeout = path, state, restore_rng, timeout
+        self.notes: list[str] = []
+        self._names = objects.parameter_names(state)
+        self._given = {name: objects.describe(value, self._names) for name, value in state.items()}
+        # Only then must the ranks agree. Otherwise one may load by itself, as into a model for evaluation.
+        self._is_joint = any(_is_sharded(state[name]) or "stages" in self._given[name] for name in state)
+        self._takes_a_part = False
 
     def mismatch(self, problems: list[str]) -> CheckpointError:
         lines = "".join(f"\n  {problem}." for problem in problems)
@@ -82,17 +93,35 @@ class _Load:
             set_random_state(values.pop(RANDOM_STATE))
         return values
 
-    def read(self) -> None:
-        """Check and read all, and change nothing."""
-        from nbkit.training.checkpoint.reader import read_tensors
+    def prepare(self) -> None:
+        if self._is_joint:
+            roll_call("load_checkpoint", self.timeout)
+        plans = together(self._gather, f"load {self.path}", self._plan)
+        problems = []
+        for name in plans[0]:
+            if lost := set.intersection(*(plan.get(name, set()) for plan in plans)):
+                lack = "the model lacks" if len(plans) == 1 else "no rank's model has"
+                problems.append(f"{name}: {lack} {objects.listed(sorted(lost))}")
+        if problems:
+            raise self.mismatch(problems)
+        together(self._gather, f"load {self.path}", self._read)
 
-        folder = Folder(self.path)
-        saved_size, size = folder.manifest.world_size, group_size()
-        entries = folder.read_json(f"rank-{get_rank() if saved_size == size > 1 else 0}.json")
+    def _gather(self, value: Any) -> list[Any]:
+        if self._takes_a_part and not self._is_joint:  # only the checkpoint could tell
+            roll_call("load_checkpoint", self.timeout)
+            self._is_joint = True
+        return all_gather(value) if self._is_joint else alone(value)
+
+    def _plan(self) -> dict[str, set[str]]:
+        """Returns the saved keys that this rank leaves to others."""
+        self._folder = Folder(self.path)
+        saved_size, size = self._folder.manifest.world_size, group_size()
+        assembly = Assembly(self._folder, (get_rank() if size > 1 else 0) if saved_size == size else None)
+        entries = dict(assembly.entries)
         if saved_size != size or not self.restore_rng:
             del entries[RANDOM_STATE]
-        index = folder.read_json("index.json")
-        self.restoration = objects.Restoration(index, objects.parameter_names(self.state))
+        self._index = self._folder.read_json("index.json")
+        self.restoration = objects.Restoration(self._index, self._names)
 
         held = ", ".join(name for name in entries if name != RANDOM_STATE)
         problems = [
@@ -101,34 +130,80 @@ class _Load:
             if name not in entries
         ]
         wanted = [name for name, entry in entries.items() if name in self.state or entry["kind"] == "value"]
-        for name in wanted:
+        thawed = []
+        for name in sorted(wanted, key=lambda name: entries[name]["kind"] == "optimizer"):
             try:
-                self.restoration.add(name, self.state.get(name), entries[name])
+                entry = self._fitted(assembly, name)
+                self.restoration.add(name, self.state.get(name), entry)
             except objects.Mismatch as error:
                 problems.append(f"{name}: {error}")
+            else:
+                if change := objects.frozen_otherwise(entry, self._given.get(name, {})):
+                    thawed.append(f"{name} has other frozen parameters: {change}")
+        self._takes_a_part = any(keys and "parts" in entries[n] for n, keys in assembly.left_over.items())
         if problems:
-            raise self.mismatch(problems)
-        read_tensors(folder, index, self.restoration.tensors)
+            raise self.mismatch(problems + thawed)
+
+        self.notes += [f"{text}. Loading leaves requires_grad as it is." for text in thawed]
+        lost = ["the random state was not restored"] * (self.restore_rng and saved_size != size)
+        if differing := [name for name in wanted if name in assembly.differing]:
+            owner = (
+                "the first rank's that had it"
+                if any("parts" in entries[n] for n in differing)
+                else "rank 0's"
+            )
+            lost.append(f"what differed by rank in {', '.join(differing)} is now {owner}")
+        if lost:
+            self.notes.append(
+                f"Saved at world size {saved_size} and loaded at {size}, so {', and '.join(lost)}."
+            )
+        return assembly.left_over
+
+    def _fitted(self, assembly: Assembly, name: str) -> Entry:
+        entry, given = assembly.entries[name], self._given.get(name, {})
+        if given.get("kind") == entry["kind"] == "optimizer":
+            return assembly.optimizer(name, [[label for label, _ in group] for group in given["parameters"]])
+        if given.get("kind") == entry["kind"] and (keys := objects.weights_of(self.state[name])) is not None:
+            return assembly.weights(name, outline_of(given, keys))
+        return entry
+
+    def _read(self) -> None:
+        from nbkit.training.checkpoint.reader import read_tensors
+
+        read_tensors(self._folder, self._index, self.restoration.tensors)
         try:
-            self.restoration.check_ties()
+            self.restoration.check()
         except objects.Mismatch as error:
             raise self.mismatch([str(error)]) from None
 
-        if saved_size != size:
-            lost = ["the random state was not restored"] * self.restore_rng
-            if differing := [name for name in wanted if name in folder.manifest.by_rank]:
-                lost.append(f"what differed by rank in {', '.join(differing)} is now rank 0's")
-            if lost:
-                self.note = (
-                    f"Saved at world size {saved_size} and loaded at {size}, so {', and '.join(lost)}."
-                )
+
+def _whole_states(folder: Folder, names: list[str]) -> dict[str, Any]:
+    """The encoded state of all ranks put together."""
+    assembly = Assembly(folder, None)
+    entries = dict(assembly.entries)
+    optimizers = [name for name in names if entries[name]["kind"] == "optimizer"]
+    labels = [label for name in optimizers for group in entries[name]["parameters"] for label, _ in group]
+    models = {label.partition(".")[0] for label in labels if label}
+    try:
+        for name in dict.fromkeys([*names, *sorted(models)]):
+            entries[name] = assembly.weights(name, None)
+        for name in optimizers:
+            entries[name] = assembly.optimizer(name, None)
+    except objects.Mismatch as error:
+        raise CheckpointError(f"The checkpoint {folder.path} has no one whole {name}: {error}.") from None
+    if differing := [name for name in names if name in assembly.differing]:
+        warnings.warn(
+            f"Of what differed by rank in {', '.join(differing)}, the file holds the first rank's.",
+            stacklevel=3,
+        )
+    return {name: entries[name]["state"] for name in names}
 
 
 def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: str | None = None) -> None:
     """Write a checkpoint as one file that a default ``torch.load`` reads, with whole tensors.
 
     The file holds a dict of all the names, or just the state called ``name``. It needs no ranks and no
-    model, and on ranks only rank 0 writes. Where state differed by rank, it is rank 0's.
+    model, and on ranks only rank 0 writes. A model's stages or parts are put together.
     A ``file`` that ends in ".safetensors" gets that format, and needs ``name`` to be a model's.
 
     >>> from nbkit.training import save_checkpoint
@@ -145,9 +220,9 @@ def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: s
     del entries[RANDOM_STATE]
     if name is not None and name not in entries:
         raise CheckpointError(f"The checkpoint {folder.path} has no {name!r}. It has {', '.join(entries)}.")
+    nodes = _whole_states(folder, [key for key in entries if name in (None, key)])
     if get_rank() != 0:
         return
-    nodes = {key: entry["state"] for key, entry in entries.items() if name in (None, key)}
     tensors: dict[str, torch.Tensor] = {}
 
     def room(key: str) -> torch.Tensor:
@@ -156,5 +231,5 @@ def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: s
 
     decode(list(nodes.values()), room)
     read_tensors(folder, index, tensors)
-    state = {key: decode(node, tensors.__getitem__, portable=True) for key, node in nodes.items()}
+    state = {key: decode(node, unshared(tensors.__getitem__), portable=True) for key, node in nodes.items()}
     write_state(state if name is None else state[name], file, "Pass a model's name=, or use a .pt file")

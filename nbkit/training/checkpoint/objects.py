@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,12 +15,22 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit._torch.tensors import copy_versions
-from nbkit.parallel import clean_name
+from nbkit.parallel import (
+    OwnStages,
+    all_stages,
+    as_module,
+    clean_name,
+    identity,
+    is_spread,
+    readable,
+    stages_in,
+    view_of,
+)
 from nbkit.tensors import parse_dtype, to_local
-from nbkit.tensors.dtypes import is_dtensor
+from nbkit.tensors.dtypes import is_distributed, is_dtensor
 from nbkit.tensors.nested import is_dataclass_instance, leaves
 from nbkit.tensors.shards import fingerprint
-from nbkit.training.checkpoint.values import decode
+from nbkit.training.checkpoint.values import as_node, decode, fields_of, unshared
 from nbkit.training.ema import EMA
 from nbkit.training.weights import clean_state_dict
 
@@ -31,7 +41,7 @@ class Mismatch(Exception):
 
 def kind_of(value: Any) -> str:
     """Which of the ways below saves and restores ``value``."""
-    if isinstance(value, nn.Module):
+    if isinstance(as_module(value), nn.Module):
         return "model"
     if isinstance(value, Optimizer):
         return "optimizer"
@@ -45,7 +55,9 @@ def state_of(value: Any) -> Any:
     """What to save. torch's own ``get_state_dict`` is avoided, since it steps a new optimizer."""
     match kind_of(value):
         case "model":
-            return clean_state_dict(value)
+            return clean_state_dict(as_module(value))
+        case "optimizer":
+            return view_of(value).state_dict()
         case "generator":
             return value.get_state()
         case "value":
@@ -53,25 +65,64 @@ def state_of(value: Any) -> Any:
     return value.state_dict()
 
 
-def parameter_names(state: Mapping[str, Any]) -> dict[int, str]:
-    """A name for each parameter of the models in ``state``, by its id."""
-    names: dict[int, str] = {}
+def parameter_names(state: Mapping[str, Any]) -> dict[Hashable, str]:
+    """A name for each parameter of the models in ``state``, by its ``identity``."""
+    names: dict[Hashable, str] = {}
     for name in sorted(state):
-        if isinstance(state[name], nn.Module):
-            for key, tensor in clean_state_dict(state[name]).items():
-                names.setdefault(id(tensor), f"{name}.{key}")
+        if isinstance(model := as_module(state[name]), nn.Module):
+            for key, tensor in clean_state_dict(model).items():
+                names.setdefault(identity(tensor), f"{name}.{key}")
     return names
 
 
-def describe(value: Any, names: Mapping[int, str]) -> dict[str, Any]:
+def _class_name(value: Any) -> str:
+    return view_of(value).class_name if isinstance(value, Optimizer) else type(value).__name__
+
+
+def weights_of(value: Any) -> Mapping[str, Any] | None:
+    """A model's or an EMA's tensors by key. Other objects have none."""
+    if kind_of(value) == "model":
+        return clean_state_dict(as_module(value))
+    if getattr(type(value), "state_dict", None) is EMA.state_dict:
+        return dict(next(iter(value.state_dict()["averages"].values())))
+    return None
+
+
+def describe(value: Any, names: Mapping[Hashable, str]) -> dict[str, Any]:
     """What a later load needs, besides the state, to tell whether it fits."""
     header: dict[str, Any] = {"kind": kind_of(value)}
     if isinstance(value, Optimizer | LRScheduler):
-        header["class"] = type(value).__name__
+        header["class"] = _class_name(value)
     if isinstance(value, Optimizer):
-        groups = [group["params"] for group in value.param_groups]
-        header["parameters"] = [[[names.get(id(p)), list(p.shape)] for p in group] for group in groups]
+        groups = view_of(value).groups
+        header["parameters"] = [[[names.get(identity(p)), list(p.shape)] for p in group] for group in groups]
+    if (tensors := weights_of(value)) is None:
+        return header
+    if is_ema := isinstance(value, EMA):
+        model, weights = value.model, tensors
+    else:
+        model, weights = as_module(value), {k: t for k, t in tensors.items() if isinstance(t, nn.Parameter)}
+    # For these, no rank's value may stand in for another's. The replicas within a spread model can drift.
+    may_drift = any(map(is_spread, model.modules()))
+    header["weights"] = [key for key, tensor in weights.items() if is_distributed(tensor) or not may_drift]
+    if not is_ema:
+        header["frozen"] = [key for key, tensor in weights.items() if not tensor.requires_grad]
+    if stages := stages_in(model, all_stages()):
+        header |= {"stages": stages, "numbered": isinstance(model, OwnStages)}
     return header
+
+
+def frozen_otherwise(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """How two descriptions of a model differ in what is frozen. Older checkpoints do not tell."""
+    if "frozen" not in saved or "frozen" not in given:
+        return ""
+    then, now = set(saved["frozen"]), set(given["frozen"])
+    changes = [
+        f"{listed(keys)} {'was' if len(keys) == 1 else 'were'} {before} when saved, and not here"
+        for before, keys in (("frozen", sorted(then - now)), ("trained", sorted(now - then)))
+        if keys
+    ]
+    return "; ".join(changes)
 
 
 class _Saved(NamedTuple):
@@ -84,7 +135,7 @@ class _Saved(NamedTuple):
         return self
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
@@ -94,23 +145,24 @@ class Restoration:
     Tensors are read into copies, so that a file found corrupt halfway has changed nothing.
     """
 
-    def __init__(self, index: Mapping[str, Any], names: Mapping[int, str]) -> None:
+    def __init__(self, index: Mapping[str, Any], names: Mapping[Hashable, str]) -> None:
         self._index, self._names = index, names
         self.tensors: dict[str, torch.Tensor] = {}
         self.values: dict[str, Any] = {}
         self._ties: list[tuple[str, str]] = []
         self._objects: list[tuple[str, Any, Any]] = []
+        self._checks: list[Callable[[], object]] = []
         self._certain: list[Callable[[], object]] = []
 
     def add(self, name: str, target: Any, entry: Mapping[str, Any]) -> None:
         """Plan to restore one name, or raise ``Mismatch``."""
         if (kind := kind_of(target)) != entry["kind"]:
             raise Mismatch(f"it was saved as a {entry['kind']}, but a {type(target).__name__} was given")
-        if entry.get("class", type(target).__name__) != type(target).__name__:
-            raise Mismatch(f"it was saved from {entry['class']}, but {type(target).__name__} was given")
+        if entry.get("class", given := _class_name(target)) != given:
+            raise Mismatch(f"it was saved from {entry['class']}, but {given} was given")
         outline = decode(entry["state"], lambda key: _Saved(key, tuple(self._index[key]["shape"])))
         if kind == "model":
-            self._add_model(target, outline, entry["state"])
+            self._add_model(as_module(target), outline, entry["state"])
         elif kind == "optimizer":
             self._add_optimizer(target, outline, entry)
         elif kind == "generator":
@@ -136,7 +188,7 @@ class Restoration:
         """The tensor that ``key`` is read into: sharded as ``like`` is, or else whole on the CPU."""
         if key not in self.tensors:
             shape, dtype = self._index[key]["shape"], parse_dtype(self._index[key]["dtype"])
-            if is_dtensor(like):
+            if is_distributed(like):
                 self.tensors[key] = torch.zeros_like(like.detach(), dtype=dtype)
             else:
                 self.tensors[key] = torch.zeros(shape, dtype=dtype, device="cpu")
@@ -144,7 +196,7 @@ class Restoration:
 
     def _match_shards(self, outline: Any, template: Any) -> None:
         if isinstance(outline, _Saved):
-            if is_dtensor(template) and outline.shape != tuple(template.shape):
+            if is_distributed(template) and outline.shape != tuple(template.shape):
                 raise Mismatch(f"{outline.key} has shape {outline.shape}, not {tuple(template.shape)}")
             self._room(outline.key, template)
         elif isinstance(outline, Mapping) and isinstance(template, Mapping):
@@ -158,9 +210,9 @@ class Restoration:
         own = clean_state_dict(model)
         problems = []
         if missing := [key for key in own if key not in outline]:
-            problems.append(f"the checkpoint lacks {_listed(missing)}")
+            problems.append(f"the checkpoint lacks {listed(missing)}")
         if extra := [key for key in outline if key not in own]:
-            problems.append(f"the model lacks {_listed(extra)}")
+            problems.append(f"the model lacks {listed(extra)}")
         tensors = {key: t for key, t in own.items() if isinstance(t, torch.Tensor) and key in outline}
         if any(tensor.is_meta or nn.parameter.is_lazy(tensor) for tensor in tensors.values()):
             raise Mismatch(
@@ -171,7 +223,7 @@ class Restoration:
             for key, tensor in tensors.items()
             if (shape := getattr(outline[key], "shape", None)) != tuple(tensor.shape)
         ]:
-            problems.append(f"shapes differ for {_listed(reshaped)}")
+            problems.append(f"shapes differ for {listed(reshaped)}")
         if problems:
             raise Mismatch("; ".join(problems))
         first_use: dict[int, str] = {}
@@ -182,22 +234,24 @@ class Restoration:
         decode(node, self._room)
 
         def load() -> None:
-            saved, template = decode(node, self._room), model.state_dict()
-            state = OrderedDict((key, saved[clean_name(model, key)]) for key in template)
-            model.load_state_dict(copy_versions(template, state))
+            saved, plain = decode(node, self._room), readable(model)
+            template = plain.state_dict()
+            state = OrderedDict((key, saved[clean_name(plain, key)]) for key in template)
+            plain.load_state_dict(copy_versions(template, state))
 
         self._certain.append(load)
 
     def _add_optimizer(self, optimizer: Optimizer, outline: dict[str, Any], entry: Mapping[str, Any]) -> None:
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        view = view_of(optimizer)
+        sizes = [len(group) for group in view.groups]
         if (saved_sizes := [len(group) for group in entry["parameters"]]) != sizes:
             raise Mismatch(f"its groups held {saved_sizes} parameters, but these hold {sizes}")
-        orders = []
+        orders, foreign = [], set()
         for group, saved_group, saved in zip(
-            optimizer.param_groups, outline["param_groups"], entry["parameters"], strict=True
+            view.groups, outline["param_groups"], entry["parameters"], strict=True
         ):
             names, saved_names = (
-                [self._names.get(id(p)) for p in group["params"]],
+                [self._names.get(identity(p)) for p in group],
                 [name for name, _ in saved],
             )
             # By name if the models were passed both times, and otherwise by position, as torch does.
@@ -205,29 +259,44 @@ class Restoration:
             if None not in names and None not in saved_names:
                 position = {name: i for i, name in enumerate(saved_names)}
                 if unknown := [str(name) for name in names if name not in position]:
-                    raise Mismatch(f"the saved group did not hold {_listed(unknown)}")
+                    raise Mismatch(f"the saved group did not hold {listed(unknown)}")
                 order = [position[name] for name in names]
             orders.append(order)
-            for parameter, i in zip(group["params"], order, strict=True):
+            for parameter, i in zip(group, order, strict=True):
                 if saved[i][1] != list(parameter.shape):
                     label = saved_names[i] or f"parameter {i}"
                     raise Mismatch(f"{label} had shape {tuple(saved[i][1])}, not {tuple(parameter.shape)}")
+                if not view.holds(parameter):
+                    foreign.add(saved_group["params"][i])
+                    continue
                 for item in outline["state"].get(saved_group["params"][i], {}).values():
-                    if isinstance(item, _Saved) and item.shape and is_dtensor(parameter):
+                    if isinstance(item, _Saved) and item.shape and is_distributed(parameter):
                         self._room(item.key, _like_parameter(parameter, item.shape))
-        decode(entry["state"], self._room)
+        fields = fields_of(entry["state"])
+        if foreign:
+            own = {
+                number: state for number, state in fields_of(fields["state"]).items() if number not in foreign
+            }
+            fields["state"] = as_node(own)
 
-        def load() -> None:
-            state = decode(entry["state"], self._room)
+        def ordered() -> Any:
+            state = decode(as_node(fields), unshared(self._room))
             for group, order in zip(state["param_groups"], orders, strict=True):
                 for field in {"params", "param_names"} & group.keys():
                     group[field] = [group[field][i] for i in order]
-            optimizer.load_state_dict(state)
+            return state
 
-        self._certain.append(load)
+        ordered()  # makes room
+        self._checks.append(lambda: view.check(ordered()))
+        self._certain.append(lambda: view.load_state_dict(ordered()))
 
-    def check_ties(self) -> None:
-        """Once tensors are read: weights that are tied here must have been saved equal."""
+    def check(self) -> None:
+        """Once tensors are read: weights that are tied here must have been saved equal, and so on."""
+        try:
+            for check in self._checks:
+                check()
+        except ValueError as error:
+            raise Mismatch(str(error)) from None
         for first, second in self._ties:
             if fingerprint(self.tensors[first]) != fingerprint(self.tensors[second]):
                 raise Mismatch(f"{first} and {second} are tied in this model, but differ in the checkpoint")
@@ -250,6 +319,8 @@ class Restoration:
 
 
 class _GeneratorState:
+    """A generator with the methods of other objects that have state."""
+
     def __init__(self, generator: torch.Generator) -> None:
         self.state_dict, self.load_state_dict = generator.get_state, generator.set_state
 
@@ -262,6 +333,8 @@ def _snapshot(state: Any) -> Any:
 def _like_parameter(parameter: Any, shape: tuple[int, ...]) -> Any:
     if shape == tuple(parameter.shape):
         return parameter
+    if not is_dtensor(parameter):
+        return None
     from torch.distributed.tensor import DTensor
 
     # Factored state, such as Adafactor's, is whole on every rank.
@@ -275,7 +348,7 @@ def _as_type_of(template: Any, value: Any) -> Any:
     if not (is_dataclass_instance(template) and isinstance(value, dict)):
         return value
     if unknown := sorted(value.keys() - {field.name for field in dataclasses.fields(template)}):
-        raise Mismatch(f"{type(template).__name__} has no field {_listed(unknown)}")
+        raise Mismatch(f"{type(template).__name__} has no field {listed(unknown)}")
     result = copy.copy(template)
     for field, saved in value.items():
         object.__setattr__(result, field, _as_type_of(getattr(template, field, None), saved))

@@ -3,6 +3,7 @@
 import json
 import logging
 import threading
+import warnings
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -15,11 +16,12 @@ from nbkit import storage
 from nbkit.distributed import all_gather, get_rank, get_world_size
 from nbkit.distributed.collectives import group_size
 from nbkit.errors import CheckpointError
+from nbkit.parallel import as_module, view_of, without_adapter
 from nbkit.runtime.seeds import get_random_state
-from nbkit.tensors.dtypes import is_dtensor
-from nbkit.tensors.shards import fingerprint
+from nbkit.tensors.shards import fingerprint, holders, reduced
 from nbkit.training.checkpoint import folder, objects
 from nbkit.training.checkpoint.agreement import Gather, StoreGather, roll_call, together
+from nbkit.training.checkpoint.assembly import joined_shares, outline_of
 from nbkit.training.checkpoint.values import encode, rename_tensors
 
 # Not an identifier, so that no keyword argument has this name.
@@ -83,6 +85,13 @@ def save_checkpoint(
             f"This process is one of {get_world_size()}, but has not joined them. "
             "Call nbkit.init_distributed() first."
         )
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor) and (kinds := without_adapter(as_module(value))):
+            warnings.warn(
+                f"nbkit has no adapter for {' or '.join(kinds)}, so it cannot vouch for {name} in {path}. "
+                "It writes what state_dict() gives on each rank, which may not be all of it.",
+                stacklevel=2,
+            )
     finish_background_save()
     roll_call("save_checkpoint", timeout)
     save = _Save(path, state, keep, copy=background)
@@ -117,6 +126,10 @@ def finish_background_save() -> None:
     _in_background.clear()
 
 
+def _digest(value: Any) -> int:
+    return zlib.crc32(json.dumps(value).encode())
+
+
 class _Save:
     """One save. The constructor does what needs collectives or live state, and ``write`` the rest."""
 
@@ -124,6 +137,7 @@ class _Save:
         self.path, self.keep, self.rank, self.size = path, keep, get_rank(), group_size()
         self.tensors: dict[str, torch.Tensor] = {}
         self.entries: dict[str, Any] = {}
+        self.peers: dict[str, tuple[int, ...]] = {}
 
         surveys = self._step(all_gather, lambda: self._capture(state, copy))
         first = surveys[0]
@@ -134,18 +148,12 @@ class _Save:
                     f"{theirs['names']} to {theirs['path']}. All ranks must pass the same path and names."
                 )
         self.data: str = first["data"]
-        self.by_rank = [
-            n for n in first["names"] if any(s["digests"][n] != first["digests"][n] for s in surveys)
-        ]
-        # torch keeps one rank's tensor for each key, so one that differs from rank 0's needs another key.
-        own = surveys[self.rank]["fingerprints"]
-        renamed = {key: f"{key}@rank{self.rank}" for key in own if own[key] != first["fingerprints"].get(key)}
-        self.tensors = {renamed.get(key, key): tensor for key, tensor in self.tensors.items()}
-        for entry in self.entries.values():
-            entry["state"] = rename_tensors(entry["state"], renamed)
+        self._name_tensors(surveys)
+        self._join_entries(surveys)
 
         try:
-            self._step(all_gather, self._make_folder)
+            digests = self._step(all_gather, self._make_folder)
+            self.by_rank = [name for name in first["names"] if len({each[name] for each in digests}) > 1]
             proposals = self._step(all_gather, self._propose)
             plans = self._step(all_gather, lambda: self.writer.divide(proposals) if self.rank == 0 else [])[0]
             self.plan = plans[self.rank]
@@ -161,18 +169,18 @@ class _Save:
 
     def _capture(self, state: dict[str, Any], copy: bool) -> dict[str, Any]:
         names = objects.parameter_names(state)
-        fingerprints: dict[str, object] = {}
-        digests = {}
         for name, value in {**state, RANDOM_STATE: get_random_state()}.items():
-            known = len(self.tensors)
             node = encode(objects.state_of(value), name, self.tensors)
             self.entries[name] = objects.describe(value, names) | {"state": node}
-            new = list(self.tensors.items())[known:]
-            plain = {
-                key: fingerprint(tensor) for key, tensor in new if self.size > 1 and not is_dtensor(tensor)
-            }
-            fingerprints |= plain
-            digests[name] = zlib.crc32(json.dumps([node, plain]).encode())
+            if isinstance(value, torch.optim.Optimizer) and (peers := view_of(value).peers):
+                self.peers[name] = peers
+        self.tensors = {key: reduced(tensor) for key, tensor in self.tensors.items()}
+        held_by = {key: holders(tensor) or (self.rank,) for key, tensor in self.tensors.items()}
+        # One that is spread over all ranks is the same tensor on each, and is spared the checksum.
+        fingerprints = {
+            key: fingerprint(tensor) if len(held_by[key]) < self.size else None
+            for key, tensor in self.tensors.items()
+        }
         if copy:
             self.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in self.tensors.items()}
         return {
@@ -180,16 +188,47 @@ class _Save:
             "names": sorted(state),
             "data": folder.new_data_name(),
             "fingerprints": fingerprints,
-            "digests": digests,
+            "holders": {key: ranks for key, ranks in held_by.items() if 1 < len(ranks) < self.size},
+            "outlines": {n: _digest(outline_of(e)) for n, e in self.entries.items() if "weights" in e},
+            "has_shares": bool(self.peers),
         }
 
-    def _make_folder(self) -> None:
+    def _name_tensors(self, surveys: list[dict[str, Any]]) -> None:
+        """torch keeps one tensor for each key, so each other tensor that has that key needs another."""
+
+        def version(key: str, rank: int) -> object:
+            ranks = surveys[rank]["holders"].get(key, (rank,))
+            return tuple(surveys[holder]["fingerprints"].get(key) for holder in ranks)
+
+        renamed = {}
+        for key in self.tensors:
+            having = [rank for rank, theirs in enumerate(surveys) if key in theirs["fingerprints"]]
+            own = version(key, self.rank)
+            if (lowest := next(rank for rank in having if version(key, rank) == own)) != having[0]:
+                renamed[key] = f"{key}@rank{lowest}"
+        self.tensors = {renamed.get(key, key): tensor for key, tensor in self.tensors.items()}
+        for entry in self.entries.values():
+            entry["state"] = rename_tensors(entry["state"], renamed)
+
+    def _join_entries(self, surveys: list[dict[str, Any]]) -> None:
+        """Mark the models that are in parts, and complete the optimizers of which this rank has a share."""
+        for name, own in surveys[self.rank]["outlines"].items():
+            if any(theirs["outlines"].get(name) != own for theirs in surveys):
+                self.entries[name]["parts"] = True
+        if any(theirs["has_shares"] for theirs in surveys):
+            shares = all_gather({name: self.entries[name]["state"] for name in self.peers})
+            for name, peers in self.peers.items():
+                self.entries[name]["state"] = joined_shares([shares[peer][name] for peer in peers])
+
+    def _make_folder(self) -> dict[str, int]:
+        """Returns a checksum of each entry."""
         if self.rank == 0:
             if storage.exists(self.path) and not storage.is_dir(self.path):
                 raise CheckpointError(
                     f"{self.path} is a file, but a checkpoint is a folder. Choose another path."
                 )
             self.checksum = folder.write_json(self._file("rank-0.json"), self.entries)
+        return {name: _digest(entry) for name, entry in self.entries.items()}
 
     def _propose(self) -> Any:
         from nbkit.training.checkpoint.writer import TensorWriter

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbkit.parallel import without_adapter
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.json_values import config_fields
 
@@ -31,6 +32,10 @@ def encode(value: Any, key: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         if value.is_meta:
             raise TypeError(f"{key} is on the meta device, so it has no values to save.")
+        if without_adapter(value):
+            raise TypeError(
+                f"{key} is a {type(value).__name__}, for which nbkit has no adapter. Use a DTensor."
+            )
         while key in tensors:  # {"a.b": x} and {"a": {"b": y}} lead to the same key.
             key += "'"
         tensors[key] = value.detach() if value.layout == torch.strided else value.detach().to_dense()
@@ -128,3 +133,25 @@ def rename_tensors(node: Any, names: Mapping[str, str]) -> Any:
             for tag, content in node.items()
         }
     return node
+
+
+def fields_of(node: Any) -> dict[Any, Any]:
+    """The items of an encoded dict whose keys are strings or numbers. Its values stay encoded."""
+    return dict(node["dict"])
+
+
+def as_node(fields: Mapping[Any, Any]) -> Any:
+    """The reverse of ``fields_of``."""
+    return {"dict": [list(item) for item in fields.items()]}
+
+
+def unshared(tensor: Callable[[str], torch.Tensor]) -> Callable[[str], torch.Tensor]:
+    """For ``decode``. What ranks saved alike has one key, but two parameters must not share a step count."""
+    seen: set[str] = set()
+
+    def own(key: str) -> torch.Tensor:
+        was_seen = key in seen
+        seen.add(key)
+        return tensor(key).clone() if was_seen else tensor(key)
+
+    return own

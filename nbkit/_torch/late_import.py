@@ -1,0 +1,37 @@
+"""Patching a module that is slow to import, such as a part of torch, once the user has imported it."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+def when_imported(name: str, callback: Callable[[], object]) -> None:
+    """Call back when this module has been imported. If it already is, that will be never."""
+    sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+class _Watcher:
+    """A finder that leaves the finding to the others, and adds a callback to what they found."""
+
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self._name, self._callback, self._asking = name, callback, False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name or self._asking:
+            return None
+        self._asking = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._asking = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                self._callback()
+
+            spec.loader.exec_module = exec_module
+        return spec  # type: ignore[no-any-return]
