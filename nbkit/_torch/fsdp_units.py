@@ -18,9 +18,11 @@ _LOST = (
 _STATE = """_pre_forward _post_forward _pre_backward _pre_forward_hook_handle _post_forward_hook_handle
     _register_pre_backward_hook _register_root_post_backward_final_callback _lazy_init _mp_policy"""
 _GROUP = """unshard reshard post_backward finalize_backward use_training_state _to_sharded _sharded_state
-    _orig_dtype _reduce_dtype _partial_reduce_output reduce_grads all_reduce_grads reshard_after_backward"""
+    _orig_dtype _reduce_dtype _partial_reduce_output reduce_grads all_reduce_grads reshard_after_backward
+    _reshard_after_forward"""
 _PARAMETER = """all_gather_inputs init_all_gather_outputs init_unsharded_param free_unsharded_param
-    sharded_state accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed orig_dtype reduce_dtype"""
+    sharded_state accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed orig_dtype reduce_dtype
+    mesh_info padded_sharded_param_size _param_fqn"""
 _NEEDED = (
     needs(f"{_PACKAGE}._fsdp_state", members("FSDPState", _STATE), lost=_LOST),
     needs(f"{_PACKAGE}._fsdp_param_group", members("FSDPParamGroup", _GROUP), lost=_LOST),
@@ -100,8 +102,8 @@ class Unit:
     def leave(self, output: Any) -> Any:
         return self._state._post_forward(self.module, (), output)
 
-    def enter_backward(self, gradient: torch.Tensor) -> None:
-        self._state._pre_backward(gradient)
+    def enter_backward(self) -> None:
+        self._state._pre_backward(None)
 
     def finish_after_backward(self) -> None:
         """Have FSDP reduce what is left of the whole model's gradients when this backward pass ends."""
@@ -153,6 +155,10 @@ class Weights:
         return bool(self._group.is_unsharded)
 
     @property
+    def freed_after_forward(self) -> bool:
+        return bool(self._group._reshard_after_forward)
+
+    @property
     def syncing(self) -> tuple[bool, bool]:
         """Whether gradients are now reduced at all, and whether also across replicas."""
         return self._group.reduce_grads, self._group.all_reduce_grads
@@ -171,6 +177,20 @@ class Weights:
                 parameter.init_all_gather_outputs(sizes, dtypes, shards, self._group.device)
                 parameter.init_unsharded_param()
                 parameter.free_unsharded_param()
+
+    def first_overwritten(self) -> str | None:
+        """Which parameter's whole copy no longer holds this rank's shard, if any. It waits for the GPU."""
+        for parameter in self._parameters:
+            shard, whole = (
+                getattr(tensor, "_local_tensor", tensor).detach()
+                for tensor in (parameter.sharded_param, parameter._unsharded_param)
+            )
+            if type(shard) is type(whole) is torch.Tensor and shard.numel():
+                start = parameter.mesh_info.shard_mesh_rank * parameter.padded_sharded_param_size[0]
+                here, there = shard.to(whole), whole[start : start + len(shard)]
+                if not torch.equal(here, there) and not here.isnan().any():
+                    return str(parameter._param_fqn)
+        return None
 
     def serve_gather(self) -> None:
         """Give this rank's shards to a gather that others need, and change nothing here."""

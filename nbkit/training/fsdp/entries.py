@@ -10,7 +10,7 @@ from torch import nn
 
 from nbkit._torch.fsdp_units import Unit
 from nbkit.training.fsdp.passes import Passes
-from nbkit.training.fsdp.ungathered import explain, refuse_direct_calls
+from nbkit.training.fsdp.ungathered import explain
 
 COMMON = (
     *("encode", "decode", "encoder", "decoder", "generate", "sample", "forward_features", "forward_head"),
@@ -56,7 +56,6 @@ def open_entries(passes: Passes, names: tuple[str, ...]) -> None:
             owner = passes.owner_of(part)
             if owner.module is not part:
                 _hook_part(passes, owner, part)
-    refuse_direct_calls(passes)
 
 
 def _submodule(model: nn.Module, path: str) -> nn.Module | None:

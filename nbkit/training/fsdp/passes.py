@@ -12,6 +12,7 @@ from nbkit._torch import fsdp_units
 from nbkit._torch.fsdp2 import abandon_pass, on_reset
 from nbkit._torch.fsdp_units import Unit, autograd_clock, base_of, made_since
 from nbkit.tensors.nested import map_tensors
+from nbkit.training.fsdp.audit import Audit
 from nbkit.training.fsdp.lockstep import Lockstep, Turn
 from nbkit.training.fsdp.meshes import groups_of
 from nbkit.training.fsdp.outputs import map_result, tensors_within
@@ -49,6 +50,7 @@ class Passes:
         self._forward = Lockstep(shard_groups, sizes, self._serve, backward=False)
         self._backward = Lockstep(groups_of(mesh), sizes, self._serve, backward=True)
         self._calls: list[_Call] = []
+        self._audit = Audit()
         self._whole_ids: set[int] = set()
         self._started = self._in_backward = self._builds_graph = False
         # Parameters as (unit, position): those that this rank's backward reached, and those that got their
@@ -65,6 +67,11 @@ class Passes:
     @property
     def running(self) -> bool:
         return bool(self._calls)
+
+    @property
+    def entered_at(self) -> int:
+        """What ``autograd_clock`` read when the innermost unit that is running was entered."""
+        return self._calls[-1].clock
 
     def owner_of(self, part: nn.Module) -> Unit:
         """The innermost unit around a part of the model."""
@@ -106,12 +113,14 @@ class Passes:
         if outermost and sys.exception() is not call.handling:
             self._abandon()
             return output
+        self._audit.inspect(unit.weights)
         output, awaits_backward = self._watch_output(call, output)
         output = unit.leave(output)
         if unit.output_dtype is not None:
             output = map_result(partial(_cast, unit.output_dtype), output)
         if outermost:
             self._end_forward(awaits_backward)
+            self._audit.conclude()
         return output
 
     def _begin_forward(self) -> None:
@@ -122,6 +131,7 @@ class Passes:
         for weights in self.weights:
             weights.adopt_freezing()
         self._forward.begin()
+        self._audit.begin()
 
     def _start(self) -> None:
         # What is made here is used in training too, even if the first pass is for inference.
@@ -147,7 +157,7 @@ class Passes:
         # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
         new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
         for tensor in new.values():
-            tensor.register_hook(partial(self._reach, call.unit))
+            tensor.register_hook(partial(self.reach, call.unit))
         unseen = torch.is_grad_enabled() and autograd_clock() > call.clock and not (new and complete)
         holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
         if call.unit.weights is not None and (unseen or holds_weights):
@@ -168,9 +178,10 @@ class Passes:
             elif weights.is_whole:
                 weights.release()
 
-    def _reach(self, unit: Unit, gradient: torch.Tensor) -> None:
+    def reach(self, unit: Unit, *_: object) -> None:
+        """Gather a unit again, as backward comes to it."""
         self._begin_backward()
-        unit.enter_backward(gradient)
+        unit.enter_backward()
 
     def _begin_backward(self) -> None:
         if self._in_backward:

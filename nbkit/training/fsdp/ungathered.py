@@ -3,16 +3,10 @@
 import sys
 import traceback
 from collections.abc import Iterable
-from functools import partial
 from types import FrameType
-from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.utils.parametrize import ParametrizationList
 
-from nbkit._torch.fsdp_units import Unit
-from nbkit.tensors.dtypes import is_dtensor
 from nbkit.training.fsdp.passes import Passes
 
 
@@ -20,29 +14,9 @@ class UngatheredError(RuntimeError):
     """A model was entered by a way that does not gather its weights."""
 
 
-def refuse_direct_calls(passes: Passes) -> None:
-    """Have each layer raise when it is called on shards. torch would take one token for a replicated one."""
-    for layer in passes.units[0].module.modules():
-        has_weights = next(layer.parameters(recurse=False), None) is not None
-        # A parametrization runs whenever its weight is looked at.
-        if has_weights and not isinstance(layer, ParametrizationList):
-            owner = passes.owner_of(layer)
-            if owner.module is not layer:
-                layer.register_forward_pre_hook(_Refusal(passes, owner))
-
-
-class _Refusal:
-    """A layer's hook."""
-
-    def __init__(self, passes: Passes, owner: Unit) -> None:
-        self._owner, self._reason = owner, partial(_reason, passes)
-
-    def __call__(self, layer: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or self._owner.running:
-            return
-        weights = self._owner.weights
-        if weights is not None and not weights.is_whole and not any(map(is_dtensor, args)):
-            raise UngatheredError(self._reason(traceback.walk_stack(sys._getframe())))
+def refuse(passes: Passes) -> None:
+    """Raise for the layer that is being called, naming the call that led to it."""
+    raise UngatheredError(_reason(passes, traceback.walk_stack(sys._getframe())))
 
 
 def explain(passes: Passes, error: Exception) -> None:

@@ -19,6 +19,7 @@ from nbkit.training.forwards import Autocast, Recompute
 from nbkit.training.fsdp.entries import as_names, check_names, open_entries
 from nbkit.training.fsdp.guards import guard
 from nbkit.training.fsdp.initial_weights import InitialWeights
+from nbkit.training.fsdp.layers import hook_layers
 from nbkit.training.fsdp.meshes import check_apart, check_mesh, gather_over, groups_of, mesh_for
 from nbkit.training.fsdp.passes import Passes
 
@@ -107,6 +108,7 @@ def wrap_fsdp(
         if can_take_over():
             passes = Passes([module for module in model.modules() if is_sharded(module)], mesh)
             open_entries(passes, names)
+            hook_layers(passes)
             guard(passes)
         _warn_of_early_optimizer(originals)
     else:

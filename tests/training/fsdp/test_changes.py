@@ -150,6 +150,11 @@ def test_adamw_and_muon_on_replicas_need_no_warning(group):
     assert_trains_as_one_process(group, matrices, train=muon, steps=1, strategy="ddp")
 
 
+def test_lbfgs_is_right_when_given_the_mean_loss(group):
+    lbfgs = partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")
+    assert_trains_as_one_process(group, matrices, train=partial(with_optimizer, lbfgs), steps=2)
+
+
 def optimizers():
     model, alike = nbkit.wrap_fsdp(seeded(matrices)), (square, [nbkit.get_rank()], range(1))
     with pytest.raises(RuntimeError, match="Adafactor keeps statistics over whole rows"):
@@ -185,6 +190,32 @@ def strays():
 
 def test_parameters_that_would_not_be_trained_rightly_are_refused(group):
     assert group.run(strays) == [True, True]
+
+
+class Clamping(nn.Linear):
+    limit = 9.0
+
+    def forward(self, x):
+        self.bias.data.clamp_(max=self.limit)
+        return super().forward(x)
+
+
+def writes_in_forward():
+    model = nbkit.wrap_fsdp(nn.Sequential(Clamping(6, 6), Clamping(6, 6)), precision="bf16")
+    fit(model, square, [0], range(5))
+    model[1].limit = -1.0
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"1\.bias was written to during a forward pass"):
+            fit(model, square, [0], range(5))
+    model[1].limit = 9.0
+    fit(model, square, [0], range(1))
+    with pytest.raises(RuntimeError, match="weight was written to"):
+        nbkit.wrap_fsdp(nn.Embedding(4, 6, max_norm=0.01))(torch.arange(4))
+    return True
+
+
+def test_a_forward_that_writes_to_its_weights_is_refused(group):
+    assert group.run(writes_in_forward) == [True, True]
 
 
 def llama_from_meta():

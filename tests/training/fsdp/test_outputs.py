@@ -124,6 +124,39 @@ def test_a_loss_that_is_not_returned(group):
     assert_trains_as_one_process(group, partial(SideEffect, 6, 6), left_behind)
 
 
+class WithALossOfItsOwn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.side = nn.Linear(6, 6), nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 6))
+
+    def forward(self, x):
+        x = self.main(x).tanh()
+        self.loss = self.side(x[None]).add_(1).square().mean()
+        return x
+
+
+def side_losses(model, rank, step):
+    output = model(batch(rank, step))
+    return model[1 + rank].loss + (output.square().mean() if step % 2 else 0)
+
+
+def hooked_features(model, rank, step):
+    features = []
+    with model[1].main.register_forward_hook(lambda layer, args, output: features.append(output)):
+        model(batch(rank, step))
+    return features[0].square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "recompute"), [(side_losses, False), (side_losses, True), (hooked_features, False)]
+)
+def test_a_loss_that_leaves_a_block_by_the_side(group, loss, recompute):
+    def make():
+        return nn.Sequential(*(WithALossOfItsOwn() for _ in range(3)))
+
+    assert_trains_as_one_process(group, make, loss, activation_checkpointing=recompute)
+
+
 def critic():
     return nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 1))
 

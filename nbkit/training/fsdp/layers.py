@@ -1,0 +1,54 @@
+"""Hooks on the layers within a unit, for when one is reached by a way that does not pass the unit's own."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from nbkit._torch.fsdp_units import Unit, Weights, base_of, in_backward, made_since
+from nbkit.tensors.dtypes import is_dtensor
+from nbkit.training.fsdp.outputs import tensors_within
+from nbkit.training.fsdp.passes import Passes
+from nbkit.training.fsdp.ungathered import refuse
+
+
+def hook_layers(passes: Passes) -> None:
+    """Hook each module that has parameters of its own and is not a unit."""
+    hooks = {unit: _Hooks(passes, unit, unit.weights) for unit in passes.units if unit.weights is not None}
+    for layer in passes.units[0].module.modules():
+        owner = passes.owner_of(layer)
+        has_weights = next(layer.parameters(recurse=False), None) is not None
+        # A parametrization runs whenever its weight is looked at.
+        if has_weights and owner.module is not layer and not isinstance(layer, ParametrizationList):
+            layer.register_forward_pre_hook(hooks[owner].before)
+            if owner is not passes.units[0] and hooks[owner].weights.freed_after_forward:
+                layer.register_forward_hook(hooks[owner].after, prepend=True)
+
+
+class _Hooks:
+    """The hooks for one unit's layers."""
+
+    def __init__(self, passes: Passes, unit: Unit, weights: Weights) -> None:
+        self._passes, self._unit, self.weights = passes, unit, weights
+
+    def before(self, layer: nn.Module, args: Any) -> None:
+        """Refuse a call on shards. torch would take an input of one element for the same on all ranks."""
+        if torch.compiler.is_compiling() or self._unit.running or self.weights.is_whole:
+            return
+        if in_backward():  # which is recomputing the layer
+            self._passes.reach(self._unit)
+        elif not any(map(is_dtensor, args)):
+            refuse(self._passes)
+
+    def after(self, layer: nn.Module, args: Any, output: Any) -> None:
+        """Backward can come to a layer from a loss that the unit has kept, or a hook has taken from it."""
+        if torch.compiler.is_compiling() or not self._unit.running:
+            return
+        for tensor in map(base_of, tensors_within(output)[0]):
+            if made_since(tensor, self._passes.entered_at):
+                tensor.grad_fn.register_prehook(self._need_weights)  # type: ignore[union-attr]
+
+    def _need_weights(self, _: object) -> None:
+        if not self.weights.is_whole:
+            self._passes.reach(self._unit)
