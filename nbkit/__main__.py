@@ -17,7 +17,7 @@ def main() -> int:
     commands.add_parser("doctor", help="check this machine, and start a real group")
     options = parser.parse_args()
     if options.command == "doctor":
-        from nbkit.group.doctor import examine
+        from nbkit.doctor.machine import examine
 
         return examine()
     if options.nprocs < 1:

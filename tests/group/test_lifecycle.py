@@ -213,7 +213,7 @@ def test_doctor():
 
 
 def test_doctor_gives_a_remedy(monkeypatch, capsys):
-    from nbkit.group import doctor
+    from nbkit.doctor import machine as doctor
 
     monkeypatch.setattr(doctor, "_LEAST_SHARED_MEMORY", 1 << 60)
     monkeypatch.setattr(doctor, "_CHECKS", doctor._CHECKS[:3])

@@ -15,6 +15,7 @@ import torch
 
 from nbkit import parallel
 from nbkit._torch import c10d, connections
+from nbkit._torch.default_group import keep_default_group
 from nbkit.distributed.identity import declare_supervised
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.messages import Done, Work
@@ -24,7 +25,6 @@ from nbkit.group.serialization.pickler import SCALARS, set_arrival_device
 from nbkit.group.serialization.results import pack_result, teach_multiprocessing
 from nbkit.group.worker import debugger
 from nbkit.group.worker.control import Control
-from nbkit.group.worker.default_group import keep_default_group
 from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import failure_of
 from nbkit.group.worker.namespace import Namespace

@@ -1,0 +1,1 @@
+"""``python -m nbkit doctor``: what this machine can do, and whether nbkit keeps its promises on it."""
