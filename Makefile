@@ -11,8 +11,15 @@ STAMP := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 
 # The notebooks' saved outputs are final frames, from CPU ranks.
 COMPARABLE := NBKIT_LIVE=0 CUDA_VISIBLE_DEVICES=
+NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg
 
-.PHONY: lab test lint unit nbval notebooks bench
+OLDEST_TORCH := pip 'pytorch=2.10=cpu_generic*'
+TEST_TOOLS := hypothesis nbval pytest-timeout
+HOSTED_TESTS := tests/hosted $(addprefix tests/group/test_,magics.py namespace.py scripts.py)
+LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory tests/test_storage.py \
+	tests/test_stored_pickles.py tests/group/test_values.py tests/training/test_checkpoint.py
+
+.PHONY: lab test lint unit nbval compat colab lowest notebooks bench
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
@@ -29,7 +36,30 @@ unit: $(STAMP)
 	$(BIN)/pytest
 
 nbval: $(STAMP)
-	$(COMPARABLE) $(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg notebooks
+	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks
+
+# Other versions than the newest. Their Python and CPU build of torch come from conda-forge.
+compat: colab lowest
+
+colab: $(VENV)/colab/.installed
+	PATH="$(abspath $(VENV))/colab/bin:$$PATH" python -m pytest $(HOSTED_TESTS)
+	PATH="$(abspath $(VENV))/colab/bin:$$PATH" $(COMPARABLE) python -m pytest $(NBVAL) notebooks/0[12]_*.ipynb
+
+lowest: $(VENV)/lowest/.installed
+	PATH="$(abspath $(VENV))/lowest/bin:$$PATH" python -m pytest $(LOWEST_TESTS)
+
+# Colab's packages go in first, and nbkit must then install without changing one of them.
+$(VENV)/colab/.installed: pyproject.toml tests/hosted/colab.txt
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.13 $(OLDEST_TORCH)
+	$(@D)/bin/pip install --quiet --requirement tests/hosted/colab.txt $(TEST_TOOLS)
+	$(@D)/bin/pip install --quiet --constraint tests/hosted/colab.txt --editable .
+	touch $@
+
+$(VENV)/lowest/.installed: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.11 $(OLDEST_TORCH)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml | grep -v '^torch' > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable . ipykernel $(TEST_TOOLS)
+	touch $@
 
 # Refreshes the saved outputs, in the form that nbval compares.
 notebooks: $(STAMP)

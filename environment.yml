@@ -5,20 +5,20 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - pytorch>=2.11
+  - pytorch>=2.10
   - av>=18
   - cloudpickle>=3.1
   - einops>=0.8
   - fsspec>=2024.6
   - imageio>=2.36
-  - ipython>=8.20
-  - ipywidgets>=8.1
+  - ipython>=7.34
+  - ipywidgets>=7.7.1
   - matplotlib-base>=3.8
   - numpy>=1.26
-  - nvidia-ml-py>=12
+  - nvidia-ml-py>=12.535.77
   - packaging>=24
   - pillow>=11
-  - psutil>=6
+  - psutil>=5.9.5
   - python-xxhash>=3.4
   - rich>=13.9
   - jupyterlab>=4.2

@@ -14,12 +14,15 @@ def main() -> int:
     join.add_argument(
         "--nprocs", type=int, default=1, help="how many ranks to start on this host (default: 1)"
     )
-    commands.add_parser("doctor", help="check this machine, and start a real group")
+    doctor = commands.add_parser("doctor", help="check this machine, and start a real group")
+    doctor.add_argument(
+        "--full", action="store_true", help="also train, plant faults and measure; about 2 minutes"
+    )
     options = parser.parse_args()
     if options.command == "doctor":
-        from nbkit.doctor.machine import examine
+        from nbkit.doctor import examine
 
-        return examine()
+        return examine(full=options.full)
     if options.nprocs < 1:
         parser.error(f"--nprocs must be 1 or more, not {options.nprocs}")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # each rank's lifeline ends it with this process

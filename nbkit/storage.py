@@ -1,6 +1,7 @@
 """Paths and URLs, treated alike: ``~`` is expanded, and anything with ``://`` goes through fsspec."""
 
 import getpass
+import io
 import os
 import posixpath
 import shutil
@@ -133,8 +134,35 @@ def open_file(path: PathLike, mode: str = "rb", **options: Any) -> IO[Any]:
         options.setdefault("encoding", "utf-8")
     if set(mode) & set("wax") and (parent := posixpath.dirname(inner)):
         (os if filesystem is None else filesystem).makedirs(parent, exist_ok=True)
+    if "a" in mode and filesystem is not None and _protocols(filesystem) & {"gs", "gcs"}:
+        tail = _Composed(filesystem, inner)
+        return tail if "b" in mode else io.TextIOWrapper(tail, **options)
     file: IO[Any] = (open if filesystem is None else filesystem.open)(inner, mode, **options)
     return file
+
+
+def _protocols(filesystem: Any) -> set[str]:
+    return {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
+
+
+class _Composed(io.BytesIO):
+    """Appends to an object in Google Cloud Storage, where opening it with "a" would overwrite it."""
+
+    def __init__(self, filesystem: Any, path: str) -> None:
+        self._filesystem, self._path = filesystem, path
+
+    def close(self) -> None:
+        if not self.closed:
+            data, filesystem, path = self.getvalue(), self._filesystem, self._path
+            super().close()
+            if not filesystem.exists(path):
+                filesystem.pipe_file(path, data)
+                return
+            filesystem.pipe_file(draft := _draft_name(path), data)
+            try:
+                filesystem.merge(path, [path, draft])
+            finally:
+                filesystem.rm_file(draft)
 
 
 @contextmanager
@@ -200,8 +228,7 @@ def _upload(filesystem: Any, path: str, mode: str) -> Iterator[IO[Any]]:
         local = os.path.join(folder, "upload")
         with open_file(local, mode + "+") as file:
             yield file
-        protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else {*filesystem.protocol}
-        if protocols & _OBJECT_STORES:
+        if _protocols(filesystem) & _OBJECT_STORES:
             filesystem.put_file(local, path)
             return
         filesystem.makedirs(posixpath.dirname(path), exist_ok=True)

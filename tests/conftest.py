@@ -1,12 +1,16 @@
 import pytest
 import torch
-from hypothesis import settings
 
 import nbkit
 from tests.kernel import Kernel
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("quick")
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":
+        from hypothesis import settings
+
+        settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+        settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as Store
 
-from nbkit._torch import internals
+from nbkit._torch import graphs, internals
 from nbkit._torch.backends import (
     COUNTERS,
     NATIVE,
@@ -52,6 +52,11 @@ _RECONNECT = needs(
     NATIVE,
     internals.members("ProcessGroup", "_register_backend _set_group_name _set_group_desc BackendType"),
     lost="a group cannot be repaired after a fault",
+)
+_COALESCING = needs(
+    "torch.distributed.distributed_c10d",
+    "_world.pg_coalesce_state ProcessGroup._end_coalescing",
+    lost="after an error in a batch of collectives, later ones may be held back and never run",
 )
 # ProcessGroup's methods, with the names that users know them by. Some are spelled by torch's version.
 COLLECTIVES = {
@@ -123,6 +128,16 @@ def replace_function(replacement: Callable[..., Any]) -> None:
         setattr(module, replacement.__name__, replacement)
 
 
+def drop_open_batches(device: torch.device) -> None:
+    """An exception leaves ``_coalescing_manager`` open, and it would swallow every later ``all_reduce``."""
+    if getattr(_c10d._world, "pg_coalesce_state", True) and _COALESCING.check():
+        for group in list(_c10d._world.pg_coalesce_state):
+            del _c10d._world.pg_coalesce_state[group]
+            if connects_lazily(group):  # NCCL has a batch of its own open, if the manager was given a device
+                with contextlib.suppress(RuntimeError):
+                    group._end_coalescing(device)
+
+
 def connects_lazily(group: Any) -> bool:
     return any(is_nccl(backend) for backend, _ in backends_of(group))
 
@@ -186,6 +201,8 @@ def release() -> None:
                     probe = torch.empty(1, device="cpu")
                     backend.recv([probe], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
     if nccl := list(filter(is_nccl, backends)):
+        with contextlib.suppress(RuntimeError):  # the GPU may be lost
+            graphs.reset_captures()
         # All at once, since an abort can wait for a kernel that another group has left hanging.
         with ThreadPoolExecutor(len(nccl)) as pool:
             list(pool.map(lambda backend: backend.abort(), nccl))

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbkit._torch import c10d
+from nbkit._torch import c10d, graphs
 
 
 def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
+    if "nccl" in backend:
+        graphs.watch_captures()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=c10d.TIMEOUT)
     check(device)
 
@@ -52,6 +54,7 @@ def device_is_lost(device: torch.device) -> bool:
 
 def reconnect(keep: list[str], groups_made: int, prefix: str) -> None:
     """Connect the named groups again, and drop those that only some of their members had made."""
+    torch.cuda.empty_cache()  # NCCL allocates outside torch's cache, which may have filled the card
     for name, group in c10d.process_groups().items():
         if name in keep:
             c10d.reconnect(group, prefix)

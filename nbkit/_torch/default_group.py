@@ -1,4 +1,4 @@
-"""Letting code that makes and destroys the default process group run where that group is already there."""
+"""Letting code that makes, splits and destroys the default process group run where that is already there."""
 
 import functools
 import inspect
@@ -48,3 +48,38 @@ def keep_default_group(backend: str) -> None:
 
     c10d.replace_function(init_process_group)
     c10d.replace_function(destroy_process_group)
+    c10d.replace_function(split_group)
+
+
+def split_group(
+    parent_pg: Any = None,
+    split_ranks: list[list[int]] | None = None,
+    timeout: Any = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    """As torch's, but through ``new_group``: a rank that waits in NCCL's own split could not be released."""
+    members = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
+    chosen = [rank for split in split_ranks or () for rank in split]
+    if (
+        not split_ranks
+        or not all(split_ranks)
+        or sorted(chosen) != sorted(set(chosen) & set(range(len(members))))
+    ):
+        raise ValueError(
+            f"split_ranks={split_ranks!r} does not divide a group of {len(members)}. Give lists of ranks "
+            f"from 0 to {len(members) - 1}, with no rank twice."
+        )
+    made = [
+        dist.new_group(
+            [members[rank] for rank in split],
+            timeout,
+            backend or dist.get_backend(parent_pg),
+            pg_options,
+            use_local_synchronization=len(members) < dist.get_world_size(),  # the others make no call
+            group_desc=group_desc,
+        )
+        for split in split_ranks
+    ]
+    return next((group for group in made if isinstance(group, dist.ProcessGroup)), None)

@@ -35,8 +35,9 @@ class StepFence:
         event = torch.cuda.current_stream().record_event()
         if self.runs_ahead:
             self._event = event
-        else:
-            event.synchronize()
+        # Not event.synchronize(): an abort needs the driver, in which this thread would then be waiting.
+        while not (self.runs_ahead or self._aborted or event.query()):
+            time.sleep(0)
         if self._aborted:  # an abort ends the wait just as an answer does
             raise RuntimeError(RELEASED)
 

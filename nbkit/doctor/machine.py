@@ -1,10 +1,10 @@
-"""``python -m nbkit doctor``: what this machine can do, and a remedy for what it cannot."""
+"""The quick checks: what is installed, what the machine has, and whether a group starts."""
 
+import importlib.util
 import platform
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -15,40 +15,32 @@ from packaging.version import Version
 import nbkit
 from nbkit._torch import internals
 from nbkit.display import format_bytes
+from nbkit.doctor import collectives
+from nbkit.doctor.report import Check, Problem, Skipped
+from nbkit.monitor.memory import nvml
 
 _LEAST_SHARED_MEMORY = 1 << 30
-_ROUNDS = 20
-
-
-class _Problem(Exception):
-    """A finding that comes with its own remedy."""
 
 
 def _versions() -> str:
     found = f"Python {platform.python_version()}, torch {torch.__version__}, nbkit {nbkit.__version__}"
-    if Version(torch.__version__).release < (2, 11) or not dist.is_available():
-        raise _Problem(found, "Install torch 2.11 or newer, in a build with torch.distributed.")
-    return found
+    if Version(torch.__version__).release < (2, 10) or not dist.is_available():
+        raise Problem(found, "Install torch 2.10 or newer, in a build with torch.distributed.")
+    if dist.is_nccl_available():
+        found += f", NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
+    return f"{found}, {platform.system()} {platform.machine()}"
 
 
 def _internals() -> str:
     if missing := internals.complaints():
-        raise _Problem(f"\n{'':<19}".join(missing), "Upgrade nbkit, or install an earlier torch.")
+        raise Problem("\n".join(missing), "Upgrade nbkit, or install another torch.")
     return "torch has every private part that nbkit relies on"
 
 
 def _gpus() -> str:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        cards = [pynvml.nvmlDeviceGetName(handle) for handle in handles]
-    except pynvml.NVMLError:
-        cards = []
-    count = torch.cuda.device_count()
+    cards, count = [card.name or "unnamed" for card in nvml.all_cards()], torch.cuda.device_count()
     if cards and not count:
-        raise _Problem(
+        raise Problem(
             f"the driver has {len(cards)}, but torch {torch.__version__} sees none",
             "Install a CUDA build of torch that the driver supports, and check CUDA_VISIBLE_DEVICES.",
         )
@@ -60,7 +52,7 @@ def _shared_memory() -> str:
         return "not used on this system"
     free = shutil.disk_usage("/dev/shm").free
     if free < _LEAST_SHARED_MEMORY:
-        raise _Problem(
+        raise Problem(
             f"only {format_bytes(free)} free",
             "nbkit does not need it, but DataLoader workers and NCCL do. In Docker, pass --shm-size=8g.",
         )
@@ -80,46 +72,44 @@ def _widgets() -> str:
     )
 
 
-def _time_all_reduce() -> float:
-    data = torch.zeros(1 << 18, device=nbkit.get_device())
-    dist.all_reduce(data)
-    began = time.perf_counter()
-    for _ in range(_ROUNDS):
-        dist.all_reduce(data)
-    data.sum().item()  # waits for a GPU
-    return (time.perf_counter() - began) / _ROUNDS
-
-
 def _group() -> str:
     began = time.perf_counter()
     with nbkit.start(name="doctor", devices=None if torch.cuda.device_count() else "cpu") as group:
         started = time.perf_counter() - began
-        seconds = max(group.run(_time_all_reduce))
+        seconds = max(group.run(collectives.time_all_reduce, 1 << 20))
         return (
-            f"{group.size} ranks over {group._driver.roster.backend} started in {started:.1f} s; "
+            f"{group.size} ranks over {group.run(dist.get_backend)[0]} started in {started:.1f} s; "
             f"a 1 MiB all_reduce takes {seconds * 1000:.2f} ms"
         )
 
 
-_CHECKS: list[tuple[str, Callable[[], str], str]] = [
-    ("versions", _versions, "Reinstall torch."),
-    ("internals", _internals, "Reinstall torch."),
-    ("GPUs", _gpus, "Run pip install nvidia-ml-py, and check that nvidia-smi works."),
-    ("/dev/shm", _shared_memory, "Check that /dev/shm is mounted and writable."),
-    ("encoder", _encoder, "Run pip install --force-reinstall av: its wheels include H.264."),
-    ("widgets", _widgets, "Run pip install ipywidgets ipykernel here, and where JupyterLab is installed."),
-    ("group", _group, "Check that loopback is up. On GPUs, run again with NCCL_DEBUG=INFO."),
-]
+def _if_installed(check: Check, *packages: str) -> Check:
+    absent = [package for package in packages if importlib.util.find_spec(package) is None]
+
+    def skip() -> str:
+        raise Skipped(f"{' and '.join(absent)} not installed")
+
+    return Check(check.name, skip) if absent else check
 
 
-def examine() -> int:
-    """Print a line for each check. Returns 1 if any found a problem."""
-    problems = 0
-    for name, check, remedy in _CHECKS:
-        try:
-            print(f"ok       {name:<9} {check()}", flush=True)
-        except Exception as error:
-            finding, advice = error.args if isinstance(error, _Problem) else (repr(error), remedy)
-            print(f"PROBLEM  {name:<9} {finding}\n{'':<19}{advice}", flush=True)
-            problems += 1
-    return min(problems, 1)
+def checks(*, full: bool) -> list[Check]:
+    """A ``full`` examination starts its own group, and asks only for what training needs."""
+    gpus = Check("GPUs", _gpus, "Run pip install nvidia-ml-py, and check that nvidia-smi works.")
+    encoder = Check("encoder", _encoder, "Run pip install --force-reinstall av: its wheels include H.264.")
+    widgets = Check(
+        "widgets", _widgets, "Run pip install ipywidgets ipykernel here, and where JupyterLab is installed."
+    )
+    found = [
+        Check("versions", _versions, "Reinstall torch."),
+        Check("internals", _internals, "Reinstall torch."),
+        _if_installed(gpus, "pynvml") if full else gpus,
+        Check("/dev/shm", _shared_memory, "Check that /dev/shm is mounted and writable.", vital=not full),
+    ]
+    if full:
+        return [
+            *found,
+            _if_installed(encoder, "av", "PIL"),
+            _if_installed(widgets, "ipywidgets", "ipykernel"),
+        ]
+    group = Check("group", _group, "Check that loopback is up. On GPUs, run again with NCCL_DEBUG=INFO.")
+    return [*found, encoder, widgets, group]

@@ -3,11 +3,11 @@
 import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from IPython.core.completer import SimpleCompletion, context_matcher
+from IPython.core.completer import Completion
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
 
@@ -33,10 +33,11 @@ def register(shell: Any) -> None:
         """
         return _run(shell, line, cell)
 
-    shell.register_magic_function(ranks, "line_cell")
-    if _complete not in shell.Completer.custom_matchers:
-        shell.Completer.custom_matchers.append(_complete)
+    if not shell.find_cell_magic("ranks"):
+        # Before version 8.6, as on Colab, IPython shows a matcher only the line and not the cell.
+        shell.Completer.completions = functools.partial(_completions, shell.Completer.completions)
         shell.debugger = functools.partial(_debug, shell, shell.debugger)
+    shell.register_magic_function(ranks, "line_cell")
     get_sink()  # made now, so that it hears the end of this very cell
 
 
@@ -87,23 +88,26 @@ def _cell_number(shell: Any) -> int:
     return int(getattr(result, "execution_count", None) or shell.execution_count)
 
 
-@context_matcher(priority=100)  # type: ignore[untyped-decorator, unused-ignore]
-def _complete(context: Any) -> Any:
-    first = context.full_text.lstrip().partition("\n")[0]
-    inside = first.startswith("%%ranks") or context.line_with_cursor.lstrip().startswith("%ranks ")
-    word = (
-        re.search(r"(?<![\w.)\]'\"])((?:[^\W\d]\w*\.)*)(\w*)$", context.text_until_cursor) if inside else None
-    )
-    if not word:
-        return {"completions": []}
+def _completions(ipythons: Callable[[str, int], Any], text: str, offset: int) -> Iterator[Any]:
+    ours = _ranks_names(text, text[:offset].rpartition("\n")[2])
+    yield from (Completion(offset - typed, offset, name, type="", signature="") for name, typed in ours)
+    yield from ipythons(text, offset)
+
+
+def _ranks_names(text: str, line: str) -> list[tuple[str, int]]:
+    """The names that could follow the ``line`` so far, each with how much of it is typed."""
+    first = text.lstrip().partition("\n")[0]
+    word = re.search(r"(?<![\w.)\]'\"])((?:[^\W\d]\w*\.)*)(\w*)$", line)
+    if not (word and (first.startswith("%%ranks") or line.lstrip().startswith("%ranks "))):
+        return []
     try:
         group = find_group(_options(first, anywhere=True)[0].get("--group"))
     except GroupError:
-        return {"completions": []}
+        return []
     path, start = word[1].split(".")[:-1], word[2]
     names = set(PREDEFINED).union(*group._shipper.owned)
     if path:
         answers = group._driver.ask(group._driver.health.living[:8], Attributes(path), timeout=0.5)
         names = {name for answer in answers.values() if isinstance(answer, list) for name in answer}
     found = [name for name in sorted(names) if name.startswith(start) and (start or not name.startswith("_"))]
-    return {"completions": [SimpleCompletion(word[1] + name) for name in found], "matched_fragment": word[0]}
+    return [(name, len(start)) for name in found]

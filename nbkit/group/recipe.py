@@ -51,8 +51,9 @@ class Recipe(placement.Options):
         links: list[LocalRank] = []
         try:
             for rank, device in enumerate(devices):
-                seat = Seat(rank, size, rank, size, 0, 1, device)
-                links.append(LocalRank(placement.rank_environment(seat, master, env), self.start_method))
+                seat = Seat(rank, size, rank, size, 0, 1, device, size)
+                own = placement.sharing_variables(backend, devices, rank) | env
+                links.append(LocalRank(placement.rank_environment(seat, master, own), self.start_method))
         except BaseException:
             for link in links:
                 link.listen(lambda message: None)
@@ -62,4 +63,5 @@ class Recipe(placement.Options):
 
     def _local_plan(self) -> tuple[list[str], str, str | None]:
         devices, note = placement.choose_devices(self.nprocs, self.devices, placement.visible_gpus(self.env))
-        return devices, placement.choose_backend(self.backend, placement.has_own_gpus(devices)), note
+        backend = placement.choose_backend(self.backend, devices)
+        return devices, backend, note or placement.sharing_note(backend, devices)

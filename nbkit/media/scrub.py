@@ -3,7 +3,7 @@
 import io
 from typing import Any, Unpack
 
-from nbkit.display import is_live, notebook_shell
+from nbkit.display.widgets import widget_bundle
 from nbkit.media.clips import Videos
 from nbkit.media.encode import DEFAULT_QUALITY, as_rate
 from nbkit.media.grid import Grid, GridOptions, interleaved
@@ -27,7 +27,8 @@ def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridO
     fallback = make_preview(grid, rate, None, DEFAULT_QUALITY, MAX_BYTES, fixed_scale=fixed_scale)
     picture = ipywidgets.HTML()
     slider = ipywidgets.IntSlider(max=grid.length - 1, description="frame")
-    play = ipywidgets.Play(max=grid.length - 1, interval=max(round(1000 / rate), 1), repeat=True)
+    play = ipywidgets.Play(max=grid.length - 1, interval=max(round(1000 / rate), 1))
+    play.set_trait("repeat" if play.has_trait("repeat") else "_repeat", True)  # by ipywidgets' version
     ipywidgets.jslink((play, "value"), (slider, "value"))
 
     def draw(_: object = None) -> None:
@@ -38,9 +39,10 @@ def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridO
     class Scrubber(ipywidgets.VBox):  # type: ignore[misc]
         """A slider over a picture, which is a still preview where widgets cannot run."""
 
+        _ipython_display_ = None  # ipywidgets 7 would show itself without the preview
+
         def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-            live = is_live() and notebook_shell() is not None
-            return ((super()._repr_mimebundle_(**options) or {}) if live else {}) | fallback.bundle()
+            return widget_bundle(self, fallback)
 
         def __repr__(self) -> str:
             return fallback.text()

@@ -94,11 +94,11 @@ def _members(group: dist.ProcessGroup) -> tuple[int, ...]:
 
 
 def _checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """Exact, and computed where the weights are: sums of their bits."""
+    """Exact: sums of their bits. On the host, since the GPU may just have run out of memory."""
     sums = []
     for tensor in tensors:
         if not is_dtensor(tensor):
-            data = tensor.detach().reshape(-1)
+            data = tensor.detach().cpu().reshape(-1)
             bits = data.view({1: torch.int8, 2: torch.int16}.get(data.element_size(), torch.int32))
             sums += [int(chunk.sum(dtype=torch.int64)) for chunk in bits.split(1 << 24)]
     return hash(tuple(sums))

@@ -1,5 +1,8 @@
 """The CUDA and NCCL paths."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,12 +14,21 @@ from tests.group import training
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module", params=[[0], [0, 0], [0, 1]], ids=["nccl-1", "gloo-shared", "nccl-2"])
+SETUPS = {
+    "nccl-1": ([0], None, "nccl"),
+    "gloo-shared": ([0, 0], None, "gloo"),
+    "nccl-shared": ([0, 0], "nccl", "nccl"),
+    "nccl-2": ([0, 1], None, "nccl"),
+}
+
+
+@pytest.fixture(scope="module", params=SETUPS.values(), ids=SETUPS)
 def cards(request):
-    if max(request.param) >= torch.cuda.device_count():
+    devices, asked, backend = request.param
+    if max(devices) >= torch.cuda.device_count():
         pytest.skip("needs two GPUs")
-    with nbkit.start(devices=request.param, name="cards") as group:
-        yield group, "gloo" if request.param == [0, 0] else "nccl"
+    with nbkit.start(devices=devices, backend=asked, name="cards") as group:
+        yield group, backend
 
 
 def test_backend_and_where_values_arrive(cards):
@@ -78,6 +90,42 @@ def test_a_fault_before_a_new_groups_first_collective_is_repaired(cards):
     with pytest.raises(RankError, match="AssertionError"):
         group.execute("assert rank < world_size - 1; torch.distributed.all_reduce(x, group=pair); x.item()")
     group.execute("torch.distributed.all_reduce(x.fill_(1), group=pair); assert x.item() == world_size")
+
+
+def test_a_graph_that_holds_a_collective_does_not_hold_up_a_repair(cards):
+    group, backend = cards
+    if backend != "nccl" or group.size == 1:
+        pytest.skip("only NCCL is captured, and only with a peer")
+    group.execute(
+        """
+import torch
+x, graph = torch.ones(1, device=device), torch.cuda.CUDAGraph()
+torch.distributed.all_reduce(x); torch.cuda.synchronize()
+with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    torch.distributed.all_reduce(x)
+"""
+    )
+    with pytest.raises(RankError, match="The group was repaired"):
+        group.execute("assert rank == 0; graph.replay(); torch.distributed.all_reduce(x); x.item()")
+    with pytest.raises(RankError, match="replay"):
+        group.execute("graph.replay()")
+
+
+def test_a_split_group_works(cards):
+    group, _ = cards
+    group.execute(
+        "import torch; part = torch.distributed.split_group(split_ranks=[list(range(world_size))])\n"
+        "x = torch.ones(1, device=device); torch.distributed.all_reduce(x, group=part)"
+    )
+    assert group.pull("x.item()") == [group.size] * group.size
+
+
+def test_the_full_examination_passes():
+    result = subprocess.run(
+        [sys.executable, "-m", "nbkit", "doctor", "--full"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "ok       device assert" in result.stdout
 
 
 def test_a_device_side_assert_is_reported_as_lost_state():

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import nbkit
 from nbkit.errors import GroupClosedError, GroupError, RankError
-from nbkit.group.hosts.placement import choose_backend, choose_devices, has_own_gpus
+from nbkit.group.hosts.placement import choose_backend, choose_devices
 from tests.group.conftest import eventually, is_running
 
 QUICK = {"devices": "cpu", "start_method": "forkserver"}
@@ -167,7 +167,7 @@ def test_bad_options(options, words):
 )
 def test_placement_on_a_host_with_two_gpus(nprocs, devices, expected, backend):
     chosen, note = choose_devices(nprocs, devices, gpus=2)
-    assert (chosen, choose_backend(None, has_own_gpus(chosen))) == (expected, backend)
+    assert (chosen, choose_backend(None, chosen)) == (expected, backend)
     assert (note is not None) == (nprocs == 3)
 
 
@@ -200,22 +200,3 @@ torch.distributed.barrier() if rank else ctypes.PyDLL(None).sleep(600)  # holds 
         kernel.manager.restart_kernel()
     eventually(lambda: not any(is_running(member.pid) for member in family))
     eventually(lambda: not log.parent.exists())
-
-
-def test_doctor():
-    result = subprocess.run(
-        [sys.executable, "-m", "nbkit", "doctor"], capture_output=True, text=True, timeout=200
-    )
-    findings = {line.split()[1]: line for line in result.stdout.splitlines() if not line.startswith(" ")}
-    assert list(findings) == ["versions", "GPUs", "/dev/shm", "encoder", "widgets", "group"]
-    assert all(line.startswith("ok") for name, line in findings.items() if name != "/dev/shm")
-    assert "all_reduce takes" in findings["group"]
-
-
-def test_doctor_gives_a_remedy(monkeypatch, capsys):
-    from nbkit.doctor import machine as doctor
-
-    monkeypatch.setattr(doctor, "_LEAST_SHARED_MEMORY", 1 << 60)
-    monkeypatch.setattr(doctor, "_CHECKS", doctor._CHECKS[:3])
-    assert doctor.examine() == 1
-    assert "--shm-size" in capsys.readouterr().out

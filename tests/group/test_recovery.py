@@ -465,3 +465,56 @@ model = accelerator.prepare(torch.nn.Linear(1, 1))"""
     assert "cleared" in str(failure(victim, code, RankError))
     victim.execute("assert model.module.bias.grad is None and accelerator.step == 0")
     victim.restart()
+
+
+def fail_in_a_batch():
+    with dist.distributed_c10d._coalescing_manager():
+        dist.all_reduce(torch.ones(1))
+        raise KeyError("typo")
+
+
+def test_an_error_in_a_batch_of_collectives_does_not_swallow_later_ones(group):
+    with pytest.raises(RankError, match="typo"):
+        group.run(fail_in_a_batch)
+    group.execute("import torch; total = torch.ones(1); torch.distributed.all_reduce(total)")
+    assert group.pull("total") == [2, 2]
+
+
+def test_split_groups_work_and_survive_a_repair(group4):
+    group4.execute("""
+import torch, torch.distributed as dist
+half = dist.split_group(split_ranks=[[0, 2], [1, 3]])
+alone = dist.split_group(half, [[1]]) if rank % 2 else None
+def sums():
+    totals = [torch.tensor(float(rank)) for _ in range(2)]
+    for total, part in zip(totals, (half, alone)):
+        dist.all_reduce(total, group=part) if part else total.fill_(-1)
+    return [total.item() for total in totals]
+""")
+    with pytest.raises(RankError, match="AssertionError"):
+        group4.execute("assert rank; sums()")
+    assert group4.pull("sums()") == [[2, -1], [4, -1], [2, -1], [4, 3]]
+    with pytest.raises(RankError, match=r"split_ranks=.* does not divide a group of 4"):
+        group4.execute("dist.split_group(split_ranks=[[0, 1], [1, 2]])")
+    group4.restart()
+
+
+def test_compiled_collectives_and_optimizer_steps_go_on_after_a_repair(group):
+    group.execute("""
+import torch, torch.distributed as dist
+weight = torch.nn.Parameter(torch.zeros(2))
+sgd = torch.optim.SGD([weight], lr=1)
+@torch.compile(backend="aot_eager", fullgraph=True)
+def summed(x):
+    dist.all_reduce(x := x + 1)
+    return x
+step = torch.compile(sgd.step, backend="aot_eager")
+def train():
+    weight.grad = summed(torch.full((2,), float(rank)))
+    step()
+train()
+""")
+    with pytest.raises(RankError, match="The group was repaired"):
+        group.execute("assert rank; train()")
+    group.execute("train()")
+    assert group.pull("weight.tolist()") == [[-6, -6]] * 2

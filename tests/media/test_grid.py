@@ -172,9 +172,3 @@ def test_a_possible_but_unlikely_layout_is_a_warning():
 def test_bad_input_is_named(videos, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         video_grid(videos, **options)
-
-
-@pytest.mark.gpu
-def test_a_gpu_gives_the_same_picture():
-    videos = torch.rand(4, 3, 5, 16, 16)
-    assert (video_grid(videos.cuda()).int() - video_grid(videos)).abs().max() <= 1

@@ -63,12 +63,6 @@ def test_channels_last_applies_at_the_matching_rank_only():
     assert [x.stride(1) for x in to(data, memory_format=torch.channels_last_3d)] == [1, 16, 1]
 
 
-@pytest.mark.gpu
-def test_copies_to_the_cpu_are_complete():
-    slow = torch.ones(4096, 4096, device="cuda")
-    assert to([slow @ slow], "cpu")[0].eq(4096).all()
-
-
 @pytest.mark.parametrize(
     "batch",
     [

@@ -45,11 +45,10 @@ def test_gaussian_moments():
 
 @pytest.mark.parametrize("sample", SAMPLERS)
 @pytest.mark.parametrize("shape", [(4,), (0, 4), (2, 3, 4)])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_any_batch_shape_with_a_generator_and_a_gradient(sample, shape, device):
-    logits = torch.zeros(shape, device=device, requires_grad=True)
+def test_any_batch_shape_with_a_generator_and_a_gradient(sample, shape):
+    logits = torch.zeros(shape, requires_grad=True)
     state = torch.get_rng_state()
-    first, second = (sample(logits, generator=torch.Generator(device).manual_seed(1)) for _ in range(2))
+    first, second = (sample(logits, generator=torch.Generator().manual_seed(1)) for _ in range(2))
     assert torch.equal(first, second)
     assert torch.equal(torch.get_rng_state(), state)
     assert first.shape[:-1] == shape[:-1]

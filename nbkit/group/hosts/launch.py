@@ -32,7 +32,7 @@ def check_options(options: placement.Options) -> None:
         raise ValueError(
             f'launcher={options.launcher!r} is not a command. Give one like ["srun"], or "manual".'
         )
-    placement.choose_backend(options.backend, own_gpus=True)
+    placement.choose_backend(options.backend, [])
     listening_address(options.address)
 
 
@@ -145,25 +145,38 @@ def _seat(ranks: list[RemoteRank], options: placement.Options) -> str:
         hosts.setdefault((rank.host, rank.address), []).append(rank)
     ranks[:] = [rank for local in hosts.values() for rank in local]
     names = Counter(name for name, _ in hosts)
-    own_gpus, notes = True, set()
-    for (name, address), local in hosts.items():
-        masks = {rank.hello["visible"] for rank in local}
-        if options.devices is None and len(masks) == len(local) and all(rank.hello["gpus"] for rank in local):
-            devices = ["cuda:0"] * len(local)  # the launcher gave each task GPUs of its own
-        else:
-            devices, note = placement.choose_devices(len(local), options.devices, local[0].hello["gpus"])
-            own_gpus &= placement.has_own_gpus(devices)
-            notes |= {note.replace(" on the CPU", " on a node's CPU")} if note else set()
-        for rank, device in zip(local, devices, strict=True):
+    notes, cards = set(), []
+    seats: list[Seat] = []
+    for node, ((name, address), local) in enumerate(hosts.items()):
+        seen = [rank.hello["cards"] for rank in local]
+        devices, note = _devices_of_host(seen, options.devices)
+        notes.add(note and note.replace(" on the CPU", " on a node's CPU"))
+        for index, (rank, device) in enumerate(zip(local, devices, strict=True)):
             rank.device, rank.host = device, name if names[name] == 1 else f"{name} ({address})"
-    for note in sorted(notes):
+            cards.append("cpu" if device == "cpu" else seen[index][int(device.removeprefix("cuda:"))])
+            sharing = sum(bool(rank.hello["cores"] & other.hello["cores"]) for other in local)
+            seats.append(Seat(len(seats), len(ranks), index, len(local), node, len(hosts), device, sharing))
+    backend = placement.choose_backend(options.backend, cards)
+    for note in sorted(filter(None, notes | {placement.sharing_note(backend, cards)})):
         print(note)
-    backend = placement.choose_backend(options.backend, own_gpus)
     master = ranks[0].address, ranks[0].hello["port"]
-    seats = [
-        (node, index, len(local)) for node, local in enumerate(hosts.values()) for index in range(len(local))
-    ]
-    for number, (rank, (node, index, count)) in enumerate(zip(ranks, seats, strict=True)):
-        seat = Seat(number, len(ranks), index, count, node, len(hosts), rank.device)
-        rank.channel.send(Start(seat, master, options.env, options.start_method))
+    for rank, seat in zip(ranks, seats, strict=True):
+        env = placement.sharing_variables(backend, cards, seat.rank) | options.env
+        rank.channel.send(Start(seat, master, env, options.start_method))
     return backend
+
+
+def _devices_of_host(seen: list[list[str]], devices: placement.Devices) -> tuple[list[str], str | None]:
+    """From the cards that each task sees. Under ``srun --gpus-per-task=1``, each calls its own number 0.
+
+    >>> _devices_of_host([["a"], ["b"]], None), _devices_of_host([["a", "b"], ["a", "b"]], None)
+    ((['cuda:0', 'cuda:0'], None), (['cuda:0', 'cuda:1'], None))
+    """
+    if devices is None or str(devices) == "cuda":
+        chosen: dict[str, str] = {}
+        for cards in seen:
+            free = [(card, f"cuda:{index}") for index, card in enumerate(cards) if card not in chosen]
+            chosen.update(free[:1])
+        if len(chosen) == len(seen):
+            return list(chosen.values()), None
+    return placement.choose_devices(len(seen), devices, min(map(len, seen)))

@@ -12,8 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nbkit.distributed import get_rank
 from nbkit.group.hosts import handshake, placement
 from nbkit.group.hosts.addresses import interface_of
@@ -45,8 +43,8 @@ def _connect(invitation: handshake.Invitation) -> socket.socket:
             "host": socket.gethostname(),
             "order": get_rank(),
             "nodes": os.environ.get("SLURM_STEP_NODELIST"),
-            "gpus": torch.cuda.device_count(),
-            "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "cards": placement.visible_cards(),
+            "cores": sum(1 << core for core in placement.allowed_cores()),
             "port": placement.free_port(),
         }
         handshake.send_note(connection, hello)

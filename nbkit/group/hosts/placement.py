@@ -23,6 +23,10 @@ _STALE = (
     "MASTER_PORT",
     "NBKIT_DEVICE",
 )
+_SHARING_NOTE = (
+    "nbkit: NCCL on a shared GPU is for testing. Its ranks talk over sockets and take turns on the card, so "
+    "its timings mean nothing."
+)
 
 
 @dataclass
@@ -102,19 +106,47 @@ def _device_name(device: object, gpus: int) -> str:
     return f"cuda:{int(index)}"
 
 
-def choose_backend(backend: str | None, own_gpus: bool) -> str:
-    """NCCL when each rank has a GPU to itself, since it refuses shared ones; else gloo."""
+def choose_backend(backend: str | None, cards: Sequence[str]) -> str:
+    """NCCL when each rank has a GPU to itself, else gloo. ``cards`` tells the ranks' devices apart."""
     if backend is None:
-        return "nccl" if own_gpus else "gloo"
+        return "nccl" if _has_own_gpus(cards) else "gloo"
     name = str(backend).lower()
     if name not in ("gloo", "nccl", "cpu:gloo,cuda:nccl"):
         raise ValueError(f'backend={backend!r} is unknown. Use "nccl", "gloo" or "cpu:gloo,cuda:nccl".')
-    if "nccl" in name and not own_gpus:
+    if "nccl" in name and "cpu" in cards:
         raise ValueError(f'backend={backend!r} needs a separate GPU for each rank. Use backend="gloo".')
     return name
 
 
-def has_own_gpus(devices: Sequence[str]) -> bool:
+def sharing_variables(backend: str, cards: Sequence[str], rank: int) -> dict[str, str]:
+    """NCCL refuses a card twice on one host, so ranks that share one pose as hosts joined by sockets."""
+    if "nccl" not in backend or _has_own_gpus(cards):
+        return {}
+    off = {"NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
+    return {"NCCL_HOSTID": f"nbkit-{os.getpid()}-{rank}", **off}
+
+
+def sharing_note(backend: str, cards: Sequence[str]) -> str | None:
+    return _SHARING_NOTE if sharing_variables(backend, cards, 0) else None
+
+
+def visible_cards() -> list[str]:
+    """A name for each GPU of this process that is the same in any other, whatever number it has there."""
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    slices = {
+        index: entry for index, entry in enumerate(mask) if entry.startswith("MIG-")
+    }  # they share a UUID
+    return [
+        slices.get(i) or str(torch.cuda.get_device_properties(i).uuid)
+        for i in range(torch.cuda.device_count())
+    ]
+
+
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _has_own_gpus(devices: Sequence[str]) -> bool:
     return "cpu" not in devices and len(set(devices)) == len(devices)
 
 
@@ -135,7 +167,13 @@ def free_port() -> int:
 
 def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]) -> dict[str, str]:
     """A rank's variables: ours where the user has none, torchrun's, then ``env``."""
-    defaults = {"PYTHONHASHSEED": "0", "TORCH_FR_BUFFER_SIZE": "128"}
+    defaults = {
+        "PYTHONHASHSEED": "0",
+        "OMP_NUM_THREADS": (share := str(max(1, _cores() // seat.sharing_cores))),
+        "TORCH_FR_BUFFER_SIZE": "128",
+        "NCCL_RUNTIME_CONNECT": "0",  # or each algorithm connects at its first use, where no abort reaches
+        "NCCL_NVLS_ENABLE": "0",  # communicators that use it are not known to abort safely
+    }
     assigned = {
         "RANK": seat.rank,
         "WORLD_SIZE": seat.size,
@@ -151,10 +189,10 @@ def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]
         "TORCHELASTIC_RUN_ID": "nbkit",
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
-        "OMP_NUM_THREADS": max(1, _cores() // seat.local_size),
         "NBKIT_DEVICE": seat.device,
         # NCCL's watchdog must leave a failed rank alive, for nbkit to abort and reconnect.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0,
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": 0,
         "TORCH_NCCL_ENABLE_MONITORING": 0,
         "TORCH_NCCL_DUMP_ON_TIMEOUT": 0,
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1,  # or it sleeps a minute on a peer's abort, blocking ours
@@ -163,6 +201,8 @@ def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]
         assigned["CUDA_VISIBLE_DEVICES"] = ""
     variables = defaults | clean_environment() | {name: str(value) for name, value in assigned.items()}
     variables |= env
+    if not variables["OMP_NUM_THREADS"].split(",")[0].strip().lstrip("0").isdecimal():
+        variables["OMP_NUM_THREADS"] = share  # as job scripts leave it when what it is set from is unset
     if variables["PYTHONHASHSEED"] in ("", "random"):
         variables["PYTHONHASHSEED"] = "0"  # sets must iterate alike on all ranks
     if variables.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
@@ -181,9 +221,7 @@ def checked_env(env: Mapping[str, object] | None) -> dict[str, str]:
 
 def _cores() -> int:
     """The least of torch's own choice, the allowed cores and a container's quota."""
-    limits = [torch.get_num_threads()]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    limits = [torch.get_num_threads(), len(allowed_cores())]
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))

@@ -192,6 +192,8 @@ class Seat(Record):
     node: int
     nodes: int
     device: str
+    sharing_cores: int
+    """How many ranks may run on its cores. It is 1 where a launcher has bound each task to its own."""
 
 
 class Start(Record):

@@ -243,7 +243,14 @@ class Shipper:
 
 
 def _source(filename: str) -> tuple[str, list[str]]:
-    shell = notebook_shell()
-    name = shell.compile.format_code_name(filename) if shell else None
-    label = f"cell {name[1].removeprefix('In[').removesuffix(']')}" if name else filename
-    return label, linecache.getlines(filename)
+    """What errors should call a file, and its lines."""
+    shell, lines = notebook_shell(), linecache.getlines(filename)
+    if shell is None:
+        return filename, lines
+    if hasattr(shell.compile, "format_code_name"):
+        name = shell.compile.format_code_name(filename)
+        number = name and name[1].removeprefix("In[").removesuffix("]")
+    else:  # IPython 7
+        cells, source = shell.history_manager.input_hist_parsed, "".join(lines).strip()
+        number = max((index for index, cell in enumerate(cells) if cell.strip() == source), default=None)
+    return f"cell {number}" if number else filename, lines

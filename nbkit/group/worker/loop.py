@@ -97,6 +97,7 @@ class Worker:
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child
         interrupts.guard_signals()
+        c10d.drop_open_batches(self._device)
         debugger.stop_tracing()
         try:
             self._displays.end_call()

@@ -10,6 +10,7 @@ from typing import Any, Self
 import ipywidgets
 
 from nbkit.display import is_live, notebook_shell, show
+from nbkit.display.widgets import widget_bundle
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
 from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable
@@ -104,8 +105,7 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
         return self.snapshot().text()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        live = self.running and is_live() and self._shell is not None
-        return ((super()._repr_mimebundle_(**options) or {}) if live else {}) | self.snapshot().bundle()
+        return widget_bundle(self, self.snapshot()) if self.running else self.snapshot().bundle()
 
     def _ipython_display_(self) -> None:
         if self._shell is None:

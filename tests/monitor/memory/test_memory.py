@@ -40,17 +40,6 @@ def test_a_device_without_figures_is_refused():
         memory_stats("meta")
 
 
-@pytest.mark.gpu
-def test_gpu_peaks_nest_and_leave_the_cache():
-    with track_memory(device="cuda") as outer:
-        torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
-        with track_memory(device="cuda") as inner:
-            torch.empty(16 * MIB, dtype=torch.uint8, device="cuda")
-    assert (outer.extra_bytes, inner.extra_bytes) == (64 * MIB, 16 * MIB)
-    assert memory_stats("cuda").reserved_bytes >= 64 * MIB
-    assert gauges.sample(torch.device("cuda", 0)).card.used_bytes >= 64 * MIB
-
-
 @pytest.fixture
 def driver(monkeypatch):
     """A driver with two cards and a MIG slice, which like real slices has no utilisation."""

@@ -130,15 +130,3 @@ def test_values_on_an_accelerator_are_waited_for_only_when_read(monkeypatch, sin
         assert Event.waits == 0
     assert list(log.loss.deque) == list(range(1481, 1501))
     assert [record["loss"] for record in records] == list(range(1, 1501))
-
-
-@pytest.mark.gpu
-def test_update_does_not_synchronise_a_gpu():
-    log, loss = MetricLogger(), torch.ones((), device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(3000):
-            log.update(loss=loss)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert log.loss.total == 3000

@@ -1,0 +1,201 @@
+"""``doctor --full``: nbkit's promises, put to the test on this machine's devices."""
+
+import functools
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import nbkit
+from nbkit.display import format_bytes, format_duration
+from nbkit.doctor import collectives, readings, step_cost, training
+from nbkit.doctor.report import Check, Problem, Skipped
+from nbkit.errors import DeadlockError, RankDiedError, RankError
+
+_KINDS = "DDP", "FSDP"
+_TOLERANCE = 1e-5
+_LARGE_BYTES = 1 << 26
+_MORE_DETAIL = "On GPUs, run again with NCCL_DEBUG=WARN."
+
+
+class Proofs:
+    """The checks share one group, which is replaced after a failure so that it cannot spoil the next."""
+
+    def __init__(self) -> None:
+        self._group: nbkit.Group | None = None
+        self._gpus = torch.cuda.device_count()
+
+    def checks(self) -> list[Check]:
+        runs: dict[str, Callable[[], str]] = {"group": self._start, "collectives": self._collectives}
+        runs |= {kind: functools.partial(self._trains, kind) for kind in _KINDS}
+        runs |= {
+            "error": self._error,
+            "out of memory": self._out_of_memory,
+            "deadlock": self._deadlock,
+            "interrupt": self._interrupt,
+            "checkpoint": self._checkpoint,
+            "determinism": self._determinism,
+            "memory readings": self._memory_readings,
+            "step cost": self._step_cost,
+            "device assert": self._device_assert,
+            "restart": self._restart,
+        }
+        return [Check(name, run, _MORE_DETAIL, after_failure=self.close) for name, run in runs.items()]
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            group.close()
+
+    @property
+    def group(self) -> nbkit.Group:
+        """A rank on each GPU. With one GPU, two NCCL ranks share it, since one rank has nothing to repair."""
+        if self._group is None:
+            options: dict[str, Any] = {"devices": "cpu"}
+            if self._gpus:
+                cards = [*range(self._gpus)] if self._gpus > 1 else [0, 0]
+                # cuBLAS reads its workspace once, and by the determinism check that has long happened.
+                options = {"devices": cards, "backend": "nccl", "env": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}}
+            self._group = nbkit.start(name="doctor", **options)
+        return self._group
+
+    def _start(self) -> str:
+        devices = ", ".join(map(str, self.group.run(nbkit.get_device)))
+        return f"{self.group.size} ranks over {self.group.run(dist.get_backend)[0]}, on {devices}"
+
+    def _collectives(self) -> str:
+        if wrong := sorted({name for names in self.group.run(collectives.wrong_answers) for name in names}):
+            raise Problem(f"wrong results from {', '.join(wrong)}")
+        small, large = (max(self.group.run(collectives.time_all_reduce, n)) for n in (4, _LARGE_BYTES))
+        carried = _LARGE_BYTES * 2 * (self.group.size - 1) / self.group.size  # by each link of a ring
+        return (
+            f"six kinds are right; all_reduce takes {format_duration(small)} for one value, and has a bus "
+            f"bandwidth of {carried / large / 1e9:.2f} GB/s at {format_bytes(_LARGE_BYTES)}"
+        )
+
+    def _distance(self, steps: int, what: str) -> float:
+        """How far the ranks' weights are from one plain process's, which must be rounding only."""
+        wanted = training.right_weights(steps, self.group.size)
+        held = self.group.run(training.weights)
+        worst = float(torch.stack([(each[k] - wanted[k]).abs().max() for each in held for k in wanted]).max())
+        if not worst <= _TOLERANCE:
+            raise Problem(f"{what}, the weights are {worst:.1e} away from one process's")
+        return worst
+
+    def _trains(self, kind: str) -> str:
+        self.group.run(training.begin, kind, 5)
+        return f"within {self._distance(5, 'after 5 steps'):.0e} of one process after 5 steps"
+
+    def _survives(self, plant: Callable[[], Future[Any]], expected: type[BaseException], words: str) -> str:
+        """For each kind: train, meet a fault in mid-step, and train on."""
+        worst, slowest = 0.0, 0.0
+        for kind in _KINDS:
+            self.group.run(training.begin, kind, 2)
+            began = time.monotonic()
+            _expect(plant().exception(), expected, words, "The group was repaired")
+            slowest = max(slowest, time.monotonic() - began)
+            self.group.run(training.lift_quota)
+            self.group.run(training.train, 2)
+            worst = max(worst, self._distance(4, f"under {kind}"))
+        return (
+            f"repaired within {slowest:.1f} s; DDP and FSDP trained on to within {worst:.0e} of one process"
+        )
+
+    def _error(self) -> str:
+        return self._survives(
+            lambda: self.group.submit(training.step_with, training.raise_error), RankError, "planted"
+        )
+
+    def _out_of_memory(self) -> str:
+        return self._survives(
+            lambda: self.group.submit(training.step_with, training.run_out_of_memory), RankError, "memory"
+        )
+
+    def _deadlock(self) -> str:
+        return self._survives(
+            lambda: self.group.submit(training.step_without_the_last_rank), DeadlockError, "rank"
+        )
+
+    def _interrupt(self) -> str:
+        def plant() -> Future[Any]:
+            with tempfile.TemporaryDirectory() as folder:
+                flag = Path(folder, "waiting")
+                call = self.group.submit(training.step_with, training.wait_for_interrupt, flag)
+                while not (flag.exists() or call.done()):
+                    time.sleep(0.01)
+            self.group.interrupt()
+            return call
+
+        return self._survives(plant, KeyboardInterrupt, "The ranks stopped")
+
+    def _checkpoint(self) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            self.group.run(training.begin, "FSDP", 2)
+            self.group.run(training.save, path := f"{folder}/checkpoint")
+            self.group.run(training.train, 2)
+            straight = self.group.run(training.weights)[0]
+            self.group.run(training.begin, "FSDP", 0)
+            self.group.run(training.load, path)
+        self.group.run(training.train, 2)
+        resumed = self.group.run(training.weights)[0]
+        if differing := [key for key in straight if not torch.equal(straight[key], resumed[key])]:
+            raise Problem(f"after resuming, {differing[0]} differs from the run that went straight on")
+        self._distance(4, "after resuming")
+        return "a resumed FSDP run equals one that went straight on, bit for bit"
+
+    def _determinism(self) -> str:
+        reports = self.group.run(training.repeats_itself)
+        if failures := [text for ok, text in reports if not ok]:
+            raise Problem(failures[0])
+        return str(reports[0][1])
+
+    def _memory_readings(self) -> str:
+        for rank, found in enumerate(self.group.run(readings.disagreements)):
+            if found:
+                raise Problem(f"on rank {rank}, {'; '.join(found)}")
+        source = "the allocator's and the driver's" if self._gpus else "its size"
+        return f"those of a block of {format_bytes(readings.BLOCK_BYTES)} agree with {source}"
+
+    def _step_cost(self) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            here, plain = self.group.run(step_cost.compare, f"{folder}/store")[0]
+        fence = ", the wait before optimizer.step() included" if self._gpus else ""
+        return (
+            f"a DDP step takes {format_duration(here)}, and {format_duration(plain)} in plain processes: "
+            f"{here / plain - 1:+.1%}{fence}"
+        )
+
+    def _device_assert(self) -> str:
+        if not self._gpus:
+            raise Skipped("there is no GPU")
+        self.group.run(training.begin, "DDP", 1)
+        error = self.group.submit(training.step_with, training.assert_on_device).exception()
+        _expect(error, RankError, "device-side assert", "held on the GPU is lost")
+        return "reported as an error that loses the GPU's state, and the rank's process lived"
+
+    def _restart(self) -> str:
+        cause = "a rank was killed" if self.group.alive else "the assert"
+        if self.group.alive:
+            _expect(self.group.submit(_kill_last_rank).exception(), RankDiedError, "SIGKILL")
+        self.group.restart()
+        self.group.run(training.begin, "FSDP", 3)
+        distance = self._distance(3, "on fresh ranks")
+        return f"after {cause}, fresh ranks train to within {distance:.0e} of one process"
+
+
+def _kill_last_rank() -> None:
+    if dist.get_rank() == dist.get_world_size() - 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _expect(error: BaseException | None, kind: type[BaseException], *words: str) -> None:
+    if not (isinstance(error, kind) and all(each in str(error) for each in words)):
+        got = f"{type(error).__name__}: {error}" if error else "no error"
+        raise Problem(f"expected a {kind.__name__} that says {' and '.join(map(repr, words))}, but got {got}")

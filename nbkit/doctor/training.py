@@ -1,0 +1,160 @@
+"""A small training run whose right weights are known, and faults to plant in the middle of a step."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import nbkit
+from nbkit.training import full_state_dict
+
+_SAMPLES_PER_RANK = 4
+_CHUNK_BYTES = 1 << 24
+
+
+def _model() -> nn.Sequential:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+
+def _loss(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return nn.functional.mse_loss(model(x), x.sum(1, keepdim=True).sin())
+
+
+def _batch(number: int, size: int) -> torch.Tensor:
+    return torch.randn(size * _SAMPLES_PER_RANK, 6, generator=torch.Generator().manual_seed(number))
+
+
+def right_weights(steps: int, size: int) -> dict[str, torch.Tensor]:
+    """What one plain process reaches on all ranks' batches."""
+    model = _model()
+    optimizer = _optimizer(model)
+    for number in range(steps):
+        _loss(model, _batch(number, size)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+class Run:
+    """One rank's part of the run, with "DDP" or "FSDP"."""
+
+    def __init__(self, kind: str) -> None:
+        self.layers = _model().to(nbkit.get_device())
+        self.model: nn.Module = (
+            nn.parallel.DistributedDataParallel(self.layers, bucket_cap_mb=1e-4)
+            if kind == "DDP"
+            else nbkit.wrap_fsdp(self.layers, blocks=nn.Linear)
+        )
+        self.optimizer, self.steps = _optimizer(self.model), 0
+
+    def train(self, steps: int) -> None:
+        """Gradients are cleared last, so any that a fault has left behind would spoil the next step."""
+        rank, size = dist.get_rank(), dist.get_world_size()
+        for _ in range(steps):
+            _loss(self.model, _batch(self.steps, size)[rank::size].to(nbkit.get_device())).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.steps += 1
+
+
+def _run() -> Run:
+    run: Run = vars(sys.modules["__main__"])["run"]
+    return run
+
+
+def begin(kind: str, steps: int) -> None:
+    vars(sys.modules["__main__"])["run"] = Run(kind)
+    train(steps)
+
+
+def train(steps: int) -> None:
+    _run().train(steps)
+
+
+def weights() -> dict[str, torch.Tensor]:
+    return full_state_dict(_run().model)
+
+
+def save(folder: str) -> None:
+    nbkit.save_checkpoint(folder, model=_run().model, optimizer=_run().optimizer, steps=_run().steps)
+
+
+def load(folder: str) -> None:
+    _run().steps = nbkit.load_checkpoint(folder, model=_run().model, optimizer=_run().optimizer)["steps"]
+
+
+def step_with(fault: Callable[..., None], *args: Any) -> None:
+    """A step in which the last rank meets a fault half way through the backward pass."""
+
+    def plant(module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
+        if dist.get_rank() == dist.get_world_size() - 1:
+            output.register_hook(lambda grad: fault(*args))
+
+    # On CUDA the hook would run on autograd's own thread, which no interrupt reaches.
+    with _run().layers[1].register_forward_hook(plant), torch.autograd.set_multithreading_enabled(False):
+        train(1)
+
+
+def step_without_the_last_rank() -> None:
+    train(int(dist.get_rank() < dist.get_world_size() - 1))
+
+
+def raise_error() -> None:
+    raise ValueError("planted")
+
+
+def run_out_of_memory() -> None:
+    """On a GPU it fills a small quota rather than the card, which other jobs may be using."""
+    device, held = nbkit.get_device(), []
+    if device.type == "cuda":
+        quota = torch.cuda.memory_reserved() + 8 * _CHUNK_BYTES
+        torch.cuda.set_per_process_memory_fraction(quota / torch.cuda.mem_get_info()[1])
+    while True:
+        held.append(
+            torch.empty(_CHUNK_BYTES if device.type == "cuda" else 1 << 60, dtype=torch.uint8, device=device)
+        )
+
+
+def lift_quota() -> None:
+    if nbkit.get_device().type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def wait_for_interrupt(flag: Path) -> None:
+    flag.touch()
+    while True:
+        time.sleep(0.01)
+
+
+def assert_on_device() -> None:
+    device = nbkit.get_device()
+    torch.ones(2, device=device)[torch.tensor([5], device=device)].item()
+
+
+def repeats_itself() -> tuple[bool, str]:
+    """Whether two seeded runs do the same operations with the same results, and the report."""
+
+    def short_run() -> torch.Tensor:
+        layers = nn.Conv2d(3, 8, 3), nn.Dropout(0.2), nn.Flatten(), nn.Linear(8 * 36, 4)
+        model = nn.Sequential(*layers).to(device := nbkit.get_device())
+        loss: torch.Tensor = model(torch.randn(4, 3, 8, 8, device=device)).square().mean()
+        loss.backward()
+        dist.all_reduce(
+            total := torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        )
+        return total
+
+    with nbkit.set_determinism():
+        nbkit.seed_everything(0)
+        report = nbkit.check_determinism(short_run)
+    return report.ok, report.text()

@@ -1,0 +1,103 @@
+import re
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from nbkit.doctor import machine, report
+from nbkit.doctor.proofs import Proofs
+from nbkit.parallel.adapter import all_adapters
+from tests.group.conftest import eventually, is_running
+from tests.without import NOTEBOOK_AND_MEDIA, environment_without
+
+
+def rows(table):
+    found = re.findall(r"^(\w+) +(.+?) +[\d.]+ s  (.*)", table, re.MULTILINE)
+    return {name: (verdict, finding) for verdict, name, finding in found}
+
+
+def doctor(*options, env=None):
+    command = [sys.executable, "-m", "nbkit", "doctor", *options]
+    return subprocess.run(command, capture_output=True, text=True, env=env)
+
+
+def test_the_quick_checks():
+    found = rows(doctor().stdout)
+    assert list(found) == ["versions", "internals", "GPUs", "/dev/shm", "encoder", "widgets", "group"]
+    assert all(verdict == "ok" for name, (verdict, _) in found.items() if name != "/dev/shm")
+    assert "all_reduce takes" in found["group"][1]
+
+
+@pytest.mark.parametrize(("full", "status"), [(False, 1), (True, 0)])
+def test_a_problem_comes_with_a_remedy(monkeypatch, capsys, full, status):
+    monkeypatch.setattr(machine, "_LEAST_SHARED_MEMORY", 1 << 60)
+    assert report.examine(check for check in machine.checks(full=full) if check.name == "/dev/shm") == status
+    assert "--shm-size" in capsys.readouterr().out
+
+
+def test_the_full_examination_passes_without_jupyter_or_media_packages(tmp_path):
+    env = environment_without([*NOTEBOOK_AND_MEDIA, "pytest"], tmp_path) | {"CUDA_VISIBLE_DEVICES": ""}
+    result = doctor("--full", env=env)
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = rows(result.stdout)
+    assert {name: finding for name, (verdict, finding) in found.items() if verdict == "skipped"} == {
+        "encoder": "av and PIL not installed",
+        "widgets": "ipywidgets and ipykernel not installed",
+        "device assert": "there is no GPU",
+    }
+    assert [check.name for check in Proofs().checks()] == list(found)[6:]
+    assert "GB/s" in found["collectives"][1]
+    assert re.search(r"[+-][\d.]+%", found["step cost"][1])
+
+
+def forget_to_reset_models():
+    for adapter in all_adapters():
+        mock.patch.object(type(adapter), "reset").start()
+
+
+def average_wrongly():
+    import torch
+
+    step = torch.optim.SGD.step
+
+    def doubled(optimizer):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad *= 2
+        step(optimizer)
+
+    mock.patch.object(torch.optim.SGD, "step", doubled).start()
+
+
+@pytest.fixture
+def proofs(monkeypatch):
+    import nbkit
+
+    start = nbkit.start
+    monkeypatch.setattr(nbkit, "start", lambda **options: start(**options, start_method="forkserver"))
+    with closing(Proofs()) as proofs:
+        yield proofs
+
+
+@pytest.mark.parametrize(("name", "fault"), [("error", forget_to_reset_models), ("FSDP", average_wrongly)])
+def test_a_planted_fault_fails_its_check_and_spares_the_next(proofs, capsys, name, fault):
+    checks = {check.name: check for check in proofs.checks()}
+    proofs.group.run(fault)
+    assert report.examine([checks[name], checks["DDP"]]) == 1
+    table = capsys.readouterr().out
+    assert [verdict for verdict, _ in rows(table).values()] == ["PROBLEM", "ok"]
+    assert f"Failed: {name}." in table
+
+
+def test_a_check_that_hangs_is_ended_with_its_ranks(proofs, capsys):
+    first, second = proofs.checks()[:2]
+    pids = proofs.group.pids
+    hanging = replace(first, run=lambda: proofs.group.run(time.sleep, 600), limit_s=0.5)
+    assert report.examine([hanging, second]) == 1
+    found = rows(capsys.readouterr().out)
+    assert found["group"] == ("PROBLEM", "it did not end within 0.5 s")
+    assert found["collectives"][0] == "ok"
+    eventually(lambda: not any(map(is_running, pids)))
