@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# As on Colab, whose IPython needs a module that its Python lacks.
+LOAD_AUTORELOAD = "import importlib, sys; sys.modules.setdefault('imp', importlib)\n%load_ext autoreload"
+
 
 def shown(kernel, code):
     return kernel.run(code).text.strip()
@@ -258,7 +261,7 @@ def test_directory_path_and_reloaded_modules_follow_the_kernel(kernel):
     assert shown(kernel, "%ranks local_module.value()") == "1"
     kernel.run("importlib.reload(local_module)")
     assert shown(kernel, "%ranks local_module.value()") == "22"
-    kernel.run("%load_ext autoreload\n%autoreload 2")
+    kernel.run(f"{LOAD_AUTORELOAD}\n%autoreload 2")
     kernel.run("%ranks held = local_module.value")
     module.write_text("def value(): return 333")
     assert shown(kernel, "%ranks local_module.value(), held()") == "(333, 333)"
@@ -276,7 +279,7 @@ def test_autoreload_reaches_the_ranks_however_late_it_comes(fresh_kernel):
         write(name, 1)
     kernel.run("import nbkit, edited, untouched; group = nbkit.start(1, devices='cpu')")
     kernel.run("%ranks import only_there; things = [m.Thing() for m in (edited, untouched, only_there)]")
-    kernel.run("%load_ext autoreload")
+    kernel.run(LOAD_AUTORELOAD)
     write("edited", 22)
     write("only_there", 22)
     kernel.run("%autoreload")

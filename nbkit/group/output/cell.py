@@ -147,7 +147,8 @@ class CellOutput:
 
     def _add_lines(self, rank: int, stream: str, lines: Iterable[str]) -> None:
         for line in lines:
-            self._add(rank, stream, line)
+            if not line.startswith("[Gloo] Rank "):  # torch 2.10 announces each connection, also in a repair
+                self._add(rank, stream, line)
 
     def _add(self, rank: int, stream: str, key: Any, payload: Any = None) -> None:
         if rank in self._ranks:

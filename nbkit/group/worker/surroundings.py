@@ -69,6 +69,12 @@ def _written(file: str) -> float:
 
 
 def _reload_in_place(module: Any) -> Any:
+    import IPython
+
+    if IPython.version_info < (8,):  # type: ignore[attr-defined]
+        sys.modules.setdefault(
+            "imp", importlib
+        )  # it takes `reload` from there, which Python 3.12 has dropped
     from IPython.extensions.autoreload import superreload
 
     return superreload(module)
