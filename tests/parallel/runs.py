@@ -201,7 +201,7 @@ class ShardedStages(Renumbered):
         return fully_shard(super().part(layers), mesh=self.mesh["data"])
 
     def share(self, tensor):
-        return tensor[self.mesh.get_local_rank("data") :: 2]
+        return tensor[self.mesh.get_local_rank("data") :: 2].contiguous()
 
 
 class Hybrid(FSDP1):
