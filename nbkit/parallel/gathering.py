@@ -43,6 +43,8 @@ class Gatherer:
 
     def reduce(self, value: Any) -> Reduction | None:
         """How to pickle an object without its wrappers, hooks and shards, or None if it has none."""
+        if isinstance(value, torch.Tensor) and lacks_adapter(value):
+            raise TypeError(f"nbkit has no adapter for {type(value).__name__}")
         adapters = adapters_for(value)
         for adapter in adapters:
             if reduction := adapter.gather(value, self._pool):

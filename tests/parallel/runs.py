@@ -188,6 +188,16 @@ class Renumbered(GPipe):
         return nn.Sequential(*layers)
 
 
+class Traced(GPipe):
+    def spread(self, model):
+        from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
+
+        pipe = pipeline(model, (batch(0)[0][:4],), split_spec={"4": SplitPoint.BEGINNING})
+        stage = pipe.build_stage(dist.get_rank(), torch.device("cpu"))
+        self.group, self.parts = dist.group.WORLD, [stage.submod]
+        return ScheduleGPipe(stage, 4, loss_fn=mse_loss)
+
+
 class ShardedStages(Renumbered):
     """Two stages, each sharded over two ranks."""
 

@@ -43,6 +43,8 @@ def test_a_kind_with_no_adapter_is_named(group, tmp_path):
     group.run(begin, striped.Run, 1)
     assert "no adapter for Striped, so it cannot vouch for model" in group.run(save, tmp_path)[0]
     assert "no adapter for Striped" in group.run(lambda: repr(nbkit.summarize(current().model)))[0]
+    with pytest.raises(RankError, match=r"run\.model\.group \(ProcessGroup\) cannot be sent"):
+        group.pull("run.model")
     with pytest.raises(RankError, match="cannot vouch for a Striped, for which it has no adapter") as caught:
         group.run(faulty_step, 1, "backward", 1)
     assert "repaired" not in str(caught.value)
@@ -122,3 +124,21 @@ def test_no_rank_steps_its_share_alone(group, kind):
         group.run(step_on_rank_zero)
     group.run(train, 1)
     torch.testing.assert_close(group.pull("run.model", rank=0).state_dict(), alone(2).model.state_dict())
+
+
+def test_a_pipeline_that_was_split_by_tracing_is_pulled(group):
+    group.run(begin, runs.Traced, 1)
+    model, x = group.pull("run.model", rank=0), runs.batch(5)[0]
+    torch.testing.assert_close(model(x), alone(1).model(x))
+    group.run(train, 1)
+    runs.assert_same_weights(group.pull("run.model", rank=1).state_dict(), alone(2).model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer"), [(runs.FSDP1, "run.model.module[6]"), (runs.GPipe, "run.parts[0]")]
+)
+def test_what_cannot_be_pulled_is_named_and_not_the_wrappers_own_parts(group, kind, layer):
+    group.run(begin, kind)
+    group.execute(f"import threading; {layer}.lock = threading.Lock()")
+    with pytest.raises(RankError, match=r"\.lock \(lock\) cannot be sent"):
+        group.pull("run.model", rank=0)

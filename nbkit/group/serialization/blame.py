@@ -37,7 +37,9 @@ def culprit(path: str, value: Any, attempt: Callable[[Any], object]) -> tuple[st
 
 def _refuses(value: Any) -> bool:
     try:
-        value.__reduce__()
+        kind: Any = type(value)
+        if kind.__reduce__ is not object.__reduce__:  # that one aborts the process on a C++ object
+            value.__reduce__()
     except Exception as error:
         return isinstance(error, Refusal)
     return False
@@ -64,7 +66,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             if cell != types.CellType():
                 yield f".<closure>.{name}", cell.cell_contents
     elif not isinstance(value, types.ModuleType):
-        for name, part in getattr(value, "__dict__", {}).items():
+        # A module's children come first, since its hooks may lead back to it.
+        for name, part in sorted(
+            getattr(value, "__dict__", {}).items(), key=lambda item: item[0] != CHILDREN
+        ):
             if name == CHILDREN:
                 yield from ((f".{child}", module) for child, module in part.items())
             elif not name.startswith("__") and name != "_abc_impl":

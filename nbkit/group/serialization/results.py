@@ -3,6 +3,7 @@
 import multiprocessing.reduction
 import sys
 import types
+from functools import partial
 from typing import Any
 
 from nbkit.group.protocol.parcel import Parcel
@@ -35,13 +36,22 @@ def pack_result(value: Any, label: str, role: Role = "sender") -> Parcel:
     except NeedsPeers:
         raise
     except Exception as error:
-        path, part = culprit(label, value, lambda part: ResultPickler("trial").pack(part))
+        path, part = culprit(label, value, partial(_fail_alike, str(error)))
         if part is value and isinstance(error, RuntimeError):
             raise  # a collective failed while gathering shards
         raise TypeError(
             f"{path} ({type(part).__name__}) cannot be sent to the notebook: {error}. "
             "Send the parts that you need, such as a state_dict()."
         ) from None
+
+
+def _fail_alike(message: str, part: Any) -> None:
+    """A wrapper holds parts that are never sent, such as its process group. They are not to blame."""
+    try:
+        ResultPickler("trial").pack(part)
+    except Exception as error:
+        if str(error) == message:
+            raise
 
 
 def teach_multiprocessing() -> None:
