@@ -19,7 +19,7 @@ _STATE = """_pre_forward _post_forward _pre_backward _pre_forward_hook_handle _p
     _register_pre_backward_hook _register_root_post_backward_final_callback _lazy_init _mp_policy"""
 _GROUP = """unshard reshard post_backward finalize_backward use_training_state _to_sharded _sharded_state
     _orig_dtype _reduce_dtype _partial_reduce_output reduce_grads all_reduce_grads reshard_after_backward
-    _reshard_after_forward"""
+    _reshard_after_forward wait_for_unshard"""
 _PARAMETER = """all_gather_inputs init_all_gather_outputs init_unsharded_param free_unsharded_param
     sharded_state accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed orig_dtype reduce_dtype
     mesh_info padded_sharded_param_size _param_fqn"""
@@ -97,7 +97,11 @@ class Unit:
 
     def enter(self, args: Any, kwargs: Any) -> Any:
         """Gather the weights, and return the arguments to run with."""
-        return self._state._pre_forward(self.module, args, kwargs)
+        arguments = self._state._pre_forward(self.module, args, kwargs)
+        # When backward recomputes a unit for the second time, older torches take it for still gathered.
+        if self.weights is not None and not self.weights.is_whole:
+            self.weights.gather()
+        return arguments
 
     def leave(self, output: Any) -> Any:
         return self._state._post_forward(self.module, (), output)
@@ -191,6 +195,10 @@ class Weights:
                 if not torch.equal(here, there) and not here.isnan().any():
                     return str(parameter._param_fqn)
         return None
+
+    def gather(self) -> None:
+        self._group.unshard()
+        self._group.wait_for_unshard()
 
     def serve_gather(self) -> None:
         """Give this rank's shards to a gather that others need, and change nothing here."""

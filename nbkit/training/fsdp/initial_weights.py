@@ -1,7 +1,8 @@
 """Giving every rank rank 0's weights, a block at a time, and making those that are on the meta device."""
 
+import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import torch
@@ -86,6 +87,10 @@ class InitialWeights:
     @torch.no_grad()
     def prepare(self, unit: nn.Module) -> None:
         """Make real, initialise and broadcast all in ``unit`` that an inner unit has not taken."""
+        if self._meta and self._device.type == "cpu":
+            # The last block's whole weights have left holes between its shards, which glibc would keep.
+            with suppress(AttributeError, OSError):
+                ctypes.CDLL(None).malloc_trim(0)
         modules = [module for module in children_first(unit) if module not in self._done]
         self._done.update(modules)
         for tensor in dict.fromkeys(t for module in modules for _, t in _tensors(module, recurse=False)):

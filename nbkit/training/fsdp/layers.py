@@ -8,7 +8,6 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from nbkit._torch.fsdp_units import Unit, Weights, base_of, in_backward, made_since
 from nbkit.tensors.dtypes import is_dtensor
-from nbkit.training.fsdp.outputs import tensors_within
 from nbkit.training.fsdp.passes import Passes
 from nbkit.training.fsdp.ungathered import refuse
 
@@ -43,9 +42,10 @@ class _Hooks:
 
     def after(self, layer: nn.Module, args: Any, output: Any) -> None:
         """Backward can come to a layer from a loss that the unit has kept, or a hook has taken from it."""
-        if torch.compiler.is_compiling() or not self._unit.running:
+        if torch.compiler.is_compiling() or not (self._unit.running and torch.is_grad_enabled()):
             return
-        for tensor in map(base_of, tensors_within(output)[0]):
+        outputs = output if type(output) is tuple else (output,)
+        for tensor in [base_of(each) for each in outputs if isinstance(each, torch.Tensor)]:
             if made_since(tensor, self._passes.entered_at):
                 tensor.grad_fn.register_prehook(self._need_weights)  # type: ignore[union-attr]
 
