@@ -1,11 +1,10 @@
-"""The cost of a group of 2 CPU ranks, beside a bare spawn, ipyparallel and torchrun."""
+"""The cost of a group of 2 CPU ranks, beside a bare spawn, ipyparallel, Ray and torchrun."""
 
-import contextlib
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -56,23 +55,6 @@ def starting():
     report("start / forkserver restart", ours / again, f"restart {again * 1e3:.0f} ms", at_least=10)
 
 
-@contextlib.contextmanager
-def peak_growth():
-    """Yields a list that ends up holding the most that this process's resident memory grew."""
-    process, growth, done = psutil.Process(), [0], threading.Event()
-    before = process.memory_info().rss
-
-    def watch():
-        while not done.wait(0.002):
-            growth[0] = max(growth[0], process.memory_info().rss - before)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    yield growth
-    done.set()
-    watcher.join()
-
-
 def calling(group):
     import ipyparallel
 
@@ -96,14 +78,63 @@ def calling(group):
         )
 
         tensor = torch.rand(64 << 20)
-        with peak_growth() as growth:
-            group.push(big=tensor)
-        report("extra copies in the kernel during a push", growth[0] / tensor.nbytes, "256 MiB", at_most=1)
         theirs, ours = side_by_side(
             5, lambda: view.push({"big": tensor}, block=True), lambda: group.push(big=tensor)
         )
         report("ipyparallel push / push, 256 MiB", theirs / ours, f"{theirs:.2f} s, {ours:.2f} s", at_least=6)
         group.execute("del big")
+
+
+def against_ray(group):
+    """Each takes the tensor to both workers, which touch it. Ray's is read-only there."""
+    os.environ |= {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }  # stay on loopback
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Worker:
+        def trivial(self):
+            return 1
+
+        def take(self, references):
+            self.held = ray.get(references[0])
+            return float(self.held[-1])
+
+    def trivial():
+        return 1
+
+    def with_ray():
+        tensor[0] += 1
+        reference = ray.put(tensor.numpy())  # as an array, which is what its store shares
+        ray.get([worker.take.remote([reference]) for worker in workers])
+
+    def with_nbkit():
+        tensor[0] += 1
+        group.push(big=tensor)
+
+    with ray.init(num_cpus=2, object_store_memory=2 << 30, include_dashboard=False, logging_level=40):
+        workers, tensor = [Worker.remote() for _ in range(2)], torch.rand(64 << 20)
+        theirs, ours = side_by_side(
+            200, lambda: ray.get([w.trivial.remote() for w in workers]), lambda: group.run(trivial)
+        )
+        report("Ray call / run", theirs / ours, f"{theirs * 1e3:.2f} ms, {ours * 1e3:.2f} ms")
+        theirs, ours = side_by_side(1, with_ray, with_nbkit)
+        report(
+            "Ray put and get / push, 256 MiB, the first",
+            theirs / ours,
+            f"{theirs:.3f} s, {ours:.3f} s",
+            at_least=1,
+        )
+        theirs, ours = side_by_side(9, with_ray, with_nbkit)
+        report(
+            "Ray put and get / push, 256 MiB, later ones",
+            theirs / ours,
+            f"{theirs:.3f} s, {ours:.3f} s",
+            at_least=1,
+        )
+    group.execute("del big")
 
 
 def empty_cells():
@@ -156,6 +187,7 @@ if __name__ == "__main__":
     starting()
     with nbkit.start(2, devices="cpu") as ranks:
         calling(ranks)
+        against_ray(ranks)
         idling(ranks)
     training()
     empty_cells()

@@ -287,7 +287,7 @@ class Group:
             output = CellOutput(BackgroundConsole() if background and notebook_shell() else Console(), ranks)
             self._settle()
             shipments = self._shipper.pack(needs, ranks) if needs else {}
-            if background:  # the notebook goes on, and may write to a tensor before it has been sent
+            if background:  # the notebook goes on, and may write to a small tensor before it has been sent
                 parcels = [getattr(job, "parcel", None), *(each.variables for each in shipments.values())]
                 for parcel in filter(None, parcels):
                     parcel.freeze()

@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,6 +27,13 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def sealed_files():
+    """The inodes of the sealed files that this process has mapped or open."""
+    mapped = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    opened = [path for path in Path("/proc/self/fd").iterdir() if "memfd:nbkit" in str(path.resolve())]
+    return {int(words[4]) for words in mapped if "/memfd:nbkit" in words} | {p.stat().st_ino for p in opened}
 
 
 def leaked_processes():

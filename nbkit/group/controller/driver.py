@@ -20,7 +20,6 @@ from nbkit.group.protocol import messages
 from nbkit.group.protocol.link import EXIT_GRACE_S, Roster
 from nbkit.group.protocol.requests import Requests
 from nbkit.group.protocol.shipment import Receipt
-from nbkit.group.protocol.wire import encode
 
 TICK_S = 0.05
 _MOST_NEWS = 64
@@ -110,9 +109,7 @@ class Driver:
     def _carry_out(self, instruction: Instruction) -> None:
         match instruction:
             case Send(ranks, message):
-                pieces = encode(message)
-                for rank in ranks:
-                    self.roster.links[rank].send(message, pieces)
+                self.roster.send(ranks, message)
             case Tell(order, news):
                 self._mailbox(order).put(news)
             case Settle(receipts):

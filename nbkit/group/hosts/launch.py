@@ -15,6 +15,7 @@ from pathlib import Path
 from nbkit.errors import GroupError
 from nbkit.group.hosts import cleanup, placement
 from nbkit.group.hosts.addresses import listening_address
+from nbkit.group.hosts.hub import RemoteRoster
 from nbkit.group.hosts.launcher import Launcher
 from nbkit.group.hosts.lobby import Lobby
 from nbkit.group.hosts.remote import RemoteRank
@@ -72,7 +73,7 @@ def gather(options: placement.Options, show: Callable[[str], None]) -> Roster:
         if launcher:
             launcher.finish(patient=True)
 
-    return Roster(ranks, backend, release)
+    return RemoteRoster(ranks, backend, release)
 
 
 def _wait(
@@ -153,16 +154,17 @@ def _seat(ranks: list[RemoteRank], options: placement.Options) -> str:
         notes.add(note and note.replace(" on the CPU", " on a node's CPU"))
         for index, (rank, device) in enumerate(zip(local, devices, strict=True)):
             rank.device, rank.host = device, name if names[name] == 1 else f"{name} ({address})"
+            rank.neighbours = local
             cards.append("cpu" if device == "cpu" else seen[index][int(device.removeprefix("cuda:"))])
             sharing = sum(bool(rank.hello["cores"] & other.hello["cores"]) for other in local)
             seats.append(Seat(len(seats), len(ranks), index, len(local), node, len(hosts), device, sharing))
     backend = placement.choose_backend(options.backend, cards)
     for note in sorted(filter(None, notes | {placement.sharing_note(backend, cards)})):
         print(note)
-    master = ranks[0].address, ranks[0].hello["port"]
+    master, hub = (ranks[0].address, ranks[0].hello["port"]), f"nbkit-{secrets.token_hex(16)}"
     for rank, seat in zip(ranks, seats, strict=True):
         env = placement.sharing_variables(backend, cards, seat.rank) | options.env
-        rank.channel.send(Start(seat, master, env, options.start_method))
+        rank.channel.send(Start(seat, master, env, options.start_method, f"{hub}-{seat.node}"))
     return backend
 
 

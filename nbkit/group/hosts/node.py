@@ -15,9 +15,10 @@ from typing import Any
 from nbkit.distributed import get_rank
 from nbkit.group.hosts import handshake, placement
 from nbkit.group.hosts.addresses import interface_of
+from nbkit.group.hosts.hub import Hub, follow_hub
 from nbkit.group.hosts.process import LocalRank
 from nbkit.group.protocol.link import EXIT_GRACE_S
-from nbkit.group.protocol.messages import Pulse, Start, ToRank
+from nbkit.group.protocol.messages import Attached, Forward, Pulse, Start, ToRank, Work
 from nbkit.group.protocol.wire import Channel, encode
 
 _PULSE_S = 4.0
@@ -62,7 +63,7 @@ def _connect(invitation: handshake.Invitation) -> socket.socket:
 
 
 def _serve(invitation: handshake.Invitation) -> int:
-    kernel = Channel[ToRank | Start](_connect(invitation))
+    kernel = Channel[ToRank | Start | Forward](_connect(invitation))
     try:
         start = kernel.receive()
     except (EOFError, OSError):
@@ -78,17 +79,42 @@ def _serve(invitation: handshake.Invitation) -> int:
     done = threading.Event()
     for duty in (_pulse, _watch):
         threading.Thread(target=duty, args=(kernel, done), daemon=True).start()
+    seat, deliver = start.seat, _Once(rank)
+    hub = Hub(start.hub, seat.local_size - 1, invitation.secret) if seat.local_rank == 0 else None
+    if not hub:
+        following = start.hub, seat.rank, invitation.secret, lambda: kernel.send(Attached()), deliver
+        threading.Thread(target=follow_hub, args=following, daemon=True).start()
     # The relay outlives a rank that dies: launchers end the whole job when one task fails,
     # and the survivors' state is still worth rescuing.
     with contextlib.suppress(EOFError, OSError):
         while not isinstance(message := kernel.receive(), Start):
-            rank.send(message, encode(message))
+            if not isinstance(message, Forward):
+                deliver(message)
+            elif hub:
+                hub.forward(message)
+                if seat.rank in message.ranks:
+                    deliver(message.work)
             del message
     done.set()
     kernel.close()
     rank.kill()
     rank.wait(EXIT_GRACE_S)
     return 0
+
+
+class _Once:
+    """Passes messages to a rank. A job may come both through the hub and directly, and counts once."""
+
+    def __init__(self, rank: LocalRank) -> None:
+        self._rank, self._last_call, self._lock = rank, 0, threading.Lock()
+
+    def __call__(self, message: ToRank) -> None:
+        with self._lock:
+            if isinstance(message, Work):
+                if message.call <= self._last_call:
+                    return
+                self._last_call = message.call
+            self._rank.send(message, encode(message))
 
 
 def _pulse(kernel: Channel[Any], done: threading.Event) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbkit.group.hosts import handshake
-from nbkit.group.protocol.messages import Exit, FromRank, Pulse, Text, ToRank
+from nbkit.group.protocol.messages import Attached, Done, Exit, FromRank, Pulse, Text, ToRank
 from nbkit.group.protocol.wire import BadFrame, Channel
 
 
@@ -19,7 +19,12 @@ class RemoteRank:
         self.address: str = connection.getpeername()[0]
         self.host: str = hello["host"]
         self.device = "cpu"
-        self.channel = Channel[FromRank | Pulse](connection)
+        self.channel = Channel[FromRank | Attached | Pulse](connection)
+        self.neighbours: list[RemoteRank] = [self]
+        """The ranks on its host. The first is their hub."""
+        self.forwarded: list[Any] | None = None
+        """A job that went through the hub and is not done yet, to be sent again if that is lost."""
+        self._attached = self._lost = False
         self._ended = threading.Event()
         handshake.keep_watch(connection)
 
@@ -31,7 +36,12 @@ class RemoteRank:
 
     @property
     def transferring(self) -> bool:
-        return self.channel.transferring
+        return self.channel.transferring or bool(self.forwarded and self.route.channel.transferring)
+
+    @property
+    def route(self) -> "RemoteRank":
+        """The link by which a large job should come."""
+        return self.neighbours[0] if self._attached and not self.neighbours[0]._lost else self
 
     def send(self, message: ToRank, pieces: list[Any]) -> None:
         self.channel.post(pieces)
@@ -45,7 +55,11 @@ class RemoteRank:
     def _read(self, receive: Callable[[FromRank], None]) -> None:
         try:
             while not isinstance(message := self.channel.receive(), Exit):
-                if not isinstance(message, Pulse):
+                if isinstance(message, Done):
+                    self.forwarded = None
+                if isinstance(message, Attached):
+                    self._attached = True
+                elif not isinstance(message, Pulse):
                     receive(message)
                 del message
         except (EOFError, OSError) as error:
@@ -53,5 +67,9 @@ class RemoteRank:
                 receive(Text("stderr", f"nbkit gave this rank up. {error}\n"))
             self.channel.close()  # frees the thread that may be writing to it
             message = Exit(None)
-        receive(message)
+        self._lost, self.forwarded = True, None
+        receive(message)  # which waits for a job that is being routed at this moment
+        for other in self.neighbours if self is self.neighbours[0] else ():
+            if pieces := other.forwarded:
+                other.channel.post(pieces)  # a relay drops a job that it has had already
         self._ended.set()

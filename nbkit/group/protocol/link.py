@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nbkit.group.protocol.messages import FromRank, ToRank
+from nbkit.group.protocol.wire import encode
 
 EXIT_GRACE_S = 3.0
 
@@ -37,3 +38,8 @@ class Roster:
     backend: str
     release: Callable[[], None] | None = None
     """Frees what a launcher holds, once the ranks have ended."""
+
+    def send(self, ranks: Sequence[int], message: ToRank) -> None:
+        pieces = encode(message)
+        for rank in ranks:
+            self.links[rank].send(message, pieces)

@@ -203,6 +203,19 @@ class Start(Record):
     master: tuple[str, int]
     env: dict[str, str]
     start_method: str
+    hub: str
+    """The name of the socket at which the host's first relay meets the others."""
+
+
+class Forward(Record):
+    """For a host's first relay: give this to each of these ranks."""
+
+    ranks: list[int]
+    work: Work
+
+
+class Attached(Record):
+    """A relay has reached its host's first."""
 
 
 class Pulse(Record):
@@ -212,4 +225,4 @@ class Pulse(Record):
 Control = AskStatus | HoldSteps | StopAfter | Interrupt | Release | Query | Answer
 ToRank = Work | Control | Dismiss | Kill
 FromRank = Done | Sighting | Held | Output | Request | Answer | Exit
-Message = ToRank | FromRank | Start | Pulse
+Message = ToRank | FromRank | Start | Forward | Attached | Pulse

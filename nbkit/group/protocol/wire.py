@@ -1,7 +1,8 @@
-"""Messages over a stream socket. Tensor memory goes from storage to socket to storage, uncopied."""
+"""Messages over a stream socket. A sealed file goes as its descriptor, or to another host as its bytes."""
 
 import contextlib
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -13,6 +14,7 @@ import time
 import typing
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,12 +22,13 @@ import torch
 from nbkit.display import format_bytes
 from nbkit.group.protocol.messages import Message
 from nbkit.group.protocol.parcel import memory_of
+from nbkit.group.protocol.sealed import SealedFile, attachments
 
 LARGEST_FRAME = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _KINDS = typing.get_args(Message)
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
-_HEADER = struct.Struct("<QQ")  # bytes of pickle, number of raw buffers
-_SIZE = struct.Struct("<Q")  # of each raw buffer
+_HEADER = struct.Struct("<QQQ")  # bytes of pickle, number of raw buffers, number of sealed files
+_SIZE = struct.Struct("<Q")  # of each raw buffer, and then of each file
 _FIRST_READ = 512  # shorter messages are padded to this, so that most take one system call to read
 _HUGE_BYTES = 1 << 22  # from here on, faulting pages in one by one takes longer than the transfer
 _SLICE = 1 << 20  # progress is noted after each
@@ -61,10 +64,12 @@ def encode(message: Message) -> list[Any]:
     """The pieces to write for a message; encode once to send to many."""
     buffers: list[pickle.PickleBuffer] = []
     # As a tag and bare fields, since pickle is slow to look a class up.
+    files = attachments.files = []
     data = pickle.dumps((_TAGS[type(message)], *vars(message).values()), 5, buffer_callback=buffers.append)
+    attachments.files = []
     raw = list(map(pickle.PickleBuffer.raw, buffers))
-    sizes = b"".join(map(_SIZE.pack, map(len, raw)))
-    return [(_HEADER.pack(len(data), len(raw)) + sizes + data).ljust(_FIRST_READ), *raw]
+    sizes = b"".join(map(_SIZE.pack, [*map(len, raw), *(file.size for file in files)]))
+    return [(_HEADER.pack(len(data), len(raw), len(files)) + sizes + data).ljust(_FIRST_READ), *raw, *files]
 
 
 class Channel(Generic[Incoming]):
@@ -75,6 +80,7 @@ class Channel(Generic[Incoming]):
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self._is_local = connection.family == socket.AF_UNIX
         self._receiving = False
         self._backlog: deque[Any] = deque()
         self._moved_at = -math.inf
@@ -91,7 +97,7 @@ class Channel(Generic[Incoming]):
         pieces = encode(message)
         with self._sending, contextlib.suppress(OSError):
             for piece in pieces:
-                self.socket.sendall(piece)
+                self._write(piece)
 
     def post(self, pieces: list[Any]) -> None:
         """Write what there is room for, and queue the rest. The owner does, so that no rank stalls it."""
@@ -100,6 +106,8 @@ class Channel(Generic[Incoming]):
                 self._backlog.extend(pieces)
                 return
             for index, piece in enumerate(pieces):
+                if type(piece) is SealedFile:
+                    return self._queue(pieces[index:])
                 try:
                     written = self.socket.send(piece, socket.MSG_DONTWAIT)
                 except BlockingIOError:
@@ -107,17 +115,35 @@ class Channel(Generic[Incoming]):
                 except OSError:
                     return
                 if written < len(piece):
-                    self._backlog.extend([memoryview(piece)[written:], *pieces[index + 1 :]])
-                    threading.Thread(target=self._write_backlog, name="nbkit-writer", daemon=True).start()
-                    return
+                    return self._queue([memoryview(piece)[written:], *pieces[index + 1 :]])
+
+    def _queue(self, pieces: list[Any]) -> None:
+        self._backlog.extend(pieces)
+        threading.Thread(target=self._write_backlog, name="nbkit-writer", daemon=True).start()
+
+    def _write(self, piece: Any) -> None:
+        if type(piece) is SealedFile and self._is_local:
+            return self._pass_descriptor(piece.descriptor)
+        view = memoryview(piece.map() if type(piece) is SealedFile else piece)
+        for start in range(0, len(view), _SLICE):
+            self.socket.sendall(view[start : start + _SLICE])
+            self._moved_at = time.monotonic()
+
+    def _pass_descriptor(self, descriptor: int | None) -> None:
+        while True:
+            try:
+                socket.send_fds(self.socket, [b"."], [] if descriptor is None else [descriptor])
+                return
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:  # too many are on their way, until peers take some
+                    raise
+                time.sleep(0.01)
 
     def _write_backlog(self) -> None:
         more = True
         while more:
             with contextlib.suppress(OSError):
-                for start in range(0, len(piece := memoryview(self._backlog[0])), _SLICE):
-                    self.socket.sendall(piece[start : start + _SLICE])
-                    self._moved_at = time.monotonic()
+                self._write(self._backlog[0])
             with self._sending:  # a post that still sees a backlog starts no thread, and counts on this one
                 self._backlog.popleft()
                 more = bool(self._backlog)
@@ -125,14 +151,15 @@ class Channel(Generic[Incoming]):
     def receive(self) -> Incoming:
         """The next message. Raises EOFError or OSError once the peer is gone or makes no sense."""
         data = self._extended(self.socket.recv(_FIRST_READ, socket.MSG_WAITALL), _FIRST_READ)
-        size, count = _HEADER.unpack_from(data)
-        start = _HEADER.size + _SIZE.size * count
+        size, count, file_count = _HEADER.unpack_from(data)
+        start = _HEADER.size + _SIZE.size * (count + file_count)
         self._receiving = True
         try:
             body = memoryview(self._extended(data, _fitting(start + size)))
             lengths = [length for (length,) in _SIZE.iter_unpack(body[_HEADER.size : start])]
             _fitting(start + size + sum(lengths))
-            buffers = [self._fill(_room(length)) for length in lengths]
+            buffers = [self._fill(_room(length)) for length in lengths[:count]]
+            attachments.files = [self._receive_file(length) for length in lengths[count:]]
         finally:
             self._receiving = False
         try:
@@ -140,7 +167,24 @@ class Channel(Generic[Incoming]):
             message: Incoming = _KINDS[tag](*fields)
         except Exception as error:
             raise BadFrame(f"A message could not be read: {error!r}") from error
+        finally:
+            attachments.files = []
         return message
+
+    def _receive_file(self, size: int) -> SealedFile:
+        if not self._is_local:
+            return SealedFile.of(self._slices(size), size)
+        byte, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
+        if not byte:
+            raise EOFError
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return SealedFile(descriptors[0] if descriptors else None, size)
+
+    def _slices(self, size: int) -> Iterator[tuple[int, memoryview]]:
+        room = memoryview(bytearray(min(size, _SLICE)))
+        for start in range(0, size, _SLICE):
+            yield start, self._fill(room[: size - start])
 
     def close(self) -> None:
         hang_up(self.socket)

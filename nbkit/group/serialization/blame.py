@@ -1,13 +1,15 @@
 """Finding the part of a value that cannot be pickled."""
 
+import time
 import types
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from nbkit._torch.modules import CHILDREN
 
 _MOST_PARTS = 10_000
+_SEARCH_S = 1.0  # after that, the part found so far will do
 
 
 class Refusal(TypeError):
@@ -21,11 +23,12 @@ def culprit(path: str, value: Any, attempt: Callable[[Any], object]) -> tuple[st
     >>> culprit("config", {"a": 1, "b": [2, threading.Lock()]}, pickle.dumps)[0]
     "config['b'][1]"
     """
-    seen = {id(value)}
+    seen, deadline = {id(value)}, time.monotonic() + _SEARCH_S
     while True:
         if _refuses(value):
             return path, value
-        failing = [(step, part) for step, part in islice(_parts(value), _MOST_PARTS) if _fails(attempt, part)]
+        parts = takewhile(lambda _: time.monotonic() < deadline, islice(_parts(value), _MOST_PARTS))
+        failing = [(step, part) for step, part in parts if _fails(attempt, part)]
         failing = [(step, part) for step, part in failing if id(part) not in seen]
         if not failing:
             return path, value
@@ -48,8 +51,9 @@ def _refuses(value: Any) -> bool:
 def _fails(attempt: Callable[[Any], object], value: Any) -> bool:
     try:
         attempt(value)
-    except Exception:
-        return True
+    except Exception as error:
+        # Of something nested too deeply, no part is more to blame than the whole.
+        return not any(isinstance(each, RecursionError) for each in (error, error.__cause__))
     return False
 
 

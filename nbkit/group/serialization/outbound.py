@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import pickle
 import sys
 import types
 from collections.abc import Container
@@ -12,9 +11,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-import xxhash
 
 from nbkit.group.serialization import definitions
+from nbkit.group.serialization.hashing import Hasher, hash_long_containers
 from nbkit.group.serialization.needs import global_names, imported_submodules
 from nbkit.group.serialization.pickler import SCALARS, ValuePickler
 
@@ -119,22 +118,12 @@ class Everything:
         return True
 
 
-class _Hasher:
-    """A file that keeps only the hash of what is written."""
-
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_128()
-
-    def write(self, data: Any) -> None:
-        self.hash.update(pickle.PickleBuffer(data).raw())
-
-
 class _Surveyor(NotebookPickler):
     """Pickles into a hash, and notes the linkable objects that it meets."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
-        self.hasher = _Hasher()
-        super().__init__(namespace, Everything(), file=self.hasher, on_buffer=self.hasher.write)
+        self.hasher = Hasher()
+        super().__init__(namespace, Everything(), file=self.hasher, on_buffer=self.hasher.write_buffer)
         self.parts: dict[int, Any] = {}
         self._named: set[int] | None = None
         self._temporary: set[int] = set()
@@ -182,6 +171,8 @@ def survey(value: Any, namespace: dict[str, Any], *, inside: bool = False) -> Su
     if known := _survey_at_a_glance(value, namespace, inside):
         return known
     surveyor = _Surveyor(namespace)
+    if memo := hash_long_containers(value, surveyor.hasher):
+        surveyor.memo = memo
     surveyor.dump(surveyor.by_value(value)[1:3] if inside else value)
     return Survey(
         surveyor.hasher.hash.digest(),

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from nbkit._torch.dtensor import finished_tensor
-from nbkit.group.protocol.parcel import Parcel, memory_of
+from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.serialization import views
+from nbkit.group.serialization.memmaps import reduce_mapped
 from nbkit.group.serialization.special import reduce_special
 from nbkit.parallel.gathering import reduce_parametrized
 from nbkit.parallel.gathering import same as same
@@ -37,8 +40,7 @@ def code_bytes(code: types.CodeType) -> bytes:
 def _tensor(
     memory: Any, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...], from_gpu: bool
 ) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype, device="cpu")
-    tensor = tensor.set_(memory.storage, 0, shape, stride)
+    tensor = views.tensor_over(memory, dtype, shape, stride)
     return tensor.to(_arrival_device) if from_gpu else tensor
 
 
@@ -67,13 +69,20 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def pack(self, value: Any) -> Parcel:
         self.dump(value)
-        return Parcel(self._file.getvalue(), self._buffers)
+        return views.parcel_of(self._file.getvalue(), self._buffers)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if isinstance(value, torch.nn.Module):
             return reduce_parametrized(value) or NotImplemented
+        if type(value) in (np.ndarray, np.memmap):
+            mapped = reduce_mapped(value)
+            return (
+                views.reduce_array(value)
+                if mapped is NotImplemented and type(value) is np.ndarray
+                else mapped
+            )
         if isinstance(value, types.CodeType):
             return marshal.loads, (code_bytes(value),)
         special = reduce_special(value)
@@ -94,9 +103,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if any(dress) or vars(tensor):
             return _dressed, (tensor.detach(), *dress), vars(tensor) or None, None, None, _set_attributes
         data = tensor.detach().cpu().resolve_conj().resolve_neg()
-        if data.untyped_storage().nbytes() != data.nbytes or data.storage_offset():
-            data = data.clone()  # a slice must not drag its whole base along
-        memory = pickle.PickleBuffer(memory_of(data))
+        memory = views.tensor_memory(data)
         return _tensor, (memory, data.dtype, tuple(data.shape), data.stride(), not tensor.is_cpu)
 
 

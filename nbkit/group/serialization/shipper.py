@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from nbkit.group.serialization.outbound import Everything, NotebookPickler, Surv
 from nbkit.group.serialization.surroundings import Surroundings
 
 _ABSENT = object()
+_SLOW_CHECK_S = 0.5
 _MAKE_THERE = "Create it on the ranks instead, in a %%ranks cell or inside the function."
 
 
@@ -32,6 +34,8 @@ class _Plan:
     definitions: dict[int, Sent] = field(default_factory=dict)
     hidden: set[str] = field(default_factory=set)
     unsendable: set[str] = field(default_factory=set)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """What each variable took to survey."""
 
 
 class Shipper:
@@ -44,7 +48,7 @@ class Shipper:
         self._holdings = HoldingsByRank(size)
         self._lasting: set[str] = set()
         self._hidden = HiddenEdits()
-        self._predefined_noted: set[str] = set()
+        self._noted: set[str] = set()  # the names that a line has been spent on
         self._surroundings = Surroundings()
         self._changes: list[Changes] = []
         self._serial = self._last_loss = 0
@@ -84,6 +88,7 @@ class Shipper:
         for sharers, (shipment, variables, changed) in packed.items():
             self._record(records[sharers], shipment, variables, changed)
         self._holdings.merge()
+        self._note_slow_checks(plan, {name for _, variables, _ in packed.values() for name in variables})
         self._lasting |= needs.lasting
         if plan.hidden and not needs.for_ranks_value:
             self.notes += self._hidden.notes(plan.hidden, self.namespace)
@@ -194,6 +199,7 @@ class Shipper:
                     plan.hidden.add(name)
                 if all(owners) or (value := self.namespace.get(name, _ABSENT)) is _ABSENT:
                     continue
+                began = time.monotonic()
                 try:
                     found = self._survey(name, value)
                 except TypeError:
@@ -201,7 +207,7 @@ class Shipper:
                         raise
                     plan.unsendable.add(name)
                     continue
-                plan.variables[name] = Sent(value, found)
+                plan.variables[name], plan.seconds[name] = Sent(value, found), time.monotonic() - began
             names += sorted(found.names)
             pending |= found.definitions
 
@@ -215,11 +221,23 @@ class Shipper:
         """A notebook's ``device`` means what a rank's does, but its ``rank`` may be a LoRA's."""
         value = self.namespace.get(name, _ABSENT)
         alike = name == "device" or (name == "world_size" and value == len(self.owned))
-        if value is not _ABSENT and not alike and name not in self._predefined_noted:
-            self._predefined_noted.add(name)
+        if value is not _ABSENT and not alike and name not in self._noted:
+            self._noted.add(name)
             self.notes.append(
                 f"nbkit: each rank has its own `{name}`, and does not see the notebook's {name} = "
                 f"{value!r:.40}. If the code means the notebook's, rename it."
+            )
+
+    def _note_slow_checks(self, plan: _Plan, sent: set[str]) -> None:
+        idle = {name: seconds for name, seconds in plan.seconds.items() if name not in sent}
+        if (
+            sum(idle.values()) > _SLOW_CHECK_S
+            and (name := max(idle, key=idle.__getitem__)) not in self._noted
+        ):
+            self._noted.add(name)
+            self.notes.append(
+                f"nbkit: checking whether `{name}` has changed takes {idle[name]:.1f} s in each cell that "
+                f"uses it. To end that, run group.push({name}={name}), and again after each edit."
             )
 
     def _survey(self, label: str, value: Any, *, inside: bool = False) -> Survey:
@@ -230,6 +248,8 @@ class Shipper:
             reason, advice = (
                 error.args if isinstance(error, Refusal) else (str(error).rstrip("."), _MAKE_THERE)
             )
+            if any(isinstance(each, RecursionError) for each in (error, error.__cause__)):
+                reason, advice = "it is nested too deeply", "Flatten it, or create it on the ranks instead."
             if is_compiled_function(value):
                 path, part, reason = label, value, "torch.compile made it for this process"
             message = f"{path} ({type(part).__name__}) cannot be sent to the ranks: {reason}."

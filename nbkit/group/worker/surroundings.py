@@ -71,7 +71,7 @@ def _written(file: str) -> float:
 def _reload_in_place(module: Any) -> Any:
     import IPython
 
-    if IPython.version_info < (8,):  # type: ignore[attr-defined]
+    if IPython.version_info < (8,):
         sys.modules.setdefault(
             "imp", importlib
         )  # it takes `reload` from there, which Python 3.12 has dropped

@@ -6,6 +6,7 @@ import pickle
 import shlex
 import socket
 import stat
+import struct
 import subprocess
 import sys
 import threading
@@ -13,13 +14,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import nbkit
 from nbkit.errors import GroupError
 from nbkit.group.hosts import handshake, node
 from nbkit.group.hosts.lobby import Lobby
 from nbkit.group.protocol import messages
-from tests.group.conftest import eventually
+from tests.group.conftest import eventually, sealed_files
 
 LOOPBACK = {"address": "127.0.0.1", "devices": "cpu", "name": "joined"}
 
@@ -167,3 +169,34 @@ def test_a_node_ends_a_rank_that_reads_nothing(join_folder, tmp_path):
         assert group.probe(len, bytes(1 << 24), timeout=0) == [None]
         eventually(lambda: group.interrupt() or future.done())
         assert "on your second interrupt" in str(future.exception())
+
+
+def test_a_large_value_goes_to_a_host_once_and_is_held_there_once(join_folder):
+    command = ["sh", "-c", 'exec "$@" --nprocs 3', "sh"]
+    with nbkit.start(3, launcher=command, start_method="forkserver", **LOOPBACK) as group:
+        links, data = group._driver.roster.links, torch.rand(1 << 22)
+        eventually(lambda: all(link.route is links[0] for link in links))
+
+        def bytes_sent():
+            infos = (
+                link.channel.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128) for link in links
+            )
+            return sum(struct.unpack_from("Q", info, 120)[0] for info in infos)  # tcpi_bytes_acked
+
+        before = bytes_sent()
+        group.push(data=data)
+        assert data.nbytes <= bytes_sent() - before < 1.1 * data.nbytes
+        files = group.run(sealed_files)
+        assert len(files[0]) == 1
+        assert files == [files[0]] * 3
+        group.execute("data += rank")
+        assert all(torch.equal(got, data + rank) for rank, got in enumerate(group.pull("data")))
+
+        with pytest.raises(GroupError, match="rank 0"):
+            group.execute("import os; os._exit(3)", ranks=0)
+        sys.modules["__main__"].later = data
+        try:
+            group.execute("total = later.sum()", ranks=[1, 2])
+        finally:
+            del sys.modules["__main__"].later
+        assert group.pull("total", rank=2) == pytest.approx(data.sum())

@@ -1,5 +1,6 @@
 """The decoder, on real sockets that deliver frames in pieces, cut short, or too large."""
 
+import os
 import socket
 import struct
 import threading
@@ -77,9 +78,9 @@ def test_a_frame_cut_short_is_never_delivered(samples, data):
     assert isinstance(error, EOFError)
 
 
-@given(st.integers(wire.LARGEST_FRAME, 2**64 - 1), st.sampled_from([0, 8, 16]))
+@given(st.integers(wire.LARGEST_FRAME, 2**64 - 1), st.sampled_from([0, 8, 16, 24]))
 def test_an_oversized_frame_is_refused_before_it_is_read(size, offset):
-    """The offsets are those of the pickle's length, the number of buffers, and the first buffer's length."""
+    """The offsets are of the pickle's length, the counts of buffers and files, and a buffer's length."""
     head = bytearray(encode(push([3]))[0])
     struct.pack_into("<Q", head, offset, size)
     received, error = decode([frame(Text("stdout", "before")), head])
@@ -88,7 +89,7 @@ def test_an_oversized_frame_is_refused_before_it_is_read(size, offset):
 
 
 def test_a_frame_that_is_no_message_is_refused():
-    received, error = decode([struct.pack("<QQ", 5, 0).ljust(512, b"x")])
+    received, error = decode([struct.pack("<QQQ", 5, 0, 0).ljust(512, b"x")])
     assert not received
     assert "could not be read" in str(error)
 
@@ -115,7 +116,8 @@ def test_the_version_goes_with_the_messages():
     assert (messages.VERSION, layout) == (
         2,
         "Work3 AskStatus1 HoldSteps1 StopAfter2 Interrupt1 Release1 Query2 Answer2 Dismiss0 Kill0 Done6 "
-        "Sighting2 Held2 Text2 Display2 Clear1 Frame3 Request2 Exit2 Start4 Pulse0",
+        "Sighting2 Held2 Text2 Display2 Clear1 Frame3 Request2 Exit2 "
+        "Start5 Forward2 Attached0 Pulse0",
     )
 
 
@@ -123,3 +125,32 @@ def test_the_version_goes_with_the_messages():
 def test_a_logged_message_leaves_out_the_users_data(message):
     assert "secret" not in repr(message)
     assert "123456" not in repr(message)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_sealed_files_arrive_as_descriptors_or_from_another_host_as_bytes(remote):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        pair = (socket.create_connection(server.getsockname()), server.accept()[0]) if remote else None
+    ours, theirs = pair or socket.socketpair()
+    with ours, theirs:
+        sizes = [3_000_000, 5, 0, 2_500_000]
+        pieces = encode(push(sizes))
+        writer, reader = Channel(ours), Channel(theirs)
+        for sent in pieces, encode(Text("stdout", "after")), pieces[:1]:
+            writer.post(sent)
+        parcel = reader.receive().job.parcel
+        inodes = [
+            {os.fstat(file.descriptor).st_ino for file in files}
+            for files in (pieces[1:], [r.source for r in parcel.regions])
+        ]
+        assert inodes[0].isdisjoint(inodes[1]) if remote else inodes[0] == inodes[1]
+        with pytest.raises(PermissionError):
+            os.pwrite(parcel.regions[0].source.descriptor, b"x", 0)
+        assert all(
+            torch.equal(got, torch.arange(size)) for got, size in zip(parcel.load(), sizes, strict=True)
+        )
+        assert reader.receive() == Text("stdout", "after")
+        eventually(lambda: not writer._backlog)
+        ours.close()  # before the last message's files
+        with pytest.raises(EOFError):
+            reader.receive()
