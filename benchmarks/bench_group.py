@@ -87,10 +87,11 @@ def calling(group):
 
 def against_ray(group):
     """Each takes the tensor to both workers, which touch it. Ray's is read-only there."""
-    os.environ |= {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }  # stay on loopback
+    # Keep Ray on loopback. Without that file it asks the cloud's metadata service, even with statistics off.
+    home = tempfile.TemporaryDirectory()
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    local = {"HOME": home.name, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    os.environ |= local
     import ray
 
     @ray.remote(num_cpus=0)
@@ -187,7 +188,8 @@ if __name__ == "__main__":
     starting()
     with nbkit.start(2, devices="cpu") as ranks:
         calling(ranks)
-        against_ray(ranks)
         idling(ranks)
     training()
     empty_cells()
+    with nbkit.start(2, devices="cpu") as ranks:
+        against_ray(ranks)
