@@ -43,6 +43,8 @@ def watching_operations(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], A
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
+        """Hands every operation to ``call``."""
+
         supports_higher_order_operators = True
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -26,7 +26,8 @@ def aftermath(
         words.append("A GradScaler's unfinished step was dropped, with its gradients.")
     kinds = sorted({kind for inventory in inventories.values() for kind in inventory.kinds}, key=str.lower)
     if reset and kinds:
-        words.append(f"The gradients of {' and '.join(kinds)} models were cleared.")
+        named = " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
+        words.append(f"The gradients of {named} models were cleared.")
     return " ".join(words + _inconsistencies(inventories, steps))
 
 

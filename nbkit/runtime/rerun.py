@@ -40,6 +40,8 @@ _LIBRARIES = (
 
 
 class _Step(NamedTuple):
+    """One tensor operation, where it was called, and checksums of what went in and came out."""
+
     operation: str
     place: tuple[str, int]
     inputs: int
@@ -112,6 +114,8 @@ def check_determinism(fn: Callable[[], object], *, runs: int = 2) -> Determinism
 
 
 class _Recorder:
+    """Runs each tensor operation of one run, and notes it as a ``_Step``."""
+
     def __init__(self) -> None:
         self.steps: list[_Step] = []
         self.unwritten: set[int] = set()

@@ -1,6 +1,5 @@
 """Sharding a model with FSDP2 in one call."""
 
-import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,7 @@ from torch import nn
 from nbkit._torch.fsdp_units import can_take_over
 from nbkit._torch.tensors import is_batch_norm
 from nbkit.distributed import get_device, get_world_size, is_initialized
-from nbkit.parallel import is_sharded, unwrap
+from nbkit.parallel import Heap, is_sharded, unwrap
 from nbkit.runtime.blocks import BlockClasses, find_blocks
 from nbkit.tensors import parse_dtype
 from nbkit.training.forwards import Autocast, Recompute
@@ -263,9 +262,7 @@ def _without_ties(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
 def _warn_of_early_optimizer(originals: "list[weakref.ref[nn.Parameter]]") -> None:
     # Sharding replaces the parameters. Only if something still holds one is the heap worth searching.
     alive = {id(parameter) for reference in originals if (parameter := reference()) is not None}
-    optimizers = (
-        o for o in (gc.get_objects() if alive else ()) if issubclass(type(o), torch.optim.Optimizer)
-    )
+    optimizers = Heap().instances(torch.optim.Optimizer) if alive else []
     if any(
         id(p) in alive
         for o in optimizers
