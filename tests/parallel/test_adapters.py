@@ -19,7 +19,7 @@ from tests.parallel.runs import alone, begin, current, faulty_step, train
 def save(path):
     with warnings.catch_warnings(record=True, action="always") as caught:
         nbkit.save_checkpoint(path, **current().state)
-    return " ".join(str(warning.message) for warning in caught)
+    return " ".join(str(warning.message) for warning in caught if "torch/" not in warning.filename)
 
 
 def test_one_file_adds_a_kind(group, tmp_path):

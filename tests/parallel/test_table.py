@@ -143,6 +143,7 @@ def test_a_resumed_run_equals_an_unbroken_one(group, kind, background, tmp_path)
 
 
 @each_kind
+@pytest.mark.filterwarnings("ignore:TypedStorage")  # from torch 2.10's own writer
 @pytest.mark.filterwarnings("error")
 def test_a_checkpoint_moves_to_one_process_and_back(group, kind, tmp_path):
     group.run(begin, kind, 2)
