@@ -97,9 +97,10 @@ def test_no_other_package_uses_torchs_private_parts():
 
 
 def test_no_other_package_knows_a_kind_of_model():
+    """The doctor builds them, but only as a user would."""
     found = {
         f"{name}: {word}"
-        for name, tree in sources("_torch/", "parallel/", "training/fsdp/")
+        for name, tree in sources("_torch/", "parallel/", "training/fsdp/", "doctor/")
         for node in ast.walk(tree)
         for word in (getattr(node, field, None) for field in ("attr", "id", "name", "value"))
         if isinstance(word, str) and KINDS.fullmatch(word)

@@ -1,6 +1,7 @@
 """Adding a kind, a kind that was not added, and what is particular to one."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.utils import parametrizations
 
 import nbkit
 from nbkit.errors import RankError
+from nbkit.group.serialization import blame
 from nbkit.group.serialization.results import pack_result
 from nbkit.training import export_checkpoint
 from tests.parallel import runs, striped, striped_adapter
@@ -52,7 +54,7 @@ def test_a_kind_with_no_adapter_is_named(group, tmp_path):
 
 def bytes_packed(role):
     parcel = pack_result(current().model, "model", role if dist.get_rank() else "sender")
-    return sum(memoryview(buffer).nbytes for buffer in parcel.buffers)
+    return sum(map(len, parcel.regions))
 
 
 @pytest.mark.parametrize("kind", [runs.FSDP1, runs.FSDP2, runs.TensorParallel, runs.GPipe])
@@ -134,6 +136,11 @@ def test_a_pipeline_that_was_split_by_tracing_is_pulled(group):
     runs.assert_same_weights(group.pull("run.model", rank=1).state_dict(), alone(2).model.state_dict())
 
 
+def pack_without_hurry():
+    with mock.patch.object(blame, "_SEARCH_S", 1000):
+        pack_result(current().model, "model")
+
+
 @pytest.mark.parametrize(
     ("kind", "layer"), [(runs.FSDP1, "run.model.module[6]"), (runs.GPipe, "run.parts[0]")]
 )
@@ -141,4 +148,4 @@ def test_what_cannot_be_pulled_is_named_and_not_the_wrappers_own_parts(group, ki
     group.run(begin, kind)
     group.execute(f"import threading; {layer}.lock = threading.Lock()")
     with pytest.raises(RankError, match=r"\.lock \(lock\) cannot be sent"):
-        group.pull("run.model", rank=0)
+        group.run(pack_without_hurry)

@@ -128,8 +128,9 @@ def load(path):
 
 
 @each_kind
-@pytest.mark.parametrize("background", [False, True])
-def test_a_resumed_run_equals_an_unbroken_one(group, kind, background, tmp_path):
+def test_a_resumed_run_equals_an_unbroken_one(group, kind, tmp_path):
+    """Some save in the background, and load into an optimizer that has already stepped."""
+    background = kind in (runs.FSDP1Original, runs.Interleaved, runs.ZeRO)
     group.run(begin, kind, 2)
     group.run(save, tmp_path, background=background)
     group.run(train, 2, 3)

@@ -1,5 +1,6 @@
 """``FullyShardedDataParallel``."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from nbkit.parallel.optimizers import OptimizerView, identity, load_into
 
 # torch's optimizers keep these once for a parameter. Only for one without dimensions must the name tell.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+# Pulling a list of parameters must not search the heap for each.
+_wrappers_seen: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def _wrapper_class() -> Any:
@@ -73,10 +76,19 @@ class FSDP1(Adapter):
             return None
         if isinstance(value, nn.Module):
             return same, (_unflatten(value, writable=False),)
-        for each in _flattened(self.find(Heap())):
-            if value is each.original or any(getattr(*place, None) is value for place in each.places):
-                return same, (each.shard,)
-        raise TypeError("it is a piece of a flat parameter, which holds parts of several weights")
+        if (shard := _shard_behind(value)) is None:
+            _wrappers_seen.update(self.find(Heap()))
+            shard = _shard_behind(value)
+        if shard is None:
+            raise TypeError("it is a piece of a flat parameter, which holds parts of several weights")
+        return same, (shard,)
+
+
+def _shard_behind(tensor: torch.Tensor) -> torch.Tensor | None:
+    for each in _flattened(list(_wrappers_seen)):
+        if tensor is each.original or any(getattr(*place, None) is tensor for place in each.places):
+            return each.shard
+    return None
 
 
 def _flattened(wrappers: Iterable[Any]) -> list[fsdp1.Flattened]:
