@@ -1,17 +1,16 @@
-"""Fused kernels, version counters, and what else training needs of tensors and their files."""
+"""Fused kernels, views, and what else training needs of tensors and their files."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from nbkit._torch.internals import needs
 
 _FUSED_LERP = needs("torch", "_foreach_lerp_", lost="an EMA is updated a tensor at a time, which is slower")
-_VERSIONS = needs(
-    "torch", "Tensor._version", lost="nbkit cannot tell that the ranks have trained a model from the notebook"
+_BASE = needs(
+    "torch", "Tensor._base", lost="a view that reaches the ranks after its base does not share its memory"
 )
 _URL_WRITER = needs(
     "torch.distributed.checkpoint._fsspec_filesystem",
@@ -20,14 +19,9 @@ _URL_WRITER = needs(
 )
 
 
-def writes_to(module: nn.Module) -> int:
-    """A number that grows whenever one of the module's parameters is changed in place."""
-    try:
-        return sum(parameter._version for parameter in module.parameters() if not is_lazy(parameter))
-    except AttributeError:
-        if _VERSIONS.check():
-            raise
-        return 0
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor of which this one is a view."""
+    return tensor._base if _BASE.check() else None
 
 
 def lerp_all(averages: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], share: float) -> None:

@@ -112,7 +112,8 @@ class Group:
         if reserved := PREDEFINED & values.keys():
             raise ValueError(f"`{min(reserved)}` is predefined on each rank. Push it under another name.")
         parcel, needs = self._shipper.pack_arguments(values)
-        self._call(None, jobs.Push(parcel, list(values)), needs)
+        parameters = list(map(self._shipper.units.parameter_tokens, values.values()))
+        self._call(None, jobs.Push(parcel, list(values), parameters), needs)
 
     def pull(self, name: str, *, rank: int | None = None) -> Any:
         """A copy of a variable, or of any expression's value, from one rank, or a list of them by rank.

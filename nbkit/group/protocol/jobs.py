@@ -22,10 +22,11 @@ class Execute(Record):
 
 
 class Push(Record):
-    """Assign the parcel's values to names."""
+    """Assign the parcel's values to names. For each, ``parameters`` has the tokens of any that it holds."""
 
     parcel: Parcel
     names: list[str]
+    parameters: list[list[int]]
 
 
 class Pull(Record):

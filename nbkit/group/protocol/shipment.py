@@ -53,3 +53,5 @@ class Shipment(Record):
     """Changed definitions, values by name, and the linkable objects within them by token."""
     if_lost: Receipt | None = None
     """What to report if ``variables`` is not loaded."""
+    retired: list[int] = field(default_factory=list)
+    """The tokens of the tensors, modules and optimizers that have died in the notebook."""

@@ -37,6 +37,8 @@ class Holdings:
     sources: set[str] = field(default_factory=set)
     changes: int = 0
     """How many of the changes to the kernel's surroundings."""
+    retired: int = 0
+    """Likewise of the units that have died."""
 
     def take(self, receipt: Receipt) -> None:
         for name in receipt.dropped:

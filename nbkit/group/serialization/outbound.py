@@ -4,7 +4,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +12,14 @@ import cloudpickle
 import numpy as np
 import torch
 
-from nbkit.group.serialization import definitions
+from nbkit.group.serialization import definitions, units
 from nbkit.group.serialization.hashing import Hasher, hash_long_containers
 from nbkit.group.serialization.needs import global_names, imported_submodules
 from nbkit.group.serialization.pickler import SCALARS, ValuePickler
 
 _new_tokens = itertools.count(1)
-_LINKABLE = (torch.Tensor, np.ndarray, torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
-_REBUILDERS = {definitions.__name__, ValuePickler.__module__}
+_LINKABLE = (torch.Tensor, np.ndarray, *units.HOLDERS, torch.utils.data.Dataset)
+_REBUILDERS = {definitions.__name__, units.__name__, ValuePickler.__module__}
 
 # On a rank, between calls: objects that came inside notebook variables, by their id in the kernel.
 linked: dict[int, Any] = {}
@@ -27,6 +27,13 @@ linked: dict[int, Any] = {}
 
 def link(token: int) -> Any:
     return linked[token]
+
+
+@dataclass
+class _Unlabelled:
+    """Pickles as a unit would without its label."""
+
+    reduction: Any
 
 
 class NotebookPickler(ValuePickler):
@@ -37,12 +44,13 @@ class NotebookPickler(ValuePickler):
         namespace: dict[str, Any],
         present: Container[int] = (),
         links: Container[int] = (),
+        labels: Mapping[int, units.Label] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self._namespace = namespace
         self._present = present
-        self._links = links
+        self._links, self._labels = links, labels or {}
         self.names: set[str] = set()
         """The global names that the pickled code needs."""
         self.definitions: dict[int, Any] = {}
@@ -53,6 +61,10 @@ class NotebookPickler(ValuePickler):
             return NotImplemented  # by name, sparing every call cloudpickle's search for their modules
         if id(value) in self._links:
             return link, (id(value),)
+        if type(value) is _Unlabelled:
+            return value.reduction
+        if label := self._labels.get(id(value)):
+            return self._labelled(value, label)
         if not self._is_definition(value):
             return self.by_value(value)
         if id(value) not in definitions.tokens:
@@ -66,6 +78,15 @@ class NotebookPickler(ValuePickler):
             return definitions.known, (token,)
         make, args, *rest = self.by_value(value)
         return definitions.define, (token, make, args), *rest
+
+    def _labelled(self, unit: Any, label: units.Label) -> Any:
+        reduction: Any = self.by_value(unit)
+        reduction = unit.__reduce_ex__(5) if reduction is NotImplemented else reduction
+        if not isinstance(unit, units.HOLDERS):
+            return units.arrive, (label, _Unlabelled(reduction))
+        if len(reduction) < 3 or any(reduction[3:]) or not isinstance(reduction[2], dict):
+            return reduction  # it pickles in a way of its own, but the tensors in it are still kept
+        return units.arrive_empty, (label, *reduction[:2]), reduction[2], None, None, units.fill
 
     def by_value(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType) and value.__globals__ is self._namespace:

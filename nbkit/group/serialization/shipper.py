@@ -1,8 +1,10 @@
 """Deciding which notebook names travel with a call: those it needs, that changed, and that no rank owns."""
 
+import gc
 import linecache
 import sys
 import time
+import weakref
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +17,13 @@ from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.shipment import PREDEFINED, Changes, Receipt, Shipment
 from nbkit.group.serialization.blame import Refusal, culprit
 from nbkit.group.serialization.definitions import is_named_in
+from nbkit.group.serialization.hashing import Hasher
 from nbkit.group.serialization.hidden import HiddenEdits
 from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Sent
 from nbkit.group.serialization.needs import Needs
 from nbkit.group.serialization.outbound import Everything, NotebookPickler, Survey, survey
 from nbkit.group.serialization.surroundings import Surroundings
+from nbkit.group.serialization.units import HOLDERS, Units
 
 _ABSENT = object()
 _SLOW_CHECK_S = 0.5
@@ -45,6 +49,7 @@ class Shipper:
         self.owned: list[set[str]] = [set() for _ in range(size)]
         """By rank, the names that it assigned."""
         self.notes: list[str] = []
+        self.units = Units()
         self._holdings = HoldingsByRank(size)
         self._lasting: set[str] = set()
         self._hidden = HiddenEdits()
@@ -134,11 +139,15 @@ class Shipper:
             parts = {key: part for sent in variables.values() for key, part in sent.survey.parts.items()}
             links = self._links(held, parts.keys(), variables, plan, forget)
             fresh = {key: part for key, part in parts.items() if key not in links}
-            pickler = NotebookPickler(self.namespace, held.definitions.keys() - changed.keys(), links)
+            labels = self.units.labels(parts, fresh.keys(), self._hashing_pickler)
+            pickler = NotebookPickler(self.namespace, held.definitions.keys() - changed.keys(), links, labels)
             values = {name: sent.value for name, sent in variables.items()}
             shipment.variables = pickler.pack(([sent.value for sent in changed.values()], values, fresh))
             shipment.if_lost = Receipt([], list(variables), list(fresh), list(changed), self._serial)
         return shipment, variables, changed
+
+    def _hashing_pickler(self, hasher: Hasher) -> NotebookPickler:
+        return NotebookPickler(self.namespace, Everything(), file=hasher, on_buffer=hasher.write_buffer)
 
     def _links(
         self, held: Holdings, parts: Set[int], variables: dict[str, Sent], plan: _Plan, forget: list[str]
@@ -156,9 +165,18 @@ class Shipper:
     def _record(
         self, held: Holdings, shipment: Shipment, variables: dict[str, Sent], changed: dict[int, Sent]
     ) -> None:
+        leaving = [
+            weakref.ref(part)
+            for name in [*shipment.forget, *held.variables.keys() & variables.keys() - set(shipment.edited)]
+            for part in held.variables[name].survey.parts.values()
+            if isinstance(part, HOLDERS)
+        ]
         for name in shipment.forget:
             del held.variables[name]
         held.variables |= variables
+        if any(part() is not None for part in leaving):
+            gc.collect()  # a model that only a cycle keeps alive must not keep the ranks' copy on the GPU
+        shipment.retired, held.retired = self.units.retired[held.retired :], len(self.units.retired)
         held.definitions |= {token: sent.survey.digest for token, sent in changed.items()}
         for sent in changed.values():
             if isinstance(sent.value, type) and is_named_in(self.namespace, sent.value):

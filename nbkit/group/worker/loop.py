@@ -117,8 +117,9 @@ class Worker:
                 return result if type(result) in SCALARS else pack_result(result, "result")
             case jobs.Execute(source, filename, label):
                 self._displays.display_result(self._namespace.execute(source, filename, label))
-            case jobs.Push(parcel, names):
-                self._namespace.assign(dict(zip(names, parcel.load(), strict=True)))
+            case jobs.Push(parcel, names, parameters):
+                self._namespace.keeper.take_pushed(values := parcel.load(), parameters)
+                self._namespace.assign(dict(zip(names, values, strict=True)))
             case jobs.Pull():
                 return self._pull(job)
             case jobs.Debug():

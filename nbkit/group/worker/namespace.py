@@ -10,12 +10,10 @@ from collections.abc import Collection, Iterator, MutableMapping
 from importlib import import_module
 from typing import Any
 
-import torch
-
-from nbkit._torch.tensors import writes_to
 from nbkit.group.protocol import places
 from nbkit.group.protocol.shipment import PREDEFINED, Receipt, Shipment
 from nbkit.group.serialization import editions, outbound
+from nbkit.group.worker.keeper import Keeper
 from nbkit.group.worker.surroundings import Reloader, follow
 
 
@@ -27,7 +25,7 @@ class Namespace:
         self.names = vars(self.module)
         self.names.update(predefined, __builtins__=sys.modules["builtins"])
         self._borrowed: dict[str, Any] = {}  # what the notebook sent, under the names that still hold it
-        self._arrived: dict[str, int] = {}  # to tell whether a borrowed model was trained here
+        self.keeper = Keeper()
         self._owned: set[str] = set()
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
@@ -44,6 +42,7 @@ class Namespace:
         for shipment in shipments:
             for filename, (label, lines) in shipment.sources.items():
                 self._register(filename, label, lines)
+            self.keeper.retire(shipment.retired)
             self._forget(shipment)
         for changes in news:
             self._edited |= changes.editions
@@ -64,28 +63,37 @@ class Namespace:
             for module in shipment.submodules:
                 import_module(module)
             if shipment.variables:
-                self._borrow(shipment, *shipment.variables.load()[1:])
+                try:
+                    _, values, parts = shipment.variables.load()
+                finally:
+                    overruled = self.keeper.settle()
+                self._borrow(shipment, values, parts, overruled)
             del self._unloaded[0]
         outbound.linked.clear()
 
     def _forget(self, shipment: Shipment) -> None:
         for name in self._borrowed.keys() & shipment.forget:
-            del self._borrowed[name]
+            self.keeper.pin(self._borrowed.pop(name))
             self.names.pop(name, None)
 
-    def _borrow(self, shipment: Shipment, values: dict[str, Any], parts: dict[int, Any]) -> None:
+    def _borrow(
+        self, shipment: Shipment, values: dict[str, Any], parts: dict[int, Any], overruled: set[int]
+    ) -> None:
         for name in sorted(values.keys() - self._owned):
-            held = name in shipment.edited and name in self._borrowed
-            if held and _versions(self._borrowed[name]) != self._arrived[name]:
-                del self._borrowed[name]
-                print(
-                    f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
-                    f"and keep it. To replace theirs, run group.push({name}={name}).",
-                    file=sys.stderr,
-                )
-                continue
-            self.names[name] = self._borrowed[name] = values[name]
-            self._arrived[name] = _versions(values[name])
+            ours, fresh = self._borrowed.get(name), values[name]
+            if name in shipment.edited and self.keeper.has_additions(ours, fresh):
+                del self._borrowed[name]  # it is the rank's own from now on
+            else:
+                if ours is not None and ours is not fresh:
+                    self.keeper.pin(ours, fresh)
+                self.names[name] = self._borrowed[name] = fresh
+                if not self.keeper.holds_any(fresh, overruled):
+                    continue
+            print(
+                f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
+                f"and keep it. To replace theirs, run group.push({name}={name}).",
+                file=sys.stderr,
+            )
         outbound.linked.update(parts)
         self._links |= {token: weakref.ref(part) for token, part in parts.items()}
 
@@ -187,11 +195,6 @@ def clean_exit() -> Iterator[None]:
     except SystemExit as error:
         if error.code not in (None, 0):
             raise
-
-
-def _versions(value: Any) -> int:
-    """A number that grows when a module's parameters are written to."""
-    return writes_to(value) if isinstance(value, torch.nn.Module) else 0
 
 
 class _Watched(MutableMapping[str, Any]):

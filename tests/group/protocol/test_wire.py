@@ -20,7 +20,7 @@ from tests.group.conftest import eventually
 
 
 def push(sizes):
-    return Work(1, Push(ValuePickler().pack([torch.arange(size) for size in sizes]), ["x"]), [])
+    return Work(1, Push(ValuePickler().pack([torch.arange(size) for size in sizes]), ["x"], [[]]), [])
 
 
 def plain(message):

@@ -1,0 +1,150 @@
+"""Rule 2: what the ranks have trained is never overwritten by accident."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import nbkit
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 4))
+
+
+def train(model, optimizer=None):
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), 0.1, fused=True)
+    optimizer.zero_grad()
+    (model(torch.eye(4)) - torch.eye(4)).square().mean().backward()
+    optimizer.step()
+
+
+def trained(steps=1):
+    optimizer = torch.optim.AdamW((model := mlp()).parameters(), 0.1, fused=True)
+    for _ in range(steps):
+        train(model, optimizer)
+    return model.state_dict()
+
+
+@pytest.fixture
+def notebook(group):
+    """Runs code as a plain cell would, in the namespace that the ranks take their names from."""
+    namespace = vars(sys.modules["__main__"])
+    before = dict(namespace)
+    namespace.update(mlp=mlp, train=train, torch=torch, nn=nn, nbkit=nbkit, SimpleNamespace=SimpleNamespace)
+    yield lambda code: exec(code, namespace)
+    names = sorted(namespace.keys() - before.keys())
+    namespace.clear()
+    namespace.update(before)
+    group.execute(f"for name in {names}: globals().pop(name, None)\ndel name")
+
+
+def weights(group, expression):
+    return group.pull(expression, rank=1).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("made", "model", "edit", "afterwards", "hidden"),
+    [
+        ("model = mlp()", "model", "model.eval()", "model", True),
+        ("model = mlp()", "model", "model[0].weight.data.zero_()", "model", True),
+        ("box = {'model': mlp(), 'note': 1}", "box['model']", "box['note'] = 2", "box['model']", False),
+        ("box = SimpleNamespace(model=mlp(), note=1)", "box.model", "box.note = 2", "box.model", False),
+        ("box = [mlp()]", "box[0]", "box = {'other': box[0]}", "box['other']", False),
+        ("model = mlp()", "model", "larger = nn.Sequential(model, nn.ReLU())", "larger[0]", False),
+        ("model = mlp()", "model", "model = nn.Sequential(*model)", "model", False),
+        ("model = mlp()", "model", "best, model = model, None", "best", False),
+    ],
+)
+def test_an_edit_around_a_trained_model_keeps_its_weights(
+    group, notebook, capsys, made, model, edit, afterwards, hidden
+):
+    notebook(made)
+    group.execute(f"train({model})")
+    notebook(edit)
+    group.execute("pass")  # the ranks drop the names that have gone
+    group.execute(f"{afterwards};")
+    torch.testing.assert_close(weights(group, afterwards), trained())
+    assert capsys.readouterr().err.count("the ranks have trained their copy") == hidden
+    if "note" in edit:
+        assert group.pull(edit.removesuffix(" = 2")) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "write", ["box['w'].data.add_(1)", "box['w'].numpy()[:] += 1", "box['w'] = box['w'] + 1"]
+)
+def test_a_bare_tensor_is_kept_however_it_was_changed(group, notebook, write):
+    notebook("box = {'w': torch.zeros(2), 'a': torch.zeros(2).numpy(), 'note': 1}")
+    group.execute(f"{write}; box['a'] += 2")
+    notebook("box['note'] = 2")
+    assert group.pull("box['w'].tolist(), box['a'].tolist()") == [([1, 1], [2, 2])] * 2
+
+
+def test_what_the_ranks_added_to_a_trainer_is_kept_and_the_edit_is_named(group, notebook, capsys):
+    notebook("trainer = SimpleNamespace(model=mlp(), epochs=1)")
+    group.execute(
+        "trainer.adam = torch.optim.AdamW(trainer.model.parameters(), 0.1)\n"
+        "train(trainer.model, trainer.adam)"
+    )
+    notebook("trainer.epochs = 2")
+    group.execute("train(trainer.model, trainer.adam)")
+    torch.testing.assert_close(weights(group, "trainer.model"), trained(2))
+    assert "group.push(trainer=trainer)" in capsys.readouterr().err
+
+
+def test_an_optimizers_state_and_a_schedulers_step_are_kept(group, notebook, capsys):
+    notebook("model = mlp(); adam = torch.optim.AdamW(model.parameters(), 0.1)")
+    notebook("steps = torch.optim.lr_scheduler.StepLR(adam, 9)")
+    group.execute("train(model, adam); steps.step()")
+    notebook("adam.param_groups[0]['lr'] = 5")
+    group.execute("train(model, adam); steps.step()")
+    torch.testing.assert_close(weights(group, "model"), trained(2))
+    assert group.pull("steps.last_epoch") == [2, 2]
+    assert "`adam` changed in the notebook" in capsys.readouterr().err
+
+
+def test_a_new_object_replaces_the_trained_one_and_frees_it(group, notebook, capsys):
+    notebook("box = {'model': mlp()}; box['model'].cycle = [box['model']]")
+    group.execute("import gc, weakref; train(box['model']); old = weakref.ref(box['model'])")
+    notebook("box = {'model': mlp()}")
+    torch.testing.assert_close(weights(group, "box['model']"), mlp().state_dict())
+    assert group.pull("gc.collect() * 0 or old() is None") == [True, True]
+    assert capsys.readouterr().err == ""
+
+
+def test_an_edit_of_an_untrained_model_arrives_and_its_optimizer_follows(group, notebook, capsys):
+    notebook("model = mlp(); model[1].bias.data += 1; model.eval()")
+    group.execute("adam = torch.optim.AdamW(model.parameters(), 0.1)")
+    notebook("model.load_state_dict(mlp().state_dict()); model.train()")
+    group.execute("train(model, adam); del adam")
+    torch.testing.assert_close(weights(group, "model"), trained())
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("sent", ["named", "pushed"])
+@pytest.mark.parametrize(
+    "held", ["model", "nn.parallel.DistributedDataParallel(model)", "nbkit.wrap_fsdp(model)"]
+)
+def test_a_later_optimizer_trains_the_ranks_model(group, notebook, held, sent):
+    notebook("model = mlp()")
+    if sent == "pushed":
+        group.push(model=sys.modules["__main__"].model)
+    group.execute(f"model = {held}; train(model)")
+    notebook("model[1].bias.requires_grad_(False); sgd = torch.optim.SGD(model[2].parameters(), 0.1)")
+    if sent == "pushed":
+        group.push(sgd=sys.modules["__main__"].sgd)
+    group.execute("train(model, sgd)")
+    train(alone := mlp())
+    train(alone, torch.optim.SGD(alone[2].parameters(), 0.1))
+    torch.testing.assert_close(weights(group, "model")["2.weight"], alone[2].weight)
+
+
+def test_a_view_that_follows_its_base_shares_its_memory(group, notebook):
+    notebook("flat = torch.zeros(6); half = flat[3:]; stale = torch.zeros(2)")
+    group.execute("flat += 1; stale;")
+    notebook("stale += 5; first = stale[:1]")
+    group.execute("half += 1")
+    assert group.pull("flat.tolist(), first.item()") == [([1, 1, 1, 2, 2, 2], 5)] * 2
