@@ -1,6 +1,7 @@
 """The insides of ``DistributedDataParallel``."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -63,3 +64,18 @@ def on_no_sync(callback: Callable[[], None]) -> None:
         return no_sync(model)
 
     DistributedDataParallel.no_sync = watched  # type: ignore[method-assign, assignment]
+
+
+wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those made since ``note_wrappers``. Searching the heap would be too slow for each new optimizer."""
+
+
+def note_wrappers() -> None:
+    initialize = DistributedDataParallel.__init__
+
+    @functools.wraps(initialize)
+    def noted(wrapper: Any, *args: Any, **options: Any) -> None:
+        initialize(wrapper, *args, **options)
+        wrappers.add(wrapper)
+
+    DistributedDataParallel.__init__ = noted  # type: ignore[method-assign, assignment]

@@ -1,5 +1,6 @@
 """A DataLoader that is split over ranks, reshuffles by itself and resumes where it stopped."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
@@ -10,6 +11,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from nbkit.distributed.identity import get_rank, get_world_size
 
 T = TypeVar("T")
+Place = tuple[tuple[int, ...], int]
+"""What a pass has in common on all ranks, and the samples that it has given out."""
+
+_unfinished: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
 
 
 def data_loader(
@@ -104,6 +109,7 @@ class RankLoader(DataLoader[T]):
         """Make the next pass start where ``state`` was taken, at any world size."""
         self._reached = state["epoch"], min(state["samples"], self.batch_sampler.length)
         self.batch_sampler.epoch, self.batch_sampler.skip = self._reached
+        _unfinished.discard(self)
 
     def __iter__(self) -> Iterator[T]:  # type: ignore[override]
         plan = self.batch_sampler
@@ -112,6 +118,9 @@ class RankLoader(DataLoader[T]):
         self.generator.manual_seed(
             int(np.random.SeedSequence([plan.seed, epoch, get_rank()]).generate_state(1)[0])
         )
+        self._reached = epoch, skip
+        if plan.shuffle:  # one for evaluation starts again, since half of a score would be a wrong one
+            _unfinished.add(self)
         for step, batch in enumerate(super().__iter__(), 1):
             # The plan has been read by now. A pass that is abandoned still counts as an epoch.
             plan.epoch, plan.skip = epoch + 1, 0
@@ -120,3 +129,25 @@ class RankLoader(DataLoader[T]):
             yield batch
         if self._reached[0] == epoch:  # else the loop's body has chosen the next pass
             self.load_state_dict({"epoch": epoch + 1, "samples": 0})
+
+
+def forget_unfinished_passes() -> None:
+    _unfinished.clear()
+
+
+def unfinished_passes() -> list[Place]:
+    """Of the training loaders that have been left in mid-epoch since those were last forgotten."""
+    return list(map(_place, _unfinished))
+
+
+def resume_passes(places: list[Place]) -> None:
+    """After a fault, given all ranks' places: have each go on after the last batch that any rank took."""
+    for loader in list(_unfinished):
+        shared, own = _place(loader)
+        furthest = max([own, *(samples for other, samples in places if other == shared)])
+        loader.load_state_dict(loader.state_dict() | {"samples": furthest})
+
+
+def _place(loader: RankLoader[Any]) -> Place:
+    plan, state = loader.batch_sampler, loader.state_dict()
+    return (plan.length, plan.batch_size, plan.seed, state["epoch"]), state["samples"]

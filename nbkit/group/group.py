@@ -24,6 +24,7 @@ from nbkit.group.protocol.failure import Failure
 from nbkit.group.protocol.messages import Probe
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.shipment import PREDEFINED
+from nbkit.group.protocol.votes import new_board
 from nbkit.group.recipe import Recipe
 from nbkit.group.selection import Ranks, select_ranks
 from nbkit.group.serialization.blame import Refusal
@@ -218,7 +219,8 @@ class Group:
             self._listener, self._shipper = Listener(self._driver), Shipper(self.size)
             self._pids: list[int] = []
         try:
-            self._pids = _results(self._call(None, jobs.Connect(roster.backend, settings), None))
+            board = None if roster.release else new_board(self.size)
+            self._pids = _results(self._call(None, jobs.Connect(roster.backend, settings, board), None))
         except BaseException:
             self._driver.close(gently=False)
             raise

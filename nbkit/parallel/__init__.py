@@ -21,7 +21,7 @@ from nbkit.parallel.models import (
     unwrap,
 )
 from nbkit.parallel.optimizers import OptimizerView, identity, stepped_parameters
-from nbkit.parallel.steps import drop_scaler_steps, watch_steps
+from nbkit.parallel.steps import drop_scaler_steps, step_peers, watch_steps
 from nbkit.parallel.unknown import without_adapter
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "readable",
     "reshard",
     "stages_in",
+    "step_peers",
     "stepped_parameters",
     "take_inventory",
     "unwrap",

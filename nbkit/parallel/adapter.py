@@ -75,6 +75,10 @@ class Adapter:
         """
         return []
 
+    def sharers(self, parameters: list[torch.Tensor]) -> list[Any]:
+        """Process groups whose members hold replicas or shards of these parameters, and so step them too."""
+        return []
+
     # Naming its state
 
     def wrapped_child(self, module: Any) -> str | None:

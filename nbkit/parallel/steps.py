@@ -2,18 +2,21 @@
 
 import weakref
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from nbkit._torch.c10d import members
 from nbkit._torch.optimizers import is_in_backward, unfinished_steps
 from nbkit.distributed.collectives import group_size, wire_device
 from nbkit.parallel.adapter import all_adapters
 from nbkit.parallel.heap import Heap
 
 _voters: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[Any]]" = weakref.WeakKeyDictionary()
+_peers: "weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def watch_steps(on_accumulating: Callable[[], None]) -> None:
@@ -30,6 +33,16 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         groups = _voters[optimizer] = [group for each in all_adapters() for group in each.voters(optimizer)]
     for group in groups:
         vote(group)
+
+
+def step_peers(optimizer: torch.optim.Optimizer) -> set[int]:
+    """The ranks that must be ready before this one steps. A model of its own has none."""
+    if (peers := _peers.get(optimizer)) is None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        groups = {members(group) for each in all_adapters() for group in each.sharers(parameters)}
+        # Over two dimensions of a mesh, the peers of a peer count too.
+        peers = _peers[optimizer] = set(range(dist.get_world_size()) if len(groups) > 1 else chain(*groups))
+    return peers
 
 
 def vote(group: Any) -> None:

@@ -80,8 +80,9 @@ def test_a_step_taken_by_some_ranks_only_is_reported(group, kind, words):
     group.run(training.set_up, kind)
     code = """from tests.group.training import run
 model(torch.ones(2, 6)).sum().backward()
-assert rank == 0
-run.optimizer.step()"""
+if rank == 0: run.optimizer.step()
+torch.distributed.barrier()
+assert rank == 0"""
     assert words in str(failure(group, code, RankError))
 
 

@@ -30,7 +30,8 @@ class Repair:
             }
             self.jobs += [Disconnect(), Reconnect(sorted(whole), max(made))]
         if cut or failures:
-            self.jobs.append(TakeInventory(self._reset))
+            passes = {place for done in attempt.outcomes.values() for place in done.passes}
+            self.jobs.append(TakeInventory(self._reset, sorted(passes)))
 
     def report(self, results: dict[int, object]) -> str:
         """What state things are in, given what the last job returned."""

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from nbkit.distributed.loader import Place
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.records import Record
+from nbkit.group.protocol.sealed import SealedFile
 
 
 class Run(Record):
@@ -46,6 +48,8 @@ class Connect(Record):
 
     backend: str
     determinism: dict[str, Any] | None
+    board: SealedFile | None = None
+    """For the vote before each step, if all ranks are on this host."""
 
 
 class Disconnect(Record):
@@ -63,6 +67,8 @@ class TakeInventory(Record):
     """Return an ``Inventory``. With ``reset``, models first forget a step that was cut short."""
 
     reset: bool
+    passes: list[Place]
+    """All ranks' places in their loaders, so that those go on from the same one."""
 
 
 Job = Run | Execute | Push | Pull | Debug | Connect | Disconnect | Reconnect | TakeInventory

@@ -2,9 +2,11 @@
 
 import functools
 import pickle
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from nbkit.display import View
+from nbkit.distributed.loader import Place
 from nbkit.group.protocol.failure import Failure
 from nbkit.group.protocol.jobs import Job
 from nbkit.group.protocol.ledger import Ledger, Status
@@ -32,6 +34,8 @@ class Done(Record):
     ledger: Ledger | None = None
     receipt: Receipt | None = None
     steps: int = 0
+    passes: Sequence[Place] = ()
+    """Where it has left training loaders in mid-epoch."""
 
 
 class AskStatus(Record):

@@ -12,6 +12,7 @@ from typing import Any, assert_never
 
 import torch
 
+from nbkit import parallel
 from nbkit._torch import c10d
 from nbkit._torch.step_fence import RELEASED, StepFence
 from nbkit.group.protocol import messages, places
@@ -23,6 +24,7 @@ from nbkit.group.serialization.results import pack_result
 from nbkit.group.worker.failure import failure_of
 from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.ledger import Bookkeeper
+from nbkit.group.worker.votes import Votes
 
 
 class Control:
@@ -31,8 +33,9 @@ class Control:
     def __init__(self, connection: socket.socket, names: dict[str, Any], device: torch.device) -> None:
         self.channel = Channel[messages.Control](connection)
         self.fence = StepFence()  # first, so that a step which it refuses is not counted
-        self.interrupts = Interrupts()
         self.books = Bookkeeper()
+        self.votes = Votes(self.books.ledger, lambda: self._released)
+        self.interrupts = Interrupts(lambda optimizer: self.votes.cast(parallel.step_peers(optimizer)))
         self.pid = os.getpid()
         self._names, self._device = names, device
         self._requests = Requests()
@@ -145,9 +148,11 @@ class Control:
                 recorded = c10d.recorded_collectives() if ledger.counts == self._last_counts else {}
                 self._last_counts = ledger.counts
                 waits_in_store = bool(self._requests.waiting(StoreCall))
-                return Status(
+                status = Status(
                     ledger, recorded, places.place(frames), places.blocking_call(frames), waits_in_store
                 )
+                self.votes.show(status)
+                return status
         return None
 
 

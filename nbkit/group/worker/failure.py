@@ -32,10 +32,15 @@ def failure_of(error: BaseException) -> Failure:
         trace,
         places.place(frames),
         isinstance(error, KeyboardInterrupt),
-        bool(_TRANSPORT.search(summary)),
+        _may_be_torchs(error) and bool(_TRANSPORT.search(summary)),
         any(function in PASS_FUNCTIONS for _, _, function in frames),
         original,
     )
+
+
+def _may_be_torchs(error: BaseException) -> bool:
+    """A user's download can have its connection reset too."""
+    return type(error) is RuntimeError or type(error).__module__.startswith(("torch", "nbkit"))
 
 
 def _summary(error: BaseException) -> str:

@@ -9,21 +9,25 @@ import threading
 import time
 import traceback
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import DELICATE, TORCH
+from nbkit.distributed.unbroken import is_unbroken
 
-_NBKIT_DELICATE = ("group/protocol/wire.py", "_torch/traffic.py")
+_NBKIT_DELICATE = ("group/protocol/wire.py", "group/worker/votes.py", "_torch/traffic.py")
 _IMPORT_PATIENCE_S = 20.0
 
 
 class Interrupts:
     """Owns SIGINT on a rank, and the gate before each optimizer step."""
 
-    def __init__(self) -> None:
+    def __init__(self, vote: Callable[[Any], None]) -> None:
+        self._vote = vote
         self.armed = False
         """True while user code runs. At other times a request has no effect."""
         self.steps = 0
@@ -91,7 +95,7 @@ class Interrupts:
         self._step_limit = steps
         self._decided.set()
 
-    def _before_step(self, *_: Any) -> None:
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
         if self._holding and self.armed:
@@ -99,6 +103,11 @@ class Interrupts:
             if self.steps >= self._step_limit:
                 self._holding, self._requested_at = False, None
                 raise KeyboardInterrupt
+        if self.armed and threading.get_ident() == self._main_thread and not is_in_backward():
+            caller = sys._getframe(1)  # torch's wrapper around a step, in which another may be called
+            if not any(each.f_code is caller.f_code for each, _ in traceback.walk_stack(caller.f_back)):
+                self.check()  # for an interrupt that had to wait for the last step
+                self._vote(optimizer)
         self.steps += 1
 
     def _send_signal(self) -> None:
@@ -127,9 +136,11 @@ class Interrupts:
 
 
 def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
-    """Whether stopping here would leave half an optimizer step, message, FSDP transition or import."""
+    """Whether stopping here would leave half an optimizer step, load, message, FSDP transition or import."""
     files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
     if waited_s < _IMPORT_PATIENCE_S and any(name.startswith("<frozen importlib") for name in files):
+        return True
+    if is_unbroken() or any(_is_a_step(each) for each, _ in traceback.walk_stack(frame)):
         return True
     for name in files:
         if name.startswith(DELICATE) or name.endswith(_NBKIT_DELICATE):
@@ -137,3 +148,11 @@ def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
         if not name.startswith((TORCH, sys.base_prefix, "<")) or name.startswith("<ranks"):
             break  # user code, such as an optimizer's closure
     return False
+
+
+def _is_a_step(frame: types.FrameType) -> bool:
+    """Of any optimizer. A closure may be stopped, as it comes before the update, unless it is LBFGS's."""
+    owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+    return isinstance(owner, torch.optim.Optimizer) and (
+        frame.f_locals.get("closure") is None or isinstance(owner, torch.optim.LBFGS)
+    )

@@ -16,6 +16,7 @@ import torch
 from nbkit import parallel
 from nbkit._torch import c10d, connections
 from nbkit._torch.default_group import keep_default_group
+from nbkit.distributed import loader
 from nbkit.distributed.identity import declare_supervised
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.messages import Done, Work
@@ -71,7 +72,10 @@ class Worker:
         done, interrupts, is_users = Done(work.call), self._control.interrupts, bool(work.shipments)
         self._control.books.begin_call()
         self._control.fence.begin_call()
+        self._control.votes.begin_call(work.call)
         self._accumulated = False
+        if is_users:
+            loader.forget_unfinished_passes()
         if is_users and self._error:
             self._error = None
             gc.collect()  # its frames may hold what ran the device out of memory
@@ -86,8 +90,10 @@ class Worker:
                 self._namespace.note_edited_classes()
             finally:
                 interrupts.armed = False
+            self._control.votes.end_call(None)
         except BaseException as error:
             interrupts.armed = False
+            self._control.votes.end_call(error)
             failure = done.failure = failure_of(error)
             failure.in_model |= self._accumulated
             failure.device_lost = connections.device_is_lost(self._device)
@@ -105,6 +111,7 @@ class Worker:
             done.failure = done.failure or failure_of(error)
         flush_c_output()
         done.receipt = self._namespace.receipt() if is_users else None
+        done.passes = loader.unfinished_passes()
         done.ledger, done.steps = self._control.books.closing_ledger(), interrupts.steps
         return done
 
@@ -134,8 +141,9 @@ class Worker:
                     call, lambda: connections.reconnect(keep, groups_made, f"repair-{call}")
                 )
                 connections.check_all(self._device)
-            case jobs.TakeInventory(reset):
+            case jobs.TakeInventory(reset, passes):
                 spoiled, self._control.fence.breached = self._control.fence.breached, False
+                loader.resume_passes(passes)
                 return parallel.take_inventory(self._namespace.names, reset=reset, spoiled=spoiled)
             case _:
                 assert_never(job)
@@ -150,6 +158,7 @@ class Worker:
             torch.cuda.set_device(self._device)
         self._control.fence.active = "nccl" in job.backend and self._size > 1
         self._control.fence.runs_ahead = os.environ.get("NBKIT_RUN_AHEAD") == "1"
+        self._control.votes.open(job.board, self._rank)
         torch.seed()  # children of a fork server would all draw the same numbers
         np.random.seed()
         connections.connect(self._store, job.backend, self._rank, self._size, self._device)

@@ -28,6 +28,13 @@ class DDP(Adapter):
 
     def watch(self, on_accumulating: Callable[[], None]) -> None:
         ddp.on_no_sync(on_accumulating)
+        ddp.note_wrappers()
+
+    def sharers(self, parameters: list[torch.Tensor]) -> list[Any]:
+        held = set(map(id, parameters))
+        return [
+            each.process_group for each in ddp.wrappers if not held.isdisjoint(map(id, each.parameters()))
+        ]
 
     def wrapped_child(self, module: Any) -> str:
         return "module"

@@ -49,6 +49,9 @@ class FSDP1(Adapter):
         if self.claims(module):
             fsdp1.abandon_pass(module)
 
+    def sharers(self, parameters: list[torch.Tensor]) -> list[Any]:
+        return [dist.group.WORLD] if any(map(fsdp1.is_flattened, parameters)) else []
+
     def wrapped_child(self, module: Any) -> str | None:
         return fsdp1.WRAPPED_CHILD if fsdp1.WRAPPED_CHILD in children_of(module) else None
 

@@ -8,6 +8,7 @@ from nbkit._torch import fsdp2
 from nbkit._torch.modules import without_traces
 from nbkit.parallel.adapter import Adapter
 from nbkit.parallel.heap import loaded_class
+from nbkit.tensors.dtypes import is_dtensor
 
 _HOOKS_FROM = ("torch.distributed.fsdp", "nbkit.training.fsdp")
 
@@ -36,6 +37,12 @@ class FSDP2(Adapter):
     def abandon_pass(self, module: Any) -> None:
         if self.claims(module):
             fsdp2.abandon_pass(module)
+
+    def sharers(self, parameters: list[Any]) -> list[Any]:
+        meshes = {parameter.device_mesh for parameter in parameters if is_dtensor(parameter)}
+        return [
+            group for mesh in meshes if mesh.get_coordinate() is not None for group in mesh.get_all_groups()
+        ]
 
     def made(self, cls: type) -> bool:
         return issubclass(cls, _sharded_class())

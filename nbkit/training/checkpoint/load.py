@@ -9,6 +9,7 @@ import torch
 from nbkit import storage
 from nbkit.distributed import all_gather, get_rank
 from nbkit.distributed.collectives import group_size
+from nbkit.distributed.unbroken import unbroken
 from nbkit.errors import CheckpointError
 from nbkit.parallel import view_of
 from nbkit.runtime.seeds import set_random_state
@@ -47,11 +48,13 @@ def load_checkpoint(
     finish_background_save()
     load = _Load(path, state, restore_rng, timeout)
     load.prepare()
-    try:
-        values = load.apply()
-    except KeyboardInterrupt:  # Finish, or the objects would be half of one state and half of another.
-        load.apply()
-        raise
+    with unbroken():  # or a rank that is interrupted here keeps its old shards while the others load theirs
+        load.meet()
+        try:
+            values = load.apply()
+        except KeyboardInterrupt:  # In a script. Finish, or the objects would be half old and half new.
+            load.apply()
+            raise
     for note in load.notes:
         warnings.warn(note, stacklevel=2)
     return values
@@ -81,6 +84,9 @@ class _Load:
     def mismatch(self, problems: list[str]) -> CheckpointError:
         lines = "".join(f"\n  {problem}." for problem in problems)
         return CheckpointError(f"The checkpoint {self.path} does not fit, so nothing was changed:{lines}")
+
+    def meet(self) -> None:
+        self._gather(None)
 
     def apply(self) -> dict[str, Any]:
         """Change the objects, and return the plain values. It can be repeated."""
