@@ -142,6 +142,15 @@ def test_a_later_optimizer_trains_the_ranks_model(group, notebook, held, sent):
     torch.testing.assert_close(weights(group, "model")["2.weight"], alone[2].weight)
 
 
+def test_a_notebook_optimizer_follows_its_model_when_that_is_pushed(group, notebook):
+    notebook("model = mlp(); sgd = torch.optim.SGD(model.parameters(), 0.1)")
+    group.execute("train(model, sgd); train(model, sgd)")
+    group.push(model=sys.modules["__main__"].model)
+    group.execute("train(model, sgd)")
+    train(alone := mlp(), torch.optim.SGD(alone.parameters(), 0.1))
+    torch.testing.assert_close(weights(group, "model"), alone.state_dict())
+
+
 def test_a_view_that_follows_its_base_shares_its_memory(group, notebook):
     notebook("flat = torch.zeros(6); half = flat[3:]; stale = torch.zeros(2)")
     group.execute("flat += 1; stale;")

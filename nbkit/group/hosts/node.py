@@ -17,6 +17,7 @@ from nbkit.group.hosts import handshake, placement
 from nbkit.group.hosts.addresses import interface_of
 from nbkit.group.hosts.hub import Hub, follow_hub
 from nbkit.group.hosts.process import LocalRank
+from nbkit.group.protocol import sealed
 from nbkit.group.protocol.link import EXIT_GRACE_S
 from nbkit.group.protocol.messages import Attached, Forward, Pulse, Start, ToRank, Work
 from nbkit.group.protocol.wire import Channel, encode
@@ -80,8 +81,10 @@ def _serve(invitation: handshake.Invitation) -> int:
     for duty in (_pulse, _watch):
         threading.Thread(target=duty, args=(kernel, done), daemon=True).start()
     seat, deliver = start.seat, _Once(rank)
-    hub = Hub(start.hub, seat.local_size - 1, invitation.secret) if seat.local_rank == 0 else None
-    if not hub:
+    hub = None
+    if sealed.AVAILABLE and seat.local_rank == 0:
+        hub = Hub(start.hub, seat.local_size - 1, invitation.secret)
+    elif sealed.AVAILABLE:
         following = start.hub, seat.rank, invitation.secret, lambda: kernel.send(Attached()), deliver
         threading.Thread(target=follow_hub, args=following, daemon=True).start()
     # The relay outlives a rank that dies: launchers end the whole job when one task fails,

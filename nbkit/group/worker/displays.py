@@ -109,6 +109,8 @@ def _draw_bars_as_text() -> None:
     """A rank's widget cannot reach the browser, so it would stay at 0% for good."""
 
     class tqdm_notebook(sys.modules["tqdm.std"].tqdm):  # type: ignore[misc]
+        """The text bar, under the widget's name."""
+
         def __init__(self, *args: Any, display: bool = True, **options: Any) -> None:
             super().__init__(*args, **options)
 

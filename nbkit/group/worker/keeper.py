@@ -86,23 +86,25 @@ class Keeper:
         return here > there
 
     def take_pushed(self, values: list[Any], tokens: list[list[int]]) -> None:
-        """A pushed model replaces the rank's. A pushed optimizer trains whichever the rank then has."""
-        for model, own in zip(values, tokens, strict=True):
-            if isinstance(model, nn.Module) and len(own) == len(parameters_of(model)):
-                for token, parameter in zip(own, parameters_of(model), strict=True):
+        """A pushed model replaces the rank's. The notebook's optimizers train whichever the rank then has."""
+        pushed = [
+            (value, list(zip(own, parameters_of(value), strict=True)))
+            for value, own in zip(values, tokens, strict=True)
+            if own and len(own) == len(parameters_of(value))
+        ]
+        for model, parameters in pushed:
+            if isinstance(model, nn.Module):
+                successors = {id(self._current(token)): parameter for token, parameter in parameters}
+                for earlier in (record.unit() for record in self._records.values()):
+                    if isinstance(earlier, Optimizer):
+                        _rebind(earlier, successors)
+                for token, parameter in parameters:
                     self._register(token, parameter, None)
                 for module in model.modules():
                     self._note_places(module)
-        for optimizer, own in zip(values, tokens, strict=True):
-            if isinstance(optimizer, Optimizer) and len(own) == len(parameters_of(optimizer)):
-                there = {
-                    p: self._current(token) for token, p in zip(own, parameters_of(optimizer), strict=True)
-                }
-                there = {p: p if now is None else now for p, now in there.items()}
-                for group in optimizer.param_groups:
-                    group["params"][:] = [there[parameter] for parameter in group["params"]]
-                for parameter in list(optimizer.state):
-                    optimizer.state[there.get(parameter, parameter)] = optimizer.state.pop(parameter)
+        for optimizer, parameters in pushed:
+            if isinstance(optimizer, Optimizer):
+                _rebind(optimizer, {id(parameter): self._current(token) for token, parameter in parameters})
 
     def _resolve(self, label: Label, fresh: Any) -> Any:
         ours = self._current(label.token)
@@ -175,6 +177,16 @@ class Keeper:
                     arrived is None or not is_data(unit) or content_digest(unit) != arrived
                 )
         return self._verdicts[token]
+
+
+def _rebind(optimizer: Optimizer, successors: dict[int, Any]) -> None:
+    """Give it other parameters, by the ids of those that it has."""
+    for parameters in (group["params"] for group in optimizer.param_groups):
+        for index, old in enumerate(parameters):
+            if (new := successors.get(id(old))) is not None:
+                parameters[index] = new
+                if old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
 
 
 def _is_tracked(unit: Any) -> bool:
