@@ -118,7 +118,7 @@ def interrupt_a_push_twice(group):
     group.push(precious=7)
     psutil.Process(group.pids[0]).suspend()
     threading.Thread(target=press_twice).start()
-    group.push(large=torch.zeros(1 << 22))
+    group.push(large=bytes(1 << 24))  # unlike a tensor, it goes through the socket
 
 
 def test_a_second_interrupt_of_a_blocked_push_ends_only_the_rank_that_blocks_it(victim):
@@ -130,7 +130,7 @@ def test_a_second_interrupt_of_a_blocked_push_ends_only_the_rank_that_blocks_it(
 def test_a_second_interrupt_of_a_push_that_is_only_slow_ends_no_rank(victim, monkeypatch):
     monkeypatch.setattr(wire, "_STALL_S", math.inf)
     slow = psutil.Process(victim.pids[0])
-    victim.push(earlier=torch.zeros(1 << 22))  # the link has been seen to move
+    victim.push(earlier=bytes(1 << 24))  # the link has been seen to move
     try:
         with pytest.raises(KeyboardInterrupt, match="still in transit for rank 0"):
             interrupt_a_push_twice(victim)

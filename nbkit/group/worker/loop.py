@@ -184,7 +184,8 @@ class Worker:
         """Let files and writers finish, but skip torch's teardown, which can wait for peers forever."""
         self._error = None
         self._control.release()
-        self._namespace.names.clear()
+        for name in [name for name in self._namespace.names if not name.startswith("__")]:
+            del self._namespace.names[name]  # the others are torch.compile's, which removes them itself
         gc.collect()
         atexit._run_exitfuncs()
         sys.modules["multiprocessing.util"]._exit_function()

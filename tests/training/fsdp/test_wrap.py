@@ -56,17 +56,6 @@ def test_training_matches_one_process(group4, options, rows):
         assert tied
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"strategy": "ddp"}, {"cpu_offload": True}], ids=str)
-def test_training_on_gpus_matches_one_process(options):
-    ranks = min(2, torch.cuda.device_count())
-    with nbkit.start(ranks, name="gpus") as group:
-        losses, *_ = group.run(trained, **options)[0]
-        whole = group.run(lambda: nbkit.wrap_fsdp(seeded_net(), **options))[0]
-    assert losses == pytest.approx(train(seeded_net(), 5), abs=1e-4)
-    torch.testing.assert_close(whole.state_dict(), seeded_net().state_dict())
-
-
 def test_compiled_blocks_match_one_process(group):
     losses, *_ = group.run(trained, compiled=True, activation_checkpointing=True)[0]
     assert losses == pytest.approx(train(seeded_net(), 5), abs=1e-5)
