@@ -3,7 +3,7 @@
 from nbkit.media.encode import save_video
 from nbkit.media.grid import video_grid
 from nbkit.media.preview import show_video
-from nbkit.media.read import read_video
+from nbkit.media.reading.read import VideoInfo, read_video, video_info
 from nbkit.media.scrub import scrub_video
 
-__all__ = ["read_video", "save_video", "scrub_video", "show_video", "video_grid"]
+__all__ = ["VideoInfo", "read_video", "save_video", "scrub_video", "show_video", "video_grid", "video_info"]

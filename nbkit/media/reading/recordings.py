@@ -1,0 +1,184 @@
+"""Video proper, through FFmpeg. A frame's number is its place in a decode of the whole file."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from fractions import Fraction
+from typing import IO, Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.frame import PictureType
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from nbkit.media.clips import warn
+from nbkit.media.reading.endings import CONTAINERS, is_cut_short
+from nbkit.media.reading.source import Damaged, Miscounted, Timeline
+from nbkit.media.values import Pixels
+
+_HDR_TRANSFERS = (16, 18)
+# No codec stores a frame further than this from its place in time.
+_REORDERING = 32
+# In these a packet is one frame and bears its time. Others have hidden frames, fields or placeholders.
+_LISTING_CONTAINERS = ("mov", "matroska")
+_LISTING_CODECS = ("h264", "hevc", "vp9", "av1", "prores", "mjpeg", "ffv1", "png", "rawvideo")
+# Without the last two, the picture comes out about one level darker.
+_EXACT = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+class _Packet(NamedTuple):
+    """A packet that is to be shown. ``place`` also counts those that a trimmed clip hides."""
+
+    place: int
+    pts: Any
+    dts: Any
+    duration: int
+    is_key: bool
+
+
+class Recording:
+    """The ``Source`` of a video file, of which only the first ``limit`` frames matter.
+
+    Where the packets list the frames, decoding starts at a key frame and each frame is checked against the
+    list. Otherwise, or once that check fails, frames are counted by decoding from the first.
+    """
+
+    def __init__(self, file: IO[bytes], name: str, limit: int | None) -> None:
+        self._file, self._name = file, name
+        self._limit = None if limit is None else limit + _REORDERING
+        self._turns = 0
+        with self._open() as container:
+            stream = container.streams.best("video") if container.streams.video else None
+            if stream is None or stream.codec_context is None:
+                raise Damaged("it has no video stream in a known codec")
+            kind, codec = container.format.name.split(",")[0], stream.codec_context
+            self.height, self.width = codec.height, codec.width
+            self._aspect = stream.sample_aspect_ratio or 1
+            self._tick = Fraction(stream.time_base)
+            self._rates = [Fraction(rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
+            self._packets = list(itertools.islice(_list_packets(container, stream, kind), self._limit))
+            self._stamps = _in_order(packet.pts for packet in self._packets)
+            self._listed = bool(
+                self._stamps and kind in _LISTING_CONTAINERS and codec.codec.canonical_name in _LISTING_CODECS
+            )
+        if len(self._packets) != self._limit and is_cut_short(file, kind):
+            raise Damaged(f"it is cut short after {len(self._packets)} frames")
+        self.timeline = self._timeline(self._stamps, len(self._packets))
+
+    def look(self) -> None:
+        with closing(self._decode(threads=False)) as frames:
+            first = next(frames, None)
+        if first is None:
+            raise Damaged("no frame could be decoded")
+        self._turns = round(first.rotation / 90) % 4
+        shown = (first.height, max(round(first.width * self._aspect), 1))
+        self.height, self.width = shown[::-1] if self._turns % 2 else shown
+        self._is_hdr = first.color_trc in _HDR_TRANSFERS
+        # A clip that was cut out of another may begin with frames whose references are gone.
+        self._listed = self._listed and first.pts == self._stamps[0]
+
+    def count(self) -> None:
+        if not self._listed:
+            with closing(self._decode()) as frames:
+                stamps = [frame.pts for frame in itertools.islice(frames, self._limit)]
+            stored = [packet.dts for packet in self._packets] if len(stamps) == len(self._packets) else []
+            self.timeline = self._timeline(_in_order(stamps) or _in_order(stored), len(stamps))
+
+    def frames(self, indices: Sequence[int], height: int, width: int) -> Iterator[Pixels]:
+        converter, wanted = VideoReformatter(), set(indices)
+        height, width = (width, height) if self._turns % 2 else (height, width)
+        numbered = self._checked(indices[0]) if self._listed else enumerate(self._decode())
+        for index, frame in numbered:
+            if index in wanted:
+                # Not planar RGB: swscale's fast path to it leaves the last columns of some widths unwritten.
+                rgb = converter.reformat(frame, width, height, "rgb24", interpolation=_EXACT).to_ndarray()
+                if index == indices[0] and self._is_hdr:
+                    warn(f"{self._name} is HDR. It is read without tone mapping, so it will look pale.")
+                yield np.rot90(rgb, self._turns)
+            if index == indices[-1]:
+                return
+        raise Damaged(f"frame {indices[-1]} could not be decoded")
+
+    def _checked(self, start: int) -> Iterator[tuple[int, Any]]:
+        """Numbered frames, from a key frame on, for as long as they are those that the packets list."""
+        # In an open GOP, frames that are stored after a key frame but shown before it need the one before.
+        keys = [packet for packet in self._packets if packet.is_key and packet.pts <= self._stamps[start]]
+        key = max(keys, key=lambda packet: packet.pts, default=None)
+        first = 0 if key is None else self._stamps.index(key.pts)
+        with closing(self._decode(key.place if key and first else 0)) as frames:
+            shown = itertools.dropwhile(lambda frame: (frame.pts or 0) < self._stamps[first], frames)
+            try:
+                for index, frame in zip(range(first, len(self._stamps)), shown, strict=False):
+                    # With intra refresh, a key frame only begins a gradual recovery.
+                    is_whole = frame.key_frame and frame.pict_type == PictureType.I
+                    if frame.pts != self._stamps[index] or (0 < first == index and not is_whole):
+                        break
+                    yield index, frame
+            except av.FFmpegError:
+                if not first:
+                    raise
+        self._listed, listed = False, self.timeline.frames
+        self.count()
+        if self.timeline.frames < listed:
+            warn(f"{self._name} lists {listed} frames, but only {self.timeline.frames} can be decoded.")
+        raise Miscounted
+
+    def _open(self) -> Any:
+        self._file.seek(0)
+        options = {"format_whitelist": ",".join(CONTAINERS)}
+        return av.open(self._file, "r", options=options, metadata_errors="replace")
+
+    def _decode(self, place: int = 0, *, threads: bool = True) -> Any:
+        """The frames from a packet on. Packets are skipped, because a seek goes by another clock."""
+        with self._open() as container:
+            stream = container.streams.best("video")
+            codec = stream.codec_context
+            codec.thread_type = "AUTO" if threads else "SLICE"
+            for number, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
+                if number >= place:
+                    yield from codec.decode(packet)
+                elif number == 0:  # it may hold settings that are not repeated
+                    codec.decode(packet)
+                    codec.decode(None)
+                    codec.flush_buffers()
+            yield from codec.decode(None)
+
+    def _timeline(self, stamps: list[int], count: int) -> Timeline:
+        period = 1 / (self._rates[0] if self._rates else Fraction(25))
+        if stamps:
+            slack, tick = min(float(self._tick), 1e-3), float(self._tick)
+            times = [(stamp - stamps[0]) * tick for stamp in stamps]
+            # Times that a steady rate explains were rounded, as Matroska's are to milliseconds.
+            steady = [
+                1 / rate
+                for rate in self._rates
+                if np.abs(np.arange(count) / float(rate) - times).max() <= min(slack, 0.25 / rate)
+            ]
+            last = next((packet.duration for packet in self._packets if packet.pts == stamps[-1]), 0) * tick
+            if not steady or last > steady[0] + slack:
+                return Timeline([*times, times[-1] + (last or float(period))], min(slack, tick / 2))
+            period = steady[0]
+        return Timeline([index * period.numerator / period.denominator for index in range(count + 1)])
+
+
+def _in_order(stamps: Iterable[Any]) -> list[int]:
+    """Sorted, or none if they cannot tell the frames apart."""
+    listed = list(stamps)
+    return [] if None in listed or len(set(listed)) < len(listed) else sorted(listed)
+
+
+def _list_packets(container: Any, stream: Any, kind: str) -> Iterator[_Packet]:
+    """Packets are read but not decoded, which is quick."""
+    count, shown = 0, []
+    for packet in container.demux(stream):
+        if packet.is_corrupt:
+            raise Damaged(f"it is cut short or damaged at frame {count}")
+        if packet.size and not packet.is_discard:
+            shown.append(packet.pts or 0)
+            yield _Packet(count, packet.pts, packet.dts, packet.duration or 0, packet.is_keyframe)
+        count += bool(packet.size)
+    # A clip that was trimmed also lists more frames than it gives, but those that it gives fill its time.
+    if kind == "mov" and count < stream.frames and stream.duration and len(shown) > 1:
+        span = (max(shown) - min(shown)) * (len(shown) + 2) / (len(shown) - 1)
+        if span < stream.duration:
+            raise Damaged(f"it is cut short after {count} of {stream.frames} frames")
