@@ -1,10 +1,12 @@
 """Paths and URLs, treated alike: ``~`` is expanded, and anything with ``://`` goes through fsspec."""
 
+import errno
 import getpass
 import io
 import os
 import posixpath
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -27,6 +29,11 @@ PathLike = str | os.PathLike[str]
 
 # An upload to these appears whole or not at all, and a rename there would be a second copy.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
+# These add to a file in place. Others overwrite it (gcsfs, FTP), or may do so after a failed request (s3fs).
+_APPENDING = {"abfs", "az", "oss", "sftp", "smb", "hdfs", "webhdfs", "file"}
+# Stores that can join objects, and the least size that the first must have.
+_JOINS_FROM_BYTES = {"gs": 0, "gcs": 0, "s3": 5 * 2**20}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def resolve(path: PathLike) -> tuple[Any, str]:
@@ -124,6 +131,8 @@ def remove(path: PathLike) -> None:
 def open_file(path: PathLike, mode: str = "rb", **options: Any) -> IO[Any]:
     """Open a file like ``open``. Writing makes missing folders, and text is UTF-8 unless told otherwise.
 
+    Appending to a URL keeps what is there, also in a store that cannot append. It happens on closing.
+
     >>> with open_file("memory://docs/new/note.txt", "w") as file:
     ...     _ = file.write("hello")
     >>> open_file("memory://docs/new/note.txt").read()
@@ -134,8 +143,8 @@ def open_file(path: PathLike, mode: str = "rb", **options: Any) -> IO[Any]:
         options.setdefault("encoding", "utf-8")
     if set(mode) & set("wax") and (parent := posixpath.dirname(inner)):
         (os if filesystem is None else filesystem).makedirs(parent, exist_ok=True)
-    if "a" in mode and filesystem is not None and _protocols(filesystem) & {"gs", "gcs"}:
-        tail = _Composed(filesystem, inner)
+    if "a" in mode and filesystem is not None and not _protocols(filesystem) & _APPENDING:
+        tail = _Tail(filesystem, inner)
         return tail if "b" in mode else io.TextIOWrapper(tail, **options)
     file: IO[Any] = (open if filesystem is None else filesystem.open)(inner, mode, **options)
     return file
@@ -145,24 +154,61 @@ def _protocols(filesystem: Any) -> set[str]:
     return {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
 
 
-class _Composed(io.BytesIO):
-    """Appends to an object in Google Cloud Storage, where opening it with "a" would overwrite it."""
+class _Tail(io.BytesIO):
+    """Appends on closing, by replacing the file with a longer one. A failure leaves it as it was."""
 
     def __init__(self, filesystem: Any, path: str) -> None:
         self._filesystem, self._path = filesystem, path
 
     def close(self) -> None:
-        if not self.closed:
-            data, filesystem, path = self.getvalue(), self._filesystem, self._path
-            super().close()
-            if not filesystem.exists(path):
-                filesystem.pipe_file(path, data)
-                return
-            filesystem.pipe_file(draft := _draft_name(path), data)
+        if self.closed:
+            return
+        data, filesystem, path = self.getvalue(), self._filesystem, self._path
+        super().close()
+        try:  # Not exists(), which in many stores takes any failed request for a missing file.
+            size = filesystem.info(path)["size"]
+        except FileNotFoundError:
+            size = 0
+        least = [_JOINS_FROM_BYTES[name] for name in _protocols(filesystem) & _JOINS_FROM_BYTES.keys()]
+        if size and least and size >= least[0] and hasattr(filesystem, "merge"):
+            draft = _draft_name(path)
             try:
+                filesystem.pipe_file(draft, data)
                 filesystem.merge(path, [path, draft])
             finally:
-                filesystem.rm_file(draft)
+                with suppress(Exception):  # a draft that stays behind does not undo the append
+                    filesystem.rm_file(draft)
+        else:
+            with _upload(filesystem, path, "wb") as file:
+                file.write(b"" if size == 0 else filesystem.cat_file(path))
+                file.write(data)
+
+
+def no_room(error: BaseException, path: PathLike, outcome: str) -> OSError | None:
+    """If ``error`` says that a disk is full, one that also names the path and the next step."""
+    for code in _NO_ROOM:
+        if getattr(error, "errno", None) == code or f"(os error {code})" in str(error):
+            advice = "Raise the limit on a file's size" if code == errno.EFBIG else "Free some space"
+            message = f"could not write {os.fspath(path)}. {outcome} {advice}, or write elsewhere."
+            explained = OSError(code, f"{os.strerror(code)}: {message}")
+            vars(explained)["_names_its_path"] = True
+            return explained
+    return None
+
+
+@contextmanager
+def explaining_no_room(path: PathLike) -> Iterator[None]:
+    """Raise ``no_room`` if a disk fills up. torch and safetensors hide that behind errors of their own."""
+    earlier = sys.exception()
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and cause is not earlier and not hasattr(cause, "_names_its_path"):
+            if explained := no_room(cause, path, "What was there before is unchanged."):
+                raise explained from error
+            cause = cause.__context__
+        raise
 
 
 @contextmanager
@@ -181,7 +227,8 @@ def atomic_write(path: PathLike, mode: str = "wb") -> Iterator[IO[Any]]:
     if is_dir(path):
         raise IsADirectoryError(f"{os.fspath(path)} is a folder. Give the name of a file.")
     filesystem, inner = resolve(path)
-    with _replace_local(inner, mode) if filesystem is None else _upload(filesystem, inner, mode) as file:
+    writing = _replace_local(inner, mode) if filesystem is None else _upload(filesystem, inner, mode)
+    with explaining_no_room(path), writing as file:
         yield file
 
 
@@ -226,7 +273,8 @@ def _upload(filesystem: Any, path: str, mode: str) -> Iterator[IO[Any]]:
     # Remote files cannot seek while being written, so the content is gathered on the local disk.
     with tempfile.TemporaryDirectory(prefix="nbkit-") as folder:
         local = os.path.join(folder, "upload")
-        with open_file(local, mode + "+") as file:
+        staged = f"{filesystem.unstrip_protocol(path)} by way of {tempfile.gettempdir()}"
+        with explaining_no_room(staged), open_file(local, mode + "+") as file:
             yield file
         if _protocols(filesystem) & _OBJECT_STORES:
             filesystem.put_file(local, path)

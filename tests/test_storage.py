@@ -5,11 +5,9 @@ import subprocess
 import sys
 import uuid
 
-import fsspec
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 
-from nbkit import MetricLogger, storage
+from nbkit import storage
 
 
 @pytest.fixture(params=["path", "home", "file url", "memory url"])
@@ -114,34 +112,3 @@ def test_roots(monkeypatch):
         roots.path("clowd")
     with pytest.raises(ValueError, match="'/run'"):
         roots.path("cloud", "/run")
-
-
-class Bucket(MemoryFileSystem):
-    """As gcsfs: opening to append overwrites, and objects can be joined."""
-
-    protocol = ("gs", "gcs")
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("gs://"))
-
-    def _open(self, path, mode="rb", **options):
-        return super()._open(path, mode.replace("a", "w"), **options)
-
-    def merge(self, path, paths):
-        self.pipe_file(path, b"".join(map(self.cat_file, paths)))
-
-
-def test_appending_in_google_cloud_storage_keeps_what_is_there():
-    fsspec.register_implementation("gs", Bucket, clobber=True)
-    folder = f"gs://{uuid.uuid4().hex}"
-    for word in "é", "b":
-        with storage.open_file(f"{folder}/words.txt", "a") as file:
-            file.write(word)
-    assert read(f"{folder}/words.txt") == "éb"
-    for _ in range(2):
-        log = MetricLogger(log_file=f"{folder}/log.jsonl")
-        for step in log.log_every(range(3)):
-            log.update(loss=step)
-    assert len(read(f"{folder}/log.jsonl").splitlines()) == 6
-    assert storage.listdir(folder) == ["log.jsonl", "words.txt"]

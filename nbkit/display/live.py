@@ -12,6 +12,7 @@ FRAME_INTERVAL_S = 0.25
 _sink: Sink | None = None
 _unfinished: dict[int, "Live"] = {}
 _cell_state: dict[str, Any] = {}
+_cell_enders: dict[Callable[[], None], None] = {}
 
 
 def get_sink() -> Sink:
@@ -81,9 +82,17 @@ class Live:
         get_sink().frame(self._key, self._draw(), final=True)
 
 
+def at_cell_end(callback: Callable[[], None]) -> None:
+    """Call this once when the running cell ends, however often it is asked for. It must not raise."""
+    if callback not in _cell_enders and not isinstance(get_sink(), StreamSink):
+        _cell_enders[callback] = None
+
+
 def end_cell() -> None:
     """Send the last frame of every unfinished live output. Runs after each cell and each call on a rank."""
     try:
+        while _cell_enders:
+            _cell_enders.popitem()[0]()
         for live in list(_unfinished.values()):
             live.finish()
     finally:

@@ -1,7 +1,5 @@
 """The runs that a group has logged, kept in the kernel."""
 
-import csv
-import io
 import json
 import math
 import os
@@ -17,6 +15,7 @@ from nbkit.monitor.metrics.frames import MetricFrame, average, smoothed, trend
 from nbkit.monitor.metrics.journal import read_records
 from nbkit.monitor.metrics.meter import SmoothedValue
 from nbkit.monitor.metrics.runs import Run
+from nbkit.monitor.metrics.spreadsheet import to_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -138,17 +137,14 @@ class MetricHistory(Layout):
     def export(self, path: PathLike) -> PathLike:
         """Write ``records()`` to a ``.csv`` or ``.json`` file, and return the path."""
         suffix = os.path.splitext(path)[1].lower()
-        text = io.StringIO()
         if suffix == ".csv":
-            writer = csv.DictWriter(text, ["run", "rank", "metric", "step", "value"], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(self.records())
+            data = to_csv(["run", "rank", "metric", "step", "value"], self.records())
         elif suffix == ".json":
-            json.dump(self.records(), text)
+            data = json.dumps(self.records()).encode()
         else:
             raise ValueError(f"The format of {os.fspath(path)!r} is not known. End it in .csv or .json.")
         with storage.atomic_write(path) as file:
-            file.write(text.getvalue().encode())
+            file.write(data)
         return path
 
     def blocks(self) -> Sequence[Block]:

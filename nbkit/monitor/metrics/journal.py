@@ -2,75 +2,30 @@
 
 import io
 import json
+import logging
 import math
-import os
 import time
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from nbkit import storage
+from nbkit.display.live import at_cell_end
 from nbkit.distributed import get_rank, get_world_size
+from nbkit.monitor.metrics.log_files import LocalFile, RemoteFile, remote_file
 from nbkit.monitor.metrics.scalars import Readback, Scalar
 
 OnLog = Callable[[dict[str, Any]], object]
 
 FIELDS = ("step", "rank", "run", "timestamp", "n")
 _ESCAPE = "metrics/"
-_UPLOAD_INTERVAL_S = 10.0
+#: Room for some hundred thousand metrics in one update. A line is parsed whole, at many times its size.
+MAX_LINE = 2**24
 
 
 def _field(name: str) -> str:
     return _ESCAPE + name if name.removeprefix(_ESCAPE) in FIELDS else name
-
-
-class LocalFile:
-    """Appends each line with one system call, so lines outlive the process and ranks cannot mix theirs."""
-
-    def __init__(self, path: str) -> None:
-        file = Path(path).expanduser()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(file, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-        weakref.finalize(self, os.close, self._descriptor)
-        size = os.fstat(self._descriptor).st_size
-        if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
-            self.write(b"\n")  # a crash cut the last line short
-
-    def write(self, line: bytes) -> None:
-        while line:
-            line = line[os.write(self._descriptor, line) :]
-
-    def flush(self) -> None:
-        pass
-
-
-class RemoteFile:
-    """Appends to a URL in batches, since each append is a request."""
-
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._lines: list[bytes] = []
-        self._due = 0.0
-        weakref.finalize(self, self._upload, url, self._lines)
-
-    def write(self, line: bytes) -> None:
-        self._lines.append(line)
-        if time.monotonic() >= self._due:
-            self.flush()
-
-    def flush(self) -> None:
-        self._upload(self._url, self._lines)
-        self._due = time.monotonic() + _UPLOAD_INTERVAL_S
-
-    @staticmethod
-    def _upload(url: str, lines: list[bytes]) -> None:
-        if lines:
-            with storage.open_file(url, "ab") as file:
-                file.write(b"".join(lines))
-            lines.clear()
 
 
 class Journal:
@@ -94,6 +49,8 @@ class Journal:
             fields["n"] = weight
         self._waiting.append((fields, [*map(_field, values)], Readback([*values.values()])))
         self.drain(wait=False)
+        if self._waiting or isinstance(self._file, RemoteFile):
+            at_cell_end(self._settle)
 
     def drain(self, *, wait: bool) -> None:
         while self._waiting and (wait or self._waiting[0][2].ready()):
@@ -101,17 +58,31 @@ class Journal:
             values = dict(zip(names, readback.result(), strict=True))
             if self._path:
                 strict = {name: v if math.isfinite(v) else str(v) for name, v in values.items()}
-                self._open(self._path).write(json.dumps(fields | strict).encode() + b"\n")
+                self._write(self._path, json.dumps(fields | strict).encode() + b"\n")
             if self._on_log:
                 self._on_log({"step": fields["step"]} | values)
         if wait and self._file:
             self._file.flush()
 
-    def _open(self, path: str) -> LocalFile | RemoteFile:
-        if self._file is None:
-            path = path.replace("{rank}", str(get_rank()))
-            self._file = RemoteFile(path) if "://" in path else LocalFile(path)
-        return self._file
+    def _settle(self) -> None:
+        try:
+            self.drain(wait=True)
+        except Exception as error:  # the cell is over, so there is no caller to raise to
+            logging.getLogger("nbkit").warning("The last metrics of this cell were not handed on: %s", error)
+
+    def _write(self, path: str, line: bytes) -> None:
+        if len(line) > MAX_LINE:
+            raise ValueError(
+                f"This update makes a line of {len(line):,} characters, and a log's limit is {MAX_LINE:,} "
+                f"(16 MiB), so it is not in {path}. Log fewer or shorter names at a time."
+            )
+        if self._file is not None:
+            self._file.write(line)
+            return
+        path = path.replace("{rank}", str(get_rank()))
+        self._file = remote_file(path) if "://" in path else LocalFile(path)
+        self._file.write(line)
+        self._file.flush()  # so that a wrong URL fails in the first step
 
 
 def read_records(path: str) -> Iterator[tuple[str, int, int, float, dict[str, float]]]:
@@ -121,12 +92,18 @@ def read_records(path: str) -> Iterator[tuple[str, int, int, float, dict[str, fl
         start = file.read(2)
     encoding = "utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     with storage.open_file(path, "rb") as file:
-        for number, line in enumerate(io.TextIOWrapper(file, encoding, errors="replace"), 1):
+        text = io.TextIOWrapper(file, encoding, errors="replace")
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise ValueError(
+                    f"Line {number} of {path} is over the limit of {MAX_LINE:,} characters (16 MiB). "
+                    "Delete that line, or pass a file that MetricLogger(log_file=...) wrote."
+                )
             if not line.strip():
                 continue
             try:
                 record = _parse(json.loads(line))
-            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+            except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
                 damaged.append(number)
             else:
                 good += 1

@@ -162,7 +162,7 @@ class _Save:
             raise
 
     def _step(self, gather: Gather, step: Callable[[], Any]) -> list[Any]:
-        return together(gather, f"save {self.path}", step)
+        return together(gather, f"save {self.path}", storage.explaining_no_room(self.path)(step))
 
     def _file(self, *names: str) -> str:
         return storage.join(self.path, self.data, *names)
