@@ -17,7 +17,7 @@ OLDEST_TORCH := pip 'pytorch=2.10=cpu_generic*'
 TEST_TOOLS := hypothesis nbval pytest-timeout
 HOSTED_TESTS := tests/hosted $(addprefix tests/group/test_,magics.py namespace.py scripts.py)
 LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory tests/test_storage.py \
-	tests/test_stored_pickles.py tests/group/test_values.py tests/training/test_checkpoint.py
+	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py) tests/training/test_checkpoint.py
 
 .PHONY: lab test lint unit nbval compat colab lowest notebooks bench
 
