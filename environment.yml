@@ -14,7 +14,7 @@ dependencies:
   - ipython>=7.34
   - ipywidgets>=7.7.1
   - matplotlib-base>=3.8
-  - numpy>=1.26
+  - numpy>=1.26.1
   - nvidia-ml-py>=12.535.77
   - packaging>=24
   - pillow>=11

@@ -70,12 +70,13 @@ wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 """Those made since ``note_wrappers``. Searching the heap would be too slow for each new optimizer."""
 
 
-def note_wrappers() -> None:
+def note_wrappers(callback: Callable[[], None]) -> None:
     initialize = DistributedDataParallel.__init__
 
     @functools.wraps(initialize)
     def noted(wrapper: Any, *args: Any, **options: Any) -> None:
         initialize(wrapper, *args, **options)
         wrappers.add(wrapper)
+        callback()
 
     DistributedDataParallel.__init__ = noted  # type: ignore[method-assign, assignment]

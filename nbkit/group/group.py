@@ -113,7 +113,7 @@ class Group:
         if reserved := PREDEFINED & values.keys():
             raise ValueError(f"`{min(reserved)}` is predefined on each rank. Push it under another name.")
         parcel, needs = self._shipper.pack_arguments(values)
-        parameters = list(map(self._shipper.units.parameter_tokens, values.values()))
+        parameters = self._shipper.parameter_tokens(values)
         self._call(None, jobs.Push(parcel, list(values), parameters), needs)
 
     def pull(self, name: str, *, rank: int | None = None) -> Any:

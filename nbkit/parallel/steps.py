@@ -45,6 +45,11 @@ def step_peers(optimizer: torch.optim.Optimizer) -> set[int]:
     return peers
 
 
+def forget_peers() -> None:
+    """Call it when parameters that an optimizer may already hold come to be shared."""
+    _peers.clear()
+
+
 def vote(group: Any) -> None:
     """Wait for all members. Unlike a barrier, on a GPU it holds up only the stream."""
     if group_size(group) > 1:

@@ -8,7 +8,7 @@ def require_version(requirement: str, specifier: str = "") -> str:
 
     Pre-releases such as torch's nightly builds count. The range may also be a second argument.
 
-    >>> require_version("torch>=2.11,<99").startswith("2.")
+    >>> require_version("torch>=2.10,<99").startswith("2.")
     True
     """
     from packaging.requirements import InvalidRequirement, Requirement

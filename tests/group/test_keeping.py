@@ -83,26 +83,101 @@ def test_a_bare_tensor_is_kept_however_it_was_changed(group, notebook, write):
     assert group.pull("box['w'].tolist(), box['a'].tolist()") == [([1, 1], [2, 2])] * 2
 
 
-def test_what_the_ranks_added_to_a_trainer_is_kept_and_the_edit_is_named(group, notebook, capsys):
-    notebook("trainer = SimpleNamespace(model=mlp(), epochs=1)")
-    group.execute(
-        "trainer.adam = torch.optim.AdamW(trainer.model.parameters(), 0.1)\n"
-        "train(trainer.model, trainer.adam)"
+def test_both_sides_edits_of_a_trainer_count(group, notebook, capsys):
+    notebook(
+        "trainer = SimpleNamespace(model=mlp(), teacher=mlp(), epochs=1, step=0, dice=torch.Generator())"
     )
+    group.execute("""
+trainer.adam = torch.optim.AdamW(trainer.model.parameters(), 0.1); train(trainer.model, trainer.adam)
+trainer.teacher.eval().requires_grad_(False); trainer.step += 1; trainer.dice.manual_seed(5);""")
     notebook("trainer.epochs = 2")
     group.execute("train(trainer.model, trainer.adam)")
     torch.testing.assert_close(weights(group, "trainer.model"), trained(2))
-    assert "group.push(trainer=trainer)" in capsys.readouterr().err
+    got = group.pull("trainer", rank=0)
+    assert (got.epochs, got.step, got.dice.initial_seed()) == (2, 1, 5)
+    assert not got.teacher.training
+    assert not got.teacher[0].weight.requires_grad
+    assert capsys.readouterr().err == ""
+
+
+def test_tensors_that_cannot_be_carried_over_keep_their_container(group, notebook, capsys):
+    notebook("box = {'note': 1, 'cache': {}}")
+    group.execute("box['cache']['w'] = torch.ones(1)")
+    notebook("box['note'] = 2")
+    assert group.pull("box['cache']['w'].item()") == [1, 1]
+    assert "group.push(box=box)" in capsys.readouterr().err
+
+
+def test_a_rebuilt_container_keeps_what_stands_in_a_tensors_place(group, notebook):
+    notebook("box = {'w': torch.zeros(1), 'lr': 1}")
+    group.execute("box['w'] = box['w'] + 1")
+    notebook("box = {**box, 'lr': 2}")
+    assert group.pull("box['w'].item(), box['lr']") == [(1, 2)] * 2
+
+
+def test_a_new_head_arrives_on_a_trained_model(group, notebook):
+    notebook("model = mlp()")
+    group.execute("train(model)")
+    notebook(
+        "model[2] = nn.Linear(4, 7); model[0].requires_grad_(False); larger = nn.Sequential(model.eval())"
+    )
+    (got,) = group.pull("larger", rank=0)
+    assert (got[2].out_features, got.training, got[0].weight.requires_grad) == (7, False, False)
+    torch.testing.assert_close(got[0].weight, trained()["0.weight"])
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "Adam"])
+def test_a_later_scheduler_sets_the_rates_that_it_would_in_one_process(group, notebook, optimizer):
+    notebook("box = SimpleNamespace(model=mlp(), note=1)")
+    notebook(f"box.o = torch.optim.{optimizer}(box.model.parameters(), 1)")
+    group.execute("train(box.model, box.o)")
+    notebook("box.warm = torch.optim.lr_scheduler.LinearLR(box.o, 0.2, 1, 4)")
+    rates = []
+    for _ in range(3):
+        rates.append(group.pull("box.o.param_groups[0]['lr']")[0])
+        group.execute("train(box.model, box.o); box.warm.step()")
+        notebook("box.note += 1")
+    assert rates == pytest.approx([0.2, 0.4, 0.6])
+
+
+def test_a_part_named_later_is_the_ranks_own_part(group, notebook):
+    notebook("box = {'model': mlp(), 'note': 1}")
+    group.execute("box['model'][2].bias.data += 1")
+    notebook("box['note'] = 2")
+    group.execute("box;")
+    notebook("first = box['model'][0]")
+    assert group.pull("first is box['model'][0]") == [True, True]
+
+
+def test_a_model_pushed_under_another_name_is_a_copy(group, notebook):
+    notebook("model = mlp(); adam = torch.optim.AdamW(model.parameters(), 0.1)")
+    for name in "early", "late":
+        group.push(**{name: sys.modules["__main__"].model})
+        group.execute("train(model, adam)")
+    torch.testing.assert_close(weights(group, "model"), trained(2))
+    for name in "early", "late":
+        torch.testing.assert_close(weights(group, name), mlp().state_dict())
+    group.execute("del early, late")
+
+
+class Rebuilt(nn.Linear):
+    def __reduce__(self):
+        return Rebuilt, (1, 1), vars(self)
+
+
+def test_a_module_that_pickles_by_its_constructor_keeps_its_weights(group, notebook):
+    sys.modules["__main__"].model = model = Rebuilt(1, 1)
+    assert group.pull("model.weight.item()") == [model.weight.item()] * 2
 
 
 def test_an_optimizers_state_and_a_schedulers_step_are_kept(group, notebook, capsys):
     notebook("model = mlp(); adam = torch.optim.AdamW(model.parameters(), 0.1)")
     notebook("steps = torch.optim.lr_scheduler.StepLR(adam, 9)")
     group.execute("train(model, adam); steps.step()")
-    notebook("adam.param_groups[0]['lr'] = 5")
+    notebook("adam.param_groups[0]['note'] = 5")
     group.execute("train(model, adam); steps.step()")
     torch.testing.assert_close(weights(group, "model"), trained(2))
-    assert group.pull("steps.last_epoch") == [2, 2]
+    assert group.pull("steps.last_epoch, adam.param_groups[0]['note']") == [(2, 5)] * 2
     assert "`adam` changed in the notebook" in capsys.readouterr().err
 
 

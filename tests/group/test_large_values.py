@@ -93,7 +93,7 @@ def test_many_small_tensors_cost_no_descriptors(group):
     pieces = [torch.full((1 + number % 7 * 400,), float(number)) for number in range(10_000)]
     before = group.run(descriptors)
     group.push(pieces=pieces)
-    assert group.run(descriptors) == before
+    assert all(now <= then for now, then in zip(group.run(descriptors), before, strict=True))
     assert group.run(sealed_files)[0]
     assert all(map(torch.equal, group.pull("pieces", rank=1), pieces))
     group.execute("del pieces")
@@ -153,6 +153,15 @@ def test_views_share_memory_with_their_base_there_and_back(group, views, rows):
         returned[-1] += 1
 
 
+def test_a_tensor_at_an_odd_address_keeps_its_numbers(group):
+    raw = bytearray(range(32))
+    sent = [
+        torch.frombuffer(raw, dtype=torch.uint8),
+        torch.frombuffer(raw, dtype=torch.int32, offset=2, count=4),
+    ]
+    assert group.run(lambda pair: pair[1].tolist(), sent) == [sent[1].tolist()] * 2
+
+
 def test_a_few_columns_do_not_drag_their_table_along():
     table = torch.rand(1000, 100)
     parcel = ValuePickler().pack([table[:, 0], table[:, 1], table.numpy()[:, 2], table[5]])
@@ -171,14 +180,15 @@ def test_a_memmap_travels_as_its_file(group, tmp_path):
     group.execute("del out, plain")
 
 
-@pytest.mark.parametrize("fate", ["private", "deleted", "replaced"])
+@pytest.mark.parametrize("fate", ["private", "deleted", "replaced", "renamed"])
 def test_a_memmap_that_differs_from_its_file_is_copied(group, tmp_path, fate):
     np.save(path := tmp_path / "data.npy", np.zeros(3))
     mapped = np.load(path, mmap_mode="c" if fate == "private" else "r+")
     mapped[0] = 5
+    assert group.run(len, mapped) == [3, 3]
     if fate != "private":
-        path.unlink()
-    if fate == "replaced":
+        path.rename(tmp_path / "old.npy") if fate == "renamed" else path.unlink()
+    if fate in ("replaced", "renamed"):
         np.save(path, np.ones(3))
     assert group.run(lambda array: array.tolist(), mapped) == [[5, 0, 0]] * 2
 

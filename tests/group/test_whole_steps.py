@@ -2,6 +2,7 @@
 
 import time
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,6 +41,26 @@ def test_no_rank_steps_when_one_fails_after_backward(group, group4, kind, delay)
     for model in group.pull("model"):
         torch.testing.assert_close(model.state_dict(), training.reference(3))
     group.run(lambda: vars(training.run).update(schedule=None, ema=None))
+
+
+def test_a_rank_waits_for_one_that_has_yet_to_begin_the_call(group):
+    def step_alone_and_then_wrap():
+        (model := training.make_model())(torch.ones(6)).backward()
+        (optimizer := training.make_optimizer(model)).step()
+        training.run.model, training.run.optimizer = (
+            torch.nn.parallel.DistributedDataParallel(model),
+            optimizer,
+        )
+        training.run.model(torch.ones(6)).backward()
+
+    group.run(step_alone_and_then_wrap)
+    late = psutil.Process(group.pids[1])
+    late.suspend()
+    call = group.submit(lambda: (training.fail("raise"), training.run.optimizer.step()))
+    time.sleep(0.2)
+    late.resume()
+    assert "planted" in str(call.exception(60))
+    assert torch.equal(*group.run(lambda: training.run.model.module[0].weight))
 
 
 def step_on_rank_zero_only():
@@ -81,22 +102,25 @@ def test_an_optimizer_that_only_some_ranks_step_keeps_working(group):
 
 
 class Slow(torch.optim.Optimizer):
-    def step(self):
+    def step(self, closure=None):
+        if closure:
+            closure()
         for parameter in self.param_groups[0]["params"]:
             parameter.data += 1
             training.run.flag.touch()
             time.sleep(0.3)
 
 
-def step_slowly(flag):
+def step_slowly(flag, closure):
     training.run.flag, training.run.weights = flag, [torch.zeros(1) for _ in range(4)]
     optimizer = Slow(training.run.weights, {})
     while True:
-        optimizer.step()
+        optimizer.step(closure)
 
 
-def test_an_interrupt_waits_for_the_end_of_a_slow_step(group, tmp_path):
-    call = group.submit(step_slowly, tmp_path / "flag")
+@pytest.mark.parametrize("closure", [None, lambda: 0, lambda: (training.run.flag.touch(), time.sleep(600))])
+def test_an_interrupt_waits_for_a_slow_step_but_not_for_its_closure(group, tmp_path, closure):
+    call = group.submit(step_slowly, tmp_path / "flag", closure)
     eventually((tmp_path / "flag").exists)
     group.interrupt()
     assert isinstance(call.exception(60), KeyboardInterrupt)
@@ -168,6 +192,7 @@ def test_a_training_loader_goes_on_after_a_fault_and_repeats_no_sample(group):
     with pytest.raises(RankError, match="typo") as caught:
         group.run(read, 0, 4)
     assert "differs" not in str(caught.value)
+    assert "goes on after sample 16 of 40" in str(caught.value)
     first, second = group.run(
         lambda: [number for items in training.run.loaders[0] for number in items.tolist()]
     )

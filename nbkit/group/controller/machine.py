@@ -364,8 +364,8 @@ class Controller:
 
     def _dispatch(self, order: Order) -> None:
         self._call, self._sent_at, self._done = self._call + 1, self._now, {}
+        self._pending.update(order.ranks)
         for ranks, shipment in order.shipments.items():
-            self._pending.update(ranks)
             own = [shipment] if shipment else []
             self._send_work([rank for rank in ranks if not (own and self._skipped[rank])], order.job, own)
             for rank in ranks if own else ():
@@ -378,7 +378,8 @@ class Controller:
             self._tails[rank].clear()
         for shipment in shipments:
             self.health.labels |= {filename: label for filename, (label, _) in shipment.sources.items()}
-        self._send(ranks, Work(self._call, job, shipments))
+        absent = [rank for rank in range(len(self._tails)) if rank not in self._pending]
+        self._send(ranks, Work(self._call, job, shipments, absent))
 
     def _send(self, ranks: Sequence[int], message: messages.ToRank) -> None:
         if ranks:

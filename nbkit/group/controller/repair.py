@@ -1,5 +1,6 @@
 """Deciding what must be done after a call for the next one to be right."""
 
+from nbkit.distributed.loader import Place
 from nbkit.group.controller.state import Attempt
 from nbkit.group.controller.stopping import Stop
 from nbkit.group.protocol.jobs import Disconnect, Job, Reconnect, TakeInventory
@@ -20,6 +21,7 @@ class Repair:
         self._scaled = any(each.scaler_was_reset for each in failures)
         self._reset = cut or self._scaled or attempt.communicated or any(each.in_model for each in failures)
         self.jobs: list[Job] = []
+        self._passes: list[Place] = []
         made = {ledger.groups_made for ledger in ledgers.values()}
         if cut or len(made) > 1:
             whole = {
@@ -30,10 +32,14 @@ class Repair:
             }
             self.jobs += [Disconnect(), Reconnect(sorted(whole), max(made))]
         if cut or failures:
-            passes = {place for done in attempt.outcomes.values() for place in done.passes}
-            self.jobs.append(TakeInventory(self._reset, sorted(passes)))
+            self._passes = sorted({place for done in attempt.outcomes.values() for place in done.passes})
+            self.jobs.append(TakeInventory(self._reset, self._passes))
 
     def report(self, results: dict[int, object]) -> str:
         """What state things are in, given what the last job returned."""
         inventories = {rank: each for rank, each in results.items() if isinstance(each, Inventory)}
-        return aftermath(inventories, self._steps, reset=self._reset, scaled=self._scaled)
+        state = aftermath(inventories, self._steps, reset=self._reset, scaled=self._scaled)
+        if self._passes:
+            (length, *_), samples = self._passes[-1]
+            state += f" A data_loader's next pass is shorter: it goes on after sample {samples} of {length}."
+        return state

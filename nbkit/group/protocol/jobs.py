@@ -28,7 +28,7 @@ class Push(Record):
 
     parcel: Parcel
     names: list[str]
-    parameters: list[list[int]]
+    parameters: list[list[int | None]]
 
 
 class Pull(Record):

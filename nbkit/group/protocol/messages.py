@@ -23,6 +23,8 @@ class Work(Record):
     call: int
     job: Job
     shipments: list[Shipment]
+    absent: Sequence[int] = ()
+    """The ranks that have no part in this call."""
 
 
 class Done(Record):

@@ -8,15 +8,16 @@ import ctypes
 import fcntl
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
-AVAILABLE = hasattr(os, "memfd_create")
-
-# Python's own mmap would keep a descriptor open for as long as the mapping lives.
+# Python's own mmap keeps a descriptor open for as long as the mapping lives, and conda's has no memfd_create.
 _libc = ctypes.CDLL(None, use_errno=True)
+AVAILABLE = sys.platform == "linux" and hasattr(_libc, "memfd_create")
+_CLOSE_ON_EXEC, _ALLOW_SEALING, _ADD_SEALS, _ALL_SEALS = 1, 2, 1033, 15
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [
     ctypes.c_void_p,
@@ -52,16 +53,24 @@ class SealedFile:
             weakref.finalize(self, os.close, descriptor).atexit = False
 
     @classmethod
+    def empty(cls, name: str, size: int) -> "SealedFile":
+        """Zeros, not yet sealed."""
+        if (descriptor := _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        file = cls(descriptor, size)
+        os.ftruncate(descriptor, size)
+        return file
+
+    @classmethod
     def of(cls, parts: Iterable[tuple[int, Any]], size: int) -> "SealedFile":
         """Write buffers at their offsets. Unlike a copy into a mapping, this takes no page faults."""
-        file = cls(descriptor := os.memfd_create("nbkit", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), size)
-        os.ftruncate(descriptor, size)
+        file = cls.empty("nbkit", size)
+        descriptor = cast(int, file.descriptor)
         for offset, buffer in parts:
             view, written = memoryview(buffer), 0
             while written < len(view):
                 written += os.pwrite(descriptor, view[written:], offset + written)
-        seals = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _ALL_SEALS)
         return file
 
     def map(self) -> Any:

@@ -3,10 +3,13 @@
 import mmap
 import os
 import socket
+import weakref
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+_known_at: weakref.WeakKeyDictionary[mmap.mmap, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def reduce_mapped(array: np.ndarray[Any, Any]) -> Any:
@@ -18,22 +21,29 @@ def reduce_mapped(array: np.ndarray[Any, Any]) -> Any:
         isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename and array.size
     ):
         return NotImplemented
-    if root.mode == "c" or not _is_still_at(root.ctypes.data, path := os.fspath(root.filename)):
+    if root.mode == "c" or not _is_still_at(root, path := os.fspath(root.filename)):
         return NotImplemented  # it may differ from its file, so it is copied
     place = path, root.offset, root.nbytes, "r+" if array.flags.writeable else "r"
     layout = array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides
     return _mapped, (*place, layout, isinstance(array, np.memmap))
 
 
-def _is_still_at(address: int, path: str) -> bool:
-    """A file that was deleted, or replaced by another, lives on in its mappings."""
-    maps = Path("/proc/self/maps")
-    for line in maps.read_bytes().splitlines() if maps.exists() else ():
-        if line.endswith(b"(deleted)"):
+def _is_still_at(root: Any, path: str) -> bool:
+    """A file that was deleted, renamed or replaced lives on in its mappings."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    if _known_at.get(root.base) != (identity := (status.st_dev, status.st_ino)):
+        maps = Path("/proc/self/maps")
+        for line in maps.read_bytes().splitlines() if maps.exists() else ():
             start, end = (int(each, 16) for each in line.partition(b" ")[0].split(b"-"))
-            if start <= address < end:
+            if start <= root.ctypes.data < end and line.split(None, 5)[-1] != os.fsencode(
+                os.path.realpath(path)
+            ):
                 return False
-    return os.path.isfile(path)
+        _known_at[root.base] = identity
+    return True
 
 
 def _mapped(path: str, offset: int, nbytes: int, mode: Any, layout: tuple[Any, ...], is_memmap: bool) -> Any:

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from nbkit._torch.compiler import is_compiled_function
 from nbkit.display import notebook_shell
 from nbkit.display.ranks import ranks_by_value
@@ -23,7 +25,7 @@ from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Sent
 from nbkit.group.serialization.needs import Needs
 from nbkit.group.serialization.outbound import Everything, NotebookPickler, Survey, survey
 from nbkit.group.serialization.surroundings import Surroundings
-from nbkit.group.serialization.units import HOLDERS, Units
+from nbkit.group.serialization.units import HOLDERS, Units, parameters_of
 
 _ABSENT = object()
 _SLOW_CHECK_S = 0.5
@@ -75,6 +77,26 @@ class Shipper:
         return parcel, Needs(
             names, lasting=names, definitions=pickler.definitions, filenames=pickler.filenames
         )
+
+    def parameter_tokens(self, values: dict[str, Any]) -> list[list[int | None]]:
+        """For a push. Under another name than the notebook's a model is a mere copy, such as a teacher.
+
+        An optimizer that is pushed with its model stays with that one.
+        """
+        along = {id(p) for each in values.values() if isinstance(each, nn.Module) for p in each.parameters()}
+        return [
+            [
+                self.units.token(parameter)
+                if (
+                    self.namespace.get(name) is value
+                    if isinstance(value, nn.Module)
+                    else id(parameter) not in along
+                )
+                else None
+                for parameter in parameters_of(value)
+            ]
+            for name, value in values.items()
+        ]
 
     def pack(self, needs: Needs, ranks: Sequence[int]) -> dict[tuple[int, ...], Shipment]:
         """The shipments for one call."""

@@ -24,8 +24,8 @@ from nbkit.group.serialization.pickler import ValuePickler
 
 HOLDERS = (nn.Module, Optimizer, LRScheduler)
 
-resolvers: list[Callable[["Label", Any], Any]] = []
-"""A rank adds one, which is given what arrives and returns the object to use."""
+keepers: list[Any] = []
+"""A rank adds its ``Keeper``, which the functions in a pickle then ask."""
 
 
 class Label(NamedTuple):
@@ -63,17 +63,15 @@ def content_digest(data: Any) -> bytes:
 
 
 def arrive(label: Label, fresh: Any) -> Any:
-    return resolvers[-1](label, fresh)
+    return keepers[-1].choose_data(label, fresh)
 
 
 def arrive_empty(label: Label, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    return resolvers[-1](label, make(*args))
+    return keepers[-1].choose_holder(label, make(*args))
 
 
-def fill(holder: Any, state: Any) -> None:
-    """Give a holder its state, unless it is the rank's own, which has one."""
-    if not vars(holder):
-        getattr(holder, "__setstate__", vars(holder).update)(state)
+def fill(holder: Any, state: dict[str, Any]) -> None:
+    keepers[-1].fill(holder, state)
 
 
 class Units:
@@ -89,9 +87,6 @@ class Units:
             token = self._tokens[unit] = next(self._numbers)
             weakref.finalize(unit, self.retired.append, token).atexit = False
         return int(token)
-
-    def parameter_tokens(self, value: Any) -> list[int]:
-        return list(map(self.token, parameters_of(value)))
 
     def labels(
         self, parts: Mapping[int, Any], sent: Set[int], new_pickler: Callable[[Hasher], ValuePickler]

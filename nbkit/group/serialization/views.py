@@ -109,15 +109,16 @@ def _overlapping(buffers: list[pickle.PickleBuffer]) -> list[list[tuple[int, int
     """The start, end and index of each buffer, in runs that overlap."""
     starts = (np.frombuffer(each.raw(), np.uint8).__array_interface__["data"][0] for each in buffers)
     runs: list[list[tuple[int, int, int]]] = []
-    empty = []
+    apart = []  # an empty one, or a tensor that no offset in a storage could describe
     reach = 0
     for start, index in sorted(zip(starts, range(len(buffers)), strict=True)):
         end = start + len(buffers[index].raw())
-        if start == end:
-            empty.append([(start, end, index)])
+        owner = getattr(memoryview(buffers[index]).obj, "owner", None)
+        if start == end or (isinstance(owner, torch.Tensor) and start % owner.element_size()):
+            apart.append([(start, end, index)])
             continue
         if start >= reach:
             runs.append([])
         runs[-1].append((start, end, index))
         reach = max(reach, end)
-    return runs + empty
+    return runs + apart

@@ -140,7 +140,7 @@ def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
     files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
     if waited_s < _IMPORT_PATIENCE_S and any(name.startswith("<frozen importlib") for name in files):
         return True
-    if is_unbroken() or any(_is_a_step(each) for each, _ in traceback.walk_stack(frame)):
+    if is_unbroken() or _is_updating([each for each, _ in traceback.walk_stack(frame)]):
         return True
     for name in files:
         if name.startswith(DELICATE) or name.endswith(_NBKIT_DELICATE):
@@ -150,9 +150,16 @@ def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
     return False
 
 
-def _is_a_step(frame: types.FrameType) -> bool:
-    """Of any optimizer. A closure may be stopped, as it comes before the update, unless it is LBFGS's."""
-    owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
-    return isinstance(owner, torch.optim.Optimizer) and (
-        frame.f_locals.get("closure") is None or isinstance(owner, torch.optim.LBFGS)
-    )
+def _is_updating(frames: list[types.FrameType]) -> bool:
+    """In any optimizer's step, but not in its closure, which comes first unless the optimizer is LBFGS."""
+    for depth, frame in enumerate(frames):
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(owner, torch.optim.Optimizer):
+            closure = frame.f_locals.get("closure")
+            while isinstance(closure, functools.partial):
+                closure = closure.func
+            code = getattr(closure, "__code__", None) or getattr(type(closure).__call__, "__code__", None)
+            return isinstance(owner, torch.optim.LBFGS) or not any(
+                each.f_code is code for each in frames[:depth]
+            )
+    return False

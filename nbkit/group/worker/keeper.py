@@ -1,11 +1,14 @@
-"""A rank's side of never overwriting training: choosing between a unit that arrives and the one it has."""
+"""A rank's side of never overwriting training: merging what arrives with what it has.
+
+Each side's edits since the last arrival both count, field by field. Where both wrote to one tensor, the
+rank's numbers stay.
+"""
 
 import gc
-import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +19,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit.group.serialization import units
 from nbkit.group.serialization.units import HOLDERS, Label, content_digest, is_data, parameters_of
+from nbkit.group.worker import merging
 
 _MOST_OBJECTS = 300_000
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType)
+_SMALL_BYTES = 1 << 14
 _UNITS = (torch.Tensor, np.ndarray, *HOLDERS)
+
+
+class _Name(NamedTuple):
+    """Stands for a unit among a value's marks: its token, or for one made here a negative number."""
+
+    number: int
 
 
 @dataclass
@@ -27,12 +37,16 @@ class _Record:
     """A unit that came from the notebook."""
 
     unit: "weakref.ref[Any]"
-    arrived: bytes | int | None
-    """Its digest then, or a scheduler's step. None for one that was pushed, which is the rank's own."""
+    arrived: bytes | None
+    """Its digest then. None for one that was pushed, which is the rank's own."""
     seen: bytes | None
     """The digest that the notebook's had when it last came."""
     place: "tuple[weakref.ref[nn.Module], str] | None" = None
     """A parameter's module and name. Sharding puts another object there."""
+    requires_grad: bool | None = None
+    """As the notebook last had it. Likewise a holder's class and fields."""
+    class_name: str = ""
+    marks: merging.Marks | None = None
 
 
 class Keeper:
@@ -41,14 +55,15 @@ class Keeper:
     def __init__(self) -> None:
         self._records: dict[int, _Record] = {}
         self._by_id: dict[int, int] = {}
-        self._came = WeakIdKeyDictionary()  # all from the notebook, also those that have been replaced
+        self._came = WeakIdKeyDictionary()  # the tokens of all, also of those that have been replaced
         self._pinned: dict[
             int, Any
         ] = {}  # changed here, and still alive in the notebook under no name we have
         self._verdicts: dict[int, bool] = {}
         self._arrivals: list[Any] = []
+        self._kept: dict[int, bool] = {}  # the rank's own holders in this load, and whether they were edited
         self._overruled: set[int] = set()
-        units.resolvers.append(self._resolve)
+        units.keepers.append(self)
 
     def retire(self, tokens: list[int]) -> None:
         """These have died in the notebook."""
@@ -69,26 +84,45 @@ class Keeper:
     def settle(self) -> set[int]:
         """Call it after a load. Returns the ids of the units kept although the notebook's changed."""
         for unit in self._arrivals:
-            if isinstance(unit, LRScheduler):
-                self._records[self._by_id[id(unit)]].arrived = getattr(unit, "last_epoch", None)
-            elif isinstance(unit, nn.Module) and vars(unit):
+            if isinstance(unit, nn.Module) and vars(unit):
                 self._note_places(unit)
-        overruled, self._overruled, self._arrivals = self._overruled, set(), []
+        overruled, self._overruled, self._arrivals, self._kept = self._overruled, set(), [], {}
         self._verdicts.clear()
         return overruled
 
     def holds_any(self, value: Any, ids: set[int]) -> bool:
-        return bool(ids) and any(id(unit) in ids for unit in _units_in(value))
+        return bool(ids) and any(id(unit) in ids for unit in _all_units_in(value))
 
-    def has_additions(self, ours: Any, fresh: Any) -> bool:
-        """Whether the rank has put tensors of its own into a container, which the fresh one would lack."""
+    def marks(self, value: Any) -> merging.Marks | None:
+        """For a variable that holds units: what later tells each side's edits apart."""
+        is_container = not isinstance(value, _UNITS) and self._records
+        return (
+            merging.marks_of(value, self._name) if is_container and any(map(id, _units_in(value))) else None
+        )
+
+    def carry_over(
+        self, ours: Any, fresh: Any, then: merging.Marks | None, now: merging.Marks | None, *, edited: bool
+    ) -> bool:
+        """Put the rank's changes to a container into its successor. False if tensors would still be lost.
+
+        One that was made anew takes only what the rank has put in the place of a unit that it still holds.
+        """
+        if ours is not None and ours is not fresh and then and now:
+            mine = merging.marks_of(ours, self._name)
+            theirs = merging.changed(then, now)
+            paths = {
+                p for p in merging.changed(then, mine) if not any(p[:n] in theirs for n in range(len(p) + 1))
+            }
+            merging.carry_over(ours, fresh, (p for p in paths if edited or type(then.get(p)) is _Name), mine)
+        if not edited:
+            return True
         here, there = (sum(unit not in self._came for unit in _units_in(each)) for each in (ours, fresh))
-        return here > there
+        return here <= there
 
-    def take_pushed(self, values: list[Any], tokens: list[list[int]]) -> None:
+    def take_pushed(self, values: list[Any], tokens: list[list[int | None]]) -> None:
         """A pushed model replaces the rank's. The notebook's optimizers train whichever the rank then has."""
         pushed = [
-            (value, list(zip(own, parameters_of(value), strict=True)))
+            (value, [(t, p) for t, p in zip(own, parameters_of(value), strict=True) if t is not None])
             for value, own in zip(values, tokens, strict=True)
             if own and len(own) == len(parameters_of(value))
         ]
@@ -106,22 +140,62 @@ class Keeper:
             if isinstance(optimizer, Optimizer):
                 _rebind(optimizer, {id(parameter): self._current(token) for token, parameter in parameters})
 
-    def _resolve(self, label: Label, fresh: Any) -> Any:
-        ours = self._current(label.token)
-        if ours is not None and self._changed(ours):
-            record = self._records[label.token]
-            if record.seen not in (None, label.digest):
+    def choose_data(self, label: Label, fresh: Any) -> Any:
+        """For a tensor or an array that arrives."""
+        ours, wants_grad = self._current(label.token), getattr(fresh, "requires_grad", None)
+        if ours is None:
+            ours = self._as_view(fresh, *label.within) if label.within else fresh
+            self._register(label.token, ours, label.digest)
+        elif self._records[label.token].seen in (None, label.digest):
+            pass
+        elif self._changed(ours):
+            self._overruled.add(id(ours))
+        elif isinstance(ours, nn.Parameter):  # it stays the same object, since an optimizer here may hold it
+            ours.data, self._records[label.token].arrived = fresh.data.to(ours.device), label.digest
+        else:
+            self._register(label.token, ours := fresh, label.digest)
+        record = self._records[label.token]
+        if record.requires_grad not in (None, wants_grad) and ours.is_leaf:
+            ours.requires_grad_(wants_grad)
+        record.seen, record.requires_grad = label.digest, wants_grad
+        self._pinned.pop(label.token, None)
+        return ours
+
+    def choose_holder(self, label: Label, empty: Any) -> Any:
+        """For a module, optimizer or scheduler, whose state follows."""
+        ours, record = self._current(label.token), self._records.get(label.token)
+        if ours is None or not record or record.marks is None or record.class_name != type(empty).__name__:
+            self._register(label.token, ours := empty, label.digest)
+            self._records[label.token].class_name = type(empty).__name__
+        else:
+            if record.seen != label.digest and self._changed(ours):
                 self._overruled.add(id(ours))
-            record.seen = label.digest
+            self._kept[id(ours)], record.seen = record.seen != label.digest, label.digest
             self._pinned.pop(label.token, None)
-            return ours
-        if ours is not None and not isinstance(ours, HOLDERS):
-            fresh = _refreshed(ours, fresh, edited=self._records[label.token].arrived != label.digest)
-        if label.within and fresh is not ours:
-            fresh = self._as_view(fresh, *label.within)
-        self._register(label.token, fresh, label.digest)
-        self._arrivals.append(fresh)
-        return fresh
+        self._arrivals.append(ours)
+        return ours
+
+    def fill(self, holder: Any, state: dict[str, Any]) -> None:
+        """A new holder takes all of the state, and the rank's own only what the notebook has changed."""
+        record, marks = self._records[self._came[holder]], merging.marks_of(state, self._name)
+        if id(holder) not in self._kept or record.marks is None:
+            getattr(holder, "__setstate__", vars(holder).update)(state)
+        else:
+            paths = merging.changed(record.marks, marks)
+            if self._kept[id(holder)]:  # a field too large to compare may be what changed
+                paths |= {path for path, mark in marks.items() if mark is None}
+            if id(holder) in self._overruled and isinstance(holder, Optimizer):
+                paths = {path for path in paths if path[:1] != ("state",)}
+            merging.carry_over(state, vars(holder), paths, marks)
+        record.marks = marks
+
+    def _name(self, value: Any) -> Hashable:
+        """A small tensor made here counts by its numbers: a generator makes a new one whenever it is pickled."""
+        if not issubclass(type(value), _UNITS):
+            return None
+        if value not in self._came and is_data(value) and value.nbytes <= _SMALL_BYTES:
+            return content_digest(value).hex()
+        return _Name(self._came.get(value, -id(value)))
 
     def _as_view(self, fresh: torch.Tensor, token: int, offset: int, stride: tuple[int, ...]) -> torch.Tensor:
         base = self._current(token)
@@ -139,7 +213,7 @@ class Keeper:
 
     def _register(self, token: int, unit: Any, digest: bytes | None) -> None:
         self._records[token], self._by_id[id(unit)] = _Record(weakref.ref(unit), digest, digest), token
-        self._came[unit] = True
+        self._came[unit] = token
         self._pinned.pop(token, None)
 
     def _note_places(self, module: nn.Module) -> None:
@@ -167,7 +241,8 @@ class Keeper:
         if token not in self._verdicts:
             arrived = self._records[token].arrived
             if isinstance(unit, LRScheduler):
-                self._verdicts[token] = getattr(unit, "last_epoch", None) != arrived
+                marks = self._records[token].marks or {}
+                self._verdicts[token] = repr(getattr(unit, "last_epoch", None)) != marks.get(("last_epoch",))
             elif isinstance(unit, HOLDERS):
                 inner = _units_in(list(unit.state.values()) if isinstance(unit, Optimizer) else vars(unit))
                 self._verdicts[token] = False  # a part may lead back here
@@ -197,23 +272,13 @@ def _is_tracked(unit: Any) -> bool:
     return not (untold or nn.parameter.is_lazy(unit) or (isinstance(unit, np.ndarray) and not is_data(unit)))
 
 
-def _refreshed(ours: Any, fresh: Any, *, edited: bool) -> Any:
-    """The rank has not changed its copy. It stays the same object where an optimizer here may hold it."""
-    if isinstance(ours, np.ndarray) or (edited and not isinstance(ours, nn.Parameter)):
-        return fresh if edited else ours
-    if edited:
-        ours.data = fresh.data.to(ours.device)
-    if ours.is_leaf:
-        ours.requires_grad_(fresh.requires_grad)
-    vars(ours).update(vars(fresh))
-    return ours
-
-
 def _all_units_in(value: Any) -> Iterator[Any]:
     for unit in _units_in(value):
-        yield from (
-            [*unit.modules(), *unit.parameters(), *unit.buffers()] if isinstance(unit, nn.Module) else [unit]
-        )
+        if isinstance(unit, nn.Module):
+            yield from [*unit.modules(), *unit.parameters(), *unit.buffers()]
+        else:
+            optimizer = getattr(unit, "optimizer", unit) if isinstance(unit, LRScheduler) else unit
+            yield from [unit, optimizer, *parameters_of(optimizer)]
 
 
 def _units_in(value: Any) -> Iterator[Any]:
@@ -222,7 +287,7 @@ def _units_in(value: Any) -> Iterator[Any]:
     for each in found:
         if issubclass(type(each), _UNITS):
             yield each
-        elif len(found) < _MOST_OBJECTS and not issubclass(type(each), _OPAQUE):
+        elif len(found) < _MOST_OBJECTS and not issubclass(type(each), merging.OPAQUE):
             parts = {id(part): part for part in gc.get_referents(each)[:_MOST_OBJECTS]}
             found += [part for key, part in parts.items() if key not in seen]
             seen.update(parts)

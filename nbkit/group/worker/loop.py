@@ -72,7 +72,7 @@ class Worker:
         done, interrupts, is_users = Done(work.call), self._control.interrupts, bool(work.shipments)
         self._control.books.begin_call()
         self._control.fence.begin_call()
-        self._control.votes.begin_call(work.call)
+        self._control.votes.begin_call(work.call, work.absent)
         self._accumulated = False
         if is_users:
             loader.forget_unfinished_passes()

@@ -14,6 +14,7 @@ from nbkit.group.protocol import places
 from nbkit.group.protocol.shipment import PREDEFINED, Receipt, Shipment
 from nbkit.group.serialization import editions, outbound
 from nbkit.group.worker.keeper import Keeper
+from nbkit.group.worker.merging import Marks
 from nbkit.group.worker.surroundings import Reloader, follow
 
 
@@ -26,6 +27,7 @@ class Namespace:
         self.names.update(predefined, __builtins__=sys.modules["builtins"])
         self._borrowed: dict[str, Any] = {}  # what the notebook sent, under the names that still hold it
         self.keeper = Keeper()
+        self._marks: dict[str, Marks | None] = {}  # of borrowed values, as they arrived
         self._owned: set[str] = set()
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
@@ -81,7 +83,10 @@ class Namespace:
     ) -> None:
         for name in sorted(values.keys() - self._owned):
             ours, fresh = self._borrowed.get(name), values[name]
-            if name in shipment.edited and self.keeper.has_additions(ours, fresh):
+            then, self._marks[name] = self._marks.get(name), self.keeper.marks(fresh)
+            if not self.keeper.carry_over(
+                ours, fresh, then, self._marks[name], edited=name in shipment.edited
+            ):
                 del self._borrowed[name]  # it is the rank's own from now on
             else:
                 if ours is not None and ours is not fresh:
@@ -91,7 +96,7 @@ class Namespace:
                     continue
             print(
                 f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
-                f"and keep it. To replace theirs, run group.push({name}={name}).",
+                f"and keep the tensors that they changed. To replace those, run group.push({name}={name}).",
                 file=sys.stderr,
             )
         outbound.linked.update(parts)

@@ -38,6 +38,7 @@ class Votes:
         self._ledger, self._is_released = ledger, is_released
         self._board: Any = None
         self._own = self._call = self._steps = 0
+        self._absent: Collection[int] = ()
         self._state = _State.ABSTAINS
 
     def open(self, board: SealedFile | None, rank: int) -> None:
@@ -45,8 +46,8 @@ class Votes:
             self._board = memoryview(mmap.mmap(board.descriptor, board.size)).cast("q")
             self._own = rank * WORDS_PER_RANK
 
-    def begin_call(self, call: int) -> None:
-        self._call, self._steps = call, 0
+    def begin_call(self, call: int, absent: Collection[int]) -> None:
+        self._call, self._steps, self._absent = call, 0, absent
         self._post(_State.RUNNING)
 
     def end_call(self, error: BaseException | None) -> None:
@@ -82,13 +83,16 @@ class Votes:
 
     def _late(self, peers: Collection[int]) -> dict[int, int]:
         """The state of each peer in this call that has yet to come as far."""
-        places = {peer: self._board[peer * WORDS_PER_RANK + _PLACE] for peer in peers}
-        here = self._place(_State.RUNNING)
-        return {
-            peer: place & 3
-            for peer, place in places.items()
-            if place >> 34 == self._call and place < here and place & 3 != _State.ABSTAINS
+        places = {
+            peer: self._board[peer * WORDS_PER_RANK + _PLACE] for peer in peers if peer not in self._absent
         }
+        here = self._place(_State.RUNNING)
+        states = {
+            peer: place & 3 if place >> 34 == self._call else _State.RUNNING  # it has yet to begin the call
+            for peer, place in places.items()
+            if place < here
+        }
+        return {peer: state for peer, state in states.items() if state != _State.ABSTAINS}
 
     def _have_gone_on(self, peers: Collection[int]) -> bool:
         """Whether one waits in communication, or has begun a collective that we have not."""

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbkit._torch import ddp
 from nbkit.parallel.adapter import Adapter
+from nbkit.parallel.steps import forget_peers
 
 
 class DDP(Adapter):
@@ -28,7 +29,7 @@ class DDP(Adapter):
 
     def watch(self, on_accumulating: Callable[[], None]) -> None:
         ddp.on_no_sync(on_accumulating)
-        ddp.note_wrappers()
+        ddp.note_wrappers(forget_peers)
 
     def sharers(self, parameters: list[torch.Tensor]) -> list[Any]:
         held = set(map(id, parameters))
