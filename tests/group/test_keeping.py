@@ -160,6 +160,14 @@ def test_a_model_pushed_under_another_name_is_a_copy(group, notebook):
     group.execute("del early, late")
 
 
+def test_lazy_and_sparse_tensors_are_kept_too(group, notebook):
+    notebook("box = [nn.LazyLinear(2), torch.eye(2).to_sparse(), torch.eye(2).to_sparse()]")
+    group.execute("box[0](torch.ones(3)); box[1] *= 2")
+    notebook("box[0].eval(); box[2] *= 5")
+    looks = "box[0].weight.shape, box[0].training, box[1].sum().item(), box[2].sum().item()"
+    assert group.pull(looks) == [((2, 3), False, 4, 10)] * 2
+
+
 class Rebuilt(nn.Linear):
     def __reduce__(self):
         return Rebuilt, (1, 1), vars(self)

@@ -23,6 +23,7 @@ from nbkit.group.serialization.memmaps import reduce_mapped
 from nbkit.group.serialization.pickler import ValuePickler
 
 HOLDERS = (nn.Module, Optimizer, LRScheduler)
+_ALWAYS = (torch.Tensor, *HOLDERS)
 
 keepers: list[Any] = []
 """A rank adds its ``Keeper``, which the functions in a pickle then ask."""
@@ -52,6 +53,9 @@ def is_data(value: Any) -> bool:
 def content_digest(data: Any) -> bytes:
     """The same in any process, for equal numbers in any layout and on any device."""
     hasher = Hasher()
+    if not is_data(data):
+        ValuePickler(hasher, hasher.write_buffer).dump(data)
+        return hasher.hash.digest()
     hasher.write(f"{tuple(data.shape)} {data.dtype}".encode())
     if isinstance(data, np.ndarray):
         hasher.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8))
@@ -92,7 +96,7 @@ class Units:
         self, parts: Mapping[int, Any], sent: Set[int], new_pickler: Callable[[Hasher], ValuePickler]
     ) -> dict[int, Label]:
         """By id, for those of a value's parts that are units and are to be sent."""
-        units = {key: part for key, part in parts.items() if isinstance(part, HOLDERS) or is_data(part)}
+        units = {key: part for key, part in parts.items() if isinstance(part, _ALWAYS) or is_data(part)}
         digests: dict[int, bytes] = {}
 
         def digest(unit: Any) -> bytes:
@@ -123,7 +127,7 @@ class Units:
         }
 
     def _within(self, view: Any) -> tuple[int, int, tuple[int, ...]] | None:
-        base = base_of(view) if isinstance(view, torch.Tensor) else None
+        base = base_of(view) if type(view) is torch.Tensor and is_data(view) else None
         if base is None or base not in self._tokens or base.dtype != view.dtype or not base.is_contiguous():
             return None
         return self.token(base), int(view.storage_offset() - base.storage_offset()), view.stride()

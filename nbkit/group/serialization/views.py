@@ -25,6 +25,10 @@ def _span(owner: Any, address: int, shape: Sequence[int], strides: Sequence[int]
 
 
 def tensor_memory(tensor: torch.Tensor) -> pickle.PickleBuffer:
+    if tensor.is_contiguous():
+        memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+        memory.owner = tensor
+        return pickle.PickleBuffer(memory)
     width = tensor.element_size()
     strides = [stride * width for stride in tensor.stride()]
     return pickle.PickleBuffer(_span(tensor, tensor.data_ptr(), tensor.shape, strides, width))
@@ -38,7 +42,7 @@ def tensor_over(
     if storage is None and (storage := getattr(whole, "lent", lambda: None)()) is None:
         whole.lent = weakref.ref(storage := resizable_storage(whole))  # the storage holds the memory
     tensor = torch.empty(0, dtype=dtype, device="cpu")
-    if _was_packed(memory, shape, [n * dtype.itemsize for n in stride], dtype.itemsize):
+    if len(shape) and _was_packed(memory, shape, [n * dtype.itemsize for n in stride], dtype.itemsize):
         stride = torch.empty(shape, device="meta").stride()
     return tensor.set_(storage, offset // dtype.itemsize, shape, stride)
 

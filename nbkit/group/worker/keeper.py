@@ -150,7 +150,7 @@ class Keeper:
             pass
         elif self._changed(ours):
             self._overruled.add(id(ours))
-        elif isinstance(ours, nn.Parameter):  # it stays the same object, since an optimizer here may hold it
+        elif type(ours) is type(fresh) is nn.Parameter and is_data(ours):  # an optimizer here may hold it
             ours.data, self._records[label.token].arrived = fresh.data.to(ours.device), label.digest
         else:
             self._register(label.token, ours := fresh, label.digest)
@@ -190,7 +190,7 @@ class Keeper:
         record.marks = marks
 
     def _name(self, value: Any) -> Hashable:
-        """A small tensor made here counts by its numbers: a generator makes a new one whenever it is pickled."""
+        """A small tensor made here counts by its numbers, as a generator's state is always a new one."""
         if not issubclass(type(value), _UNITS):
             return None
         if value not in self._came and is_data(value) and value.nbytes <= _SMALL_BYTES:
@@ -246,11 +246,9 @@ class Keeper:
             elif isinstance(unit, HOLDERS):
                 inner = _units_in(list(unit.state.values()) if isinstance(unit, Optimizer) else vars(unit))
                 self._verdicts[token] = False  # a part may lead back here
-                self._verdicts[token] = any(self._changed(each) for each in inner if _is_tracked(each))
+                self._verdicts[token] = any(self._changed(each) for each in inner if not _is_mapped(each))
             else:
-                self._verdicts[token] = (
-                    arrived is None or not is_data(unit) or content_digest(unit) != arrived
-                )
+                self._verdicts[token] = arrived is None or content_digest(unit) != arrived
         return self._verdicts[token]
 
 
@@ -264,12 +262,9 @@ def _rebind(optimizer: Optimizer, successors: dict[int, Any]) -> None:
                     optimizer.state[new] = optimizer.state.pop(old)
 
 
-def _is_tracked(unit: Any) -> bool:
-    """Tensors of these kinds get no token, and so cannot be told from the rank's own."""
-    untold = isinstance(unit, torch.Tensor) and (
-        unit.is_meta or unit.layout != torch.strided or unit.is_quantized
-    )
-    return not (untold or nn.parameter.is_lazy(unit) or (isinstance(unit, np.ndarray) and not is_data(unit)))
+def _is_mapped(unit: Any) -> bool:
+    """Such an array gets no token, like one of Python objects, and so cannot be told from the rank's own."""
+    return isinstance(unit, np.ndarray) and not is_data(unit)
 
 
 def _all_units_in(value: Any) -> Iterator[Any]:
