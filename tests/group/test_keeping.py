@@ -160,6 +160,14 @@ def test_a_model_pushed_under_another_name_is_a_copy(group, notebook):
     group.execute("del early, late")
 
 
+def test_edited_buffers_and_new_parametrizations_arrive_but_spare_a_buffer_that_was_moved(group, notebook):
+    notebook("model = mlp()")
+    group.execute("model[1].running_var = model[1].running_var + 6; model[2].bias.data.fill_(3);")
+    notebook("model[1].running_mean += 5; nn.utils.parametrizations.weight_norm(model[2])")
+    looks = "model[1].running_mean[0], model[1].running_var[0], model[2].bias[0], type(model[2]).__name__"
+    assert group.pull(looks) == [(5, 7, 3, "ParametrizedLinear")] * 2
+
+
 def test_lazy_and_sparse_tensors_are_kept_too(group, notebook):
     notebook("box = [nn.LazyLinear(2), torch.eye(2).to_sparse(), torch.eye(2).to_sparse()]")
     group.execute("box[0](torch.ones(3)); box[1] *= 2")

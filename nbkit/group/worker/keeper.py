@@ -6,6 +6,7 @@ rank's numbers stay.
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ class _Name(NamedTuple):
     """Stands for a unit among a value's marks: its token, or for one made here a negative number."""
 
     number: int
+    edition: int = 0
+    """How often an edit in the notebook has put a new object in its place."""
 
 
 @dataclass
@@ -55,10 +58,11 @@ class Keeper:
     def __init__(self) -> None:
         self._records: dict[int, _Record] = {}
         self._by_id: dict[int, int] = {}
-        self._came = WeakIdKeyDictionary()  # the tokens of all, also of those that have been replaced
+        self._came = WeakIdKeyDictionary()  # the names of all, also of those that have been replaced
         self._pinned: dict[
             int, Any
         ] = {}  # changed here, and still alive in the notebook under no name we have
+        self._editions: Counter[int] = Counter()
         self._verdicts: dict[int, bool] = {}
         self._arrivals: list[Any] = []
         self._kept: dict[int, bool] = {}  # the rank's own holders in this load, and whether they were edited
@@ -70,6 +74,7 @@ class Keeper:
         for token in tokens:
             self._records.pop(token, None)
             self._pinned.pop(token, None)
+            del self._editions[token]
         if tokens:
             self._by_id = {key: token for key, token in self._by_id.items() if token in self._records}
 
@@ -153,6 +158,7 @@ class Keeper:
         elif type(ours) is type(fresh) is nn.Parameter and is_data(ours):  # an optimizer here may hold it
             ours.data, self._records[label.token].arrived = fresh.data.to(ours.device), label.digest
         else:
+            self._editions[label.token] += 1
             self._register(label.token, ours := fresh, label.digest)
         record = self._records[label.token]
         if record.requires_grad not in (None, wants_grad) and ours.is_leaf:
@@ -165,6 +171,7 @@ class Keeper:
         """For a module, optimizer or scheduler, whose state follows."""
         ours, record = self._current(label.token), self._records.get(label.token)
         if ours is None or not record or record.marks is None or record.class_name != type(empty).__name__:
+            self._editions[label.token] += ours is not None
             self._register(label.token, ours := empty, label.digest)
             self._records[label.token].class_name = type(empty).__name__
         else:
@@ -177,7 +184,7 @@ class Keeper:
 
     def fill(self, holder: Any, state: dict[str, Any]) -> None:
         """A new holder takes all of the state, and the rank's own only what the notebook has changed."""
-        record, marks = self._records[self._came[holder]], merging.marks_of(state, self._name)
+        record, marks = self._records[self._came[holder].number], merging.marks_of(state, self._name)
         if id(holder) not in self._kept or record.marks is None:
             getattr(holder, "__setstate__", vars(holder).update)(state)
         else:
@@ -195,7 +202,8 @@ class Keeper:
             return None
         if value not in self._came and is_data(value) and value.nbytes <= _SMALL_BYTES:
             return content_digest(value).hex()
-        return _Name(self._came.get(value, -id(value)))
+        name: _Name = self._came.get(value, _Name(-id(value)))
+        return name
 
     def _as_view(self, fresh: torch.Tensor, token: int, offset: int, stride: tuple[int, ...]) -> torch.Tensor:
         base = self._current(token)
@@ -213,7 +221,7 @@ class Keeper:
 
     def _register(self, token: int, unit: Any, digest: bytes | None) -> None:
         self._records[token], self._by_id[id(unit)] = _Record(weakref.ref(unit), digest, digest), token
-        self._came[unit] = token
+        self._came[unit] = _Name(token, self._editions[token])
         self._pinned.pop(token, None)
 
     def _note_places(self, module: nn.Module) -> None:
