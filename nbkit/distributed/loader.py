@@ -132,12 +132,13 @@ class RankLoader(DataLoader[T]):
 
 
 def forget_unfinished_passes() -> None:
-    _unfinished.clear()
+    if _unfinished:
+        _unfinished.clear()
 
 
 def unfinished_passes() -> list[Place]:
     """Of the training loaders that have been left in mid-epoch since those were last forgotten."""
-    return list(map(_place, _unfinished))
+    return list(map(_place, _unfinished)) if _unfinished else []
 
 
 def resume_passes(places: list[Place]) -> None:

@@ -24,9 +24,8 @@ class Order:
     mailbox: "Mailbox" = field(default_factory=SimpleQueue)
     number: int = field(default_factory=itertools.count().__next__)
 
-    @property
-    def ranks(self) -> list[int]:
-        return [rank for ranks in self.shipments for rank in ranks]
+    def __post_init__(self) -> None:
+        self.ranks = [rank for ranks in self.shipments for rank in ranks]
 
     def __repr__(self) -> str:
         return f"{self.job} for {rank_label(self.ranks)}"

@@ -35,6 +35,7 @@ class Controller:
         self.queue: list[Order] = []
         self._now = 0.0
         self._out: list[Instruction] = []
+        self._everyone = frozenset(range(len(hosts)))
         self._store = Store()
         self._tails: list[deque[str]] = [deque(maxlen=40) for _ in hosts]
         # By rank and order number, the shipments of orders that never began. Later ones build on them.
@@ -92,11 +93,12 @@ class Controller:
 
     def _advance(self) -> bool:
         """Do what the phase and the time call for. Returns whether there may be more to do."""
-        attempt, before = self.attempt, (self.phase, self._call, len(self.queue))
+        attempt, before = self.attempt, (self.phase, self._call)
         if attempt is None:
             if self.queue:
                 self._begin(self.queue[0])
-        elif self.phase is Phase.CONNECTING:
+            return bool(self.queue) and self.attempt is None
+        if self.phase is Phase.CONNECTING:
             self._connecting(attempt)
         elif self.phase is Phase.REPAIRING:
             self._repairing(attempt)
@@ -106,7 +108,7 @@ class Controller:
             self._stopping(attempt, self._stop)
         else:
             self._running(attempt)
-        return before != (self.phase, self._call, len(self.queue))
+        return before != (self.phase, self._call)
 
     # What ranks say
 
@@ -377,8 +379,9 @@ class Controller:
         for rank in ranks:
             self._tails[rank].clear()
         for shipment in shipments:
-            self.health.labels |= {filename: label for filename, (label, _) in shipment.sources.items()}
-        absent = [rank for rank in range(len(self._tails)) if rank not in self._pending]
+            for filename, (label, _) in shipment.sources.items():
+                self.health.labels[filename] = label
+        absent = sorted(self._everyone - self._pending)
         self._send(ranks, Work(self._call, job, shipments, absent))
 
     def _send(self, ranks: Sequence[int], message: messages.ToRank) -> None:

@@ -67,6 +67,8 @@ def encode(message: Message) -> list[Any]:
     files = attachments.files = []
     data = pickle.dumps((_TAGS[type(message)], *vars(message).values()), 5, buffer_callback=buffers.append)
     attachments.files = []
+    if not (buffers or files):
+        return [(_HEADER.pack(len(data), 0, 0) + data).ljust(_FIRST_READ)]
     raw = list(map(pickle.PickleBuffer.raw, buffers))
     sizes = b"".join(map(_SIZE.pack, [*map(len, raw), *(file.size for file in files)]))
     return [(_HEADER.pack(len(data), len(raw), len(files)) + sizes + data).ljust(_FIRST_READ), *raw, *files]
@@ -95,9 +97,13 @@ class Channel(Generic[Incoming]):
     def send(self, message: Message) -> None:
         """Write a message, waiting for room. Ranks use this, so that a flood slows them down."""
         pieces = encode(message)
-        with self._sending, contextlib.suppress(OSError):
-            for piece in pieces:
-                self._write(piece)
+        with self._sending:
+            try:
+                self.socket.sendall(pieces[0])
+                for piece in pieces[1:]:
+                    self._write(piece)
+            except OSError:
+                return
 
     def post(self, pieces: list[Any]) -> None:
         """Write what there is room for, and queue the rest. The owner does, so that no rank stalls it."""
@@ -153,6 +159,8 @@ class Channel(Generic[Incoming]):
         data = self._extended(self.socket.recv(_FIRST_READ, socket.MSG_WAITALL), _FIRST_READ)
         size, count, file_count = _HEADER.unpack_from(data)
         start = _HEADER.size + _SIZE.size * (count + file_count)
+        if start == _HEADER.size and start + size <= _FIRST_READ:  # as most are
+            return self._decoded(data[start:], [])
         self._receiving = True
         try:
             body = memoryview(self._extended(data, _fitting(start + size)))
@@ -162,8 +170,11 @@ class Channel(Generic[Incoming]):
             attachments.files = [self._receive_file(length) for length in lengths[count:]]
         finally:
             self._receiving = False
+        return self._decoded(body[start:], buffers)
+
+    def _decoded(self, data: Any, buffers: list[Any]) -> Incoming:
         try:
-            tag, *fields = pickle.loads(body[start:], buffers=buffers)
+            tag, *fields = pickle.loads(data, buffers=buffers)
             message: Incoming = _KINDS[tag](*fields)
         except Exception as error:
             raise BadFrame(f"A message could not be read: {error!r}") from error

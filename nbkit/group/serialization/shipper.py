@@ -110,16 +110,37 @@ class Shipper:
         self._changes += filter(None, [self._surroundings.changes()])
         self._serial += 1
         records = self._holdings.of(ranks)
+        if len(records) == 1 and self._is_current(next(iter(records.values())), plan, needs):
+            shipments = dict.fromkeys(records, Shipment(self._last_loss, [], {}, needs.submodules, [], []))
+            self._note(plan, needs, sent=set())
+            return shipments
         packed = {sharers: self._pack_for(held, plan, needs) for sharers, held in records.items()}
         # Only now that nothing can fail any more are the records changed.
         for sharers, (shipment, variables, changed) in packed.items():
             self._record(records[sharers], shipment, variables, changed)
+        self._note(plan, needs, {name for _, variables, _ in packed.values() for name in variables})
+        return {sharers: shipment for sharers, (shipment, _, _) in packed.items()}
+
+    def _is_current(self, held: Holdings, plan: _Plan, needs: Needs) -> bool:
+        """Whether there is nothing to send, as in most calls. This is quicker than packing nothing."""
+        if held.changes < len(self._changes) or held.retired < len(self.units.retired) or plan.unsendable:
+            return False
+        namespace = self.namespace
+        for name, sent in held.variables.items():
+            if namespace.get(name, _ABSENT) is not sent.value:
+                return False
+        for token, sent in plan.definitions.items():
+            if held.definitions.get(token) != sent.survey.digest:
+                return False
+        return plan.variables.items() <= held.variables.items() and needs.filenames <= held.sources
+
+    def _note(self, plan: _Plan, needs: Needs, sent: set[str]) -> None:
         self._holdings.merge()
-        self._note_slow_checks(plan, {name for _, variables, _ in packed.values() for name in variables})
         self._lasting |= needs.lasting
+        if sum(plan.seconds.values()) > _SLOW_CHECK_S:
+            self._note_slow_checks(plan, sent)
         if plan.hidden and not needs.for_ranks_value:
             self.notes += self._hidden.notes(plan.hidden, self.namespace)
-        return {sharers: shipment for sharers, (shipment, _, _) in packed.items()}
 
     def settle(self, receipts: Mapping[int, Receipt]) -> None:
         """Take in what the ranks report after a call."""

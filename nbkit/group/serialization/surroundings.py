@@ -129,6 +129,8 @@ class Surroundings:
 
 def _log_format() -> tuple[int, str | None]:
     """As ``logging.basicConfig`` leaves them. Other handlers, such as pytest's, stay in the kernel."""
+    if not logging.root.handlers:
+        return logging.root.level, None
     formatters = [each.formatter for each in logging.root.handlers if type(each) is logging.StreamHandler]
     return logging.root.level, getattr(formatters[0], "_fmt", "%(message)s") if formatters else None
 

@@ -58,6 +58,8 @@ class Reloader:
             if name in due or (watching and name not in skipped and _written(file) != written):
                 self._files[name] = file, _written(file)
                 due.setdefault(name, True)
+        if not due:
+            return
         with contextlib.ExitStack() as reloads:  # runs them all, even if one raises
             for name, in_place in reversed(due.items()):
                 if name in sys.modules:
