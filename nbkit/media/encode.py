@@ -99,7 +99,7 @@ class Watched:
     def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
         chosen = range(self.length) if indices is None else indices
         for index, frame in zip(chosen, self._film.frames(chosen), strict=True):
-            self._done = index
+            self._done = index if len(chosen) > 1 else self._done  # a look at one frame is no progress
             if monotonic() >= self._quiet_until and is_live():
                 self._shown = True
                 self._live.tick()

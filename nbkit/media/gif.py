@@ -1,16 +1,20 @@
 """Looping GIFs that last as long as they should."""
 
 import math
+import struct
 from fractions import Fraction
 from typing import IO
 
-import av
+import numpy as np
+from PIL import GifImagePlugin, Image
 
 from nbkit.media.grid import Film
-from nbkit.media.palette import Palette
+from nbkit.media.palette import Indexer
+from nbkit.media.values import Pixels
 
 # Delays are in hundredths of a second, and browsers slow any under two to ten.
 MAX_FPS = 50
+_LOOP = b"!\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
 
 
 def schedule(length: int, fps: Fraction) -> tuple[list[int], list[int]]:
@@ -29,13 +33,43 @@ def schedule(length: int, fps: Fraction) -> tuple[list[int], list[int]]:
 
 def write_gif(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> None:
     kept, times = schedule(film.length, fps)
-    palette = Palette(film, min(round(4 * 64 ** (quality / 75)), 256))
-    options = {"loop": "0", "final_delay": str(times[-1] - times[-2])}
-    with av.open(file, "w", format="gif", options=options) as container:
-        stream = container.add_stream("gif", rate=100)
-        stream.height, stream.width, stream.pix_fmt = film.height, film.width, "pal8"
-        for time, frame in zip(times, film.frames(None if len(kept) == film.length else kept), strict=False):
-            picture = av.VideoFrame.from_ndarray((palette.index(frame), palette.argb), format="pal8")  # type: ignore[arg-type]
-            picture.pts, picture.time_base = time, Fraction(1, 100)
-            container.mux(stream.encode(picture))
-        container.mux(stream.encode())
+    indexer = Indexer(film, min(round(4 * 64 ** (quality / 75)), 256))
+    first_table = last_table = b""
+    for number, frame in enumerate(film.frames(None if len(kept) == film.length else kept)):
+        indices, table = indexer.index(frame), indexer.table
+        if number == 0:
+            first_table, shown = table, indices
+            file.write(b"GIF89a" + struct.pack("<HH3B", film.width, film.height, 0xF7, 0, 0) + table + _LOOP)
+        corner, patch, clear = _changes(indices, shown) if table == last_table else ((0, 0), indices, None)
+        picture = Image.fromarray(patch)
+        picture.putpalette(table)
+        options = {"disposal": 1, "include_color_table": table != first_table}
+        pieces = GifImagePlugin.getdata(
+            picture,
+            corner,
+            duration=10 * (times[number + 1] - times[number]),
+            **options | ({} if clear is None else {"transparency": clear}),
+        )
+        file.write(b"".join(pieces))
+        pieces.clear()  # Pillow keeps the list in a cycle, which only the collector would free
+        shown, last_table = indices, table
+    file.write(b";")
+
+
+def _changes(indices: Pixels, shown: Pixels) -> tuple[tuple[int, int], Pixels, int | None]:
+    """The corner and pixels of the box that differs, and the entry that stands for an unchanged pixel."""
+    changed = indices != shown
+    rows, columns = np.flatnonzero(changed.any(1)), np.flatnonzero(changed.any(0))
+    if not len(rows):
+        return (0, 0), indices[:1, :1], None
+    box = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    corner, patch, mask = (int(columns[0]), int(rows[0])), indices[box], changed[box].view(np.uint8)
+    masked = patch * mask
+    clear = int(masked.max()) + 1
+    if clear == 256:
+        counts = Image.fromarray(masked).histogram()
+        if 0 not in counts:
+            return corner, patch, None
+        clear = counts.index(0)
+    masked += (mask ^ 1) * np.uint8(clear)
+    return corner, masked, clear

@@ -16,13 +16,40 @@ from nbkit.media.grid import Film
 
 # Each encoder thread holds frames of its own, so more would cost memory for little speed.
 _MAX_THREADS = 2
-X264_PARAMS = ":".join(
-    [
-        "psy=0:aq-mode=0:chroma-qp-offset=-3",  # be true to the pixels, not pleasing: these are results
-        "me=dia:weightp=0:partitions=i8x8,p8x8",  # narrower searches, which cost about 0.1 dB
-        "chromaloc=1",  # colour is averaged over each 2x2 block, so it sits at the centre
-    ]
-)
+_X264_PARAMS = [
+    "psy=0:aq-mode=0",  # be true to the pixels, not pleasing: these are results
+    "me=dia:weightp=0:partitions=i8x8,p8x8",  # narrower searches, which cost about 0.1 dB
+    "subme=4:rc-lookahead=16",  # finer ones, which gain more than that where things move
+    "chromaloc=1",  # colour is averaged over each 2x2 block, so it sits at the centre
+]
+_CHROMA_OFFSET = 4
+_BLOCKS_SAMPLED = 8192
+
+
+def _edge_loss(film: Film) -> float:
+    """The levels of colour that 4:2:0 loses at sharp edges, beyond what it loses everywhere to noise."""
+    if film.grey or min(film.height, film.width) < 2:
+        return 0.0
+    frame = next(film.frames([film.length // 2]))
+    y, x = (
+        2
+        * np.random.default_rng(0).integers([film.height // 2, film.width // 2], size=(_BLOCKS_SAMPLED, 2)).T
+    )
+    blocks = np.stack(
+        [frame[:, y + down, x + across] for down in (0, 1) for across in (0, 1)], dtype=np.float32
+    )
+    lost = (blocks - blocks.mean(1, keepdims=True)).var(0).mean(0)
+    return max(float(np.sqrt(lost.mean()) - 3 * np.sqrt(np.median(lost))), 0.0)
+
+
+def _x264_options(film: Film, quality: float) -> dict[str, str]:
+    # Colour is kept finely, except in flat scenes: no bits can bring back what 4:2:0 took from their edges.
+    easing = min(1.25 * _edge_loss(film), 2 * _CHROMA_OFFSET) * min((100 - quality) / 25, 1)
+    return {
+        "preset": "veryfast",
+        "crf": f"{np.interp(quality, [0, 75, 100], [51, 24.9, 14.6]):.1f}",
+        "x264-params": ":".join([*_X264_PARAMS, f"chroma-qp-offset={int(easing) - _CHROMA_OFFSET}"]),
+    }
 
 
 def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> None:
@@ -33,12 +60,7 @@ def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> Non
         _named(file) as draft,
         av.open(draft, "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
-        options = {
-            "preset": "veryfast",
-            "crf": f"{23.6 + (75 - quality) * 0.36:.1f}",
-            "x264-params": X264_PARAMS,
-        }
-        stream = container.add_stream("libx264", rate=fps, options=options)
+        stream = container.add_stream("libx264", rate=fps, options=_x264_options(film, quality))
         stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
         codec = stream.codec_context
         codec.thread_type, codec.thread_count = "FRAME", min(os.cpu_count() or 1, _MAX_THREADS)
@@ -55,7 +77,7 @@ def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> Non
                 plane[: film.height, : film.width] = channel
                 plane[film.height :] = plane[film.height - 1]
                 plane[:, film.width :] = plane[:, film.width - 1, None]
-            yuv = rgb.reformat(format="yuv420p", interpolation="AREA")
+            yuv = rgb.reformat(format="yuv420p", interpolation="AREA", threads=1)
             yuv.pts, yuv.time_base = index, 1 / fps
             container.mux(stream.encode(yuv))
         container.mux(stream.encode())

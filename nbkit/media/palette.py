@@ -71,24 +71,97 @@ def _sample(frame: Pixels, count: int, seed: int) -> Pixels:
     return pixels[:, np.random.default_rng(seed).integers(pixels.shape[1], size=count)]
 
 
+def _as_table(colours: Colours | Pixels) -> bytes:
+    return colours.astype(np.uint8).tobytes().ljust(3 * 256, b"\0")
+
+
+def _keys(pixels: Pixels) -> NDArray[np.uint32]:
+    """Each colour as one number."""
+    keys: NDArray[np.uint32] = pixels[0].astype(np.uint32)
+    for channel in pixels[1:]:
+        keys <<= 8
+        keys |= channel
+    return keys
+
+
+class Indexer:
+    """Turns a film's frames, in order, into entries of ``table``, which may change with each."""
+
+    def __init__(self, film: Film, size: int) -> None:
+        self._size, self._grey = size, film.grey and size == 256
+        self._last: tuple[Pixels, Pixels] | None = None
+        self.table = _as_table(np.arange(256, dtype=np.uint8).repeat(3))
+        if not self._grey:
+            spread = np.unique(np.linspace(0, film.length - 1, _FRAMES_SAMPLED).round().astype(int)).tolist()
+            share = _PIXELS_SAMPLED // len(spread)
+            self._pixels = np.hstack(
+                [_sample(frame, share, i) for i, frame in enumerate(film.frames(spread))]
+            )
+            self._palette: ExactPalette | Palette = ExactPalette(size)
+            if self._palette.index(self._pixels) is None:
+                self._palette = Palette(self._pixels, size)
+
+    def index(self, frame: Pixels) -> Pixels:
+        if self._grey:
+            return np.array(frame[0])
+        indices = self._index_changes(frame)
+        if indices is None:
+            indices = self._palette.index(frame)
+        if indices is None:
+            self._palette = Palette(self._pixels, self._size)
+            indices = self._palette.index(frame)
+        self._last, self.table = (frame.copy(), indices), self._palette.table
+        return indices
+
+    def _index_changes(self, frame: Pixels) -> Pixels | None:
+        """The last frame's entries, mended where the pixels differ. None if that would be no quicker."""
+        if self._last is None or not isinstance(self._palette, ExactPalette):
+            return None
+        before, indices = self._last
+        where = np.flatnonzero((frame != before).any(0))
+        if len(where) > indices.size / 3:
+            return None
+        entries = self._palette.index(frame.reshape(3, -1).take(where, axis=1))
+        if entries is None:
+            return None
+        indices = indices.copy()
+        indices.ravel()[where] = entries
+        return indices
+
+
+class ExactPalette:
+    """Every colour that has been met, for as long as they all fit."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._keys = np.empty(0, np.uint32)
+        self._entries = np.zeros(2**24, np.uint8)
+        self.table = b""
+
+    def index(self, pixels: Pixels) -> Pixels | None:
+        """The entry of each pixel, or None if there are too many colours."""
+        keys = _keys(pixels)
+        indices = self._entries.take(keys, mode="wrap")
+        new = keys[self._keys.take(indices, mode="wrap") != keys] if len(self._keys) else keys
+        if not new.size:
+            return indices
+        known = np.concatenate([self._keys, np.unique(new)])
+        if len(known) > self._size:
+            return None
+        self._keys, self._entries[known] = known, np.arange(len(known))
+        self.table = _as_table(np.stack([known >> 16, known >> 8 & 255, known & 255], 1).astype(np.uint8))
+        return self._entries.take(keys, mode="wrap")
+
+
 class Palette:
     """One palette for the whole film, so that colours do not flicker. It changes only for a new scene."""
 
-    def __init__(self, film: Film, size: int) -> None:
-        self._size = size
-        self._grey = film.grey and size == 256
-        if self._grey:
-            self._adopt(np.arange(256, dtype=np.float32).repeat(3).reshape(256, 3))
-            return
-        spread = np.unique(np.linspace(0, film.length - 1, _FRAMES_SAMPLED).round().astype(int)).tolist()
-        share = _PIXELS_SAMPLED // len(spread)
-        self._pixels = np.hstack([_sample(frame, share, i) for i, frame in enumerate(film.frames(spread))])
-        self._adopt(_cluster(self._pixels, size))
+    def __init__(self, pixels: Pixels, size: int) -> None:
+        self._size, self._pixels = size, pixels
+        self._adopt(_cluster(pixels, size))
 
     def index(self, frame: Pixels) -> Pixels:
-        """The palette entry of each pixel. ``argb`` may change with it."""
-        if self._grey:
-            return np.asarray(frame[0])
+        """The palette entry of each pixel. ``table`` may change with it."""
         cells = _cells(frame)
         indices, misfits = self._look_up(frame, cells)
         room = self._size - len(self._centres)
@@ -104,13 +177,12 @@ class Palette:
 
     def _adopt(self, centres: Colours) -> None:
         self._centres = centres.round()
-        self.argb = np.full((256, 4), 255, np.uint8)
-        self.argb[: len(centres), 1:] = self._centres
-        self._table = np.full(64**3, _UNSEEN, np.uint16)
+        self.table = _as_table(self._centres)
+        self._entries = np.full(64**3, _UNSEEN, np.uint16)
 
     def _look_up(self, frame: Pixels, cells: NDArray[np.uint32]) -> tuple[Pixels, Pixels]:
         """Entries from a table that is filled as cells are first met, and the new pixels that fit none."""
-        indices = self._table.take(cells, mode="wrap")
+        indices = self._entries.take(cells, mode="wrap")
         if indices.max() < _UNSEEN:
             return indices.astype(np.uint8), np.empty((3, 0), np.uint8)
         where = np.flatnonzero(indices == _UNSEEN)
@@ -122,8 +194,8 @@ class Palette:
         else:
             unique = np.unique(new_cells).astype(np.intp)
         colours = (np.stack([unique >> 12, unique >> 6 & 63, unique & 63], 1) * 4 + 1.5).astype(np.float32)
-        nearest = self._table[unique] = _nearest(colours, self._centres)
-        indices.ravel()[where] = self._table[new_cells]
+        nearest = self._entries[unique] = _nearest(colours, self._centres)
+        indices.ravel()[where] = self._entries[new_cells]
         # While the palette has room, any colour outside an entry's own cell deserves an entry.
         limit = _FAR_SQUARED if len(self._centres) == self._size else 3 * 2**2
         far = unique[((colours - self._centres[nearest]) ** 2).sum(1) > limit]

@@ -87,6 +87,39 @@ def test_a_gif_keeps_flat_colours_exactly_even_in_frames_it_did_not_sample(tmp_p
     assert error(read_video(save_video(clip, tmp_path / "flat.gif")), clip / 255) == 0
 
 
+@pytest.mark.parametrize("count", [2, 255, 256])
+@pytest.mark.parametrize("moving", [0, 0.1, 1])
+def test_a_gif_of_up_to_256_colours_is_exact_however_close_they_are(tmp_path, count, moving):
+    generator = np.random.default_rng(0)
+    colours = np.stack(np.unravel_index(generator.permutation(512)[:count], (8, 8, 8))).astype(np.uint8)
+    entries = generator.integers(count, size=(12, 64, 64))
+    entries = np.where(generator.random(entries.shape) < moving, entries, entries[0])
+    clip = torch.from_numpy(colours[:, entries])
+    path = save_video(clip, tmp_path / "exact.gif")
+    assert torch.equal(read_video(path), clip / 255)
+    with av.open(path) as container:
+        assert np.array_equal(
+            [f.to_ndarray(format="rgb24") for f in container.decode(video=0)], video_grid(clip)
+        )
+
+
+def test_a_gif_outgrows_its_exact_palette_in_a_frame_that_was_not_sampled(tmp_path):
+    clip = torch.zeros(3, 30, 96, 96)
+    clip[:, 2, :32, :48] = waves(1)[:, 0]
+    video = read_video(save_video(clip, tmp_path / "late.gif"))
+    assert error(video[:, 2, :32, :48], clip[:, 2, :32, :48]) < 5
+    assert error(video[:, 3:], clip[:, 3:]) < 1
+
+
+def test_an_mp4_eases_its_colour_only_for_sharp_edges_on_flat_ground(tmp_path):
+    flat = torch.zeros(3, 2, 64, 64)
+    flat[0, :, 9:40, 9:40] = 1
+    cases = [(flat, 75, 4), (flat, 100, -4), (waves(2), 75, -4), (torch.rand(3, 2, 64, 64), 75, -4)]
+    for clip, quality, offset in cases:
+        data = save_video(clip, tmp_path / "a.mp4", quality=quality).read_bytes()
+        assert f"chroma_qp_offset={offset} ".encode() in data
+
+
 def test_a_gif_follows_a_brief_change_of_scene(tmp_path):
     clip = waves(30, 96, 96)
     clip[2] = 0
