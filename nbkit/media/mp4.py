@@ -44,7 +44,7 @@ def _edge_loss(film: Film) -> float:
 
 def _x264_options(film: Film, quality: float) -> dict[str, str]:
     # Colour is kept finely, except in flat scenes: no bits can bring back what 4:2:0 took from their edges.
-    easing = min(1.25 * _edge_loss(film), 2 * _CHROMA_OFFSET) * min((100 - quality) / 25, 1)
+    easing = np.interp(_edge_loss(film), [2, 6], [0, 2 * _CHROMA_OFFSET]) * min((100 - quality) / 25, 1)
     return {
         "preset": "veryfast",
         "crf": f"{np.interp(quality, [0, 75, 100], [51, 24.9, 14.6]):.1f}",
