@@ -2,6 +2,7 @@
 
 import gc
 import linecache
+import os
 import sys
 import time
 import weakref
@@ -334,4 +335,5 @@ def _source(filename: str) -> tuple[str, list[str]]:
     else:  # IPython 7
         cells, source = shell.history_manager.input_hist_parsed, "".join(lines).strip()
         number = max((index for index, cell in enumerate(cells) if cell.strip() == source), default=None)
+        number = number or (not os.path.exists(filename) and shell.execution_count)  # it was run unnumbered
     return f"cell {number}" if number else filename, lines
