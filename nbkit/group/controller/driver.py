@@ -38,6 +38,7 @@ class Driver:
         self.receipts: deque[dict[int, Receipt]] = deque()
         self._name, self._on_frame = name, on_frame
         self._lock = threading.Lock()
+        self._results: deque[events.Heard] = deque()
         self._awake = threading.Event()
         self._queries = [Requests() for _ in roster.links]
         self._unanswered: list[set[int]] = [set() for _ in roster.links]
@@ -48,21 +49,37 @@ class Driver:
     def handle(self, event: events.Event) -> list[Instruction]:
         """Give the controller an event. Returns the instructions, which have been carried out."""
         with self._lock:
-            before = self.controller.phase
+            while self._results:
+                self._step(self._results.popleft())
+            instructions = self._step(event)
+        self._catch_up()
+        return instructions
+
+    def _catch_up(self) -> None:
+        """Whoever has the lock takes in the results, as hundreds of threads in a queue for it are slow."""
+        while self._results and self._lock.acquire(blocking=False):
             try:
-                instructions = self.controller.handle(event, time.monotonic())
-            except Exception as error:
-                _log.debug("%s: the controller failed on %s", self._name, event, exc_info=True)
-                instructions = self.controller.handle(events.Derailed(error), time.monotonic())
-            after = self.controller.phase
-            if _log.isEnabledFor(logging.DEBUG) and (instructions or not isinstance(event, events.Tick)):
-                change = before.name if before is after else f"{before.name} -> {after.name}"
-                _log.debug("%s [%s] %s => %s", self._name, change, event, instructions)
-            for instruction in instructions:
-                self._carry_out(instruction)
-            if after is not Phase.IDLE and not self._awake.is_set():
-                self._awake.set()
-            return instructions
+                while self._results:
+                    self._step(self._results.popleft())
+            finally:
+                self._lock.release()
+
+    def _step(self, event: events.Event) -> list[Instruction]:
+        before = self.controller.phase
+        try:
+            instructions = self.controller.handle(event, time.monotonic())
+        except Exception as error:
+            _log.debug("%s: the controller failed on %s", self._name, event, exc_info=True)
+            instructions = self.controller.handle(events.Derailed(error), time.monotonic())
+        after = self.controller.phase
+        if _log.isEnabledFor(logging.DEBUG) and (instructions or not isinstance(event, events.Tick)):
+            change = before.name if before is after else f"{before.name} -> {after.name}"
+            _log.debug("%s [%s] %s => %s", self._name, change, event, instructions)
+        for instruction in instructions:
+            self._carry_out(instruction)
+        if after is not Phase.IDLE and not self._awake.is_set():
+            self._awake.set()
+        return instructions
 
     def press(self, order: Order | None = None) -> None:
         """Interrupt an order, or whichever is running."""
@@ -130,9 +147,14 @@ class Driver:
                     if self.health.closed:
                         return
                     self._awake.clear()
+            self._catch_up()
 
     def _receive(self, rank: int, message: messages.FromRank) -> None:
         """Runs on the rank's link thread."""
+        if isinstance(message, messages.Done):
+            self._results.append(events.Heard(rank, message))
+            self._catch_up()
+            return
         if isinstance(message, messages.Answer):
             self._unanswered[rank].discard(message.number)
             self._queries[rank].answer(message.number, message.value)
