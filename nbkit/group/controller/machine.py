@@ -142,7 +142,8 @@ class Controller:
             case messages.Exit(status, crash):
                 self.health.deaths[rank] = Death(status, crash, "".join(self._tails[rank]))
                 self._pending.discard(rank)
-                if not (self.attempt or self.health.closed):
+                # Only the first, or a job that is cancelled would flood the cell. The next call names all.
+                if not (self.attempt or self.health.closed) and len(self.health.deaths) == 1:
                     self._cut_loose()
                     self._tell(Note(f"nbkit: {reports.death_error(self.health)}"))
             case Answer():

@@ -187,3 +187,12 @@ def test_the_values_of_withdrawn_orders_arrive_in_the_order_they_were_packed(gro
         group.handle(events.Cancelled(order))
     group.settle()
     assert [shipment.submodules[0] for shipment in group.ranks[0].shipments] == list("abcde")
+
+
+def test_many_deaths_between_calls_make_one_note_and_the_next_call_names_them_all():
+    group = Simulation(8)
+    for rank in group.ranks:
+        rank.die()
+    group.deliver()
+    assert group.notes().count("was killed") == 1
+    assert "Also gone: ranks 1-7" in str(group.ending(group.submit()).error)
