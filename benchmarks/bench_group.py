@@ -167,7 +167,7 @@ def paired_steps(blocks):
 
 
 def training():
-    pairs = [pair for _ in range(5) for pair in paired_steps(10)]  # one set of processes can be lucky
+    pairs = [pair for _ in range(3) for pair in paired_steps(10)]  # one set of processes can be lucky
     low, ratio, high = statistics.quantiles([ours / theirs for theirs, ours in pairs])
     theirs, ours = (statistics.median(seconds) * 1e3 for seconds in zip(*pairs, strict=True))
     detail = f"{ours:.2f} ms, {theirs:.2f} ms; quartiles {low:.2f} to {high:.2f}"
