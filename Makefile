@@ -58,7 +58,7 @@ $(VENV)/colab/.installed: pyproject.toml tests/hosted/colab.txt
 $(VENV)/lowest/.installed: pyproject.toml
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.11 $(OLDEST_TORCH)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml | grep -v '^torch' > $(@D)/floors.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[omegaconf]' ipykernel $(TEST_TOOLS)
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[omegaconf]' ipykernel playwright $(TEST_TOOLS)
 	touch $@
 
 # Refreshes the saved outputs, in the form that nbval compares.

@@ -17,6 +17,7 @@ PACKAGE = Path(nbkit.__file__).parent
 NOT_TORCHS = {
     "_asdict",
     "_fmt",
+    "_names_its_path",
     "_get_module_details",
     "_group_name",
     "_fields",

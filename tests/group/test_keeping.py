@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import nbkit
+from nbkit.group.protocol.shipment import PREDEFINED
 
 
 def mlp():
@@ -29,17 +30,24 @@ def trained(steps=1):
     return model.state_dict()
 
 
+def disown_all():
+    """Other tests leave a `model` on the shared ranks, which would hide the notebook's."""
+    names = vars(sys.modules["__main__"])
+    for name in [name for name in names if not name.startswith("__") and name not in PREDEFINED]:
+        del names[name]
+
+
 @pytest.fixture
 def notebook(group):
     """Runs code as a plain cell would, in the namespace that the ranks take their names from."""
     namespace = vars(sys.modules["__main__"])
     before = dict(namespace)
     namespace.update(mlp=mlp, train=train, torch=torch, nn=nn, nbkit=nbkit, SimpleNamespace=SimpleNamespace)
+    group.run(disown_all)
     yield lambda code: exec(code, namespace)
-    names = sorted(namespace.keys() - before.keys())
     namespace.clear()
     namespace.update(before)
-    group.execute(f"for name in {names}: globals().pop(name, None)\ndel name")
+    group.run(disown_all)
 
 
 def weights(group, expression):

@@ -46,7 +46,8 @@ def test_ipython_syntax_works_on_a_rank(kernel):
     kernel.run("timed = 41")
     cell = kernel.run("%%ranks 0\n!echo from-a-shell\n%time answer = timed + 1\nanswer")
     assert "from-a-shell" in cell.stdout
-    assert cell.displays == [{"text/plain": "42"}]
+    # A line that was caught half written shows for a moment in a display, which is then emptied.
+    assert [each for each in cell.displays if each["text/plain"]] == [{"text/plain": "42"}]
 
 
 @pytest.mark.parametrize(

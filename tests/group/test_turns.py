@@ -67,7 +67,8 @@ stale, poison = 2, Unloadable()
 futures = [group.submit(time.sleep, 0.5), group.submit(lambda: (stale, poison)), group.submit(lambda: stale)]
 assert "not a number" in str(futures[1].exception())
 assert "Run it again" in str(futures[2].exception())
-assert group.run(lambda: stale) == [2, 2]""")
+assert group.run(lambda: stale) == [2, 2]
+del poison  # a function that reads it has been sent, so later cells could be sent it too""")
 
 
 def test_a_call_for_one_rank_sends_nothing_to_the_others(kernel):
