@@ -59,7 +59,8 @@ print([future.result()[1] for future in futures[2:]])""")
 
 
 def test_a_queued_call_never_runs_on_values_that_failed_to_arrive(kernel):
-    kernel.run("""class Unloadable:
+    kernel.run("""import time
+class Unloadable:
     def __reduce__(self): return int, ("not a number",)
 stale = 1
 group.run(lambda: stale)
