@@ -121,20 +121,10 @@ def against_ray(group):
             200, lambda: ray.get([w.trivial.remote() for w in workers]), lambda: group.run(trivial)
         )
         report("Ray call / run", theirs / ours, f"{theirs * 1e3:.2f} ms, {ours * 1e3:.2f} ms")
-        theirs, ours = side_by_side(1, with_ray, with_nbkit)
-        report(
-            "Ray put and get / push, 256 MiB, the first",
-            theirs / ours,
-            f"{theirs:.3f} s, {ours:.3f} s",
-            at_least=1,
-        )
-        theirs, ours = side_by_side(9, with_ray, with_nbkit)
-        report(
-            "Ray put and get / push, 256 MiB, later ones",
-            theirs / ours,
-            f"{theirs:.3f} s, {ours:.3f} s",
-            at_least=1,
-        )
+        for rounds, which in (1, "the first"), (9, "later ones"):
+            theirs, ours = side_by_side(rounds, with_ray, with_nbkit)
+            detail = f"{theirs:.3f} s, {ours:.3f} s"
+            report(f"Ray put and get / push, 256 MiB, {which}", theirs / ours, detail, at_least=1)
     group.execute("del big")
 
 

@@ -1,6 +1,5 @@
 """Telling whether a class was edited, and finding the instances that still run its old code."""
 
-import gc
 import inspect
 import types
 from collections.abc import Iterator, Mapping
@@ -10,6 +9,7 @@ import xxhash
 
 from nbkit.group.serialization.needs import nested_code
 from nbkit.group.serialization.pickler import SCALARS
+from nbkit.group.serialization.reachable import reachable
 
 _MOST_OBJECTS = 50_000
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType)
@@ -40,18 +40,16 @@ def outdated(variables: Mapping[str, Any], name: str, current: int) -> list[str]
     """The variables that are, or hold, an instance of a notebook class in another edition than this."""
     is_old: dict[type, bool] = {}
 
+    def is_leaf(each: Any) -> bool:
+        return issubclass(type(each), _OPAQUE) or each is variables
+
     def holds(value: Any) -> bool:
-        found, seen = [value], {id(value)}
-        for each in found:
+        for each in reachable(value, _MOST_OBJECTS, is_leaf):
             if (cls := type(each)) not in is_old:
                 named = [c for c in cls.__mro__ if (c.__module__, c.__qualname__) == ("__main__", name)]
                 is_old[cls] = any(edition(old) != current for old in named)
             if is_old[cls]:
                 return True
-            if len(found) < _MOST_OBJECTS and not issubclass(cls, _OPAQUE) and each is not variables:
-                parts = {id(part): part for part in gc.get_referents(each)[:_MOST_OBJECTS]}
-                found += [part for key, part in parts.items() if key not in seen]
-                seen.update(parts)
         return False
 
     return [label for label, value in list(variables.items()) if not label.startswith("_") and holds(value)]

@@ -16,9 +16,13 @@ from nbkit.group.protocol.parcel import Extent, Parcel, memory_of
 _WIDEST_ITEM = 16
 
 
+def _span_size(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    return itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
 def _span(owner: Any, address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Any:
     """The bytes from a view's first element to its last. Strides are in bytes."""
-    size = itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    size = _span_size(shape, strides, itemsize)
     memory: Any = (ctypes.c_char * (size if all(shape) else 0)).from_address(address)
     memory.owner, memory.needed = owner, math.prod(shape) * itemsize
     return memory
@@ -61,9 +65,7 @@ def _array_over(memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[
 
 
 def _was_packed(memory: Any, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    return all(shape) and len(memory) != itemsize + sum(
-        (n - 1) * s for n, s in zip(shape, strides, strict=True)
-    )
+    return all(shape) and len(memory) != _span_size(shape, strides, itemsize)
 
 
 def own_bytes(buffer: pickle.PickleBuffer) -> memoryview:

@@ -4,7 +4,6 @@ Each side's edits since the last arrival both count, field by field. Where both 
 rank's numbers stay.
 """
 
-import gc
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -19,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit.group.serialization import units
+from nbkit.group.serialization.reachable import reachable
 from nbkit.group.serialization.units import HOLDERS, Label, content_digest, is_data, parameters_of
 from nbkit.group.worker import merging
 
@@ -286,11 +286,6 @@ def _all_units_in(value: Any) -> Iterator[Any]:
 
 def _units_in(value: Any) -> Iterator[Any]:
     """The outermost tensors, arrays, modules, optimizers and schedulers that a value is or holds."""
-    found, seen = [value], {id(value)}
-    for each in found:
-        if issubclass(type(each), _UNITS):
-            yield each
-        elif len(found) < _MOST_OBJECTS and not issubclass(type(each), merging.OPAQUE):
-            parts = {id(part): part for part in gc.get_referents(each)[:_MOST_OBJECTS]}
-            found += [part for key, part in parts.items() if key not in seen]
-            seen.update(parts)
+    leaves = (*_UNITS, *merging.OPAQUE)
+    found = reachable(value, _MOST_OBJECTS, lambda each: issubclass(type(each), leaves))
+    return (each for each in found if issubclass(type(each), _UNITS))
