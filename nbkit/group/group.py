@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from nbkit.display import View, notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
-from nbkit.group.controller import events, reports
-from nbkit.group.controller.calls import BackgroundCall, Listener, follow, stop_button
+from nbkit.group.controller import events, losses, reports
+from nbkit.group.controller.calls import Listener, follow, stop_button
 from nbkit.group.controller.driver import Driver
+from nbkit.group.controller.future import BackgroundCall
 from nbkit.group.controller.machine import STUCK_S
 from nbkit.group.controller.state import Phase
 from nbkit.group.output.background import BackgroundConsole
@@ -239,7 +240,7 @@ class Group:
         """The chosen ranks, if they can work."""
         self._check_open()
         ranks = select_ranks(choice, self.size)
-        if refusal := reports.refusal(self._driver.health, ranks, by_number=choice is not None):
+        if refusal := losses.refusal(self._driver.health, ranks, by_number=choice is not None):
             raise refusal
         return ranks
 

@@ -8,7 +8,7 @@ from typing import assert_never
 
 from nbkit.display import rank_label
 from nbkit.errors import GroupError, briefly
-from nbkit.group.controller import events, repair, reports
+from nbkit.group.controller import events, losses, repair, reports
 from nbkit.group.controller.events import Ended, Instruction, News, Note, Order, Send, Tell
 from nbkit.group.controller.lookout import SLOW_NOTE_S, Lookout
 from nbkit.group.controller.state import Attempt, Death, Health, Phase
@@ -79,7 +79,7 @@ class Controller:
                 self._cut_loose()
                 self._send(self.health.living, messages.Dismiss())
             case events.Derailed(error):
-                self._break(f"nbkit lost track of a call that was still running. {reports.RESTART}")
+                self._break(f"nbkit lost track of a call that was still running. {losses.RESTART}")
                 if self.attempt:
                     self._end(self.attempt, error)
             case events.Tick():
@@ -145,7 +145,7 @@ class Controller:
                 # Only the first, or a job that is cancelled would flood the cell. The next call names all.
                 if not (self.attempt or self.health.closed) and len(self.health.deaths) == 1:
                     self._cut_loose()
-                    self._tell(Note(f"nbkit: {reports.death_error(self.health)}"))
+                    self._tell(Note(f"nbkit: {losses.death_error(self.health)}"))
             case Answer():
                 pass  # to a query, which passes the controller by
             case _:
@@ -202,7 +202,7 @@ class Controller:
     # The phases
 
     def _begin(self, order: Order) -> None:
-        if refusal := reports.refusal(self.health, order.ranks, order.by_number):
+        if refusal := losses.refusal(self.health, order.ranks, order.by_number):
             self._skip(order, refusal)
             return
         self.queue.remove(order)
@@ -220,14 +220,14 @@ class Controller:
         if attempt.pressed:
             error = KeyboardInterrupt()
         elif self.health.deaths:
-            error = reports.death_error(self.health, starting=True)
+            error = losses.death_error(self.health, starting=True)
         elif problem := self._problem(CONNECT_TIMEOUT_S):
-            error = GroupError(f"The group could not start: {problem}\n{reports.DOCTOR}")
+            error = GroupError(f"The group could not start: {problem}\n{losses.DOCTOR}")
         else:
             if not self._pending:
                 self._end(attempt, None)
             return
-        self._break(f"The ranks failed to start. {reports.RESTART}")
+        self._break(f"The ranks failed to start. {losses.RESTART}")
         self._end(attempt, error)
 
     def _running(self, attempt: Attempt) -> None:
@@ -288,10 +288,10 @@ class Controller:
         if not isinstance(attempt.order.job, Debug):
             health.failed = sorted(failures, key=lambda rank: (rank not in attempt.causes, rank))
         if lost := [rank for rank, failure in failures.items() if failure.device_lost]:
-            self._break(reports.device_lost(lost))
+            self._break(losses.device_lost(lost))
         if not health.whole:
             self._cut_loose()
-            self._end(attempt, reports.error_of(attempt, health.broken or reports.DEAD))
+            self._end(attempt, reports.error_of(attempt, health.broken or losses.DEAD))
         elif self._stop or failures or attempt.pressed or any(d.ledger for d in attempt.outcomes.values()):
             if attempt.communicated and not self._stop:  # anything left over could pair with a later call's
                 attempt.verdict = attempt.scene({}).verdict()
@@ -342,7 +342,7 @@ class Controller:
         attempt.followed, attempt.leave_at = False, math.inf
 
     def _give_up(self, attempt: Attempt, problem: str) -> None:
-        self._break(reason := reports.not_repaired(problem))
+        self._break(reason := losses.not_repaired(problem))
         self._end(attempt, reports.error_of(attempt, reason) or GroupError(reason))
 
     def _break(self, reason: str) -> None:

@@ -1,19 +1,14 @@
 """Putting a fault into words."""
 
-import re
-import signal
 from collections.abc import Collection, Mapping
 
 from nbkit.display.ranks import joined, rank_label, ranks_by_value
-from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError, briefly
-from nbkit.group.controller.state import Attempt, Death, Health, Phase
-from nbkit.group.protocol import places
+from nbkit.errors import DeadlockError, GroupClosedError, RankError, briefly
+from nbkit.group.controller import losses
+from nbkit.group.controller.state import Attempt, Phase
 from nbkit.group.protocol.failure import Failure
 from nbkit.group.protocol.ledger import Status
 
-RESTART = "Run group.restart() for fresh ranks."
-DOCTOR = "Run `python -m nbkit doctor` for advice."
-DEAD = f"A rank is dead, so collectives fail. {RESTART}"
 _MOST_ERRORS = 3
 
 
@@ -22,22 +17,13 @@ def error_of(attempt: Attempt, aftermath: str) -> BaseException | None:
     if attempt.health.closed:
         return GroupClosedError("The group was closed or restarted while this call ran.")
     if attempt.died:
-        return death_error(attempt.health, _mismatch_behind_death(attempt))
+        return losses.death_error(attempt.health, losses.mismatch_behind_death(attempt))
     causes = {rank: failure for rank, failure in attempt.causes.items() if not failure.transport}
     if causes or (attempt.causes and not attempt.verdict):
         return rank_error(causes or attempt.causes, aftermath)
     if attempt.verdict:
         return DeadlockError(f"{attempt.verdict} {aftermath}")
     return briefly(KeyboardInterrupt(f"The ranks stopped. {aftermath}")) if attempt.pressed else None
-
-
-def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupError | None:
-    """Why these ranks cannot work. The survivors of a fault can still be asked for by number."""
-    if health.closed:
-        return GroupClosedError(f"The ranks were ended before this call began. {RESTART}")
-    if health.broken and not by_number:
-        return GroupError(health.broken)
-    return death_error(health) if health.deaths and health.deaths.keys() & ranks else None
 
 
 def not_stopped(pending: Collection[int], statuses: Mapping[int, Status], *, pressed: bool) -> str:
@@ -71,20 +57,6 @@ def left_behind(attempt: Attempt, phase: Phase, pending: Collection[int]) -> Key
     return briefly(KeyboardInterrupt(f"{state} {advice}"))
 
 
-def not_repaired(problem: str) -> str:
-    return (
-        f"The group could not be repaired: {problem}\nIts collectives no longer work, but its "
-        "variables can still be pulled. Then run group.restart() for fresh ranks."
-    )
-
-
-def device_lost(ranks: Collection[int]) -> str:
-    return (
-        f"CUDA cannot go on after this, so all that {rank_label(ranks)} held on the GPU is lost. "
-        "Other ranks' variables can still be pulled. Then run group.restart() for fresh ranks."
-    )
-
-
 def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
     alike = ranks_by_value((rank, (each.summary, each.trace)) for rank, each in failures.items())
     blocks = [
@@ -95,62 +67,3 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
     error = RankError("\n".join([*blocks, aftermath]), min(failures), tuple(sorted(failures)))
     error.__cause__ = failures[error.rank].exception()
     return error
-
-
-def death_error(health: Health, circumstances: str = "", *, starting: bool = False) -> RankDiedError:
-    rank, death = next(iter(health.deaths.items()))  # the first to go
-    name = _signal_name(death)
-    who = f"rank {rank} on {health.hosts[rank]}" if death.status is None else f"rank {rank}"
-    if death.status is None:
-        lines = [f"{who} was lost: its host went silent, or its launcher ended it."]
-    else:
-        how = f"was killed by {name}" if name else f"exited with status {death.status}"
-        lines = [f"{who} {how}{_crash_site(death.crash, health.labels)}."]
-    if others := health.deaths.keys() - {rank}:
-        lines.append(f"Also gone: {rank_label(others)}.")
-    if health.killed:
-        lines.append(f"nbkit ended {rank_label(health.killed)} on your second interrupt.")
-    elif circumstances:
-        lines.append(circumstances)
-    elif name == "SIGKILL":
-        lines.append("That is often the out-of-memory killer.")
-    if last := death.last_output.strip().splitlines()[-8:]:
-        lines += ["Its last output:", *(f"  {line[-400:]}" for line in last)]
-    if starting:
-        lines.append(f"The group could not start. {DOCTOR}")
-    elif health.living:
-        lines.append(
-            f"Its variables are lost. Those of {rank_label(health.living)} can still be rescued, as with "
-            f'group.pull("model", rank={health.living[0]}). Then run group.restart() for fresh ranks.'
-        )
-    else:
-        lines.append(f"The ranks' variables are lost. {RESTART}")
-    return RankDiedError("\n".join(lines), rank, name, None if name else death.status)
-
-
-def _mismatch_behind_death(attempt: Attempt) -> str:
-    """gloo aborts a process that is sent more than it expects."""
-    health, failures, last = attempt.health, attempt.failures, {}
-    if not any("gloo" in death.last_output for death in health.deaths.values()):
-        return ""
-    for rank, ledger in health.ledgers.items():
-        if rank in attempt.outcomes and ledger.last and ledger.last[1] == "collective":
-            where = f" ({failures[rank].place})" if rank in failures and failures[rank].place else ""
-            last[rank] = f"called {ledger.accounts[ledger.last[0]].recent[ledger.last[2]]}{where}"
-    return "gloo ends a rank when collectives do not match" + (f": {joined(last)}." if last else ".")
-
-
-def _signal_name(death: Death) -> str | None:
-    if death.status is None or death.status >= 0:
-        return None
-    return signal.Signals(-death.status).name if -death.status in set(signal.Signals) else str(-death.status)
-
-
-def _crash_site(crash: str, labels: Mapping[str, str]) -> str:
-    """Where the main thread was, from faulthandler's dump."""
-    for block in crash.split("\n\n"):
-        frames = [(f, int(n), name) for f, n, name in re.findall(r'File "(.*)", line (\d+) in (.*)', block)]
-        if frames := places.within_call(frames[::-1]):
-            operation, place = places.blocking_call(frames), places.place(frames, labels)
-            return (f" in {operation}" if operation else "") + (f" ({place})" if place else "")
-    return ""

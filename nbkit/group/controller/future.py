@@ -1,0 +1,58 @@
+"""A call that runs while the kernel is free."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+from nbkit.group.controller import events
+from nbkit.group.controller.calls import follow
+from nbkit.group.controller.driver import Driver
+from nbkit.group.controller.events import Ended, Order
+from nbkit.group.output.cell import CellOutput
+
+
+class BackgroundCall(Future[Any]):
+    """The future of an order. ``cancel`` withdraws one that waits its turn, and interrupts one that runs."""
+
+    def __init__(
+        self, driver: Driver, order: Order, output: CellOutput, result: Callable[[Ended], Any]
+    ) -> None:
+        super().__init__()
+        self._driver = driver
+        self._order: Order | None = order
+        self._interrupted = False
+        if order not in driver.controller.queue:
+            self._began()
+        threading.Thread(
+            target=self._follow, args=(order, output, result), name="nbkit-call", daemon=True
+        ).start()
+
+    def cancel(self) -> bool:
+        if (order := self._order) and not self._interrupted:
+            self._interrupted = True  # only once, since a second interrupt ends ranks
+            withdrawn = self._driver.handle(events.Cancelled(order))
+            if any(isinstance(each, events.Tell) and _is_cancellation(each.news) for each in withdrawn):
+                return super().cancel()
+            self._driver.press(order)
+        return self.cancelled()
+
+    def _began(self) -> None:
+        if not self.running():
+            self.set_running_or_notify_cancel()
+
+    def _follow(self, order: Order, output: CellOutput, result: Callable[[Ended], Any]) -> None:
+        try:
+            ended = follow(self._driver, order, output, self._began)
+            self._order = None  # lets go of the arguments
+            if _is_cancellation(ended):
+                super().cancel()
+                self.set_running_or_notify_cancel()
+            else:
+                self.set_result(result(ended))
+        except BaseException as error:
+            self.set_exception(error)
+
+
+def _is_cancellation(news: events.News) -> bool:
+    return isinstance(news, Ended) and isinstance(news.error, CancelledError)
