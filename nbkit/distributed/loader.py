@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from nbkit.distributed.boundary import loop_gaps
 from nbkit.distributed.identity import get_rank, get_world_size
 
 T = TypeVar("T")
@@ -121,12 +122,14 @@ class RankLoader(DataLoader[T]):
         self._reached = epoch, skip
         if plan.shuffle:  # one for evaluation starts again, since half of a score would be a wrong one
             _unfinished.add(self)
-        for step, batch in enumerate(super().__iter__(), 1):
-            # The plan has been read by now. A pass that is abandoned still counts as an epoch.
-            plan.epoch, plan.skip = epoch + 1, 0
-            # The last batch is still in its epoch: resuming there gives an empty pass, and what follows it.
-            self._reached = epoch, plan.length if step == steps else skip + step * plan.per_step
-            yield batch
+        with loop_gaps() as gap:
+            for step, batch in enumerate(super().__iter__(), 1):
+                # The plan has been read by now. A pass that is abandoned still counts as an epoch.
+                plan.epoch, plan.skip = epoch + 1, 0
+                # The last batch is still in its epoch: resuming there gives an empty pass, then what follows.
+                self._reached = epoch, plan.length if step == steps else skip + step * plan.per_step
+                yield batch
+                gap()
         if self._reached[0] == epoch:  # else the loop's body has chosen the next pass
             self.load_state_dict({"epoch": epoch + 1, "samples": 0})
 

@@ -14,6 +14,7 @@ from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
 from nbkit.distributed import all_gather, get_rank, get_world_size
+from nbkit.distributed.boundary import loop_gaps
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
 from nbkit.monitor.metrics.buffer import BufferedMeters, Clock
 from nbkit.monitor.metrics.curve import Curve
@@ -21,7 +22,7 @@ from nbkit.monitor.metrics.frames import SPARKLINE_POINTS, MetricFrame, MetricTa
 from nbkit.monitor.metrics.history import MetricHistory
 from nbkit.monitor.metrics.journal import Journal, OnLog
 from nbkit.monitor.metrics.lines import progress_line, total_line
-from nbkit.monitor.metrics.loop import Lineage, LiveTable, Loop, split_epoch
+from nbkit.monitor.metrics.loop import Branch, Lineage, LiveTable, Loop, split_epoch
 from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_weight
 from nbkit.monitor.metrics.scalars import Scalar, as_scalar
 
@@ -213,9 +214,15 @@ class MetricLogger(Layout):
         self.__dict__.update(state, _meters=BufferedMeters(state["window"], self.add), _table_key=None)
         for name, meter in state["_meters"].items():
             self.meters[name] = meter
-        if self._log_file:
-            self._journal = Journal(self._log_file, None)
+        on_log = self.__dict__.pop("_on_log", None)
+        if self._log_file or on_log is not None:
+            self._journal = Journal(self._log_file, on_log)
         self._set_loop(None)
+
+    def _snapshot_state(self) -> dict[str, Any]:
+        """What a group's snapshot keeps: ``on_log`` too, and a new run each time that it is restored."""
+        on_log = self._journal and self._journal._on_log
+        return self.__getstate__() | {"_on_log": on_log, "_lineage": Branch(self._lineage)}
 
     def _own_meters(self) -> dict[str, SmoothedValue]:
         """Leaves out meters of foreign classes, which ``add_meter`` accepts but the table cannot read."""
@@ -319,16 +326,18 @@ class MetricLogger(Layout):
             if not plain:
                 report()
             due, asked = 0.0, perf_counter()
-            for item in iterable:
-                loop.data_s += perf_counter() - asked
-                yield item
-                loop.done += 1
-                self._clock.step += 1
-                asked = perf_counter()
-                if ((loop.done - 1) % every == 0 or loop.done == total) if every else asked >= due:
-                    report()
+            with loop_gaps() as gap:
+                for item in iterable:
+                    loop.data_s += perf_counter() - asked
+                    yield item
+                    loop.done += 1
+                    self._clock.step += 1
+                    gap()
                     asked = perf_counter()
-                    due = asked + interval_s
+                    if ((loop.done - 1) % every == 0 or loop.done == total) if every else asked >= due:
+                        report()
+                        asked = perf_counter()
+                        due = asked + interval_s
         finally:
             loop.ended = perf_counter()
             self._clock.step = self._next_step()  # a loop that was left early has not counted its last item

@@ -1,10 +1,12 @@
 """The clock of one loop, and the live output that a cell's loops share."""
 
 import re
+import uuid
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import Any
 
 from nbkit.display import Live
 from nbkit.display.live import cell_state
@@ -64,6 +66,20 @@ class Lineage:
     run_id: str
     step: int = 0
     curves: dict[str, Curve] = field(default_factory=dict)
+
+
+class Branch:
+    """Loads as a copy of a lineage under a new id, so that a rewound logger leaves the later curve alone."""
+
+    def __init__(self, trunk: Lineage) -> None:
+        self._trunk = trunk
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _branch_of, (self._trunk,)
+
+
+def _branch_of(trunk: Lineage) -> Lineage:
+    return replace(trunk, run_id=uuid.uuid4().hex)
 
 
 class LiveTable:
