@@ -1,6 +1,7 @@
 """Showing a view once, or keeping it up to date, through this process's sink."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -98,3 +99,24 @@ def end_cell() -> None:
     finally:
         _cell_state.clear()
         get_sink().end_cell()
+
+
+@contextlib.contextmanager
+def cell_set_aside() -> Iterator[None]:
+    """Bring the cell's live outputs up to date, and keep them from another cell that runs within it."""
+    for live in list(_unfinished.values()):
+        live.refresh()
+    with emptied(_unfinished), emptied(_cell_state), emptied(_cell_enders):
+        yield
+
+
+@contextlib.contextmanager
+def emptied(held: dict[Any, Any] | set[Any]) -> Iterator[None]:
+    """Empty a container for a while. Afterwards it has what it had before, and nothing else."""
+    before: Any = held.copy()
+    held.clear()
+    try:
+        yield
+    finally:
+        held.clear()
+        held.update(before)

@@ -221,3 +221,22 @@ with rich.progress.Progress(console=terminal, auto_refresh=False) as progress:
         (name, "100") for name in ("alpha", "beta", "gamma")
     ]
     assert " 40%" not in cell.stdout
+
+
+def test_a_call_within_a_call_leaves_its_table_and_figure_alone(kernel):
+    cell = ordered(
+        kernel,
+        """%%ranks 0
+import matplotlib.pyplot as plt
+displays, log = nbkit.display.get_sink(), nbkit.MetricLogger()
+plt.plot([0, 1])
+for epoch in range(2):
+    for step in log.log_every(range(2), header=f"epoch {epoch}"):
+        log.update(loss=10 * epoch + step)
+        with displays.set_aside():
+            assert not plt.get_fignums()
+            displays.end_call()
+assert len(plt.gca().lines) == 1""",
+    )
+    assert sum("image/png" in each for each in cell.displays) == 1
+    assert re.search(r"epoch 0 +0.50*\nepoch 1 +10.50*\n", cell.text)

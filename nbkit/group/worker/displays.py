@@ -1,16 +1,18 @@
 """Sending views, ``display()`` calls and figures from a rank to the kernel."""
 
 import builtins
+import contextlib
 import datetime
 import numbers
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from nbkit._torch.late_import import when_imported
 from nbkit.display import View, end_cell, set_sink
 from nbkit.display.bundle import BundleView
+from nbkit.display.live import cell_set_aside, emptied
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
 from nbkit.group.worker.namespace import Namespace
 
@@ -50,6 +52,12 @@ class Displays:
             self._shell.events.trigger("post_execute")  # matplotlib shows its open figures
         end_cell()
 
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Send the call's latest frames, and keep its displays from a call that runs within this block."""
+        with cell_set_aside(), emptied(self._keys), emptied(self._frames), _figures_set_aside():
+            yield
+
     def publish(self, data: dict[str, Any], metadata: Any = None, display_id: str | None = None) -> None:
         # What Jupyter cannot send must fail here, as an error of the user's cell.
         data, metadata = _as_json([data, metadata or {}])
@@ -84,6 +92,22 @@ class Displays:
 
             self._shell = make_shell(self._namespace, self)
         return self._shell
+
+
+@contextlib.contextmanager
+def _figures_set_aside() -> Iterator[None]:
+    """The end of any call shows and closes all of pyplot's figures, also one that is half drawn."""
+    show = getattr(sys.modules.get("matplotlib_inline.backend_inline"), "show", None)
+    if show is None:
+        yield
+        return
+    pending = show._to_draw, show._draw_called
+    show._to_draw, show._draw_called = [], False
+    try:
+        with emptied(sys.modules["matplotlib._pylab_helpers"].Gcf.figs):
+            yield
+    finally:
+        show._to_draw, show._draw_called = pending
 
 
 def _as_json(value: Any) -> Any:
