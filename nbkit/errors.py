@@ -1,5 +1,6 @@
 """The exceptions that nbkit raises of its own."""
 
+import re
 from typing import TypeVar
 
 __all__ = ["CheckpointError", "DeadlockError", "GroupClosedError", "GroupError", "RankDiedError", "RankError"]
@@ -7,8 +8,26 @@ __all__ = ["CheckpointError", "DeadlockError", "GroupClosedError", "GroupError",
 _Error = TypeVar("_Error", bound=BaseException)
 
 
+_FRAME = re.compile(r"^  (\S.*), line (\d+)(?:, in (.+))?(?:\n    (.+))?$", re.MULTILINE)
+_RAISED = re.compile(r"^((?:ranks? [-\d, ]+ raised|which followed) )([\w.]+)(?=:|$)", re.MULTILINE)
+_RED, _GREEN, _CYAN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[36m", "\x1b[0m"
+
+
+def _highlighted(frame: re.Match[str]) -> str:
+    from rich.console import Console
+    from rich.syntax import Syntax
+
+    where, line, function, source = frame.groups()
+    inside = f", in {_CYAN}{function}{_PLAIN}" if function else ""
+    pieces = Syntax("", "python", theme="ansi_light").highlight(source or "").render(Console())
+    code = "".join(style.render(text) if style else text for text, style, _ in pieces if text != "\n")
+    return f"  {_GREEN}{where}, line {line}{_PLAIN}{inside}" + (f"\n    {code}" if source else "")
+
+
 def _brief(error: BaseException) -> list[str]:
-    return [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]
+    """The message, with the ranks' frames in it coloured as IPython colours its own."""
+    message = _RAISED.sub(rf"\1{_RED}\2{_PLAIN}", _FRAME.sub(_highlighted, str(error)))
+    return [f"{_RED}{type(error).__name__}{_PLAIN}: {message}"]
 
 
 def briefly(error: _Error) -> _Error:

@@ -58,7 +58,8 @@ for _ in tqdm.auto.trange(2, desc="bar", disable=bool(rank)):
     flag.touch()
     kernel.finish(cell)
     assert cell.text.count("bar:") == 1
-    assert "bar: 100%" in cell.stderr
+    assert "bar: 100%" in cell.stdout
+    assert cell.stderr == ""
 
 
 def test_displays_and_figures_keep_their_place(kernel):

@@ -10,6 +10,7 @@ from nbkit.group.protocol.failure import Failure
 from nbkit.group.protocol.ledger import Status
 
 _MOST_ERRORS = 3
+_MOST_PLACES = 8
 
 
 def error_of(attempt: Attempt, aftermath: str) -> BaseException | None:
@@ -20,10 +21,30 @@ def error_of(attempt: Attempt, aftermath: str) -> BaseException | None:
         return losses.death_error(attempt.health, losses.mismatch_behind_death(attempt))
     causes = {rank: failure for rank, failure in attempt.causes.items() if not failure.transport}
     if causes or (attempt.causes and not attempt.verdict):
-        return rank_error(causes or attempt.causes, aftermath)
+        nothing_ran = attempt.health.whole and all(each.uncompiled for each in attempt.causes.values())
+        return rank_error(causes or attempt.causes, "" if nothing_ran else aftermath)
     if attempt.verdict:
         return DeadlockError(f"{attempt.verdict} {aftermath}")
-    return briefly(KeyboardInterrupt(f"The ranks stopped. {aftermath}")) if attempt.pressed else None
+    return briefly(KeyboardInterrupt(_stopped(attempt, aftermath))) if attempt.pressed else None
+
+
+def _stopped(attempt: Attempt, aftermath: str) -> str:
+    """Where each rank was when it was stopped."""
+    lines = {
+        rank: f"  {each.place}\n    {each.source}" for rank, each in attempt.failures.items() if each.place
+    }
+    if not lines:
+        return f"The ranks stopped. {aftermath}"
+    alike = list(ranks_by_value(lines.items()).items())
+    blocks = [
+        f"{rank_label(ranks)} {'was' if len(ranks) == 1 else 'were'} at\n{line}".rstrip()
+        for line, ranks in alike[:_MOST_PLACES]
+    ]
+    if others := [rank for _, ranks in alike[_MOST_PLACES:] for rank in ranks]:
+        blocks.append(f"{rank_label(others)} stopped at other lines.")
+    if finished := attempt.outcomes.keys() - attempt.failures.keys():
+        blocks.append(f"{rank_label(finished)} had finished.")
+    return "\n".join(["The ranks stopped.", *blocks, aftermath])
 
 
 def not_stopped(pending: Collection[int], statuses: Mapping[int, Status], *, pressed: bool) -> str:
@@ -64,6 +85,6 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
     ]
     if others := [rank for ranks in list(alike.values())[_MOST_ERRORS:] for rank in ranks]:
         blocks[_MOST_ERRORS:] = [f"{rank_label(others)} raised other errors."]
-    error = RankError("\n".join([*blocks, aftermath]), min(failures), tuple(sorted(failures)))
+    error = RankError("\n".join([*blocks, aftermath]).rstrip(), min(failures), tuple(sorted(failures)))
     error.__cause__ = failures[error.rank].exception()
     return error

@@ -14,7 +14,7 @@ from nbkit.display.ranks import ranks_by_value
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.console import Console, Text
 from nbkit.group.output.merge import Merger
-from nbkit.group.output.screen import Screen
+from nbkit.group.output.screen import Bar, Screen
 from nbkit.group.output.transcript import Transcript
 from nbkit.group.protocol import messages
 
@@ -166,16 +166,22 @@ class CellOutput:
     def _emit(self, stream: str, items: Iterable[tuple[Any, Mapping[int, Any]]]) -> None:
         lines: list[str] = []
         for key, by_rank in items:
-            if isinstance(key, str):
+            if isinstance(key, Bar) and stream == "stderr" and self._console.in_place:
+                # tqdm writes to stderr, which a notebook paints as a warning.
+                self._write(stream, lines)
+                self._emit("stdout", [(key, by_rank)])
+            elif isinstance(key, str):
                 if self._transcript.admit(line := self._label(by_rank) + key):
                     lines.append(line + "\n")
-                continue
-            if lines:
-                self._console.write(stream, "".join(lines))
-                lines.clear()
-            self._emit_other(*key, by_rank)
+            else:
+                self._write(stream, lines)
+                self._emit_other(*key, by_rank)
+        self._write(stream, lines)
+
+    def _write(self, stream: str, lines: list[str]) -> None:
         if lines:
             self._console.write(stream, "".join(lines))
+            lines.clear()
 
     @_harmless
     def _emit_other(self, kind: str, detail: Any, by_rank: Mapping[int, Any]) -> None:

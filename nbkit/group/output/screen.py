@@ -18,6 +18,10 @@ def _if_understood(code: re.Match[str]) -> str:
     return code[0] if re.fullmatch(r"\x1b\[[\d;:]*m", code[0]) or _CONTROLS.fullmatch(code[0]) else ""
 
 
+class Bar(str):
+    """A line that was drawn over itself."""
+
+
 class Screen:
     """One stream of one rank.
 
@@ -71,7 +75,9 @@ class Screen:
             elif part:
                 row = self._rows[self._cursor]
                 plain = plain or not (self._overwrite or row or self._cursor <= erased)
-                self._rows[self._cursor] = part if self._overwrite else row + part
+                drawn = self._overwrite or isinstance(row, Bar)
+                row = part if self._overwrite else row + part
+                self._rows[self._cursor] = Bar(row) if drawn else row
                 self._overwrite = False
         return lines
 

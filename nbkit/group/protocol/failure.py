@@ -20,6 +20,10 @@ class Failure(Record):
     original: Parcel | None = None
     device_lost: bool = False
     scaler_was_reset: bool = False
+    source: str = ""
+    """The text of the line at ``place``."""
+    uncompiled: bool = False
+    """The cell is not valid Python."""
 
     def exception(self) -> BaseException:
         """The original exception, or a stand-in with its words if it cannot be rebuilt here."""

@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import site
 import sysconfig
 import traceback
@@ -17,6 +18,7 @@ labels: dict[str, str] = {}
 _NBKIT = str(Path(__file__).parents[2]) + os.sep
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), _NBKIT, "<frozen", "<string")
 _MOST_FRAMES = 12
+_CELL_FILE = re.compile(r"(<ranks-\d+>|/[^\s\"']*/ipykernel_\d+/\d+\.py)(?::(\d+)(?=:))?")
 
 
 def stack_of(frame: types.FrameType | None) -> list[Frame]:
@@ -49,6 +51,25 @@ def place(frames: Sequence[Frame], names: Mapping[str, str] = labels) -> str:
         if is_users(filename):
             return f"{names.get(filename, filename)}, line {line}"
     return ""
+
+
+def source_at(frames: Sequence[Frame]) -> str:
+    """The text of the line that ``place`` names."""
+    users = [(filename, line) for filename, line, _ in frames if is_users(filename)]
+    return linecache.getline(*users[-1]).strip() if users else ""
+
+
+def with_cell_names(text: str, names: Mapping[str, str] = labels) -> str:
+    """Text from Python or a library, such as a warning, with cells called what the notebook calls them.
+
+    >>> with_cell_names('<ranks-4>:2: UserWarning, File "<ranks-4>", <ranks-5>', {"<ranks-4>": "cell 7"})
+    'cell 7, line 2: UserWarning, File "cell 7", <ranks-5>'
+    """
+
+    def named(match: re.Match[str]) -> str:
+        return names[match[1]] + (f", line {match[2]}" if match[2] else "") if match[1] in names else match[0]
+
+    return _CELL_FILE.sub(named, text) if "<ranks-" in text or "ipykernel_" in text else text
 
 
 def blocking_call(frames: Sequence[Frame]) -> str | None:

@@ -14,6 +14,7 @@ import torch
 from nbkit.display import notebook_shell
 from nbkit.group.protocol.shipment import Changes
 from nbkit.group.serialization.editions import edition
+from nbkit.group.serialization.looks import LookWatcher
 
 # Variables that describe one process or one job, and so are never copied to running ranks.
 _PER_RANK = re.compile(
@@ -57,7 +58,7 @@ class Surroundings:
         self._dtype = torch.float32
         self._log_format: tuple[int, str | None] = logging.WARNING, None
         self._autoreload: tuple[bool, list[str]] = False, []
-        self._new_modules = NewModules()
+        self._new_modules, self._looks = NewModules(), LookWatcher()
         self._local: dict[str, tuple[Any, float | None, int]] = {}  # spec, autoreload's time, first edition
         self._classes: dict[str, tuple[type, int]] = {}
 
@@ -86,6 +87,7 @@ class Surroundings:
             log_format if log_format != self._log_format else None,
             autoreload if autoreload != self._autoreload else None,
             self._edited_classes(),
+            self._looks.changes(),
         )
         if not any(news):
             return None

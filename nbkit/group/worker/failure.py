@@ -19,7 +19,10 @@ _TRANSPORT = re.compile(
 def failure_of(error: BaseException) -> Failure:
     frames = places.frames_of(error.__traceback__)
     summary = _summary(error)
-    trace = places.render(frames)
+    uncompiled = (
+        isinstance(error, SyntaxError) and error.filename in places.labels and not places.place(frames)
+    )
+    trace = "" if uncompiled else places.render(frames)
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if earlier is not None:
         origin = places.render(places.frames_of(earlier.__traceback__))
@@ -35,6 +38,8 @@ def failure_of(error: BaseException) -> Failure:
         _may_be_torchs(error) and bool(_TRANSPORT.search(summary)),
         any(function in PASS_FUNCTIONS for _, _, function in frames),
         original,
+        source=places.source_at(frames),
+        uncompiled=uncompiled,
     )
 
 
@@ -48,7 +53,7 @@ def _summary(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename in places.labels:
         where = f"  {places.labels[error.filename]}, line {error.lineno}\n"
         lines = [lines[-1], where, *lines[1:-1]]
-    text = "".join(lines).strip()
+    text = places.with_cell_names("".join(lines).strip())
     return (
         text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]} ... (the rest is in __cause__)"
     )

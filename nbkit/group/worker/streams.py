@@ -8,6 +8,8 @@ import os
 import sys
 from multiprocessing.connection import Connection
 
+from nbkit.group.protocol.places import with_cell_names
+
 _libc = ctypes.CDLL(None)
 
 
@@ -16,12 +18,20 @@ def redirect_output(stdout: Connection, stderr: Connection, crash: Connection) -
         os.dup2(pipe.fileno(), number)
         pipe.close()
         raw = io.FileIO(number, "w", closefd=False)
-        stream = io.TextIOWrapper(_WholeWrites(raw), "utf-8", "backslashreplace", write_through=True)
+        stream = _Stream(_WholeWrites(raw), "utf-8", "backslashreplace", write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     faulthandler.enable(crash.fileno())
     with contextlib.suppress(ValueError):  # C's stdout has this name in glibc and musl only
         _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, 1, ctypes.c_size_t(0))
+
+
+class _Stream(io.TextIOWrapper):
+    """Calls cells by their numbers in what Python writes, such as warnings and logged tracebacks."""
+
+    def write(self, text: str) -> int:
+        super().write(with_cell_names(text) if isinstance(text, str) else text)
+        return len(text)
 
 
 class _WholeWrites(io.BufferedWriter):
