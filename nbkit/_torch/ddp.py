@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbkit._torch.internals import members, needs
@@ -23,6 +24,17 @@ _STATIC_GRAPH = needs(
     ),
     lost="a DDP model with a static graph cannot be reset after a fault",
 )
+_BUCKETS = needs(
+    "torch",
+    members(
+        "nn.parallel.DistributedDataParallel",
+        "_accum_grad_hooks _delay_all_reduce_params _has_rebuilt_buckets _get_ddp_logging_data",
+    )
+    + " distributed.Reducer._get_zeros_like_grad_buckets distributed._compute_bucket_assignment_by_size",
+    lost="a DDP model is left out of snapshots",
+)
+_NOTES = "nbkit_reducer_notes"
+_layouts: weakref.WeakKeyDictionary[Any, list[list[int]]] = weakref.WeakKeyDictionary()
 _NO_SYNC = needs(
     "torch.nn.parallel",
     "DistributedDataParallel.no_sync",
@@ -43,13 +55,59 @@ def _replace_reducer(wrapper: Any) -> None:
     """A static graph is learnt in the first iteration, which ranks may have left at different points."""
     _STATIC_GRAPH.require()
     wrapper.reducer._remove_autograd_hooks()
+    _make_reducer(wrapper)
+
+
+def _make_reducer(wrapper: Any) -> None:
     parameters, sparse = wrapper._build_params_for_reducer()
-    wrapper._ddp_init_helper(parameters, sparse, wrapper._build_debug_param_to_name_mapping(parameters), True)
-    wrapper.static_graph = False
-    wrapper._set_static_graph()
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
+    if wrapper.static_graph:
+        wrapper.static_graph = False
+        wrapper._set_static_graph()
     hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)
+
+
+def without_reducer(wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper's attributes, with what ``restore_reducer`` needs in place of those that live in C++."""
+    _STATIC_GRAPH.require()
+    _BUCKETS.require()
+    if wrapper._accum_grad_hooks or wrapper._delay_all_reduce_params or wrapper.mixed_precision is not None:
+        raise TypeError("it has hooks within autograd")
+    if wrapper._has_rebuilt_buckets and wrapper not in _layouts:
+        places = {id(parameter): n for n, parameter in enumerate(wrapper._build_params_for_reducer()[0])}
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+        _layouts[wrapper] = [[places[id(each)] for each in bucket.parameters()] for bucket in buckets]
+    hook = str(wrapper._get_ddp_logging_data().get("comm_hook", ""))
+    notes = _layouts.get(wrapper), hook.partition("BuiltinCommHookType.")[2]
+    return {name: value for name, value in state.items() if name not in ("reducer", "logger")} | {
+        _NOTES: notes
+    }
+
+
+def restore_reducer(wrapper: Any) -> None:
+    """With the same buckets, since over three ranks or more their layout decides how sums are rounded."""
+    if _NOTES not in vars(wrapper):
+        return
+    layout, builtin_hook = vars(wrapper).pop(_NOTES)
+    native: Any = dist
+    assign = native._compute_bucket_assignment_by_size
+    if layout:
+        _layouts[wrapper] = layout
+        native._compute_bucket_assignment_by_size = lambda *_: (
+            layout[::-1],
+            [wrapper.bucket_bytes_cap] * len(layout),
+        )
+    try:
+        _make_reducer(wrapper)
+    finally:
+        native._compute_bucket_assignment_by_size = assign
+    wrapper._has_rebuilt_buckets = False
+    if builtin_hook:
+        wrapper._register_builtin_comm_hook(getattr(native.BuiltinCommHookType, builtin_hook))
+    wrappers.add(wrapper)
 
 
 def on_no_sync(callback: Callable[[], None]) -> None:

@@ -181,3 +181,15 @@ def drop_gradients(wrapper: Any) -> None:
         vars(flat).pop("_saved_grad_shard", None)
         for parameter in (flat, *(flat._params or ()), *(flat._shared_params or ())):
             parameter.grad = None
+
+
+def without_pending_pass(state: dict[str, Any]) -> dict[str, Any]:
+    """A flat parameter's attributes, without the hook into a graph that no snapshot keeps."""
+    if "_post_backward_hook_state" not in state:
+        return state
+    return {name: value for name, value in state.items() if name != "_post_backward_hook_state"}
+
+
+def saved_gradients(wrapper: Any) -> list[tuple[Any, str]]:
+    """Where the reduced gradient waits during a pass."""
+    return [(handle.flat_param, "_saved_grad_shard")] if (handle := _handle(wrapper)) is not None else []

@@ -1,6 +1,7 @@
 """The insides of a module that ``fully_shard`` was applied to."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -28,6 +29,13 @@ _NEEDED = (
     ),
 )
 
+_REGISTRY = needs(
+    "torch.distributed._composable.contract",
+    "STATE_KEY REGISTRY_KEY",
+    lost="a model under fully_shard cannot be restored from a snapshot",
+)
+_STATES = needs("torch.distributed._composable_state", "_insert_module_state", lost=_REGISTRY.lost)
+
 # How the names of the attributes begin that either FSDP leaves on the modules that it manages.
 MARKS = ("__composable_api", "_is_fsdp_managed", "_fsdp_use_orig")
 
@@ -44,6 +52,32 @@ def fsdp_parts(module: Any) -> tuple[Any, list[Any]]:
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return state, list(filter(None, groups))
+
+
+def register_again(module: Any) -> None:
+    """Make a restored module known to torch, which files its state under keys that differ by process."""
+    state = vars(module)
+    if not (stale := [key for key in state if key.startswith(MARKS[0])]):
+        return
+    _REGISTRY.require()
+    _STATES.require()
+    contract = import_module(_REGISTRY.module)
+    for table in [state.pop(key) for key in stale]:  # one is keyed by functions, and the other by their names
+        by_name = isinstance(next(iter(table), None), str)
+        state.setdefault(contract.REGISTRY_KEY if by_name else contract.STATE_KEY, table).update(table)
+    for own in state.get(contract.STATE_KEY, {}).values():
+        if hasattr(own, "_comm_ctx"):
+            import_module(_STATES.module)._insert_module_state(module, own)
+
+
+def unreduced_gradients(module: Any) -> list[tuple[Any, str]]:
+    """Where gradients accumulate while they are not being synchronized."""
+    groups = fsdp_parts(module)[1]
+    parameters = [parameter for group in groups for parameter in group.fsdp_params]
+    return [
+        *((group, "_partial_reduce_output") for group in groups),
+        *((parameter, "unsharded_accumulated_grad") for parameter in parameters),
+    ]
 
 
 def on_reset(module: Any, callback: Callable[[bool], None]) -> None:

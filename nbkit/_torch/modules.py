@@ -102,6 +102,12 @@ def own_parameters(module: nn.Module) -> Mapping[str, Any]:
     return parameters
 
 
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Likewise its buffers. Assigning to the answer changes the module."""
+    buffers: dict[str, Any] = vars(module).get("_buffers", {})
+    return buffers if isinstance(buffers, dict) else {}
+
+
 def with_contents(
     module: nn.Module, parameters: Mapping[str, Any], children: Mapping[str, Any], dropped: tuple[str, ...]
 ) -> nn.Module:

@@ -1,5 +1,7 @@
 """A DataLoader that is split over ranks, reshuffles by itself and resumes where it stopped."""
 
+import contextlib
+import copy
 import weakref
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, TypeVar
@@ -96,6 +98,7 @@ class RankLoader(DataLoader[T]):
 
     batch_sampler: _Batches
     _reached: tuple[int, int] = (0, 0)
+    _begun = _open = 0  # passes
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A position just restored within that epoch is kept."""
@@ -113,6 +116,28 @@ class RankLoader(DataLoader[T]):
         _unfinished.discard(self)
 
     def __iter__(self) -> Iterator[T]:  # type: ignore[override]
+        self._begun, self._open = self._begun + 1, self._open + 1
+        try:
+            yield from self._one_pass()
+        finally:
+            self._open -= 1
+
+    def _snapshot_state(self) -> dict[str, Any]:
+        """A snapshot holds no iterator, so the next pass must go on where an open one is."""
+        plan = copy.copy(self.batch_sampler)
+        if self._open and plan.shuffle:
+            plan.epoch, plan.skip = self._reached
+        return vars(self) | {"batch_sampler": plan, "_open": 0, "_iterator": None}
+
+    def _bookmark(self) -> tuple[Any, ...]:
+        return self._begun, self._reached, self.batch_sampler.epoch, self.batch_sampler.skip
+
+    def _undo_passes(self, bookmark: tuple[Any, ...]) -> None:
+        """If any has begun since the bookmark. A place that was only set stays."""
+        if self._begun != bookmark[0]:
+            self._begun, self._reached, self.batch_sampler.epoch, self.batch_sampler.skip = bookmark
+
+    def _one_pass(self) -> Iterator[T]:
         plan = self.batch_sampler
         epoch, skip, steps = plan.epoch, plan.skip, len(plan)
         assert self.generator is not None
@@ -137,6 +162,18 @@ class RankLoader(DataLoader[T]):
 def forget_unfinished_passes() -> None:
     if _unfinished:
         _unfinished.clear()
+
+
+@contextlib.contextmanager
+def passes_set_aside() -> Iterator[None]:
+    """Keep a paused run's passes from the calls that visit it, and from their repairs."""
+    aside = list(_unfinished)
+    _unfinished.clear()
+    try:
+        yield
+    finally:
+        _unfinished.clear()
+        _unfinished.update(aside)
 
 
 def unfinished_passes() -> list[Place]:

@@ -1,11 +1,13 @@
 """The handle on a group of ranks."""
 
+import contextlib
 import contextvars
+import functools
 import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -13,10 +15,12 @@ from nbkit.display import View, notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.group.controller import events, losses, reports
 from nbkit.group.controller.calls import Listener, follow, stop_button
-from nbkit.group.controller.driver import Driver
+from nbkit.group.controller.driver import Driver, LocalDriver
 from nbkit.group.controller.future import BackgroundCall
 from nbkit.group.controller.machine import STUCK_S
+from nbkit.group.controller.shelf import TIMED, Snapshot
 from nbkit.group.controller.state import Phase
+from nbkit.group.home import Home, LocalHome
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
@@ -29,9 +33,11 @@ from nbkit.group.protocol.votes import new_board
 from nbkit.group.recipe import Recipe
 from nbkit.group.selection import Ranks, select_ranks
 from nbkit.group.serialization.blame import Refusal
+from nbkit.group.serialization.definitions import NOTEBOOK
 from nbkit.group.serialization.needs import Needs, cell_needs, expression_needs
 from nbkit.group.serialization.pickler import ValuePickler
 from nbkit.group.serialization.shipper import Shipper
+from nbkit.group.snapshots import Snapshots
 from nbkit.group.status import GroupStatus, Stacks
 from nbkit.runtime.switches import determinism_settings, running_groups
 
@@ -39,6 +45,10 @@ if TYPE_CHECKING:
     from nbkit.monitor import MetricHistory
 
 _REPAIR_PATIENCE_S = 10.0
+_WAITING = (
+    "nbkit: this cell is waiting for the background run to end. To run it in the middle of that, interrupt "
+    "it, which leaves the run alone, and use %%ranks --now."
+)
 _cell_numbers = itertools.count(1)
 
 
@@ -48,25 +58,37 @@ class Group:
     As a context manager it closes on exit, and as a cell's last expression it shows its status.
     """
 
-    def __init__(self, name: str, recipe: Recipe) -> None:
+    def __init__(self, name: str, recipe: Recipe | None) -> None:
+        """Without a recipe, it attaches to the group of that name that lingers."""
         self.name = name
-        self._recipe = recipe
+        self.last_call: Future[Any] | None = None
+        """The future of the latest background call, or of the one that ``attach`` found."""
         self._owner = os.getpid()
         self._packing = threading.Lock()  # shipments build on each other, so they must queue in this order
         self._metrics: MetricHistory | None = None
         self._metrics_lock = threading.Lock()
         self._closed: str | None = None
-        self._start()
+        self._shipper = Shipper(0)
+        self._home: Home
+        if recipe is None:
+            self._attach()
+            return
+        self._home = LocalHome(recipe, functools.partial(LocalDriver, name, self._observe))
+        try:
+            self._start()
+        except BaseException:
+            self._home.close()
+            raise
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return len(self._driver.roster.links)
+        return len(self._driver.seating.devices)
 
     @property
     def pids(self) -> list[int]:
         """Each rank's process id, on its own host."""
-        return list(self._pids)
+        return list(self._driver.health.pids)
 
     @property
     def hosts(self) -> list[str]:
@@ -92,6 +114,11 @@ class Group:
             if self._metrics is None:
                 self._metrics = MetricHistory()
             return self._metrics
+
+    @property
+    def snapshots(self) -> Snapshots:
+        """The snapshots by name. It displays itself, and ``del group.snapshots[name]`` frees one."""
+        return Snapshots(lambda: self._driver)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call ``fn(*args, **kwargs)`` on every rank, and return the results by rank."""
@@ -150,14 +177,69 @@ class Group:
 
     def interrupt(self) -> None:
         """Stop the call that is running, keeping all state. If a rank is stuck, a second call ends it."""
-        controller, began = self._driver.controller, time.monotonic()
-        if attempt := controller.attempt:
-            self._driver.press(attempt.order)
-            while controller.attempt is attempt and attempt.followed:
-                patience = _REPAIR_PATIENCE_S if controller.phase is Phase.REPAIRING else STUCK_S + 0.3
-                if time.monotonic() > began + patience:
-                    break
-                time.sleep(0.005)
+        driver, began = self._driver, time.monotonic()
+        followed = driver.controller.followed[:1]
+        driver.press()
+        while followed and followed[0] in driver.controller.followed:
+            patience = _REPAIR_PATIENCE_S if driver.controller.phase is Phase.REPAIRING else STUCK_S + 0.3
+            if time.monotonic() > began + patience:
+                break
+            time.sleep(0.005)
+
+    def pause(self) -> None:
+        """Hold every rank of the background run at the same step boundary, so that other calls can be made.
+
+        It returns once they are there, or at once if nothing runs.
+        """
+        self._pause(brief=False)
+
+    def resume(self) -> None:
+        """Let a paused run go on. What looking at it has changed is put back: see docs/steering.md."""
+        self._check_open()
+        self._driver.handle(events.ResumeWanted())
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[Self]:
+        """``pause`` for a block, and ``resume`` after it whatever happens, unless it was paused already."""
+        was_paused = self._driver.controller.paused
+        try:
+            if not was_paused:
+                self._pause(brief=True)
+            yield self
+        finally:
+            if not was_paused and not self.closed:
+                self.resume()
+
+    def snapshot(self, name: str | None = None) -> Snapshot:
+        """Keep every rank's variables and random states in host memory, outside the ranks' processes.
+
+        It stays until it is deleted from ``snapshots``, or another is given its name.
+        """
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name={name!r:.80} is not a name. Pass a string, or nothing.")
+        if name == TIMED:
+            raise ValueError(f"The name {TIMED!r} is that of snapshot_every's own. Choose another.")
+        snapshot: Snapshot = self._call(None, jobs.TakeSnapshot(name), None)[0]
+        return snapshot
+
+    def restore(self, snapshot: Snapshot | str | None = None) -> None:
+        """Go back to a snapshot, by default the latest, on all ranks or on none. It can be done again."""
+        self._check_open()
+        number = self.snapshots._chosen(snapshot)._key[1]
+        if self._driver.controller.paused:
+            raise GroupError(
+                "The paused run would go on with the objects that it holds, so nothing was restored. Stop it "
+                "first, with group.interrupt()."
+            )
+        self._call(None, jobs.Restore(number, NOTEBOOK, self._shipper.origins()), Needs())
+
+    def recover(self) -> None:
+        """After a death or the loss of a GPU's context: start fresh ranks from the latest snapshot."""
+        self._check_open()
+        snapshot = self.snapshots._chosen(None)
+        self.restart()
+        self.restore(snapshot)
+        print(f"nbkit: the ranks are back at step {snapshot.step}, from the snapshot {snapshot.name!r}.")
 
     def stacks(self) -> Stacks:
         """Where each rank is right now: a mapping from rank to text, which displays itself."""
@@ -177,9 +259,8 @@ class Group:
         self._call(rank, jobs.Debug(), None)
 
     def restart(self) -> None:
-        """Replace the ranks with fresh ones, started the same way. Their variables are lost."""
+        """Replace the ranks with fresh ones, started the same way. Variables are lost, snapshots not."""
         self._check_open()
-        self._driver.close()
         self._start()
 
     def close(self) -> None:
@@ -204,31 +285,48 @@ class Group:
         )
 
     def _status(self) -> View:
-        return GroupStatus(self.name, self._driver, self._pids, closed=self.closed)
+        return GroupStatus(self.name, self._driver, closed=self.closed)
 
     def _close(self, reason: str) -> None:
         if self._closed is None and os.getpid() == self._owner:
             self._closed = reason
             running_groups.discard(self.name)
-            self._driver.close()
+            self._home.close()
+            self.last_call = None
             self._shipper = Shipper(self.size)  # lets go of the notebook's values
 
-    def _start(self) -> None:
-        roster, settings = self._recipe.start(), determinism_settings()
+    def _observe(self, rank: int, view: View) -> None:
+        self.metrics.observe(rank, view)
+
+    def _attach(self) -> None:
+        raise NotImplementedError
+
+    def _take_on(self, driver: Driver) -> None:
         with self._packing:
-            self._driver = Driver(self.name, roster, lambda rank, view: self.metrics.observe(rank, view))
-            self._listener, self._shipper = Listener(self._driver), Shipper(self.size)
-            self._pids: list[int] = []
+            self._driver = driver
+            self._listener, self._shipper = Listener(driver), Shipper(self.size, self._shipper)
+
+    def _start(self) -> None:
+        self._take_on(self._home.start())
+        seating, settings = self._driver.seating, determinism_settings()
         try:
-            board = None if roster.release else new_board(self.size)
-            self._pids = _results(self._call(None, jobs.Connect(roster.backend, settings, board), None))
+            board = None if seating.launched else new_board(self.size)
+            self._call(None, jobs.Connect(seating.backend, settings, board), None)
         except BaseException:
-            self._driver.close(gently=False)
+            self._home.end_ranks(gently=False)
             raise
         running_groups.add(self.name)
         if settings is not None:
             shown = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
             print(f"nbkit: the ranks follow the notebook's set_determinism({shown}).")
+
+    def _pause(self, *, brief: bool) -> None:
+        self._check_open()
+        with stop_button() as mailbox:
+            waiter = events.Order(jobs.Resume(), {}, mailbox=mailbox)
+            self._driver.handle(events.PauseWanted(waiter, brief))
+            if error := follow(self._driver, waiter, CellOutput(Console(), [])).error:
+                raise error
 
     def _check_open(self) -> None:
         if self._closed:
@@ -254,7 +352,9 @@ class Group:
         parcel, needs = self._shipper.pack_arguments(values)
         return jobs.Run(parcel, list(kwargs)), needs
 
-    def _execute(self, code: str, choice: Ranks, label: str, *, background: bool) -> "Future[None] | None":
+    def _execute(
+        self, code: str, choice: Ranks, label: str, *, background: bool, waits: bool = False
+    ) -> "Future[None] | None":
         job = jobs.Execute(code, f"<ranks-{next(_cell_numbers)}>", label)
         try:
             needs = cell_needs(code, job.filename, self._shipper.namespace)
@@ -262,35 +362,54 @@ class Group:
             needs = Needs()  # the ranks report it like any other error
         if background:
             return self._call_later(choice, job, needs, lambda _: None)
-        self._call(choice, job, needs)
+        self._call(choice, job, needs, waits=waits)
         return None
 
-    def _call(self, choice: Ranks, job: jobs.Job, needs: Needs | None) -> dict[int, Any]:
+    def _call(
+        self, choice: Ranks, job: jobs.Job, needs: Needs | None, *, waits: bool = False
+    ) -> dict[int, Any]:
         """Do a job, and return each rank's value. Without ``needs``, nothing of the notebook goes along."""
         with stop_button() as mailbox:
-            driver, order, output = self._submit(choice, job, needs, mailbox, background=False)
+            driver, order, output = self._submit(choice, job, needs, mailbox, background=False, waits=waits)
             return self._values(follow(driver, order, output))
 
     def _call_later(
         self, choice: Ranks, job: jobs.Job, needs: Needs, convert: Callable[[dict[int, Any]], Any]
     ) -> "Future[Any]":
         with stop_button() as mailbox:
-            driver, order, output = self._submit(choice, job, needs, mailbox, background=True)
-            return BackgroundCall(driver, order, output, lambda ended: convert(self._values(ended)))
+            driver, order, output = self._submit(choice, job, needs, mailbox, background=True, waits=True)
+            call = self.last_call = BackgroundCall(
+                driver, order, output, lambda ended: convert(self._values(ended))
+            )
+            return call
 
     def _submit(
-        self, choice: Ranks, job: jobs.Job, needs: Needs | None, mailbox: events.Mailbox, *, background: bool
+        self,
+        choice: Ranks,
+        job: jobs.Job,
+        needs: Needs | None,
+        mailbox: events.Mailbox,
+        *,
+        background: bool,
+        waits: bool,
     ) -> tuple[Driver, events.Order, CellOutput]:
         with self._packing:
             driver, ranks = self._driver, self._ranks(choice)
-            if driver.controller.busy and not background:
+            standing, number = driver.controller, next(events.order_numbers)
+            busy, visit = standing.busy, standing.paused and not background
+            if busy and not waits:
                 raise GroupError(
                     f"The group {self.name!r} is busy with an earlier call, so nothing was sent. Wait for "
-                    "its result(), or stop it with group.interrupt(). group.stacks() shows where it is."
+                    "its result(), hold it with group.pause(), or stop it with group.interrupt(). "
+                    "group.stacks() shows where it is."
                 )
             output = CellOutput(BackgroundConsole() if background and notebook_shell() else Console(), ranks)
             self._settle()
-            shipments = self._shipper.pack(needs, ranks) if needs else {}
+            self._shipper.note_waiting(standing.waiting, None if visit or standing.is_idle else number)
+            pack = self._shipper.pack_visit if visit else self._shipper.pack
+            shipments = pack(needs, ranks) if needs else {}
+            if busy and not background:
+                output.note(_WAITING)
             if background:  # the notebook goes on, and may write to a small tensor before it has been sent
                 parcels = [getattr(job, "parcel", None), *(each.variables for each in shipments.values())]
                 for parcel in filter(None, parcels):
@@ -298,7 +417,9 @@ class Group:
             while self._shipper.notes:
                 output.note(self._shipper.notes.pop(0))
             self._listener.context = contextvars.copy_context()
-            order = events.Order(job, shipments or {tuple(ranks): None}, choice is not None, mailbox)
+            order = events.Order(
+                job, shipments or {tuple(ranks): None}, choice is not None, mailbox, number, visit
+            )
             driver.handle(events.Submitted(order, pressed=not mailbox.empty()))
         return driver, order, output
 

@@ -22,6 +22,7 @@ def start(
     launcher: str | Sequence[str] | None = None,
     address: str | None = None,
     timeout: float | None = None,
+    snapshot_every: float | None = None,
 ) -> Group:
     """Start ranks that stay alive between cells, and return once they have passed a test collective.
 
@@ -35,8 +36,11 @@ def start(
         launcher: A command such as ``["srun", "--ntasks=16"]`` that starts the ranks, or ``"manual"``.
         address: With a launcher, the IP address or interface at which the nodes can reach this process.
         timeout: With a launcher, the seconds to wait for all ranks to join; see docs/clusters.md.
+        snapshot_every: Seconds between snapshots that are taken unasked, for ``recover``. 0 is every step.
     """
-    recipe = Recipe(nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout)
+    recipe = Recipe(
+        nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout, snapshot_every
+    )
     if shell := notebook_shell():
         from nbkit.group.magics import register
 

@@ -1,5 +1,6 @@
 """``%%ranks`` and ``%ranks``, Tab completion inside them, and ``%debug`` after them."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -18,7 +19,7 @@ from nbkit.group.protocol.messages import Attributes
 from nbkit.group.protocol.shipment import PREDEFINED
 from nbkit.group.selection import select_ranks
 
-_OPTION = re.compile(r"\s*(?:(--background)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
+_OPTION = re.compile(r"\s*(?:(--background|--now)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
 
 
 def register(shell: Any) -> None:
@@ -26,9 +27,10 @@ def register(shell: Any) -> None:
     def ranks(line: str, cell: str | None = None) -> "Future[None] | None":
         """Run code on the ranks of a group.
 
-        %%ranks [RANKS] [--group NAME] [--background]
-            The cell, on all ranks or some: 0, or 0,2, or 0 2, or [0, 1], or 1-3.
-        %ranks [--ranks RANKS] [--group NAME] STATEMENT
+        %%ranks [RANKS] [--group NAME] [--background | --now]
+            The cell, on all ranks or some: 0, or 0,2, or 0 2, or [0, 1], or 1-3. With --now, a
+            background run is paused for it.
+        %ranks [--ranks RANKS] [--group NAME] [--now] STATEMENT
             One line. With no statement, shows the group's status.
         """
         return _run(shell, line, cell)
@@ -65,8 +67,10 @@ def _run(shell: Any, line: str, cell: str | None) -> "Future[None] | None":
     options, rest = _options(line if cell is None else line.partition("#")[0], anywhere=cell is not None)
     if unknown := (re.match if cell is None else re.search)(r"--[a-z]\S*", rest):
         raise UsageError(
-            f"{unknown[0]} is not understood. The options are --background, --group NAME and --ranks."
+            f"{unknown[0]} is not understood. The options are --background, --now, --group NAME and --ranks."
         )
+    if {"--background", "--now"} <= options.keys():
+        raise UsageError("--background queues a cell behind the run, and --now runs it at once. Choose one.")
     group = find_group(options.get("--group"))
     if cell is None and not rest:
         shell.display_pub.publish(group._status().bundle())
@@ -79,7 +83,9 @@ def _run(shell: Any, line: str, cell: str | None) -> "Future[None] | None":
     source = shell.transform_cell(rest if cell is None else cell)
     if cell is not None:  # keep the line numbers of the editor, whose first line is the magic
         source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + source.lstrip("\n")
-    return group._execute(source, choice, f"cell {_cell_number(shell)}", background="--background" in options)
+    label, background = f"cell {_cell_number(shell)}", "--background" in options
+    with group.paused() if "--now" in options else contextlib.nullcontext():
+        return group._execute(source, choice, label, background=background, waits=True)
 
 
 def _cell_number(shell: Any) -> int:

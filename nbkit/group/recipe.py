@@ -4,10 +4,13 @@ import contextlib
 import functools
 import operator
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 
 from nbkit.group.hosts import launch, placement
 from nbkit.group.hosts.process import LocalRank
+from nbkit.group.hosts.vault import Vault
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
 from nbkit.group.protocol.link import Roster
@@ -18,7 +21,15 @@ from nbkit.group.protocol.messages import Seat
 class Recipe(placement.Options):
     """Options that have been checked, and can start ranks."""
 
+    snapshot_every: float | None = None
+    linger: float | None = None
+
     def __post_init__(self) -> None:
+        for name in ("snapshot_every", "linger"):
+            value = getattr(self, name)
+            is_number = isinstance(value, Real) and not isinstance(value, bool)
+            if value is not None and not (is_number and float(value) >= 0):
+                raise ValueError(f"{name}={value!r} is not a time. Give seconds, 0 or more, or leave it out.")
         if self.nprocs is not None:
             if isinstance(self.nprocs, bool) or not hasattr(self.nprocs, "__index__") or self.nprocs < 1:
                 raise ValueError(
@@ -37,8 +48,8 @@ class Recipe(placement.Options):
             raise ValueError(f"address={self.address!r} is only used with a launcher. Pass one, or drop it.")
         self._local_plan()
 
-    def start(self) -> Roster:
-        """Start the processes."""
+    def start(self, vaults: Mapping[int, Vault]) -> Roster:
+        """Start the processes. Under a launcher, each rank's relay has a vault of its own."""
         if self.launcher is not None:
             with contextlib.closing(CellOutput(Console(), [])) as output:
                 return launch.gather(self, functools.partial(output.transient, "joining"))
@@ -53,7 +64,9 @@ class Recipe(placement.Options):
             for rank, device in enumerate(devices):
                 seat = Seat(rank, size, rank, size, 0, 1, device, size)
                 own = placement.sharing_variables(backend, devices, rank) | env
-                links.append(LocalRank(placement.rank_environment(seat, master, own), self.start_method))
+                links.append(
+                    LocalRank(placement.rank_environment(seat, master, own), self.start_method, vaults[rank])
+                )
         except BaseException:
             for link in links:
                 link.listen(lambda message: None)

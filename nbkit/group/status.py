@@ -4,36 +4,41 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nbkit.display import Block, Cell, Layout, Line, Table, View, rank_label
 from nbkit.display.ranks import ranks_by_value
-from nbkit.group.controller.driver import Driver
+from nbkit.group.controller.driver import Driver, Standing
 from nbkit.group.hosts.placement import plural
 from nbkit.group.protocol.messages import Stack
 
 _MOST_ROWS = 16
 
 
+def activity(standing: Standing) -> str:
+    return "paused" if standing.paused else "ready" if standing.is_idle else "busy"
+
+
 class GroupStatus(Layout):
     """A group's state, and a row for each rank, or in a large group for each host."""
 
-    def __init__(self, name: str, driver: Driver, pids: Sequence[int], *, closed: bool) -> None:
-        self._name, self._driver, self._pids, self._closed = name, driver, pids, closed
+    def __init__(self, name: str, driver: Driver, *, closed: bool) -> None:
+        self._name, self._driver, self._closed = name, driver, closed
 
     def blocks(self) -> Sequence[Block]:
-        roster, health, size = self._driver.roster, self._driver.health, len(self._driver.roster.links)
-        state = "closed" if self._closed else "busy" if self._driver.controller.attempt else "ready"
+        seating, health = self._driver.seating, self._driver.health
+        size, state = len(seating.devices), "closed" if self._closed else activity(self._driver.controller)
+        mend = "needs recover()" if health.shelf.latest else "needs restart()"
         head = Line(
             Cell(f"Group {self._name!r}", "strong"),
-            f"{plural(size, 'rank')} over {roster.backend}",
-            Cell(state, "muted") if self._closed or health.whole else Cell("needs restart()", "alert"),
+            f"{plural(size, 'rank')} over {seating.backend}",
+            Cell(state, "muted") if self._closed or health.whole else Cell(mend, "alert"),
         )
         if self._closed:
             return [head]
 
         def row(rank: int) -> tuple[str, ...]:
-            link, own = roster.links[rank], "dead" if rank in health.deaths else state
-            host = link.host if roster.release else ""
+            device, own = seating.devices[rank], "dead" if rank in health.deaths else state
+            host = health.hosts[rank] if seating.launched else ""
             if size > _MOST_ROWS:
-                return host, link.device.partition(":")[0], "", own
-            return host, link.device, str(self._pids[rank]) if self._pids else "", own
+                return host, device.partition(":")[0], "", own
+            return host, device, str(health.pids[rank]) if health.pids else "", own
 
         rows = ranks_by_value((rank, row(rank)) for rank in range(size))
         listed = sorted(rows.items(), key=lambda row: row[0][3] != "dead" and len(rows) > _MOST_ROWS)
@@ -58,7 +63,9 @@ class Stacks(View, Mapping[int, str]):
 
     def __init__(self, driver: Driver) -> None:
         answers = driver.ask(driver.health.living, Stack(), timeout=1.0)
-        silent = dict.fromkeys(range(len(driver.roster.links)), "  no answer: C code may be holding the GIL")
+        silent = dict.fromkeys(
+            range(len(driver.seating.devices)), "  no answer: C code may be holding the GIL"
+        )
         self._stacks: dict[int, str] = silent | answers | dict.fromkeys(driver.health.deaths, "  dead")
 
     def text(self) -> str:

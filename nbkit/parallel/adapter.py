@@ -112,6 +112,22 @@ class Adapter:
         """An optimizer as one process would have it, if its own ``state_dict`` is not that."""
         return None
 
+    # Snapshots
+
+    def kept_state(self, value: Any, state: dict[str, Any]) -> dict[str, Any]:
+        """The attributes of a module or tensor for a snapshot, or ``state`` itself if all can be pickled.
+
+        Process groups, hooks, closures and shared storages all can. What lives in C++ cannot.
+        """
+        return state
+
+    def rebuild(self, value: Any) -> None:
+        """Make again what ``kept_state`` left out of a module, and register it. No collective is allowed."""
+
+    def between_steps(self, module: Any) -> list[tuple[Any, str]]:
+        """Besides gradients, the attributes that a pass changes and the next one reads, with their owners."""
+        return []
+
     # Gathering
 
     def gather(self, value: Any, pool: Pool) -> Reduction | None:

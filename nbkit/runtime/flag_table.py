@@ -1,6 +1,8 @@
 """The switches in force in this process."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,3 +42,37 @@ def flags() -> Listing:
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"),
     }
     return Listing("flag", values)
+
+
+def adopt_flags(theirs: dict[str, Any]) -> None:
+    """Take on the ``flags().values`` of a process that this one replaces, where they can still be set."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+
+    def deterministic(_: bool) -> None:
+        warn_only = theirs["deterministic warn only"]
+        torch.use_deterministic_algorithms(theirs["deterministic algorithms"], warn_only=warn_only)
+
+    setters: dict[str, Callable[[Any], object]] = {
+        "deterministic algorithms": deterministic,
+        "cuDNN enabled": partial(setattr, cudnn, "enabled"),
+        "cuDNN deterministic": partial(setattr, cudnn, "deterministic"),
+        "cuDNN benchmark": partial(setattr, cudnn, "benchmark"),
+        "TF32 matmul": lambda on: torch.set_float32_matmul_precision("high" if on else "highest"),
+        "TF32 convolution": partial(setattr, cudnn, "allow_tf32"),
+        "fp16 reduced-precision sums": partial(
+            setattr, cuda.matmul, "allow_fp16_reduced_precision_reduction"
+        ),
+        "bf16 reduced-precision sums": partial(
+            setattr, cuda.matmul, "allow_bf16_reduced_precision_reduction"
+        ),
+        "flash attention": cuda.enable_flash_sdp,
+        "memory-efficient attention": cuda.enable_mem_efficient_sdp,
+        "cuDNN attention": cuda.enable_cudnn_sdp,
+        "default dtype": lambda name: torch.set_default_dtype(getattr(torch, name)),
+        "CPU threads": torch.set_num_threads,
+        "CUBLAS_WORKSPACE_CONFIG": lambda text: text and os.environ.update(CUBLAS_WORKSPACE_CONFIG=text),
+    }
+    ours = flags().values
+    for name, setter in setters.items():
+        if ours[name] != theirs[name]:
+            setter(theirs[name])

@@ -1,5 +1,6 @@
 """Running the state machine: threads, a clock and the links. Nothing here needs a kernel."""
 
+import abc
 import concurrent.futures
 import functools
 import logging
@@ -9,15 +10,16 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from queue import SimpleQueue
-from typing import Any, assert_never
+from typing import Any, Protocol, assert_never
 
 from nbkit.display import View
 from nbkit.group.controller import events
 from nbkit.group.controller.events import Instruction, Mailbox, Order, Send, Settle, Tell
 from nbkit.group.controller.machine import Controller
-from nbkit.group.controller.state import Phase
+from nbkit.group.controller.shelf import Shelf
+from nbkit.group.controller.state import Health, Phase
 from nbkit.group.protocol import messages
-from nbkit.group.protocol.link import EXIT_GRACE_S, Roster
+from nbkit.group.protocol.link import EXIT_GRACE_S, Roster, Seating
 from nbkit.group.protocol.requests import Requests
 from nbkit.group.protocol.shipment import Receipt
 
@@ -27,15 +29,70 @@ _MOST_UNANSWERED = 16  # queries to a rank that holds the GIL, which would all r
 _log = logging.getLogger("nbkit")
 
 
-class Driver:
-    """Feeds a controller from any thread, one event at a time, and carries out its instructions."""
+class Standing(Protocol):
+    """What may be read of a controller from outside."""
 
-    def __init__(self, name: str, roster: Roster, on_frame: Callable[[int, View], None]) -> None:
-        self.roster = roster
-        self.controller = Controller([link.host for link in roster.links])
-        self.health = self.controller.health
+    @property
+    def phase(self) -> Phase: ...
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def paused(self) -> bool: ...
+    @property
+    def waiting(self) -> list[int]: ...
+    @property
+    def followed(self) -> list[int]: ...
+    @property
+    def is_idle(self) -> bool: ...
+
+
+class Driver(abc.ABC):
+    """The way to one generation of a group's ranks."""
+
+    def __init__(self, seating: Seating) -> None:
+        self.seating = seating
         self.between_calls: Mailbox = SimpleQueue()
         self.receipts: deque[dict[int, Receipt]] = deque()
+
+    @property
+    @abc.abstractmethod
+    def controller(self) -> Standing: ...
+
+    @property
+    @abc.abstractmethod
+    def health(self) -> Health: ...
+
+    @abc.abstractmethod
+    def handle(self, event: events.Event) -> list[Instruction]:
+        """Give the controller an event. Returns the instructions, which have been carried out."""
+
+    @abc.abstractmethod
+    def press(self, order: Order | None = None) -> None:
+        """Interrupt an order, or whichever is running."""
+
+    @abc.abstractmethod
+    def ask(self, ranks: Iterable[int], about: messages.Question, timeout: float) -> dict[int, Any]:
+        """The answers of the control threads that give one in time. Any thread may ask, at any moment."""
+
+    def _hold_back(self, backlog: Callable[[], int]) -> None:
+        """A flood slows its rank down rather than filling our memory, but its other news must get through."""
+        for _ in range(20):
+            if backlog() < _MOST_NEWS + 4 * len(self.seating.devices):
+                break
+            time.sleep(0.005)
+
+
+class LocalDriver(Driver):
+    """Feeds a controller from any thread, one event at a time, and carries out its instructions."""
+
+    def __init__(
+        self, name: str, on_frame: Callable[[int, View], None], roster: Roster, shelf: Shelf
+    ) -> None:
+        super().__init__(
+            Seating([link.device for link in roster.links], roster.backend, bool(roster.release))
+        )
+        self.roster = roster
+        self._controller = Controller([link.host for link in roster.links], shelf)
         self._name, self._on_frame = name, on_frame
         self._lock = threading.Lock()
         self._results: deque[events.Heard] = deque()
@@ -46,8 +103,15 @@ class Driver:
         for rank, link in enumerate(roster.links):
             link.listen(functools.partial(self._receive, rank))
 
+    @property
+    def controller(self) -> Controller:
+        return self._controller
+
+    @property
+    def health(self) -> Health:
+        return self._controller.health
+
     def handle(self, event: events.Event) -> list[Instruction]:
-        """Give the controller an event. Returns the instructions, which have been carried out."""
         with self._lock:
             while self._results:
                 self._step(self._results.popleft())
@@ -82,18 +146,11 @@ class Driver:
         return instructions
 
     def press(self, order: Order | None = None) -> None:
-        """Interrupt an order, or whichever is running."""
         self.handle(
             events.Pressed(order, [r for r, link in enumerate(self.roster.links) if link.transferring])
         )
 
-    def ask(
-        self,
-        ranks: Iterable[int],
-        about: messages.Probe | messages.Attributes | messages.Stack,
-        timeout: float,
-    ) -> dict[int, Any]:
-        """The answers of the control threads that give one in time. Any thread may ask, at any moment."""
+    def ask(self, ranks: Iterable[int], about: messages.Question, timeout: float) -> dict[int, Any]:
         with ExitStack() as stack:
             futures = {}
             for rank in ranks:
@@ -113,10 +170,8 @@ class Driver:
         finally:
             self._carry_out(Send(range(len(self.roster.links)), messages.Kill()))
             self._wait(EXIT_GRACE_S)
-            if self.roster.release:
-                self.roster.release()
             self._awake.set()
-            self.between_calls.put(events.Ended({}))
+            self._carry_out(Tell(None, events.Ended({})))
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -136,6 +191,9 @@ class Driver:
 
     def _mailbox(self, order: Order | None) -> Mailbox:
         return order.mailbox if order else self.between_calls
+
+    def _backlog(self, order: Order | None) -> int:
+        return self._mailbox(order).qsize()
 
     def _keep_time(self) -> None:
         """Tick while anything goes on. Falling asleep a tick late spares a run of short calls the waking."""
@@ -167,13 +225,6 @@ class Driver:
                 self._receive(rank, messages.Text("stderr", f"nbkit: a view could not be read: {error!r}\n"))
         for instruction in self.handle(events.Heard(rank, message)):
             if isinstance(instruction, Tell):
-                self._hold_back(self._mailbox(instruction.order))
+                self._hold_back(functools.partial(self._backlog, instruction.order))
         if isinstance(message, messages.Exit):
             self._queries[rank].answer_all(None)
-
-    def _hold_back(self, mailbox: Mailbox) -> None:
-        """A flood slows its rank down rather than filling our memory, but its other news must get through."""
-        for _ in range(20):
-            if mailbox.qsize() < _MOST_NEWS + 4 * len(self.roster.links):
-                break
-            time.sleep(0.005)

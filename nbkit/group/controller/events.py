@@ -1,6 +1,7 @@
 """The controller's vocabulary: events go in, and instructions come out."""
 
 import itertools
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -12,6 +13,9 @@ from nbkit.group.protocol.messages import FromRank, Output, Prompt, ToRank
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.shipment import Receipt, Shipment
 
+order_numbers = itertools.count(time.time_ns())
+"""They go on rising from one kernel to the next that attaches."""
+
 
 @dataclass(eq=False, repr=False)
 class Order:
@@ -22,7 +26,9 @@ class Order:
     by_number: bool = False
     """The user chose these ranks, so a broken group may still serve them."""
     mailbox: "Mailbox" = field(default_factory=SimpleQueue)
-    number: int = field(default_factory=itertools.count().__next__)
+    number: int = field(default_factory=lambda: next(order_numbers))
+    visit: bool = False
+    """It is for a paused run's ranks, and so goes ahead of the orders that wait for that run to end."""
 
     def __post_init__(self) -> None:
         self.ranks = [rank for ranks in self.shipments for rank in ranks]
@@ -49,6 +55,24 @@ class Pressed(Record):
 
     order: Order | None = None
     transferring: Collection[int] = ()
+
+
+class PauseWanted(Record):
+    """Hold the run at a step boundary. A ``waiter``, an order for no ranks, ends when that has happened."""
+
+    waiter: Order | None = None
+    brief: bool = False
+    """It is for one block or cell, and so must not outlast the kernel."""
+
+
+class ResumeWanted(Record):
+    """Let a paused run go on, once its visits are over."""
+
+
+class Forget(Record):
+    """Delete the snapshot of this name."""
+
+    name: str
 
 
 class Typed(Record):
@@ -79,7 +103,9 @@ class Derailed(Record):
 
 
 class Began(Record):
-    """The order has left the queue for the ranks."""
+    """The order has left the queue for the ranks, or has been ``paused``, or goes on again."""
+
+    paused: bool = False
 
 
 class Said(Record):
@@ -127,5 +153,6 @@ class Settle(Record):
     receipts: dict[int, Receipt]
 
 
-Event = Submitted | Cancelled | Pressed | Typed | Heard | Tick | Closing | Derailed
+Wish = Submitted | Cancelled | Pressed | PauseWanted | ResumeWanted | Forget | Typed
+Event = Wish | Heard | Tick | Closing | Derailed
 Instruction = Send | Tell | Settle

@@ -22,7 +22,7 @@ class BackgroundCall(Future[Any]):
         self._driver = driver
         self._order: Order | None = order
         self._interrupted = False
-        if order not in driver.controller.queue:
+        if order.number not in driver.controller.waiting:
             self._began()
         threading.Thread(
             target=self._follow, args=(order, output, result), name="nbkit-call", daemon=True

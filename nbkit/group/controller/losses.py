@@ -11,7 +11,19 @@ from nbkit.group.protocol import places
 
 RESTART = "Run group.restart() for fresh ranks."
 DOCTOR = "Run `python -m nbkit doctor` for advice."
-DEAD = f"A rank is dead, so collectives fail. {RESTART}"
+
+
+def way_back(health: Health) -> str:
+    """What to run once ranks are dead or cut off, to follow the word "run"."""
+    if snapshot := health.shelf.latest:
+        return (
+            f"group.recover() for fresh ranks with the snapshot {snapshot.name!r}, of step {snapshot.step}."
+        )
+    return "group.restart() for fresh ranks." + " The snapshots ended with the host." * health.shelf.lost
+
+
+def dead(health: Health) -> str:
+    return f"A rank is dead, so collectives fail. Run {way_back(health)}"
 
 
 def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupError | None:
@@ -23,17 +35,17 @@ def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupErr
     return death_error(health) if health.deaths and health.deaths.keys() & ranks else None
 
 
-def not_repaired(problem: str) -> str:
+def not_repaired(health: Health, problem: str) -> str:
     return (
         f"The group could not be repaired: {problem}\nIts collectives no longer work, but its "
-        "variables can still be pulled. Then run group.restart() for fresh ranks."
+        f"variables can still be pulled. Then run {way_back(health)}"
     )
 
 
-def device_lost(ranks: Collection[int]) -> str:
+def device_lost(health: Health, ranks: Collection[int]) -> str:
     return (
         f"CUDA cannot go on after this, so all that {rank_label(ranks)} held on the GPU is lost. "
-        "Other ranks' variables can still be pulled. Then run group.restart() for fresh ranks."
+        f"Other ranks' variables can still be pulled. Then run {way_back(health)}"
     )
 
 
@@ -61,10 +73,10 @@ def death_error(health: Health, circumstances: str = "", *, starting: bool = Fal
     elif health.living:
         lines.append(
             f"Its variables are lost. Those of {rank_label(health.living)} can still be rescued, as with "
-            f'group.pull("model", rank={health.living[0]}). Then run group.restart() for fresh ranks.'
+            f'group.pull("model", rank={health.living[0]}). Then run {way_back(health)}'
         )
     else:
-        lines.append(f"The ranks' variables are lost. {RESTART}")
+        lines.append(f"The ranks' variables are lost. Run {way_back(health)}")
     return RankDiedError("\n".join(lines), rank, name, None if name else death.status)
 
 

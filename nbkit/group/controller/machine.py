@@ -10,12 +10,14 @@ from nbkit.display import rank_label
 from nbkit.errors import GroupError, briefly
 from nbkit.group.controller import events, losses, repair, reports
 from nbkit.group.controller.events import Ended, Instruction, News, Note, Order, Send, Tell
+from nbkit.group.controller.holding import PAUSE_NOTE_S, SNAPSHOT_PATIENCE_S, Hold, Pause, late_for_snapshot
 from nbkit.group.controller.lookout import SLOW_NOTE_S, Lookout
+from nbkit.group.controller.shelf import TIMED, Saving, Shelf
 from nbkit.group.controller.state import Attempt, Death, Health, Phase
 from nbkit.group.controller.stopping import Stop
-from nbkit.group.controller.store import Store
-from nbkit.group.protocol import messages
-from nbkit.group.protocol.jobs import Connect, Debug, Execute, Job, Reconnect
+from nbkit.group.controller.store import Meeting, Store
+from nbkit.group.protocol import holds, messages
+from nbkit.group.protocol.jobs import Connect, Debug, Execute, Job, Push, Reconnect, Resume, Run, TakeSnapshot
 from nbkit.group.protocol.messages import Answer, Done, Interrupt, Release, Work
 from nbkit.group.protocol.shipment import Shipment
 
@@ -28,11 +30,14 @@ LEAVE_S = 0.5  # for a repair to end after an interrupt, before it is left to go
 class Controller:
     """Takes orders one at a time. Each ends with the ranks in step, or with an error and a repaired group."""
 
-    def __init__(self, hosts: Sequence[str]) -> None:
-        self.health = Health(hosts)
+    def __init__(self, hosts: Sequence[str], shelf: Shelf | None = None) -> None:
+        self.health = Health(hosts, shelf or Shelf())
         self.phase = Phase.IDLE
         self.attempt: Attempt | None = None
+        self.held: Attempt | None = None
+        """A run that is paused. Any ``attempt`` is then a visit to it."""
         self.queue: list[Order] = []
+        self._pause = Pause()
         self._now = 0.0
         self._out: list[Instruction] = []
         self._everyone = frozenset(range(len(hosts)))
@@ -46,13 +51,35 @@ class Controller:
         self._pending: set[int] = set()
         self._done: dict[int, Done] = {}
         self._lookout = Lookout(0)
+        self._meeting = Meeting(())
+        self._hold: Hold | None = None
+        self._saving: Saving | None = None
         self._stop: Stop | None = None
         self._repair: repair.Repair | None = None
 
     @property
     def busy(self) -> bool:
-        """Whether somebody waits for an order."""
-        return bool(self.queue or (self.attempt and self.attempt.followed))
+        """Whether somebody waits for an order. A paused run, and those behind it, do not count."""
+        waiting = any(order.visit for order in self.queue) if self.paused else self.queue or self.held
+        return bool(waiting or (self.attempt and self.attempt.followed))
+
+    @property
+    def paused(self) -> bool:
+        return self.held is not None and self._pause.wanted and not self.held.must_stop
+
+    @property
+    def waiting(self) -> list[int]:
+        """The numbers of the orders that have not begun."""
+        return [order.number for order in self.queue]
+
+    @property
+    def followed(self) -> list[int]:
+        """Likewise of those that have, and whose end somebody awaits. A visit comes before its run."""
+        return [each.order.number for each in (self.attempt, self.held) if each and each.followed]
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.attempt or self.held or self.queue)
 
     def handle(self, event: events.Event, now: float) -> list[Instruction]:
         """Take in one event, and return what is to be done, in order."""
@@ -61,7 +88,9 @@ class Controller:
             case events.Heard(rank, message):
                 self._hear(rank, message)
             case events.Submitted(order, pressed):
-                self.queue.append(order)
+                self.queue.insert(
+                    sum(each.visit for each in self.queue) if order.visit else len(self.queue), order
+                )
                 if pressed:
                     self._press(order, ())
                 elif self.attempt and not self.attempt.followed:
@@ -71,6 +100,13 @@ class Controller:
                     self._skip(order, CancelledError())
             case events.Pressed(order, transferring):
                 self._press(order, transferring)
+            case events.PauseWanted(waiter):
+                self._pause.want(waiter)
+            case events.ResumeWanted():
+                self._out += self._pause.end(GroupError("The run was resumed before it had paused."))
+            case events.Forget(name):
+                self.health.shelf.snapshots.pop(name, None)
+                self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
             case events.Typed(value):
                 if self.attempt and self.attempt.prompting:
                     self._answer_prompt(self.attempt, value)
@@ -81,6 +117,9 @@ class Controller:
             case events.Derailed(error):
                 self._break(f"nbkit lost track of a call that was still running. {losses.RESTART}")
                 if self.attempt:
+                    self._end(self.attempt, error)
+                if self.held:
+                    self.attempt, self.held = self.held, None
                     self._end(self.attempt, error)
             case events.Tick():
                 pass
@@ -95,13 +134,15 @@ class Controller:
         """Do what the phase and the time call for. Returns whether there may be more to do."""
         attempt, before = self.attempt, (self.phase, self._call)
         if attempt is None:
-            if self.queue:
-                self._begin(self.queue[0])
-            return bool(self.queue) and self.attempt is None
+            return self._idling()
         if self.phase is Phase.CONNECTING:
             self._connecting(attempt)
         elif self.phase is Phase.REPAIRING:
             self._repairing(attempt)
+        elif self._saving:
+            self._save(attempt, self._saving)
+        elif self.phase is Phase.PARKING:
+            self._parking(attempt)
         elif not self._pending:
             self._conclude(attempt)
         elif self._stop:
@@ -109,6 +150,22 @@ class Controller:
         else:
             self._running(attempt)
         return before != (self.phase, self._call)
+
+    def _idling(self) -> bool:
+        if self.held and not self.health.whole:
+            self.held.pressed_at = min(self.held.pressed_at, self._now)  # it can only be stopped
+        if self.queue and (not self.held or (self.queue[0].visit and not self.held.must_stop)):
+            self._begin(self.queue[0])
+        elif self.held and not self.paused:
+            self.attempt, self.held = self.held, None
+            self._tell(Note("", passing=True))
+            self._tell(events.Began())
+            self._resume(self.attempt)
+        else:
+            if self._pause.wanted:
+                self._out += self._pause.landed() if self.held else self._pause.end(None)
+            return False
+        return True
 
     # What ranks say
 
@@ -125,6 +182,10 @@ class Controller:
             case messages.Request(number, about):
                 if isinstance(about, messages.StoreCall):
                     self._out += self._store.serve(rank, number, about)
+                elif isinstance(about, messages.Meet):
+                    self._out += self._meeting.join(rank, number, about.value)
+                elif isinstance(about, messages.Deposit):
+                    pass  # the rank's parent has taken it
                 elif not isinstance(about, messages.Prompt):
                     self._hear(rank, about)
                     self._send([rank], Answer(number, None))
@@ -139,11 +200,17 @@ class Controller:
             case messages.Held(call, steps):
                 if self._stop and call == self._call:
                     self._stop.steps[rank] = steps
+            case holds.Passed() | holds.Reached():
+                if self._hold:
+                    self._hold.hear(rank, message, self._now)
             case messages.Exit(status, crash):
+                if status is None and not self.health.closed:
+                    self.health.shelf.lose()
+                    self._send(sorted(self._everyone), messages.KeepOnly([]))
                 self.health.deaths[rank] = Death(status, crash, "".join(self._tails[rank]))
                 self._pending.discard(rank)
                 # Only the first, or a job that is cancelled would flood the cell. The next call names all.
-                if not (self.attempt or self.health.closed) and len(self.health.deaths) == 1:
+                if not (self.attempt or self.held or self.health.closed) and len(self.health.deaths) == 1:
                     self._cut_loose()
                     self._tell(Note(f"nbkit: {losses.death_error(self.health)}"))
             case Answer():
@@ -153,14 +220,14 @@ class Controller:
 
     def _take(self, attempt: Attempt, rank: int, done: Done) -> None:
         self._pending.discard(rank)
-        self._done[rank] = done
+        (attempt.parked if done.parked else self._done)[rank] = done
         if ledger := done.ledger:
             before = self.health.ledgers.get(rank)
             attempt.communicated |= bool(ledger.last) or (before and before.counts) != ledger.counts
             self.health.ledgers[rank] = ledger
         if self.phase is Phase.RUNNING and not self._lookout.is_open:
             self._lookout.due = min(self._lookout.due, self._now + 0.05)
-        if not done.failure or self.phase is Phase.REPAIRING:
+        if not done.failure or self.phase in (Phase.REPAIRING, Phase.SAVING):
             return
         # Until the signal is sent, only the gate before an optimizer step interrupts a rank.
         if not (self._stop and (self._stop.interrupted or done.failure.interrupted)):
@@ -173,6 +240,10 @@ class Controller:
         attempt = self.attempt
         if order and order in self.queue:
             self._skip(order, briefly(KeyboardInterrupt("The call had not begun, so nothing ran.")))
+        elif order and order in self._pause.waiters:
+            self._out += self._pause.withdraw(order)
+        elif self.held and (order is self.held.order or not (order or attempt)):
+            self.held.pressed_at = min(self.held.pressed_at, self._now)
         elif attempt and order in (None, attempt.order):
             attempt.pressed_at = min(attempt.pressed_at, self._now)
             if 0 < self._now - attempt.pressed_at <= STUCK_S:
@@ -181,7 +252,7 @@ class Controller:
                 attempt.leave_at = min(attempt.leave_at, self._now + LEAVE_S)
             elif self.phase is Phase.REPAIRING:
                 self._give_up(attempt, "you interrupted it twice")
-            elif self.phase is Phase.STOPPING and self._now > attempt.pressed_at:
+            elif self.phase in (Phase.STOPPING, Phase.SAVING) and self._now > attempt.pressed_at:
                 # A rank that is still being sent its job, or sending its result, is not stuck in it.
                 stuck = self._pending.difference(transferring if attempt.followed else ())
                 self.health.killed |= stuck
@@ -209,8 +280,11 @@ class Controller:
         self.attempt = Attempt(order, self.health, len(self.health.deaths))
         self.phase = Phase.CONNECTING if isinstance(order.job, Connect) else Phase.RUNNING
         self._lookout = Lookout(self._now)
-        self._dispatch(order)
-        self._done = self.attempt.outcomes
+        if isinstance(order.job, TakeSnapshot):
+            self._begin_saving(order.job.name)
+        else:
+            self._dispatch(order)
+            self._done = self.attempt.outcomes
         if isinstance(order.job, Execute):
             self.health.labels[order.job.filename] = order.job.label
         self._tell(events.Began())
@@ -225,6 +299,8 @@ class Controller:
             error = GroupError(f"The group could not start: {problem}\n{losses.DOCTOR}")
         else:
             if not self._pending:
+                self.health.pids = [done.value for _, done in sorted(attempt.outcomes.items())]
+                self.health.shelf.postpone(self._now)
                 self._end(attempt, None)
             return
         self._break(f"The ranks failed to start. {losses.RESTART}")
@@ -232,6 +308,8 @@ class Controller:
 
     def _running(self, attempt: Attempt) -> None:
         lookout = self._lookout
+        if self._holding(attempt):
+            return
         if self.health.closed:
             self._begin_stop(attempt, align=False)
         elif attempt.pressed or attempt.died:
@@ -248,6 +326,117 @@ class Controller:
             self._tell(Note(note, passing=True))
             if attempt.verdict:
                 self._begin_stop(attempt, align=False)
+            elif hold := self._hold:
+                hold.look(statuses)
+                if not hold.whole and self._now > hold.began + PAUSE_NOTE_S:
+                    self._out += self._pause.explain(hold.whereabouts(self._pending, statuses))
+
+    def _holding(self, attempt: Attempt) -> bool:
+        """Work towards a step boundary, if anything wants one. Returns whether the ranks are at one."""
+        shelf, hold = self.health.shelf, self._hold
+        if hold and hold.whole and self._now > hold.waited_since + SNAPSHOT_PATIENCE_S:
+            shelf.postpone(self._now, 10 * SNAPSHOT_PATIENCE_S)
+            if shelf.is_news(" late"):
+                self._tell(Note(late_for_snapshot(self._pending - hold.reached.keys())))
+        possible = self._is_a_run(attempt) and not (attempt.must_stop or attempt.prompts)
+        whole = not self._pause.wanted
+        if not possible or (whole and self._now < shelf.due_at):
+            if hold:
+                self._hold = None
+                self._send(sorted(self._pending), holds.GoOn(self._call))
+            return False
+        if not hold or hold.whole != whole:
+            hold = self._hold = Hold(self._call, attempt, self._now, whole=whole)
+        if hold.has_landed(self._pending):
+            self.phase = Phase.PARKING
+            self._send(sorted(self._pending), holds.Park(self._call))
+            return True
+        self._out += hold.advance(self._pending, self._now)
+        if hold.reached and not self._lookout.is_open:
+            self._lookout.due = min(self._lookout.due, self._now + 0.1)
+        return False
+
+    def _is_a_run(self, attempt: Attempt) -> bool:
+        return isinstance(attempt.order.job, Run | Execute) and not self.held and self.health.whole
+
+    def _parking(self, attempt: Attempt) -> None:
+        if self._pending:
+            return
+        self._settle(attempt)
+        hold, self._hold = self._hold, None
+        if hold and hold.whole and not attempt.must_stop and self.health.whole:
+            self._begin_saving(TIMED)
+        else:
+            self._pause_or_resume(attempt)
+
+    def _pause_or_resume(self, attempt: Attempt) -> None:
+        if attempt.must_stop or not self._pause.wanted:
+            return self._resume(attempt)
+        self._tell(events.Began(paused=True))
+        self.phase, self.attempt, self.held = Phase.IDLE, None, attempt
+
+    def _resume(self, attempt: Attempt) -> None:
+        parked, attempt.parked = attempt.parked, {}
+        job = Resume(stop=attempt.must_stop)
+        if not (job.stop or self._pause.wanted) and self._now >= self.health.shelf.due_at:
+            self._hold = Hold(self._call + 1, attempt, self._now, whole=True)
+            job.hold = self._hold.beyond(
+                done.positions for done in [*parked.values(), *attempt.outcomes.values()]
+            )
+        self.phase, self._lookout = Phase.RUNNING, Lookout(self._now)
+        self._dispatch(Order(job, {tuple(sorted(parked.keys() - self.health.deaths.keys())): None}))
+        self._done = attempt.outcomes
+        if job.stop:
+            self._begin_stop(attempt, align=False)
+
+    def _begin_saving(self, name: str | None) -> None:
+        self.phase, self._saving = Phase.SAVING, Saving(self.health.shelf, name)
+        self._dispatch(Order(self._saving.job, {tuple(self.health.living): None}))
+
+    def _save(self, attempt: Attempt, saving: Saving) -> None:
+        failed = any(done.failure for done in self._done.values())
+        if (failed or attempt.must_stop) and not saving.called_off:
+            saving.called_off = True
+            self._out += self._meeting.call_off()
+            self._send(sorted(self._pending), Interrupt(self._call))
+        if self._pending:
+            return
+        self._saving = None
+        outcome, notes = saving.conclude(self._done, len(self._everyone), self._now)
+        self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
+        for note in notes:
+            self._tell(Note(note))
+        if not self.health.whole:
+            self._cut_loose()
+        if attempt.parked:
+            self._pause_or_resume(attempt)
+        elif attempt.must_stop:
+            self._end(attempt, reports.error_of(attempt, "Their variables are intact."))
+        elif not isinstance(attempt.order.job, TakeSnapshot):
+            self._end(attempt, None)
+        elif isinstance(outcome, GroupError):
+            self._end(attempt, outcome)
+        else:
+            attempt.outcomes[0] = Done(self._call, outcome)
+            self._end(attempt, None)
+
+    def _numbers_in_use(self) -> list[int]:
+        return self.health.shelf.numbers + ([self._saving.job.number] if self._saving else [])
+
+    def _succeed(self, attempt: Attempt) -> None:
+        changes = isinstance(attempt.order.job, Run | Execute | Push) and not self.held
+        if changes and self._now >= self.health.shelf.due_at and self.health.whole and not attempt.must_stop:
+            self._stop = self._repair = None
+            self._begin_saving(TIMED)
+        else:
+            self._end(attempt, None)
+
+    def _settle(self, attempt: Attempt) -> None:
+        dones = {**attempt.outcomes, **attempt.parked}
+        if receipts := {rank: done.receipt for rank, done in dones.items() if done.receipt}:
+            self._out.append(events.Settle(receipts))
+            for done in dones.values():
+                done.receipt = None
 
     def _offer_prompt(self, attempt: Attempt) -> None:
         """One at a time. A rank in the debugger keeps the floor until it stops asking."""
@@ -266,6 +455,10 @@ class Controller:
 
     def _begin_stop(self, attempt: Attempt, *, align: bool) -> None:
         self.phase, self._stop = Phase.STOPPING, Stop(self._call, attempt, self._now, align=align)
+        self._out += self._meeting.call_off()
+        if self._hold:
+            self._hold = None
+            self._send(sorted(self._pending), holds.GoOn(self._call))
         self._lookout = Lookout(self._now)
         self._lookout.due = self._now + STUCK_S
         self._tell(Note("", passing=True))
@@ -283,21 +476,21 @@ class Controller:
         """Every rank has finished the user's job, been stopped, or died."""
         health, failures = self.health, attempt.failures
         self._drop_prompts(attempt)
-        if receipts := {rank: done.receipt for rank, done in attempt.outcomes.items() if done.receipt}:
-            self._out.append(events.Settle(receipts))
+        self._settle(attempt)
+        self._hold = None
         if not isinstance(attempt.order.job, Debug):
             health.failed = sorted(failures, key=lambda rank: (rank not in attempt.causes, rank))
         if lost := [rank for rank, failure in failures.items() if failure.device_lost]:
-            self._break(losses.device_lost(lost))
+            self._break(losses.device_lost(health, lost))
         if not health.whole:
             self._cut_loose()
-            self._end(attempt, reports.error_of(attempt, health.broken or losses.DEAD))
+            self._end(attempt, reports.error_of(attempt, health.broken or losses.dead(health)))
         elif self._stop or failures or attempt.pressed or any(d.ledger for d in attempt.outcomes.values()):
             if attempt.communicated and not self._stop:  # anything left over could pair with a later call's
                 attempt.verdict = attempt.scene({}).verdict()
             self.phase, self._repair, self._done = Phase.REPAIRING, repair.Repair(attempt, self._stop), {}
         else:
-            self._end(attempt, None)
+            self._succeed(attempt)
 
     def _repairing(self, attempt: Attempt) -> None:
         assert self._repair
@@ -316,7 +509,10 @@ class Controller:
             self._dispatch(Order(job, {tuple(self.health.living): None}))
         else:
             results = {rank: done.value for rank, done in self._done.items()}
-            self._end(attempt, reports.error_of(attempt, self._repair.report(results)))
+            if error := reports.error_of(attempt, self._repair.report(results)):
+                self._end(attempt, error)
+            else:
+                self._succeed(attempt)
 
     def _problem(self, timeout: float) -> str | None:
         """What has gone wrong with one of nbkit's own jobs, if anything has."""
@@ -342,7 +538,7 @@ class Controller:
         attempt.followed, attempt.leave_at = False, math.inf
 
     def _give_up(self, attempt: Attempt, problem: str) -> None:
-        self._break(reason := losses.not_repaired(problem))
+        self._break(reason := losses.not_repaired(self.health, problem))
         self._end(attempt, reports.error_of(attempt, reason) or GroupError(reason))
 
     def _break(self, reason: str) -> None:
@@ -361,19 +557,22 @@ class Controller:
         elif not self.health.closed:
             self._tell(Note(f"nbkit: the call that you left has ended. {error}"))
         self.phase, self.attempt, self._stop, self._repair = Phase.IDLE, None, None, None
-        self._pending, self._done = set(), {}
+        self._pending, self._done, self._hold, self._saving = set(), {}, None, None
 
     # Instructions
 
     def _dispatch(self, order: Order) -> None:
         self._call, self._sent_at, self._done = self._call + 1, self._now, {}
         self._pending.update(order.ranks)
+        self._meeting = Meeting(order.ranks)
+        # A visit was packed as if the orders that it overtakes, and all after them, had not been.
+        limit = min([order.number, *(each.number for each in self.queue if order.visit)])
         for ranks, shipment in order.shipments.items():
             own = [shipment] if shipment else []
             self._send_work([rank for rank in ranks if not (own and self._skipped[rank])], order.job, own)
             for rank in ranks if own else ():
                 if skipped := self._skipped[rank]:
-                    earlier = [skipped.pop(number) for number in sorted(skipped) if number < order.number]
+                    earlier = [skipped.pop(number) for number in sorted(skipped) if number < limit]
                     self._send_work([rank], order.job, earlier + own)
 
     def _send_work(self, ranks: list[int], job: Job, shipments: list[Shipment]) -> None:
@@ -391,5 +590,6 @@ class Controller:
 
     def _tell(self, news: News) -> None:
         """To the order in hand. If the user has left that, to the next one, which waits for it."""
-        follows = self.attempt.order if self.attempt and self.attempt.followed else None
+        attempt = self.attempt or self.held
+        follows = attempt.order if attempt and attempt.followed else None
         self._out.append(Tell(follows or (self.queue[0] if self.queue else None), news))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from nbkit.group.controller.diagnosis import Scene
 from nbkit.group.controller.events import Order
+from nbkit.group.controller.shelf import Shelf
 from nbkit.group.protocol.failure import Failure
 from nbkit.group.protocol.ledger import Ledger, Status
 from nbkit.group.protocol.messages import Done
@@ -19,6 +20,8 @@ class Phase(enum.Enum):
     IDLE = enum.auto()
     CONNECTING = enum.auto()
     RUNNING = enum.auto()
+    PARKING = enum.auto()
+    SAVING = enum.auto()
     STOPPING = enum.auto()
     REPAIRING = enum.auto()
 
@@ -37,6 +40,8 @@ class Health:
     """What is known of one generation of ranks. Only the controller changes it."""
 
     hosts: Sequence[str]
+    shelf: Shelf = field(default_factory=Shelf)
+    pids: list[int] = field(default_factory=list)
     deaths: dict[int, Death] = field(default_factory=dict)
     killed: set[int] = field(default_factory=set)
     """Ranks that the user had ended."""
@@ -70,6 +75,8 @@ class Attempt:
     followed: bool = True
     """False once the user has stopped waiting for it."""
     outcomes: dict[int, Done] = field(default_factory=dict)
+    parked: dict[int, Done] = field(default_factory=dict)
+    """The ranks that wait at a step boundary, and meanwhile take other jobs."""
     causes: dict[int, Failure] = field(default_factory=dict)
     """Failures that came before any rank was interrupted, and so are not our own doing."""
     verdict: str | None = None
@@ -90,6 +97,10 @@ class Attempt:
     @property
     def pressed(self) -> bool:
         return self.pressed_at < math.inf
+
+    @property
+    def must_stop(self) -> bool:
+        return bool(self.pressed or self.died or self.causes or self.health.closed)
 
     @property
     def failures(self) -> dict[int, Failure]:

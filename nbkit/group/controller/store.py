@@ -3,6 +3,7 @@
 Unlike a TCPStore it opens no port, and a rank that waits in it (in ``new_group``) can be seen and released.
 """
 
+from collections.abc import Collection
 from typing import Any, assert_never
 
 from nbkit.group.controller.events import Send
@@ -48,3 +49,27 @@ class Store:
                 return len(values)
             case _:
                 assert_never(call.operation)
+
+
+class Meeting:
+    """One job's ``Meet``. All are answered in one instant, so no stop can come between two of the answers."""
+
+    def __init__(self, ranks: Collection[int]) -> None:
+        self._ranks, self._off = ranks, False
+        self._present: dict[int, tuple[int, Any]] = {}
+
+    def join(self, rank: int, number: int, value: Any) -> list[Send]:
+        self._present[rank] = number, value
+        if self._off:
+            return self.call_off()
+        if len(self._present) < len(self._ranks):
+            return []
+        return self._answer([value for _, (_, value) in sorted(self._present.items())])
+
+    def call_off(self) -> list[Send]:
+        self._off = True
+        return self._answer(KeyboardInterrupt())
+
+    def _answer(self, answer: Any) -> list[Send]:
+        present, self._present = self._present, {}
+        return [Send([rank], Answer(number, answer)) for rank, (number, _) in present.items()]

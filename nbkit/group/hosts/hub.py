@@ -19,6 +19,14 @@ class RemoteRoster(Roster):
 
     links: Sequence[RemoteRank]
 
+    def start_again(self) -> bool:
+        if any(link.lost or not link.wait(0) for link in self.links):
+            return False
+        for link in self.links:
+            assert link.start
+            link.start_rank(link.start)
+        return True
+
     def send(self, ranks: Sequence[int], message: ToRank) -> None:
         pieces = encode(message)
         large = isinstance(pieces[-1], SealedFile)

@@ -164,7 +164,7 @@ def _seat(ranks: list[RemoteRank], options: placement.Options) -> str:
     master, hub = (ranks[0].address, ranks[0].hello["port"]), f"nbkit-{secrets.token_hex(16)}"
     for rank, seat in zip(ranks, seats, strict=True):
         env = placement.sharing_variables(backend, cards, seat.rank) | options.env
-        rank.channel.send(Start(seat, master, env, options.start_method, f"{hub}-{seat.node}"))
+        rank.start_rank(Start(seat, master, env, options.start_method, f"{hub}-{seat.node}"))
     return backend
 
 

@@ -17,6 +17,7 @@ from nbkit.group.hosts import handshake, placement
 from nbkit.group.hosts.addresses import interface_of
 from nbkit.group.hosts.hub import Hub, follow_hub
 from nbkit.group.hosts.process import LocalRank
+from nbkit.group.hosts.vault import Vault
 from nbkit.group.protocol import sealed
 from nbkit.group.protocol.link import EXIT_GRACE_S
 from nbkit.group.protocol.messages import Attached, Forward, Pulse, Start, ToRank, Work
@@ -70,17 +71,10 @@ def _serve(invitation: handshake.Invitation) -> int:
     except (EOFError, OSError):
         raise handshake.Refused("The kernel gave up before all ranks had joined.") from None
     assert isinstance(start, Start)
-    env = start.env
-    # gloo would otherwise use whatever the host name resolves to, which is often loopback.
-    interface = interface_of(kernel.socket.getsockname()[0])
-    if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
-        env = {"GLOO_SOCKET_IFNAME": interface} | env
-    rank = LocalRank(placement.rank_environment(start.seat, start.master, env), start.start_method)
-    rank.listen(kernel.send)
     done = threading.Event()
     for duty in (_pulse, _watch):
         threading.Thread(target=duty, args=(kernel, done), daemon=True).start()
-    seat, deliver = start.seat, _Once(rank)
+    seat, deliver = start.seat, _Post(kernel, start)
     hub = None
     if sealed.AVAILABLE and seat.local_rank == 0:
         hub = Hub(start.hub, seat.local_size - 1, invitation.secret)
@@ -90,8 +84,10 @@ def _serve(invitation: handshake.Invitation) -> int:
     # The relay outlives a rank that dies: launchers end the whole job when one task fails,
     # and the survivors' state is still worth rescuing.
     with contextlib.suppress(EOFError, OSError):
-        while not isinstance(message := kernel.receive(), Start):
-            if not isinstance(message, Forward):
+        while True:
+            if isinstance(message := kernel.receive(), Start):
+                deliver.replace_rank(message)
+            elif not isinstance(message, Forward):
                 deliver(message)
             elif hub:
                 hub.forward(message)
@@ -100,16 +96,37 @@ def _serve(invitation: handshake.Invitation) -> int:
             del message
     done.set()
     kernel.close()
-    rank.kill()
-    rank.wait(EXIT_GRACE_S)
+    deliver.end_rank()
     return 0
 
 
-class _Once:
-    """Passes messages to a rank. A job may come both through the hub and directly, and counts once."""
+class _Post:
+    """Passes messages to the rank. A job may come both through the hub and directly, and counts once."""
 
-    def __init__(self, rank: LocalRank) -> None:
-        self._rank, self._last_call, self._lock = rank, 0, threading.Lock()
+    def __init__(self, kernel: Channel[Any], start: Start) -> None:
+        self._kernel, self._vault, self._lock = kernel, Vault(), threading.Lock()
+        self._rank, self._last_call = self._spawn(start), 0
+
+    def replace_rank(self, start: Start) -> None:
+        with self._lock:
+            self.end_rank()
+            self._rank, self._last_call = self._spawn(start), 0
+
+    def end_rank(self) -> None:
+        self._rank.kill()
+        self._rank.wait(EXIT_GRACE_S)
+
+    def _spawn(self, start: Start) -> LocalRank:
+        env = start.env
+        # gloo would otherwise use whatever the host name resolves to, which is often loopback.
+        interface = interface_of(self._kernel.socket.getsockname()[0])
+        if interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+            env = {"GLOO_SOCKET_IFNAME": interface} | env
+        rank = LocalRank(
+            placement.rank_environment(start.seat, start.master, env), start.start_method, self._vault
+        )
+        rank.listen(self._kernel.send)
+        return rank
 
     def __call__(self, message: ToRank) -> None:
         with self._lock:

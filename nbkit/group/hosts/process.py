@@ -12,6 +12,7 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,22 @@ import torch.multiprocessing
 
 from nbkit._torch.compiler import DYNAMO
 from nbkit.group.hosts import cleanup
-from nbkit.group.protocol.messages import Dismiss, Exit, FromRank, Kill, Text, ToRank, Work
-from nbkit.group.protocol.wire import BadFrame, Channel, close_in_forks, hang_up
+from nbkit.group.hosts.vault import Vault
+from nbkit.group.protocol.jobs import Restore
+from nbkit.group.protocol.messages import (
+    Answer,
+    Deposit,
+    Dismiss,
+    Exit,
+    FromRank,
+    KeepOnly,
+    Kill,
+    Request,
+    Text,
+    ToRank,
+    Work,
+)
+from nbkit.group.protocol.wire import BadFrame, Channel, close_in_forks, encode, hang_up
 from nbkit.group.worker import boot
 
 _starting = threading.Lock()
@@ -29,7 +44,8 @@ _starting = threading.Lock()
 class LocalRank:
     """The ``Link`` to a child process: two sockets, and pipes for its output and its crash report."""
 
-    def __init__(self, environment: dict[str, str], start_method: str) -> None:
+    def __init__(self, environment: dict[str, str], start_method: str, vault: Vault) -> None:
+        self._vault = vault
         self.host = socket.gethostname()
         self.device = environment["NBKIT_DEVICE"]
         context: Any = torch.multiprocessing.get_context(start_method)
@@ -70,6 +86,11 @@ class LocalRank:
 
     def send(self, message: ToRank, pieces: list[Any]) -> None:
         match message:
+            case Work(job=Restore() as job):
+                filled = replace(job, image=self._vault.get(job.number))
+                self._calls.post(encode(replace(message, job=filled)))
+            case KeepOnly(numbers):
+                self._vault.keep_only(numbers)
             case Work():
                 self._calls.post(pieces)
             case Dismiss():
@@ -100,7 +121,9 @@ class LocalRank:
                 # What the rank printed before a message is in the pipes by now, and goes first.
                 if len(ready) > bool(message):
                     self._drain(poller, receive, rounds=16 if message else 1)
-                if message:
+                if isinstance(message, Request) and isinstance(message.about, Deposit):
+                    self._control.post(encode(Answer(message.number, self._vault.take(message.about))))
+                elif message:
                     receive(message)
                 del message
         except BadFrame as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbkit.group.hosts import handshake
-from nbkit.group.protocol.messages import Attached, Done, Exit, FromRank, Pulse, Text, ToRank
+from nbkit.group.protocol.messages import Attached, Done, Exit, FromRank, Pulse, Start, Text, ToRank
 from nbkit.group.protocol.wire import BadFrame, Channel
 
 
@@ -24,9 +24,17 @@ class RemoteRank:
         """The ranks on its host. The first is their hub."""
         self.forwarded: list[Any] | None = None
         """A job that went through the hub and is not done yet, to be sent again if that is lost."""
-        self._attached = self._lost = False
+        self.start: Start | None = None
+        self.lost = False
+        """Whether the relay is gone too, and not only its rank."""
+        self._attached = self._gone = False
         self._ended = threading.Event()
         handshake.keep_watch(connection)
+
+    def start_rank(self, start: Start) -> None:
+        self.start, self._gone = start, False
+        self._ended.clear()
+        self.channel.send(start)
 
     def listen(self, receive: Callable[[FromRank], None]) -> None:
         # The node sends a pulse, so this catches a frozen host, whose TCP stack may still answer.
@@ -41,7 +49,7 @@ class RemoteRank:
     @property
     def route(self) -> "RemoteRank":
         """The link by which a large job should come."""
-        return self.neighbours[0] if self._attached and not self.neighbours[0]._lost else self
+        return self.neighbours[0] if self._attached and not self.neighbours[0]._gone else self
 
     def send(self, message: ToRank, pieces: list[Any]) -> None:
         self.channel.post(pieces)
@@ -66,8 +74,8 @@ class RemoteRank:
             if isinstance(error, BadFrame):
                 receive(Text("stderr", f"nbkit gave this rank up. {error}\n"))
             self.channel.close()  # frees the thread that may be writing to it
-            message = Exit(None)
-        self._lost, self.forwarded = True, None
+            message, self.lost = Exit(None), True
+        self._gone, self.forwarded = True, None
         receive(message)  # which waits for a job that is being routed at this moment
         for other in self.neighbours if self is self.neighbours[0] else ():
             if pieces := other.forwarded:

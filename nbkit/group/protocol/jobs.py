@@ -3,6 +3,8 @@
 from typing import Any
 
 from nbkit.distributed.loader import Place
+from nbkit.group.protocol.holds import HoldAt
+from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.sealed import SealedFile
@@ -71,4 +73,30 @@ class TakeInventory(Record):
     """All ranks' places in their loaders, so that those go on from the same one."""
 
 
-Job = Run | Execute | Push | Pull | Debug | Connect | Disconnect | Reconnect | TakeInventory
+class TakeSnapshot(Record):
+    """Deposit an image under the ``number``, which the controller fills in, and return ``Kept``."""
+
+    name: str | None
+    number: int = 0
+
+
+class Restore(Record):
+    """Go back to a snapshot. The rank's parent fills in the ``image``."""
+
+    number: int
+    notebook: int
+    origins: list[int]
+    """The numbers, as in a ``Stamp``, of the objects that the notebook still has."""
+    image: Image | None = None
+
+
+class Resume(Record):
+    """Go on with the parked call, under this job's number: until the ``hold``, or only to ``stop``."""
+
+    stop: bool = False
+    hold: HoldAt | None = None
+
+
+Job = (Run | Execute | Push | Pull | Debug | TakeSnapshot | Restore | Resume) | (
+    Connect | Disconnect | Reconnect | TakeInventory
+)

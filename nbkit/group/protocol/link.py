@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbkit.group.protocol.messages import FromRank, ToRank
 from nbkit.group.protocol.wire import encode
@@ -30,6 +30,14 @@ class Link(Protocol):
         """Whether the rank has ended within the time."""
 
 
+class Seating(NamedTuple):
+    """Where the ranks are, and whether a launcher put them there."""
+
+    devices: list[str]
+    backend: str
+    launched: bool
+
+
 @dataclass
 class Roster:
     """Ranks that have been started, and not yet connected to each other."""
@@ -38,6 +46,10 @@ class Roster:
     backend: str
     release: Callable[[], None] | None = None
     """Frees what a launcher holds, once the ranks have ended."""
+
+    def start_again(self) -> bool:
+        """Have the parents of ranks that have ended start new ones, if these are relays, all alive."""
+        return False
 
     def send(self, ranks: Sequence[int], message: ToRank) -> None:
         pieces = encode(message)

@@ -3,18 +3,21 @@
 import functools
 import pickle
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Any, Literal
 
 from nbkit.display import View
 from nbkit.distributed.loader import Place
 from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.holds import Holding, Passed, Positions, Reached
+from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.jobs import Job
 from nbkit.group.protocol.ledger import Ledger, Status
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.shipment import Receipt, Shipment
 
-VERSION = 2
+VERSION = 3
 
 
 class Work(Record):
@@ -38,6 +41,22 @@ class Done(Record):
     steps: int = 0
     passes: Sequence[Place] = ()
     """Where it has left training loaders in mid-epoch."""
+    positions: Positions = field(default_factory=dict)
+    parked: bool = False
+    """The job has not ended, but waits at a step boundary."""
+
+
+class Kept(Record):
+    """A rank's part of a snapshot. ``step`` is its optimizers' count, and ``items`` its loop's."""
+
+    nbytes: int
+    skipped: dict[str, str]
+    step: int
+    items: int
+    unseen: bool
+    """The call has stepped an optimizer whose parameters no variable leads to."""
+    doubts: list[str]
+    """The classes in it that spread a model, and have no adapter."""
 
 
 class AskStatus(Record):
@@ -101,11 +120,20 @@ class Stack(Record):
     """Say where the main thread is."""
 
 
+class Adopt(Record):
+    """Serve another notebook from now on, or with 0 none, and return the names that are the rank's own."""
+
+    notebook: int
+
+
+Question = Probe | Attributes | Stack | Adopt
+
+
 class Query(Record):
     """The owner's question to a rank's control thread."""
 
     number: int
-    about: Probe | Attributes | Stack
+    about: Question
 
 
 class Text(Record):
@@ -159,11 +187,30 @@ class StoreCall(Record):
     expected: bytes = b""
 
 
+class Meet(Record):
+    """Wait for all ranks, and get a list of their values. Either all are answered, or all get an error."""
+
+    value: Any
+
+
+class Deposit(Record):
+    """For the rank's parent, which keeps the image, and so keeps it past the rank's death."""
+
+    number: int
+    image: Image
+
+
+class KeepOnly(Record):
+    """For the rank's parent: let go of the images of all other snapshots."""
+
+    numbers: list[int]
+
+
 class Request(Record):
     """A rank's question. It waits for output to be taken, too, which keeps later prints below that."""
 
     number: int
-    about: StoreCall | Prompt | Output
+    about: StoreCall | Prompt | Meet | Deposit | Output
 
 
 class Answer(Record):
@@ -203,7 +250,7 @@ class Seat(Record):
 
 
 class Start(Record):
-    """Tells a node that has joined to start its rank."""
+    """Tells a node that has joined to start its rank, or another in the place of one that has ended."""
 
     seat: Seat
     master: tuple[str, int]
@@ -228,7 +275,7 @@ class Pulse(Record):
     """A node is still there."""
 
 
-Control = AskStatus | HoldSteps | StopAfter | Interrupt | Release | Query | Answer
-ToRank = Work | Control | Dismiss | Kill
-FromRank = Done | Sighting | Held | Output | Request | Answer | Exit
+Control = AskStatus | HoldSteps | StopAfter | Interrupt | Release | Holding | Query | Answer
+ToRank = Work | Control | Dismiss | Kill | KeepOnly
+FromRank = Done | Sighting | Held | Passed | Reached | Output | Request | Answer | Exit
 Message = ToRank | FromRank | Start | Forward | Attached | Pulse

@@ -1,6 +1,7 @@
 """A user's value in transit."""
 
 import ctypes
+import mmap
 import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from nbkit.group.protocol.sealed import SealedFile
 
 SEALED_FROM = 1 << 21
 """With fewer bytes than this, a socket is as quick."""
+HUGE_BYTES = 1 << 22
+"""From here on, faulting pages in one by one takes longer than a transfer."""
+_libc = ctypes.CDLL(None)
 _LEAST_FILE = 1 << 24
 _FILES_WANTED = 16
 _ALIGNMENT = 64  # as torch's allocator
@@ -26,6 +30,15 @@ def memory_of(tensor: torch.Tensor) -> Any:
     storage = tensor.untyped_storage()
     memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     memory.storage = storage
+    return memory
+
+
+def room(size: int) -> Any:
+    """New tensor memory. Where Linux allows it a large piece gets huge pages, as numpy's arrays do."""
+    memory = memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
+    if size >= HUGE_BYTES and hasattr(mmap, "MADVHUGEPAGE"):
+        skip = -ctypes.addressof(memory) % mmap.PAGESIZE
+        _libc.madvise(ctypes.byref(memory, skip), ctypes.c_size_t(size - skip), mmap.MADVHUGEPAGE)
     return memory
 
 

@@ -30,7 +30,7 @@ def stack_of(frame: types.FrameType | None) -> list[Frame]:
 def within_call(frames: list[Frame]) -> list[Frame]:
     """The frames above the worker's own; none if this is not a main thread that runs a call."""
     entries = [i for i, (filename, _, name) in enumerate(frames) if name == "_attempt" and is_ours(filename)]
-    return frames[entries[0] + 1 :] if entries else []
+    return frames[entries[-1] + 1 :] if entries else []
 
 
 def frames_of(trace: types.TracebackType | None) -> list[Frame]:

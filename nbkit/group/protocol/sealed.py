@@ -28,6 +28,32 @@ _libc.mmap.argtypes = [
     ctypes.c_long,
 ]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+_sources: dict[int, "SealedFile"] = {}
+"""By the address of its mapping, each file that is held open for ``source_of``."""
+_most_sources = 0
+
+
+def remember_sources(most: int) -> None:
+    """Hold this many files open for as long as they are mapped. A rank does, for the sake of snapshots."""
+    global _most_sources
+    _most_sources = most
+
+
+def source_of(address: int, size: int) -> "tuple[SealedFile, int] | None":
+    """The file and offset that some memory was mapped from, if it still holds the same bytes."""
+    for start, file in list(_sources.items()):
+        if start <= address and address + size <= start + file.size:
+            pristine = file.map()
+            if not _libc.memcmp(address, ctypes.addressof(pristine) + address - start, size):
+                return file, address - start
+    return None
+
+
+def _unmap(address: int, size: int) -> None:
+    _sources.pop(address, None)
+    _libc.munmap(address, size)
 
 
 class _Attachments(threading.local):
@@ -74,7 +100,7 @@ class SealedFile:
         return file
 
     def map(self) -> Any:
-        """A buffer whose writes stay in this process. It needs no descriptor."""
+        """A buffer whose writes stay in this process. It outlives the descriptor."""
         if self.descriptor is None:
             raise OSError(
                 "A large value could not arrive, as this process has too many open files. Close some."
@@ -84,7 +110,9 @@ class SealedFile:
         if address == -1:
             raise OSError(number := ctypes.get_errno(), os.strerror(number))
         memory = (ctypes.c_char * self.size).from_address(address)
-        weakref.finalize(memory, _libc.munmap, address, self.size).atexit = False
+        weakref.finalize(memory, _unmap, address, self.size).atexit = False
+        if len(_sources) < _most_sources:
+            _sources[address] = self
         return memory
 
     def __reduce__(self) -> tuple[Any, ...]:

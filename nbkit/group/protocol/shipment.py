@@ -1,6 +1,7 @@
 """What a rank needs from the notebook before it runs a call, and what it says of its names afterwards."""
 
 from dataclasses import field
+from typing import NamedTuple
 
 import torch
 
@@ -30,14 +31,30 @@ class Changes(Record):
     """Pickled settings of matplotlib, pandas and numpy, by library and name."""
 
 
+class Stamp(NamedTuple):
+    """Which object of which notebook a rank's copy was made from, and what that held then."""
+
+    notebook: int
+    number: int
+    digest: bytes
+
+
+class Contents(Record):
+    """All that a rank has of the notebook, once it has gone back to a snapshot."""
+
+    stamps: dict[str, Stamp]
+    links: list[int]
+
+
 class Receipt(Record):
-    """What a call did to a rank's names. The last two fields are for shipments that it did not load."""
+    """What a call did to a rank's names. The losses are those of shipments that it did not load."""
 
     taken: list[str]
     dropped: list[str]
     dead_links: list[int]
     lost_definitions: list[int] = field(default_factory=list)
     last_loss: int = 0
+    anew: Contents | None = None
 
 
 class Shipment(Record):
@@ -57,3 +74,5 @@ class Shipment(Record):
     """What to report if ``variables`` is not loaded."""
     retired: list[int] = field(default_factory=list)
     """The tokens of the tensors, modules and optimizers that have died in the notebook."""
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    """For each of the ``variables``."""

@@ -1,10 +1,8 @@
 """Messages over a stream socket. A sealed file goes as its descriptor, or to another host as its bytes."""
 
 import contextlib
-import ctypes
 import errno
 import math
-import mmap
 import os
 import pickle
 import socket
@@ -17,11 +15,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-import torch
-
 from nbkit.display import format_bytes
 from nbkit.group.protocol.messages import Message
-from nbkit.group.protocol.parcel import memory_of
+from nbkit.group.protocol.parcel import HUGE_BYTES, room
 from nbkit.group.protocol.sealed import SealedFile, attachments
 
 LARGEST_FRAME = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -30,25 +26,14 @@ _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _HEADER = struct.Struct("<QQQ")  # bytes of pickle, number of raw buffers, number of sealed files
 _SIZE = struct.Struct("<Q")  # of each raw buffer, and then of each file
 _FIRST_READ = 512  # shorter messages are padded to this, so that most take one system call to read
-_HUGE_BYTES = 1 << 22  # from here on, faulting pages in one by one takes longer than the transfer
 _SLICE = 1 << 20  # progress is noted after each
 _STALL_S = 1.0
-_libc = ctypes.CDLL(None)
 
 Incoming = TypeVar("Incoming", bound=Message)
 
 
 class BadFrame(ConnectionError):
     """What came is no message, or too large to hold. Nothing after it can be read."""
-
-
-def _room(size: int) -> Any:
-    """New tensor memory. Where Linux allows it a large piece gets huge pages, as numpy's arrays do."""
-    memory = memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
-    if size >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -ctypes.addressof(memory) % mmap.PAGESIZE
-        _libc.madvise(ctypes.byref(memory, skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def _fitting(size: int) -> int:
@@ -166,7 +151,7 @@ class Channel(Generic[Incoming]):
             body = memoryview(self._extended(data, _fitting(start + size)))
             lengths = [length for (length,) in _SIZE.iter_unpack(body[_HEADER.size : start])]
             _fitting(start + size + sum(lengths))
-            buffers = [self._fill(_room(length)) for length in lengths[:count]]
+            buffers = [self._fill(room(length)) for length in lengths[:count]]
             attachments.files = [self._receive_file(length) for length in lengths[count:]]
         finally:
             self._receiving = False
@@ -193,9 +178,9 @@ class Channel(Generic[Incoming]):
         return SealedFile(descriptors[0] if descriptors else None, size)
 
     def _slices(self, size: int) -> Iterator[tuple[int, memoryview]]:
-        room = memoryview(bytearray(min(size, _SLICE)))
+        space = memoryview(bytearray(min(size, _SLICE)))
         for start in range(0, size, _SLICE):
-            yield start, self._fill(room[: size - start])
+            yield start, self._fill(space[: size - start])
 
     def close(self) -> None:
         hang_up(self.socket)
@@ -204,7 +189,7 @@ class Channel(Generic[Incoming]):
         """What has been read, and as much more as makes ``size`` bytes."""
         if len(start) >= size:
             return start
-        whole = memoryview(_room(size) if size >= _HUGE_BYTES else bytearray(size)).cast("B")
+        whole = memoryview(room(size) if size >= HUGE_BYTES else bytearray(size)).cast("B")
         whole[: len(start)] = start
         self._fill(whole[len(start) :])
         return whole

@@ -27,13 +27,13 @@ def culprit(path: str, value: Any, attempt: Callable[[Any], object]) -> tuple[st
     while True:
         if _refuses(value):
             return path, value
-        parts = takewhile(lambda _: time.monotonic() < deadline, islice(_parts(value), _MOST_PARTS))
+        parts = takewhile(lambda _: time.monotonic() < deadline, islice(parts_of(value), _MOST_PARTS))
         failing = [(step, part) for step, part in parts if _fails(attempt, part)]
         failing = [(step, part) for step, part in failing if id(part) not in seen]
         if not failing:
             return path, value
         # A part with no parts of its own is to blame itself; another may only lead back to its parent.
-        step, value = min(failing, key=lambda pair: next(_parts(pair[1]), None) is not None)
+        step, value = min(failing, key=lambda pair: next(parts_of(pair[1]), None) is not None)
         seen.add(id(value))
         path += step
 
@@ -57,7 +57,7 @@ def _fails(attempt: Callable[[Any], object], value: Any) -> bool:
     return False
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         yield from ((f"[{key!r}]", part) for key, part in value.items())
     elif isinstance(value, list | tuple):

@@ -1,10 +1,13 @@
 """Classes and functions that exist only in a notebook: sent by value, yet one object on each side."""
 
+import itertools
 import marshal
 import operator
+import secrets
 import sys
 import types
 import weakref
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +31,25 @@ _FUNCTION_FIELDS = (
     "__annotations__",
 )
 _read_fields = operator.attrgetter(*_FUNCTION_FIELDS)
+
+
+NOTEBOOK = secrets.randbits(30) + 1
+"""Tells this process from any other that has owned the same ranks. Its tokens carry it in their high bits."""
+_served: list[int] = []
+
+
+def new_tokens() -> Iterator[int]:
+    return itertools.count(NOTEBOOK << 32)
+
+
+def serve(notebook: int) -> None:
+    """On a rank: only this notebook's tokens can be sent back."""
+    _served[:] = [notebook]
+
+
+def token_known_to_notebook(definition: Any) -> int | None:
+    token = tokens.get(id(definition))
+    return token if token is not None and _served in ([], [token >> 32]) else None
 
 
 def remember(token: int, definition: Any) -> None:
@@ -63,9 +85,13 @@ def _set_class_state(cls: type, state: tuple[Any, Any]) -> None:
         state[0](cls, state[1])
 
 
-def reduce_function(function: types.FunctionType) -> tuple[Any, ...]:
-    """A function whose globals will be the receiver's ``__main__``, not a copy of ours."""
+def reduce_function(function: types.FunctionType, home: types.ModuleType | None = None) -> tuple[Any, ...]:
+    """A function whose globals will be the receiver's ``home`` or ``__main__``, not a copy of ours."""
     cells = function.__closure__ or ()
+    if home and home.__name__ != "__main__":
+        bare: Any = (*_read_fields(function)[:-1], {}), dict(vars(function)), []  # a library's types stay out
+        made = function.__code__, function.__name__, cells, home
+        return _in_module, made, bare, None, None, _set_function_state
     modules = [function.__globals__.get(name) for name in global_names(function.__code__)]
     state = _read_fields(function), dict(vars(function)), imported_submodules(function.__code__, modules)
     # Cells are pickled as objects of their own, so functions that share a variable still share it.
@@ -75,6 +101,10 @@ def reduce_function(function: types.FunctionType) -> tuple[Any, ...]:
 
 def _function(code: bytes, name: str, cells: tuple[types.CellType, ...]) -> types.FunctionType:
     return types.FunctionType(marshal.loads(code), vars(sys.modules["__main__"]), name, None, cells)
+
+
+def _in_module(code: types.CodeType, name: str, cells: Any, home: types.ModuleType) -> types.FunctionType:
+    return types.FunctionType(code, vars(home), name, None, cells)
 
 
 def _set_function_state(function: types.FunctionType, state: tuple[Any, dict[str, Any], list[str]]) -> None:

@@ -1,12 +1,14 @@
 """The kernel's record of what each rank has been sent."""
 
 import copy
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbkit.display.ranks import ranks_by_value
-from nbkit.group.protocol.shipment import Receipt
+from nbkit.group.protocol.shipment import Contents, Receipt, Stamp
+from nbkit.group.serialization.definitions import NOTEBOOK
 from nbkit.group.serialization.outbound import Survey
 
 
@@ -48,9 +50,54 @@ class Holdings:
         self.links.difference_update(receipt.dead_links)
         self.drop_unheld_links()
 
+    def start_from(self, contents: Contents, origins: "Origins") -> None:
+        """The rank has older copies now. Those of objects that the notebook has since dropped are stale."""
+        self.variables = {name: origins.sent(name, stamp) for name, stamp in contents.stamps.items()}
+        self.definitions, self.sources, self.retired, self.links = {}, set(), 0, set(contents.links)
+        self.drop_unheld_links()
+
+    def copy(self) -> "Holdings":
+        return Holdings(*map(copy.copy, vars(self).values()))
+
     def drop_unheld_links(self) -> None:
         """An id may go to another object once no variable here keeps its own alive."""
         self.links &= {key for sent in self.variables.values() for key in sent.survey.parts}
+
+
+class Origins:
+    """By name, the notebook's object that was last sent, under a number that no other gets.
+
+    It outlasts the ranks, so that those restored from a snapshot need not be sent what they have.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[int, Sent]] = {}
+        self._numbers = itertools.count()
+
+    def stamp(self, name: str, sent: Sent) -> Stamp:
+        number, last = self._last.get(name, (0, None))
+        if last is None or last.value is not sent.value:
+            number = next(self._numbers)
+        self._last[name] = number, sent
+        return Stamp(NOTEBOOK, number, sent.survey.digest)
+
+    def sent(self, name: str, stamp: Stamp) -> Sent:
+        number, last = self._last.get(name, (0, None))
+        if last is None or number != stamp.number:
+            return out_of_date(object())
+        return last if last.survey.digest == stamp.digest else out_of_date(last.value)
+
+    def numbers(self) -> list[int]:
+        return [number for number, _ in self._last.values()]
+
+    def prune(self, namespace: Mapping[str, Any]) -> None:
+        for name in [n for n, (_, sent) in self._last.items() if namespace.get(n, self) is not sent.value]:
+            del self._last[name]
+
+
+def out_of_date(value: Any) -> Sent:
+    """Equal to nothing that the notebook holds."""
+    return Sent(value, Survey(b"out of date", set(), {}, set()))
 
 
 class HoldingsByRank:
@@ -69,8 +116,13 @@ class HoldingsByRank:
                 self._records[tuple(rank for rank in sharers if rank not in chosen)] = self._records.pop(
                     sharers
                 )
-                found[inside] = self._records[inside] = Holdings(*map(copy.copy, vars(record).values()))
+                found[inside] = self._records[inside] = record.copy()
         return found
+
+    def copy(self) -> "HoldingsByRank":
+        twin = copy.copy(self)
+        twin._records = {sharers: record.copy() for sharers, record in self._records.items()}
+        return twin
 
     def merge(self) -> None:
         """Let ranks that have come to hold the same share a record again."""

@@ -1,7 +1,6 @@
 """Pickling from the notebook's side, and fingerprinting what would be sent."""
 
 import functools
-import itertools
 import sys
 import types
 from collections.abc import Container, Mapping
@@ -17,7 +16,7 @@ from nbkit.group.serialization.hashing import Hasher, hash_long_containers
 from nbkit.group.serialization.needs import global_names, imported_submodules
 from nbkit.group.serialization.pickler import SCALARS, ValuePickler
 
-_new_tokens = itertools.count(1)
+_new_tokens = definitions.new_tokens()
 _LINKABLE = (torch.Tensor, np.ndarray, *units.HOLDERS, torch.utils.data.Dataset)
 _REBUILDERS = {definitions.__name__, units.__name__, ValuePickler.__module__}
 

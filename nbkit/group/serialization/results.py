@@ -23,7 +23,7 @@ class ResultPickler(ValuePickler):
         self._gatherer = Gatherer(role, ResultPickler)
 
     def reducer_override(self, value: Any) -> Any:
-        if (token := definitions.tokens.get(id(value))) is not None:
+        if (token := definitions.token_known_to_notebook(value)) is not None:
             return definitions.known, (token,)
         if isinstance(value, type) and value.__module__ == "__main__":
             definitions.native_classes.add(value)

@@ -6,9 +6,9 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -17,16 +17,18 @@ from nbkit.display import notebook_shell
 from nbkit.display.ranks import ranks_by_value
 from nbkit.errors import briefly
 from nbkit.group.protocol.parcel import Parcel
-from nbkit.group.protocol.shipment import PREDEFINED, Changes, Receipt, Shipment
+from nbkit.group.protocol.shipment import PREDEFINED, Changes, Contents, Receipt, Shipment
 from nbkit.group.serialization.blame import Refusal, culprit
 from nbkit.group.serialization.definitions import is_named_in
 from nbkit.group.serialization.hashing import Hasher
 from nbkit.group.serialization.hidden import HiddenEdits
-from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Sent
+from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Origins, Sent, out_of_date
 from nbkit.group.serialization.needs import Needs
 from nbkit.group.serialization.outbound import Everything, NotebookPickler, Survey, survey
 from nbkit.group.serialization.surroundings import Surroundings
 from nbkit.group.serialization.units import HOLDERS, Units, parameters_of
+
+Shipments = dict[tuple[int, ...], Shipment]
 
 _ABSENT = object()
 _SLOW_CHECK_S = 0.5
@@ -48,13 +50,16 @@ class _Plan:
 class Shipper:
     """Packs for each rank what it lacks. It takes a shipment as delivered, until a receipt says otherwise."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, earlier: "Shipper | None" = None) -> None:
+        """An ``earlier`` one served the ranks that these replace, whose snapshots mention its objects."""
         self.owned: list[set[str]] = [set() for _ in range(size)]
         """By rank, the names that it assigned."""
         self.notes: list[str] = []
-        self.units = Units()
+        self.units: Units = earlier.units if earlier else Units()
+        self._origins: Origins = earlier._origins if earlier else Origins()
+        self._before_waiting: dict[int, HoldingsByRank] = {}  # by the number of an order that waits its turn
         self._holdings = HoldingsByRank(size)
-        self._lasting: set[str] = set()
+        self._lasting: set[str] = earlier._lasting if earlier else set()
         self._hidden = HiddenEdits()
         self._noted: set[str] = set()  # the names that a line has been spent on
         self._surroundings = Surroundings()
@@ -99,8 +104,36 @@ class Shipper:
             for name, value in values.items()
         ]
 
-    def pack(self, needs: Needs, ranks: Sequence[int]) -> dict[tuple[int, ...], Shipment]:
+    def pack(self, needs: Needs, ranks: Sequence[int]) -> Shipments:
         """The shipments for one call."""
+        return self._pack(self._holdings, needs, ranks, forgetting=True)
+
+    def note_waiting(self, orders: Collection[int], next_one: int | None) -> None:
+        """Say which calls wait their turn, and if the next to be packed will. A visit may overtake them."""
+        if self._before_waiting:
+            self._before_waiting = {n: held for n, held in self._before_waiting.items() if n in orders}
+        if next_one is not None:
+            self._before_waiting[next_one] = self._holdings.copy()
+
+    def origins(self) -> list[int]:
+        """The numbers in the stamps of what the notebook still holds under the same name."""
+        self._origins.prune(self.namespace)
+        return self._origins.numbers()
+
+    def pack_visit(self, needs: Needs, ranks: Sequence[int]) -> Shipments:
+        """For a call that visits a paused one. It takes no name from the ranks, since that may need it."""
+        first, *later = *self._before_waiting.values(), self._holdings
+        shipments = self._pack(first, needs, ranks, forgetting=False)
+        for sharers, shipment in shipments.items():
+            for held in (each for holdings in later for each in holdings.of(sharers).values()):
+                for name in shipment.stamps.keys() & held.variables.keys():
+                    held.variables[name] = out_of_date(held.variables[name].value)
+                held.definitions.clear()
+        return shipments
+
+    def _pack(
+        self, holdings: HoldingsByRank, needs: Needs, ranks: Sequence[int], *, forgetting: bool
+    ) -> Shipments:
         plan = _Plan()
         self._explore(
             plan, needs.required, needs.definitions, ranks, optional=needs.assigned - needs.required
@@ -110,12 +143,13 @@ class Shipper:
             self._explore(plan, wanted, {}, ranks, optional=None)
         self._changes += filter(None, [self._surroundings.changes()])
         self._serial += 1
-        records = self._holdings.of(ranks)
+        self._origins.prune(self.namespace)
+        records = holdings.of(ranks)
         if len(records) == 1 and self._is_current(next(iter(records.values())), plan, needs):
             shipments = dict.fromkeys(records, Shipment(self._last_loss, [], {}, needs.submodules, [], []))
             self._note(plan, needs, sent=set())
             return shipments
-        packed = {sharers: self._pack_for(held, plan, needs) for sharers, held in records.items()}
+        packed = {sharers: self._pack_for(held, plan, needs, forgetting) for sharers, held in records.items()}
         # Only now that nothing can fail any more are the records changed.
         for sharers, (shipment, variables, changed) in packed.items():
             self._record(records[sharers], shipment, variables, changed)
@@ -148,15 +182,19 @@ class Shipper:
         for ranks in ranks_by_value((rank, str(vars(each))) for rank, each in receipts.items()).values():
             receipt = receipts[ranks[0]]
             for rank in ranks:
-                self.owned[rank] = self.owned[rank].union(receipt.taken).difference(receipt.dropped)
+                kept = set() if receipt.anew else self.owned[rank]
+                self.owned[rank] = kept.union(receipt.taken).difference(receipt.dropped)
+            for held in self._holdings.of(ranks).values() if receipt.anew else ():
+                held.start_from(cast(Contents, receipt.anew), self._origins)
             self._hidden.watch(receipt.taken, self.namespace)
             self._last_loss = max(self._last_loss, receipt.last_loss)
             if receipt.dropped or receipt.dead_links or receipt.lost_definitions:
-                for held in self._holdings.of(ranks).values():
-                    held.take(receipt)
+                for holdings in (self._holdings, *self._before_waiting.values()):
+                    for held in holdings.of(ranks).values():
+                        held.take(receipt)
 
     def _pack_for(
-        self, held: Holdings, plan: _Plan, needs: Needs
+        self, held: Holdings, plan: _Plan, needs: Needs, forgetting: bool
     ) -> tuple[Shipment, dict[str, Sent], dict[int, Sent]]:
         """A shipment, with the variables and the definitions that it brings."""
         forget = [
@@ -188,6 +226,8 @@ class Shipper:
             values = {name: sent.value for name, sent in variables.items()}
             shipment.variables = pickler.pack(([sent.value for sent in changed.values()], values, fresh))
             shipment.if_lost = Receipt([], list(variables), list(fresh), list(changed), self._serial)
+        if not forgetting:
+            forget.clear()
         return shipment, variables, changed
 
     def _hashing_pickler(self, hasher: Hasher) -> NotebookPickler:
@@ -218,6 +258,7 @@ class Shipper:
         for name in shipment.forget:
             del held.variables[name]
         held.variables |= variables
+        shipment.stamps = {name: self._origins.stamp(name, sent) for name, sent in variables.items()}
         if any(part() is not None for part in leaving):
             gc.collect()  # a model that only a cycle keeps alive must not keep the ranks' copy on the GPU
         shipment.retired, held.retired = self.units.retired[held.retired :], len(self.units.retired)

@@ -4,7 +4,6 @@ Such a unit keeps its token for as long as it lives, whichever variables hold it
 unit decides for itself whether the one that arrives may replace it: see ``worker/keeper.py``.
 """
 
-import itertools
 import weakref
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit._torch.tensors import base_of
-from nbkit.group.serialization import views
+from nbkit.group.serialization import definitions, views
 from nbkit.group.serialization.hashing import Hasher
 from nbkit.group.serialization.memmaps import reduce_mapped
 from nbkit.group.serialization.pickler import ValuePickler
@@ -84,7 +83,7 @@ class Units:
     def __init__(self) -> None:
         self.retired: list[int] = []
         self._tokens = WeakIdKeyDictionary()
-        self._numbers = itertools.count()
+        self._numbers = definitions.new_tokens()
 
     def token(self, unit: Any) -> int:
         if (token := self._tokens.get(unit)) is None:

@@ -80,6 +80,12 @@ def own_bytes(buffer: pickle.PickleBuffer) -> memoryview:
 
 
 def parcel_of(data: bytes, buffers: list[pickle.PickleBuffer]) -> Parcel:
+    if (parcel := unsealed_parcel(data, buffers)).regions:
+        parcel.seal()
+    return parcel
+
+
+def unsealed_parcel(data: bytes, buffers: list[pickle.PickleBuffer]) -> Parcel:
     """Buffers that overlap become one region, unless that would be mostly gaps."""
     if not buffers:
         return Parcel(data, [])
@@ -100,11 +106,8 @@ def parcel_of(data: bytes, buffers: list[pickle.PickleBuffer]) -> Parcel:
             regions.append(own_bytes(buffers[index]))
             views[index] = Extent(len(regions) - 1, 0, len(regions[-1]))
     if len(regions) == len(buffers):
-        parcel = Parcel(data, [regions[view.source] for view in views])
-    else:
-        parcel = Parcel(data, regions, views)
-    parcel.seal()
-    return parcel
+        return Parcel(data, [regions[view.source] for view in views])
+    return Parcel(data, regions, views)
 
 
 def _needed(buffer: pickle.PickleBuffer) -> int:

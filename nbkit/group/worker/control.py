@@ -15,29 +15,34 @@ import torch
 from nbkit import parallel
 from nbkit._torch import c10d
 from nbkit._torch.step_fence import RELEASED, StepFence
-from nbkit.group.protocol import messages, places
+from nbkit.group.protocol import holds, messages, places
 from nbkit.group.protocol.ledger import Status
-from nbkit.group.protocol.messages import Output, Prompt, StoreCall
+from nbkit.group.protocol.messages import Deposit, Meet, Output, Prompt, StoreCall
 from nbkit.group.protocol.requests import Requests
 from nbkit.group.protocol.wire import Channel
 from nbkit.group.serialization.results import pack_result
+from nbkit.group.worker.boundaries import Boundaries
 from nbkit.group.worker.failure import failure_of
 from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.ledger import Bookkeeper
+from nbkit.group.worker.namespace import Namespace
 from nbkit.group.worker.votes import Votes
 
 
 class Control:
     """The control socket, and all that the two threads share."""
 
-    def __init__(self, connection: socket.socket, names: dict[str, Any], device: torch.device) -> None:
+    def __init__(
+        self, connection: socket.socket, namespace: Namespace, device: torch.device, park: Callable[[], None]
+    ) -> None:
         self.channel = Channel[messages.Control](connection)
         self.fence = StepFence()  # first, so that a step which it refuses is not counted
         self.books = Bookkeeper()
         self.votes = Votes(self.books.ledger, lambda: self._released)
         self.interrupts = Interrupts(lambda optimizer: self.votes.cast(parallel.step_peers(optimizer)))
+        self.boundaries = Boundaries(self.channel.send, self.books.ledger, park)
         self.pid = os.getpid()
-        self._names, self._device = names, device
+        self._namespace, self._device = namespace, device
         self._requests = Requests()
         self._groups = threading.Lock()  # held while backends are swapped, or used from a side thread
         self._stopping = threading.Lock()
@@ -46,7 +51,7 @@ class Control:
         self._released = False
         self._last_counts: list[int] = []
 
-    def ask(self, about: StoreCall | Prompt | Output, timeout: float | None = None) -> Any:
+    def ask(self, about: StoreCall | Prompt | Meet | Deposit | Output, timeout: float | None = None) -> Any:
         """Put a question to the owner, from any thread, and wait for the answer."""
         if os.getpid() != self.pid:
             if isinstance(about, StoreCall | Prompt):
@@ -112,6 +117,11 @@ class Control:
                 with self._stopping:
                     if call > self._finished:
                         self.interrupts.stop_after(steps)
+            case holds.HoldLoops(call, number):
+                self.boundaries.hear(message)
+                _aside(self.channel.send, holds.Passed(number, self.boundaries.positions(call)))
+            case holds.HoldAt() | holds.GoOn() | holds.Park():
+                self.boundaries.hear(message)
             case messages.Interrupt(call):
                 with self._stopping:
                     if call > self._finished:
@@ -129,9 +139,11 @@ class Control:
                     function, args = parcel.load()
                     answer = pack_result(function(*args), "result", "alone")
                 case messages.Attributes(path):
-                    answer = dir(functools.reduce(getattr, path[1:], self._names[path[0]]))
+                    answer = dir(functools.reduce(getattr, path[1:], self._namespace.names[path[0]]))
                 case messages.Stack():
                     answer = (self.interrupts.armed and places.render(_main_frames())) or "  idle"
+                case messages.Adopt(notebook):
+                    answer = self._namespace.adopt(notebook)
                 case _:
                     assert_never(query.about)
         except Exception as error:
@@ -151,7 +163,7 @@ class Control:
                 status = Status(
                     ledger, recorded, places.place(frames), places.blocking_call(frames), waits_in_store
                 )
-                self.votes.show(status)
+                self.votes.show(status, held=self.boundaries.waiting)
                 return status
         return None
 

@@ -6,8 +6,8 @@ rank's numbers stay.
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ class Keeper:
         self._records: dict[int, _Record] = {}
         self._by_id: dict[int, int] = {}
         self._came = WeakIdKeyDictionary()  # the names of all, also of those that have been replaced
-        self._pinned: dict[
+        self.pinned: dict[
             int, Any
         ] = {}  # changed here, and still alive in the notebook under no name we have
         self._editions: Counter[int] = Counter()
@@ -69,11 +69,34 @@ class Keeper:
         self._overruled: set[int] = set()
         units.keepers.append(self)
 
+    def records(self, kept: Container[int]) -> tuple[Any, ...]:
+        """For a snapshot, of the units with these ids. The others must not be dragged into it."""
+        records = {
+            token: record
+            if not record.place or id(record.place[0]()) in kept
+            else replace(record, place=None)
+            for token, record in self._records.items()
+            if id(record.unit()) in kept or record.unit() is None
+        }
+        return (
+            records,
+            [item for item in self._came.items() if id(item[0]) in kept],
+            self._editions,
+            self.pinned,
+        )
+
+    def take_records(self, state: tuple[Any, ...]) -> None:
+        self._records, came, self._editions, self.pinned = state
+        self._came = WeakIdKeyDictionary()
+        for unit, name in came:
+            self._came[unit] = name
+        self._by_id = {id(record.unit()): token for token, record in self._records.items()}
+
     def retire(self, tokens: list[int]) -> None:
         """These have died in the notebook."""
         for token in tokens:
             self._records.pop(token, None)
-            self._pinned.pop(token, None)
+            self.pinned.pop(token, None)
             del self._editions[token]
         if tokens:
             self._by_id = {key: token for key, token in self._by_id.items() if token in self._records}
@@ -83,7 +106,7 @@ class Keeper:
         staying = set(map(id, _all_units_in(successor)))
         for unit in _all_units_in(value) if self._records else ():
             if id(unit) not in staying and (token := self._token(unit)) is not None and self._changed(unit):
-                self._pinned[token] = unit
+                self.pinned[token] = unit
         self._verdicts.clear()
 
     def settle(self) -> set[int]:
@@ -94,6 +117,12 @@ class Keeper:
         overruled, self._overruled, self._arrivals, self._kept = self._overruled, set(), [], {}
         self._verdicts.clear()
         return overruled
+
+    def has_changed(self, value: Any) -> bool:
+        """Whether the rank has written to any unit in a value, or put one of its own there."""
+        changed = any(map(self._changed, _units_in(value)))
+        self._verdicts.clear()
+        return changed
 
     def holds_any(self, value: Any, ids: set[int]) -> bool:
         return bool(ids) and any(id(unit) in ids for unit in _all_units_in(value))
@@ -164,7 +193,7 @@ class Keeper:
         if record.requires_grad not in (None, wants_grad) and ours.is_leaf:
             ours.requires_grad_(wants_grad)
         record.seen, record.requires_grad = label.digest, wants_grad
-        self._pinned.pop(label.token, None)
+        self.pinned.pop(label.token, None)
         return ours
 
     def choose_holder(self, label: Label, empty: Any) -> Any:
@@ -178,7 +207,7 @@ class Keeper:
             if record.seen != label.digest and self._changed(ours):
                 self._overruled.add(id(ours))
             self._kept[id(ours)], record.seen = record.seen != label.digest, label.digest
-            self._pinned.pop(label.token, None)
+            self.pinned.pop(label.token, None)
         self._arrivals.append(ours)
         return ours
 
@@ -222,7 +251,7 @@ class Keeper:
     def _register(self, token: int, unit: Any, digest: bytes | None) -> None:
         self._records[token], self._by_id[id(unit)] = _Record(weakref.ref(unit), digest, digest), token
         self._came[unit] = _Name(token, self._editions[token])
-        self._pinned.pop(token, None)
+        self.pinned.pop(token, None)
 
     def _note_places(self, module: nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
@@ -258,6 +287,10 @@ class Keeper:
             else:
                 self._verdicts[token] = arrived is None or content_digest(unit) != arrived
         return self._verdicts[token]
+
+
+def holds_units(value: Any) -> bool:
+    return any(True for _ in _units_in(value))
 
 
 def _rebind(optimizer: Optimizer, successors: dict[int, Any]) -> None:

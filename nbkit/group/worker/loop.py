@@ -25,10 +25,13 @@ from nbkit.group.protocol.wire import Channel
 from nbkit.group.serialization.pickler import SCALARS, set_arrival_device
 from nbkit.group.serialization.results import pack_result, teach_multiprocessing
 from nbkit.group.worker import debugger
+from nbkit.group.worker.boundaries import Progress
 from nbkit.group.worker.control import Control
 from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import failure_of
+from nbkit.group.worker.look import Look, default_modes
 from nbkit.group.worker.namespace import Namespace
+from nbkit.group.worker.snapshots import Snapshots
 from nbkit.group.worker.store import OwnersStore
 from nbkit.group.worker.streams import flush_c_output
 from nbkit.parallel.gathering import NeedsPeers, Role
@@ -44,11 +47,17 @@ class Worker:
         self._namespace = Namespace(rank=self._rank, world_size=self._size, device=self._device)
         # First, so that the fence waits for a vote, and a step that is refused is not counted.
         parallel.watch_steps(functools.partial(setattr, self, "_accumulated", True))
-        self._control = Control(control, self._namespace.names, self._device)
+        self._control = Control(control, self._namespace, self._device, self._park)
+        self._snapshots = Snapshots(
+            self._namespace, self._control.boundaries, self._control.ask, self._device
+        )
         self._displays = Displays(self._namespace, self._control.ask, self._control.channel.send)
         self._store = OwnersStore(self._control.ask)  # torch's C++ does not keep its Python half alive
         self._error: BaseException | None = None
         self._accumulated = False  # whether this call has let gradients pile up without a collective
+        self._call, self._parked = 0, False
+        self._last_progress: Progress | None = None
+        self._look: Look | None = None
         debugger.connect_prompts(self._control.ask, self._rank)
         teach_multiprocessing()
         set_arrival_device(self._device)
@@ -60,20 +69,70 @@ class Worker:
     def serve(self) -> NoReturn:
         threading.Thread(target=self._control.serve, name="nbkit-control", daemon=True).start()
         while True:
-            try:
-                work = self._calls.receive()
-            except (EOFError, OSError):
-                self._exit()
-            self._control.finish(self._attempt(work))
-            del work
+            self._control.finish(self._attempt(self._next_work()))
+
+    def _next_work(self) -> Work:
+        try:
+            return self._calls.receive()
+        except (EOFError, OSError):
+            self._exit()
+
+    def _begin_call(self, work: Work) -> None:
+        self._call = work.call
+        self._control.books.begin_call()
+        self._control.fence.begin_call()
+        self._control.votes.begin_call(work.call, work.absent)
+
+    def _closing(self, done: Done, *, is_users: bool) -> Done:
+        """Add what the owner must know before it sends another job."""
+        flush_c_output()
+        done.call = self._call  # a call that was parked has gone on under another number
+        done.receipt = self._namespace.receipt() if is_users else None
+        done.passes = loader.unfinished_passes()
+        done.ledger, done.steps = self._control.books.closing_ledger(), self._control.interrupts.steps
+        return done
+
+    def _park(self) -> None:
+        """At a step boundary, deep in the user's loop: do other jobs, until one says to go on."""
+        control, progress, accumulated = self._control, self._control.boundaries.progress, self._accumulated
+        assert progress
+        control.interrupts.armed, self._parked, self._last_progress = False, True, progress
+        done = Done(self._call, positions=control.boundaries.end_call(), parked=True)
+        with self._displays.set_aside(), loader.passes_set_aside(), default_modes(self._device):
+            control.finish(self._closing(done, is_users=True))
+            while not isinstance((work := self._next_work()).job, jobs.Resume):
+                control.finish(self._visit(work))
+                del work
+        self._parked, self._accumulated, progress.call = False, accumulated, work.call
+        self._begin_call(work)
+        self._end_look()
+        control.boundaries.resume(progress, work.job.hold)
+        control.interrupts.arm()
+        if work.job.stop:
+            raise KeyboardInterrupt
+        control.interrupts.check()
+
+    def _visit(self, work: Work) -> Done:
+        if isinstance(work.job, jobs.TakeSnapshot):
+            self._end_look()  # the snapshot is of the run
+        elif not self._look:  # also for the repair after another rank's visit
+            self._look = Look()
+        if self._look and isinstance(work.job, jobs.TakeInventory):
+            self._look.failed |= work.job.reset
+        return self._attempt(work)
+
+    def _end_look(self) -> None:
+        look, self._look = self._look, None
+        if look:
+            look.end()
 
     def _attempt(self, work: Work) -> Done:
         """Do one job. Those that come with a shipment are the user's, and the others are nbkit's own."""
         done, interrupts, is_users = Done(work.call), self._control.interrupts, bool(work.shipments)
-        self._control.books.begin_call()
-        self._control.fence.begin_call()
-        self._control.votes.begin_call(work.call, work.absent)
+        self._begin_call(work)
         self._accumulated = False
+        if is_users and not self._parked:
+            self._last_progress = self._control.boundaries.progress = Progress(work.call)
         if is_users:
             loader.forget_unfinished_passes()
         if is_users and self._error:
@@ -102,6 +161,7 @@ class Worker:
                 failure.scaler_was_reset = parallel.drop_scaler_steps()
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child
+        done.positions = self._control.boundaries.end_call()
         interrupts.guard_signals()
         c10d.drop_open_batches(self._device)
         debugger.stop_tracing()
@@ -109,11 +169,7 @@ class Worker:
             self._displays.end_call()
         except Exception as error:
             done.failure = done.failure or failure_of(error)
-        flush_c_output()
-        done.receipt = self._namespace.receipt() if is_users else None
-        done.passes = loader.unfinished_passes()
-        done.ledger, done.steps = self._control.books.closing_ledger(), interrupts.steps
-        return done
+        return self._closing(done, is_users=is_users)
 
     def _do(self, job: jobs.Job, call: int) -> Any:
         match job:
@@ -132,6 +188,12 @@ class Worker:
             case jobs.Debug():
                 if self._error:
                     debugger.post_mortem(self._error, self._rank)
+            case jobs.TakeSnapshot():
+                return self._snapshots.take(job, self._last_progress)
+            case jobs.Restore():
+                self._snapshots.restore(job, call, lambda: setattr(self._control.interrupts, "armed", False))
+            case jobs.Resume():
+                raise RuntimeError("No call is parked on this rank.")
             case jobs.Connect():
                 return self._connect(job)
             case jobs.Disconnect():

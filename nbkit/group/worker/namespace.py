@@ -6,14 +6,15 @@ import linecache
 import sys
 import types
 import weakref
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Collection, Container, Iterator, MutableMapping
 from importlib import import_module
 from typing import Any
 
 from nbkit.group.protocol import places
-from nbkit.group.protocol.shipment import PREDEFINED, Receipt, Shipment
-from nbkit.group.serialization import editions, outbound
-from nbkit.group.worker.keeper import Keeper
+from nbkit.group.protocol.jobs import Restore
+from nbkit.group.protocol.shipment import PREDEFINED, Contents, Receipt, Shipment, Stamp
+from nbkit.group.serialization import definitions, editions, outbound
+from nbkit.group.worker.keeper import Keeper, holds_units
 from nbkit.group.worker.merging import Marks
 from nbkit.group.worker.surroundings import Reloader, follow
 
@@ -28,6 +29,10 @@ class Namespace:
         self._borrowed: dict[str, Any] = {}  # what the notebook sent, under the names that still hold it
         self.keeper = Keeper()
         self._marks: dict[str, Marks | None] = {}  # of borrowed values, as they arrived
+        self._stamps: dict[str, Stamp] = {}  # likewise, what the notebook knows them by
+        self._anew = False  # whether the notebook's record of this rank is void
+        self.submodules: set[str] = set()
+        """Those that cells have imported by their dotted name, which no variable holds."""
         self._owned: set[str] = set()
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
@@ -43,7 +48,7 @@ class Namespace:
         news = [changes for shipment in shipments for changes in shipment.changes]
         for shipment in shipments:
             for filename, (label, lines) in shipment.sources.items():
-                self._register(filename, label, lines)
+                self.register(filename, label, lines)
             self.keeper.retire(shipment.retired)
             self._forget(shipment)
         for changes in news:
@@ -82,7 +87,7 @@ class Namespace:
         self, shipment: Shipment, values: dict[str, Any], parts: dict[int, Any], overruled: set[int]
     ) -> None:
         for name in sorted(values.keys() - self._owned):
-            ours, fresh = self._borrowed.get(name), values[name]
+            ours, fresh, self._stamps[name] = self._borrowed.get(name), values[name], shipment.stamps[name]
             then, self._marks[name] = self._marks.get(name), self.keeper.marks(fresh)
             if not self.keeper.carry_over(
                 ours, fresh, then, self._marks[name], edited=name in shipment.edited
@@ -108,11 +113,60 @@ class Namespace:
             self.names[name] = value
             self._taken_again.append(name)
 
+    def bookkeeping(self, kept: Container[int]) -> tuple[Any, ...]:
+        """What tells the notebook's values from the rank's, for a snapshot of the objects with these ids."""
+        borrowed = [name for name, value in self._borrowed.items() if self.names.get(name, self) is value]
+        links = {token: link for token, link in self._links.items() if id(link()) in kept}
+        about = {name: (self._stamps.get(name), self._marks.get(name)) for name in borrowed}
+        return about, links, self.keeper.records(kept)
+
+    def clear(self, sparing: Collection[str]) -> None:
+        for name in [n for n in self.names if not (n.startswith("__") or n in PREDEFINED or n in sparing)]:
+            del self.names[name]
+        self._borrowed, self._stamps, self._marks, self._links, self._anew = {}, {}, {}, {}, True
+        outbound.linked.clear()
+
+    def replace(self, values: dict[str, Any], sparing: Collection[str], books: Any, job: Restore) -> None:
+        """Take on a snapshot's variables. Those that it left out stay as they are."""
+        self.clear(sparing)
+        self.names.update(values)
+        about, self._links, records = books
+        self.keeper.take_records(records)
+        definitions.serve(job.notebook)
+        for name in about.keys() & values.keys():
+            stamp, self._marks[name] = about[name]
+            if stamp and stamp.notebook == job.notebook and stamp.number in job.origins:
+                self._stamps[name] = stamp
+            elif self.keeper.has_changed(values[name]):
+                continue  # the notebook has another object by now, which must not undo the rewind
+            self._borrowed[name] = values[name]
+
+    def adopt(self, notebook: int) -> list[str]:
+        """From the control thread, when the kernel has gone or another has attached.
+
+        The old notebook's tensors may be in training, so they become the rank's own. Its other values stay
+        until the new one sends a value of that name.
+        """
+        definitions.serve(notebook)
+        self._stamps, self._last_loss = {}, 0
+        for name, value in list(self._borrowed.items()):
+            if holds_units(value):
+                self._borrowed.pop(name, None)
+        names = {name for name in list(self.names) if not name.startswith("__")}
+        return sorted(names - set(self._borrowed) - PREDEFINED)
+
     def execute(self, source: str, filename: str, label: str) -> Any:
         """Run a cell, and return the value of its last expression."""
-        self._register(filename, label, source.splitlines(keepends=True))
+        self.register(filename, label, source.splitlines(keepends=True))
         tree = ast.parse(source, filename)
         stores = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        self.submodules.update(
+            each.name
+            for n in ast.walk(tree)
+            if isinstance(n, ast.Import)
+            for each in n.names
+            if "." in each.name
+        )
         classes = {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
         self.note_edited_classes(sparing=stores)
         # Identity cannot tell `n = 5` from a borrowed 5, so such cells have their assignments watched.
@@ -167,7 +221,7 @@ class Namespace:
         """What changed hands during the call, or None if all shipments were loaded and nothing did."""
         dropped = [name for name in self._borrowed if name not in self.names]
         self._borrowed = {
-            name: value for name, value in self._borrowed.items() if self.names.get(name, self) is value
+            name: value for name, value in list(self._borrowed.items()) if self.names.get(name, self) is value
         }
         owned = self.names.keys() - self._borrowed.keys() - PREDEFINED
         taken = [name for name in owned - self._owned if not name.startswith("__")] + self._taken_again
@@ -179,6 +233,10 @@ class Namespace:
         for token in dead:
             del self._links[token]
         receipt = Receipt(sorted(taken), sorted(dropped), dead)
+        if self._anew:
+            receipt.taken = sorted(name for name in owned if not name.startswith("__"))
+            stamps = {name: stamp for name, stamp in self._stamps.items() if name in self._borrowed}
+            receipt.anew, self._anew = Contents(stamps, sorted(self._links)), False
         for lost in filter(None, (shipment.if_lost for shipment in self._unloaded)):
             receipt.dropped += set(lost.dropped) - owned
             receipt.dead_links += lost.dead_links
@@ -187,7 +245,7 @@ class Namespace:
         self._unloaded = []
         return receipt if any(vars(receipt).values()) else None
 
-    def _register(self, filename: str, label: str, lines: list[str]) -> None:
+    def register(self, filename: str, label: str, lines: list[str]) -> None:
         places.labels[filename] = label
         linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
 

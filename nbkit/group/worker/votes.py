@@ -54,10 +54,10 @@ class Votes:
         stopped = isinstance(error, KeyboardInterrupt)
         self._post(_State.ABSTAINS if error is None else _State.STOPPED if stopped else _State.FAILED)
 
-    def show(self, status: Status) -> None:
+    def show(self, status: Status, *, held: bool) -> None:
         """From the control thread, whenever the owner asks. It tells a waiting peer that we have gone on."""
         if self._board is not None:
-            blocked = status.blocked_in or status.waits_in_store
+            blocked = status.blocked_in or status.waits_in_store or held
             self._board[self._own + _BLOCKED] = self._board[self._own + _BLOCKED] + 1 if blocked else 0
             for name, account in status.ledger.accounts.items():
                 self._board[self._own + _slot(name)] = self._stamp(name, account.count)

@@ -39,3 +39,12 @@ class DDP(Adapter):
 
     def wrapped_child(self, module: Any) -> str:
         return "module"
+
+    def kept_state(self, value: Any, state: dict[str, Any]) -> dict[str, Any]:
+        return ddp.without_reducer(value, state) if hasattr(value, "reducer") else state
+
+    def rebuild(self, value: Any) -> None:
+        ddp.restore_reducer(value)
+
+    def between_steps(self, module: Any) -> list[tuple[Any, str]]:
+        return [(module, "require_forward_param_sync")]

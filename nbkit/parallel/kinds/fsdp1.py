@@ -68,6 +68,12 @@ class FSDP1(Adapter):
     def view(self, optimizer: Any) -> OptimizerView | None:
         return _FlatView(optimizer) if _holds_flattened(optimizer) else None
 
+    def kept_state(self, value: Any, state: dict[str, Any]) -> dict[str, Any]:
+        return fsdp1.without_pending_pass(state)
+
+    def between_steps(self, module: Any) -> list[tuple[Any, str]]:
+        return fsdp1.saved_gradients(module) if self.claims(module) else []
+
     def gather(self, value: Any, pool: Pool) -> Reduction | None:
         if not _wrapper_class():
             return None

@@ -55,3 +55,9 @@ class FSDP2(Adapter):
         if self.claims(module) or fsdp2.is_managed(module):
             return without_traces(state, _HOOKS_FROM, fsdp2.MARKS)
         return state
+
+    def rebuild(self, value: Any) -> None:
+        fsdp2.register_again(value)
+
+    def between_steps(self, module: Any) -> list[tuple[Any, str]]:
+        return fsdp2.unreduced_gradients(module) if self.claims(module) else []

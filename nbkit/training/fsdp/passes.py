@@ -1,6 +1,7 @@
 """A sharded model's forward and backward passes, from the first unit entered to the last one left."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,8 +39,9 @@ class Passes:
     def __init__(self, modules: list[nn.Module], mesh: Any) -> None:
         self.units = [Unit(module) for module in modules]
         self.weights = [unit.weights for unit in self.units if unit.weights is not None]
-        # Outer units come first, so the innermost has the last word.
-        self._owners = {id(part): unit for unit in self.units for part in unit.module.modules()}
+        self._owners = self._find_owners()
+        self.when_restored: list[Callable[[], object]] = []
+        """What enters this model in registries, which a snapshot does not hold."""
         self.ranks: int = mesh.size()
         self.has_inner_dtensors = any(s.device_mesh.ndim > mesh.ndim for w in self.weights for s in w.shards)  # type: ignore[attr-defined]
         self.enter, self.leave = torch.compiler.disable(self._enter), torch.compiler.disable(self._leave)
@@ -80,6 +82,16 @@ class Passes:
     def entered_by(self, way: object) -> bool:
         """Whether the innermost unit that is running was entered by this way."""
         return bool(self._calls) and self._calls[-1].way is way
+
+    def _find_owners(self) -> dict[int, Unit]:
+        """Outer units come first, so the innermost has the last word."""
+        return {id(part): unit for unit in self.units for part in unit.module.modules()}
+
+    def _after_restore(self) -> None:
+        self._owners = self._find_owners()
+        self._whole_ids = {id(whole) for weights in self.weights for whole in weights.wholes}
+        for register in self.when_restored:
+            register()
 
     def _hook(self, unit: Unit) -> None:
         def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:

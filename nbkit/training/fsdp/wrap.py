@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -109,14 +110,19 @@ def wrap_fsdp(
             open_entries(passes, names)
             hook_layers(passes)
             guard(passes)
+            passes.when_restored += [partial(guard, passes), partial(_note_options, model, options)]
         _warn_of_early_optimizer(originals)
     else:
         _run_alone(model, device, dtype, init)
     if activation_checkpointing:
         for unit in units:
             Recompute.install(unit)
-    _wrapped_with[model] = options
+    _note_options(model, options)
     return model
+
+
+def _note_options(model: nn.Module, options: dict[str, Any]) -> None:
+    _wrapped_with[model] = options
 
 
 def _compute_dtype(precision: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:

@@ -1,0 +1,140 @@
+"""Taking torch's objects apart so that they come back exactly, with all that shared memory sharing it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from nbkit._torch.internals import members, needs
+
+_LOST = "snapshots cannot be taken"
+NEEDED = (
+    needs(
+        "torch",
+        members("Tensor", "_make_subclass _backward_hooks _post_accumulate_grad_hooks _version")
+        + " _C.DisableTorchFunctionSubclass optim.Optimizer._patch_step_function",
+        lost=_LOST,
+    ),
+    needs("torch.distributed.distributed_c10d", "_process_group_name", lost=_LOST),
+)
+_DTENSOR = needs(
+    "torch.distributed.tensor",
+    "DTensor._spec DTensor._local_tensor DeviceMesh._dim_group_names",
+    lost="sharded models are left out of snapshots",
+)
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_CACHES = ("_hash", "_pg_registry")  # a hash of strings holds in one process only
+
+
+def unobserved_by_subclasses() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    """Whether it is no more than a class, a storage and a way to view that."""
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    odd = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return plain and tensor.layout == torch.strided and not odd
+
+
+def over_storage(
+    cls: type[torch.Tensor], storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any
+) -> torch.Tensor:
+    """FSDP frees a storage by shrinking it under its tensors, so it must stay as small as it is."""
+    size = storage.nbytes()
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+    if storage.nbytes() != size:
+        storage.resize_(size)
+    return tensor if cls is torch.Tensor else torch.Tensor._make_subclass(cls, tensor)
+
+
+def dtensor_parts(tensor: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of ``new_dtensor``, and the tensor's other attributes."""
+    _DTENSOR.require()
+    others = {name: value for name, value in vars(tensor).items() if name not in ("_spec", "_local_tensor")}
+    return (type(tensor), tensor._local_tensor, tensor._spec), others
+
+
+def new_dtensor(cls: Any, local: torch.Tensor, spec: Any) -> Any:
+    vars(spec).pop("_hash", None)
+    spec._hash = None
+    return cls(local, spec, requires_grad=False)
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """torch refuses to say for one of several views whose base was then written to, as FSDP leaves."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def autograd_state(tensor: torch.Tensor) -> tuple[bool, Any, dict[str, Any]]:
+    """What autograd keeps on a leaf. Any other tensor comes back without its graph."""
+    if not is_leaf(tensor):
+        return False, None, {}
+    tables = {name: hooks for name in _HOOK_TABLES if (hooks := getattr(tensor, name))}
+    return tensor.requires_grad, tensor.grad, tables
+
+
+def set_autograd_state(tensor: torch.Tensor, requires_grad: bool, grad: Any, tables: dict[str, Any]) -> None:
+    tensor.requires_grad = requires_grad or bool(tables)  # a frozen tensor keeps hooks, but takes none
+    for name, hooks in tables.items():
+        setattr(tensor, name, hooks)
+    tensor.requires_grad = requires_grad
+    if grad is not None:
+        set_gradient(tensor, grad)
+
+
+def set_gradient(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """Also one of another shape or dtype, as FSDP leaves while gradients accumulate."""
+    if grad is None or (grad.shape, grad.dtype, grad.device) == (tensor.shape, tensor.dtype, tensor.device):
+        tensor.grad = grad
+        return
+    own, tensor.data = tensor.data, grad
+    try:
+        tensor.grad = grad
+    finally:
+        tensor.data = own
+
+
+def new_optimizer(cls: Any) -> Any:
+    """An empty one. Its class learns to call step hooks only when one is constructed."""
+    optimizer = object.__new__(cls)
+    optimizer._patch_step_function()
+    return optimizer
+
+
+def mesh_state(mesh: Any) -> dict[str, Any]:
+    _DTENSOR.require()
+    return {name: None if name in _CACHES else value for name, value in vars(mesh).items()}
+
+
+def set_mesh_state(mesh: Any, state: dict[str, Any], group_named: Callable[[str], Any]) -> None:
+    """A mesh knows its process groups by name, and those that were made again have other names."""
+    groups = [group_named(name) for name in state.get("_dim_group_names", ())]
+    vars(mesh).update(state)
+    if groups:
+        mesh._dim_group_names = [group.group_name for group in groups]
+    if "_pg_registry" in state:
+        mesh._pg_registry = {group.group_name: group for group in groups}
+
+
+def hooks_made() -> int:
+    return RemovableHandle.next_id
+
+
+def skip_hook_ids(count: int) -> None:
+    """Or a new hook would take the id, and so the place, of one that was restored."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, count)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It grows with most writes in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_numbers(tensor: torch.Tensor) -> bool:
+    """False for one on the meta device, and for a whole weight that FSDP has freed."""
+    return has_own_storage(tensor) and bool(tensor.untyped_storage().nbytes())

@@ -1,0 +1,146 @@
+"""The record of a group's snapshots. Their memory is with each rank's parent process."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nbkit.display import format_bytes, rank_label
+from nbkit.display.ranks import ranks_by_value
+from nbkit.errors import GroupError
+from nbkit.group.protocol.jobs import TakeSnapshot
+from nbkit.group.protocol.messages import Done, Kept
+
+TIMED = "timed"
+"""The name of the snapshot that ``snapshot_every`` takes."""
+_MOST_SKIPPED = 6
+_RETRY_S = 10.0
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    """Every rank's variables and random states at one moment. ``Group.snapshot`` makes one."""
+
+    name: str
+    nbytes: int
+    """The host memory that it takes, over all ranks."""
+    skipped: Mapping[str, str] = field(compare=False)
+    """What could not be kept, by its name or path, with the reason."""
+    step: int
+    """The most steps that one of its optimizers had taken, or without any, the items of its loop."""
+    _key: tuple[int, int]
+
+    def __repr__(self) -> str:
+        skipped = f", without {', '.join(self.skipped)}" if self.skipped else ""
+        return f"<Snapshot {self.name!r} at step {self.step}, {format_bytes(self.nbytes)}{skipped}>"
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+@dataclass
+class Shelf:
+    """It outlasts the ranks. A snapshot is put on it only once every rank has finished its part."""
+
+    every: float | None = None
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    """Oldest first."""
+    lost: bool = False
+    """Whether there were some, which ended with a host."""
+    due_at: float = math.inf
+    taken: int = 0
+    _unnamed: int = 0
+    _said: set[str] = field(default_factory=set)
+    _identity: int = field(default_factory=lambda: secrets.randbits(62))
+
+    @property
+    def latest(self) -> Snapshot | None:
+        return next(reversed(list(self.snapshots.values())), None)
+
+    @property
+    def numbers(self) -> list[int]:
+        """What the ranks' parents know the snapshots by."""
+        return [snapshot._key[1] for snapshot in self.snapshots.values()]
+
+    def lose(self) -> None:
+        self.lost |= bool(self.snapshots)
+        self.snapshots = {}
+
+    def postpone(self, now: float, least_s: float = 0.0) -> None:
+        self.due_at = math.inf if self.every is None else now + max(self.every, least_s)
+
+    def add(self, name: str | None, parts: Mapping[int, Kept], size: int) -> tuple[Snapshot, list[str]]:
+        """The newest, with the notes that have not been given before."""
+        while name is None:
+            self._unnamed += 1
+            name = None if (free := f"snapshot-{self._unnamed}") in self.snapshots else free
+        skips = ranks_by_value((rank, item) for rank, part in parts.items() for item in part.skipped.items())
+        skipped = {
+            path: reason if len(ranks) == size else f"{reason}, on {rank_label(ranks)}"
+            for (path, reason), ranks in skips.items()
+        }
+        step = max(part.step for part in parts.values()) or max(part.items for part in parts.values())
+        nbytes = sum(part.nbytes for part in parts.values())
+        self.snapshots.pop(name, None)
+        self.snapshots[name] = Snapshot(name, nbytes, skipped, step, (self._identity, self.taken))
+        self.lost = False
+        self._said = {
+            topic for topic in self._said if not topic.startswith("!")
+        }  # a new failure is news again
+        return self.snapshots[name], self._notes(skipped, list(parts.values()), timed=name == TIMED)
+
+    def is_news(self, topic: str) -> bool:
+        """True the first time only."""
+        news = topic not in self._said
+        self._said.add(topic)
+        return news
+
+    def _notes(self, skipped: Mapping[str, str], parts: list[Kept], *, timed: bool) -> list[str]:
+        notes = []
+        if new := [f"`{path}` ({reason})" for path, reason in skipped.items() if self.is_news(f"`{path}")]:
+            more = f", and {len(new) - _MOST_SKIPPED} more in .skipped" if new[_MOST_SKIPPED:] else ""
+            notes.append(f"nbkit: snapshots cannot keep {', '.join(new[:_MOST_SKIPPED])}{more}.")
+        if strangers := sorted({name for part in parts for name in part.doubts if self.is_news(name)}):
+            notes.append(
+                f"nbkit has no adapter for {' or '.join(strangers)}, so a restored one may not work."
+            )
+        if timed and any(part.unseen for part in parts) and self.is_news(" unseen"):
+            notes.append(
+                "nbkit: timed snapshots cannot see the model that is being trained, as no variable on the "
+                "ranks leads to it: a function's local variables are not kept. Make it in a %%ranks cell, or "
+                "declare it and its optimizer `global`."
+            )
+        return notes
+
+
+class Saving:
+    """One snapshot that is being taken."""
+
+    def __init__(self, shelf: Shelf, name: str | None) -> None:
+        shelf.taken += 1
+        self.job = TakeSnapshot(name, shelf.taken)
+        self.called_off = False
+        self._shelf = shelf
+
+    def conclude(
+        self, dones: Mapping[int, Done], size: int, now: float
+    ) -> tuple[Snapshot | GroupError, list[str]]:
+        """The snapshot or why there is none, and notes for the user."""
+        shelf, timed = self._shelf, self.job.name == TIMED
+        parts = {rank: done.value for rank, done in dones.items() if not done.failure}
+        if len(parts) == size and not self.called_off:
+            if timed:
+                shelf.postpone(now)
+            return shelf.add(self.job.name, parts, size)
+        causes = [done.failure for done in dones.values() if done.failure and not done.failure.interrupted]
+        reason = causes[0].summary.removeprefix("MemoryError: ") if causes else "It was cut short."
+        kept = (
+            f" The latest is still {shelf.latest.name!r}, of step {shelf.latest.step}."
+            if shelf.latest
+            else ""
+        )
+        error = GroupError(f"No snapshot was taken. {reason}{kept}")
+        if not (timed and causes):
+            return error, []
+        shelf.postpone(now, _RETRY_S)
+        return error, [f"nbkit: {error}"] if shelf.is_news(f"!{reason[:8]}") else []

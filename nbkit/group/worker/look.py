@@ -1,0 +1,164 @@
+"""Keeping a look at a paused run from changing it.
+
+Sampling draws random numbers, switches to eval mode, moves a batch norm's statistics and may leave gradients.
+What tells that from a change made on purpose is whether it was then used: a seed stays if nothing was drawn
+after it, and modes, gradients and buffers stay if no model ran.
+"""
+
+import contextlib
+import functools
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from nbkit._torch import images
+from nbkit._torch.modules import own_buffers, own_parameters
+from nbkit.distributed.loader import RankLoader
+from nbkit.parallel import Heap
+from nbkit.parallel.adapter import adapters_for
+from nbkit.runtime.seeds import get_random_state, set_random_state
+from nbkit.tensors.dtypes import to_local
+
+_SEEDERS = (
+    (random, "seed setstate"),
+    (np.random, "seed set_state"),
+    (torch, "seed manual_seed set_rng_state"),
+    (torch.random, "seed manual_seed set_rng_state"),
+    (torch.cuda, "manual_seed manual_seed_all set_rng_state set_rng_state_all"),
+)
+
+
+class Look:
+    """Notes how things stand when it is made, and watches what follows until ``end``."""
+
+    def __init__(self) -> None:
+        self.failed = False
+        """A visit failed, so the repair may have dropped the gradients."""
+        heap = Heap()
+        self._modules = [module for module in heap.instances(nn.Module) if "training" in vars(module)]
+        self._modes = [module.training for module in self._modules]
+        self._loaders = [(loader, loader._bookmark()) for loader in heap.instances(RankLoader)]
+        self._own = [p for each in self._modules for p in own_parameters(each).values() if _is_lasting(p)]
+        parameters = {id(each): each for each in (*self._own, *heap.instances(nn.Parameter))}
+        self._gradients = [(p, _Saved(p.grad)) for p in parameters.values() if images.is_leaf(p)]
+        self._places = [
+            (owner, name, _Saved(getattr(owner, name, None)))
+            for module in self._modules
+            for adapter in adapters_for(module)
+            for owner, name in adapter.between_steps(module)
+        ]
+        self._random, self._seeded = get_random_state(), b""
+        self._ran = False
+        self._buffers: list[tuple[nn.Module, str, _Saved]] = []
+        self._weights: list[tuple[torch.Tensor, tuple[int, int]]] = []
+        self._patches = contextlib.ExitStack()
+        for owner, names in _SEEDERS:
+            for name in names.split():
+                self._patch(owner, name, self._noting_seed(getattr(owner, name)))
+        self._patch(nn.Module, "__call__", self._noting_run(nn.Module.__call__))
+
+    def end(self) -> None:
+        """Put back all that was not changed on purpose."""
+        self._patches.close()
+        if self._seeded == _fingerprint() != _fingerprint(self._random):
+            _say("the random state")
+        else:
+            set_random_state(self._random)
+        for loader, bookmark in self._loaders:
+            loader._undo_passes(bookmark)
+        if self._ran or self.failed:
+            self._put_back()
+        elif self._modes != [module.training for module in self._modules]:
+            _say("the train or eval mode")
+
+    def _put_back(self) -> None:
+        for module, training in zip(self._modules, self._modes, strict=True):
+            vars(module)["training"] = training
+            for adapter in adapters_for(module):
+                adapter.reshard(module)
+        for parameter, saved in self._gradients:
+            images.set_gradient(parameter, saved.value())
+        for owner, name, saved in self._places:
+            if (value := saved.value()) is not None or hasattr(owner, name):
+                setattr(owner, name, value)
+        # Weights that were loaded or trained go with the buffers that came with them.
+        if all(_versions(weight) == then for weight, then in self._weights):
+            for module, name, saved in self._buffers:
+                own_buffers(module)[name] = saved.value()
+
+    def _patch(self, owner: Any, name: str, replacement: Any) -> None:
+        self._patches.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, replacement)
+
+    def _noting_seed(self, seed: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(seed)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            result = seed(*args, **kwargs)
+            self._seeded = _fingerprint()
+            return result
+
+        return noted
+
+    def _noting_run(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """For the first call of any module only. A global hook would make torch.compile warn."""
+
+        def noted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            nn.Module.__call__ = call  # type: ignore[method-assign]
+            self._ran = True
+            for each in self._modules:
+                self._buffers += [(each, name, _Saved(buffer)) for name, buffer in own_buffers(each).items()]
+            self._weights = [(p, _versions(p)) for p in self._own]
+            return call(module, *args, **kwargs)
+
+        return torch.compiler.disable(noted, recursive=False) if "torch._dynamo" in sys.modules else noted
+
+
+@contextlib.contextmanager
+def default_modes(device: torch.device) -> Iterator[None]:
+    """The run may have been caught inside ``no_grad`` or ``autocast``, and a visit must not be."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class _Saved:
+    """A value, and for a tensor its numbers, which wait on the host so as to leave the GPU's room alone."""
+
+    def __init__(self, value: Any) -> None:
+        self._value, self._numbers = value, None
+        if isinstance(value, torch.Tensor) and images.has_numbers(local := to_local(value)):
+            self._numbers = local.detach().to("cpu", copy=True)
+
+    def value(self) -> Any:
+        if self._numbers is not None:
+            local = to_local(self._value).data
+            fits = local.shape == self._numbers.shape and images.has_numbers(local)
+            if fits and not torch.equal(local.cpu(), self._numbers):  # an expanded one takes no writes
+                with torch.inference_mode(local.is_inference()):
+                    local.copy_(self._numbers)
+        return self._value
+
+
+def _is_lasting(parameter: Any) -> bool:
+    return parameter is not None and not nn.parameter.is_lazy(parameter)
+
+
+def _versions(weight: torch.Tensor) -> tuple[int, int]:
+    with torch.no_grad():
+        return images.version(weight), images.version(to_local(weight))
+
+
+def _fingerprint(state: dict[str, Any] | None = None) -> bytes:
+    state = state or get_random_state()
+    return pickle.dumps(
+        [each.tolist() if isinstance(each, torch.Tensor) else each for each in state.values()]
+    )
+
+
+def _say(what: str) -> None:
+    print(f"nbkit: the run goes on with {what} that was set while it was paused.", file=sys.stderr)

@@ -1,0 +1,236 @@
+"""A rank's side of taking a snapshot, and of going back to one."""
+
+import contextlib
+import gc
+import io
+import linecache
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from nbkit._torch import images, remade_groups
+from nbkit._torch.internals import MissingInternalError
+from nbkit.display import format_bytes
+from nbkit.distributed.unbroken import unbroken
+from nbkit.group.protocol import jobs, messages, places, sealed
+from nbkit.group.protocol.image import Draft, Image
+from nbkit.group.protocol.shipment import PREDEFINED
+from nbkit.group.serialization import unkept
+from nbkit.group.serialization.likeness import LikenessPickler, Loading
+from nbkit.group.serialization.units import parameters_of
+from nbkit.group.worker.boundaries import Boundaries, Progress
+from nbkit.group.worker.namespace import Namespace
+from nbkit.parallel import steps
+from nbkit.parallel.unknown import lacks_adapter
+from nbkit.runtime.flag_table import adopt_flags, flags
+from nbkit.runtime.headroom import host_headroom
+from nbkit.runtime.seeds import get_random_state, set_random_state
+
+_FILES_HELD = 64
+_SPARE = 0.9  # of the free memory, the share that a snapshot may take
+_DEEPER = 5000
+
+
+@dataclass
+class _Preface:
+    """What must be in place before the variables can load, and what a new process would lack."""
+
+    pid: int
+    groups: list[remade_groups.GroupRecipe]
+    path: list[str]
+    submodules: list[str]
+    sources: dict[str, tuple[str, list[str]]]
+    flags: dict[str, Any]
+    hooks_made: int
+    random: dict[str, Any]
+    left_out: list[str]
+
+
+class Snapshots:
+    """Both jobs have the ranks ``meet``, so that all go ahead or none does."""
+
+    def __init__(
+        self, namespace: Namespace, boundaries: Boundaries, ask: Callable[[Any], Any], device: torch.device
+    ) -> None:
+        self._namespace, self._boundaries, self._ask, self._device = namespace, boundaries, ask, device
+        sealed.remember_sources(_FILES_HELD)
+
+    def take(self, job: jobs.TakeSnapshot, progress: Progress | None) -> messages.Kept:
+        """``progress`` is that of the call which is parked, or has just ended."""
+        for internal in images.NEEDED:
+            internal.require()
+        if not sealed.AVAILABLE:
+            raise MissingInternalError("Snapshots need Linux's memory files. Use save_checkpoint.")
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        preface = self._preface()
+        with _at_ease():
+            pickler, skipped, preface.left_out = self._pickled_variables()
+            optimizers = [each for each in pickler.met.values() if issubclass(type(each), Optimizer)]
+            taken = [(each, self._boundaries.steps_taken.get(each, 0)) for each in optimizers]
+            stepped = list(progress.optimizers) if progress else []
+            unseen = any(id(p) not in pickler.met for each in stepped for p in parameters_of(each)[:1])
+            doubts = sorted({type(each).__name__ for each in pickler.met.values() if _is_doubtful(each)})
+            pickler.dump((self._namespace.bookkeeping(pickler.met), taken))
+        parcel = pickler.unsealed()
+        parcel.data = pickle.dumps(preface) + parcel.data
+        draft = Draft(parcel, pickler.on_device)
+        node = os.environ.get("GROUP_RANK")
+        everyone = self._ask(messages.Meet((node, draft.nbytes, host_headroom())))
+        for host in {each[0] for each in everyone}:
+            _check_fit([each[1:] for each in everyone if each[0] == host])
+        self._ask(messages.Deposit(job.number, draft.seal()))
+        step = max((_step_of(*each) for each in taken), default=0)
+        return messages.Kept(draft.nbytes, skipped, step, progress.items if progress else 0, unseen, doubts)
+
+    def restore(self, job: jobs.Restore, call: int, disarm: Callable[[], None]) -> None:
+        image = job.image
+        if image is None:
+            raise LookupError("This rank's part of the snapshot ended with its host.")
+        preface: _Preface = pickle.load(file := io.BytesIO(image.pickled()))
+        self._prepare(preface)
+        groups = remade_groups.groups_for(preface.groups, call)
+        cleared = self._make_room(image, preface)
+        try:
+            with Loading(groups, self._device, image.device_bytes) as loading, _at_ease():
+                reader = pickle.Unpickler(file, buffers=image.buffers())
+                (variables, _), (bookkeeping, taken) = reader.load(), reader.load()
+                loading.rebuild()
+            with unbroken():
+                self._ask(messages.Meet(None))
+                disarm()
+        except BaseException:
+            if cleared:
+                _say("the variables were dropped to make room on the GPU, so run group.restore() again.")
+            raise
+        self._namespace.replace(variables, preface.left_out, bookkeeping, job)
+        self._boundaries.steps_taken.update(taken)
+        steps.forget_peers()
+        if preface.pid != os.getpid():
+            adopt_flags(preface.flags)
+        set_random_state(preface.random)
+        if loading.failures:
+            _say(f"these could not be rebuilt, so make them again: {'; '.join(loading.failures[:4])}.")
+        gc.collect()  # models hold cycles, and the old ones hold as much memory as the new
+
+    def _preface(self) -> _Preface:
+        return _Preface(
+            os.getpid(),
+            remade_groups.recipes(),
+            list(sys.path),
+            sorted(self._namespace.submodules),
+            {name: (label, linecache.getlines(name)) for name, label in places.labels.items()},
+            flags().values,
+            images.hooks_made(),
+            get_random_state(),
+            [],
+        )
+
+    def _prepare(self, preface: _Preface) -> None:
+        sys.path += [entry for entry in preface.path if entry not in sys.path]
+        for name in preface.submodules:
+            with contextlib.suppress(ImportError):  # the cell that asked for it may have failed likewise
+                import_module(name)
+        for filename in preface.sources.keys() - places.labels.keys():
+            self._namespace.register(filename, *preface.sources[filename])
+        images.skip_hook_ids(preface.hooks_made)
+
+    def _make_room(self, image: Image, preface: _Preface) -> bool:
+        """The new is loaded beside the old, so that a failure costs nothing, unless the GPU has no room."""
+        needed = sum(extent.size for extent in image.on_device)
+        if not needed:
+            return False
+        torch.cuda.empty_cache()
+        if needed < _SPARE * torch.cuda.mem_get_info(self._device)[0]:
+            return False
+        self._namespace.clear(sparing=preface.left_out)
+        gc.collect()
+        return True
+
+    def _pickled_variables(self) -> tuple[LikenessPickler, dict[str, str], list[str]]:
+        """Also the reasons for what was skipped, and the variables that were left out as a whole."""
+        names = self._namespace.names
+        variables = {n: v for n, v in list(names.items()) if not (n.startswith("__") or n in PREDEFINED)}
+        everything, omitted, skipped = set(variables), dict[int, Any](), dict[str, str]()
+        while True:
+            pickler = LikenessPickler(omitted)
+            try:
+                pickler.dump((variables, self._namespace.keeper.pinned))
+            except Exception:
+                if not (failures := _failures(variables, omitted)):
+                    raise
+                skipped |= failures
+            else:
+                if not pickler.refusing:
+                    return pickler, skipped, sorted(everything - variables.keys())
+                blamed = unkept.blame(variables, pickler.refusing.keys(), omitted.keys())
+                for path, value in blamed.items():
+                    omitted[id(value)] = value
+                    skipped[path] = pickler.refusing.get(id(value), unkept.described(value))
+                if not blamed:  # they are made anew by each pickling, or held where no path leads
+                    reasons = sorted(set(pickler.refusing.values()))
+                    skipped["(inside another variable)"] = ", ".join(reasons)
+                    return pickler, skipped, sorted(everything - variables.keys())
+                skipped |= {n: unkept.described(v) for n, v in variables.items() if id(v) in omitted}
+            variables = {name: value for name, value in variables.items() if name not in skipped}
+
+
+def _failures(variables: Mapping[str, Any], omitted: Mapping[int, Any]) -> dict[str, str]:
+    found = {}
+    for name, value in variables.items():
+        try:
+            LikenessPickler(omitted).dump(value)
+        except RecursionError:
+            found[name] = "it is nested too deeply"
+        except Exception as error:
+            found[name] = str(error)[:200]
+    return found
+
+
+def _is_doubtful(value: Any) -> bool:
+    return issubclass(type(value), torch.nn.Module | Optimizer) and lacks_adapter(value)
+
+
+def _check_fit(ranks: list[tuple[int, int]]) -> None:
+    """Given what each rank of one host needs, and how much it sees free."""
+    needed, free = sum(size for size, _ in ranks), min(free for _, free in ranks)
+    if needed > _SPARE * free:
+        raise MemoryError(
+            f"It needs {format_bytes(needed)} of a host's memory, where {format_bytes(free)} is free. "
+            "Free some with `del group.snapshots[name]`, delete large variables, or use save_checkpoint."
+        )
+
+
+def _step_of(optimizer: Any, counted: int) -> int:
+    """The optimizer's own count, where it has one, also covers steps from before a checkpoint."""
+    state = next(iter(vars(optimizer).get("state", {}).values()), None)
+    with contextlib.suppress(Exception):
+        return int(state["step"])  # type: ignore[index]
+    return counted
+
+
+@contextlib.contextmanager
+def _at_ease() -> Iterator[None]:
+    """Sharded blocks point at each other, so the pickler goes deeper with each.
+
+    And a copy of a deprecated object warns as its making did, of which the user can do nothing.
+    """
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _DEEPER))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def _say(text: str) -> None:
+    print(f"nbkit: {text}", file=sys.stderr)

@@ -1,0 +1,198 @@
+"""Pausing a background run, looking at it and changing it."""
+
+import time
+
+import pytest
+
+import nbkit
+from nbkit.errors import DeadlockError, GroupError, RankError
+from tests.group.conftest import eventually
+
+SET_UP = """
+import itertools, os, random, time, torch, torch.distributed as dist, nbkit
+from torch import nn
+
+def set_up(kind):
+    global model, optimizer, loader, step, last
+    torch.manual_seed(0); random.seed(0)
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+    model = nbkit.wrap_fsdp(model, blocks=nn.Linear) if kind == "fsdp" else nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    loader = nbkit.distributed.data_loader(torch.randn(56, 6), 4)
+    step, last = 0, 10**9
+
+def batches(loop):
+    while True:
+        if loop == "bare":
+            yield torch.randn(4, 6)
+        else:
+            yield from loader if loop == "loader" else nbkit.MetricLogger().log_every(torch.randn(5, 4, 6))
+
+def train(loop):
+    global step
+    for x in batches(loop):
+        model(x + random.random()).square().mean().backward()
+        time.sleep(0.004 * rank)
+        if step % 2:  # so that some boundaries have gradients
+            optimizer.step()
+            optimizer.zero_grad()
+        step += 1
+        if step >= last:
+            break
+"""
+LOOKS = [
+    "model.eval(); sample = model(torch.randn(4, 6)); random.random()",
+    "model(torch.randn(4, 6)).sum().backward()",
+    "torch.manual_seed(5); [model(x) for x in loader]",
+    "optimizer.zero_grad(); model(torch.ones(4, 6)); assert rank; dist.barrier()",
+    "model(torch.randn(4, 6)).sum().backward() if rank else None",
+]
+
+
+@pytest.fixture
+def ranks(victim):
+    victim.execute(SET_UP)
+    yield victim
+    victim.interrupt()
+
+
+def begin(group, kind="ddp", loop="log"):
+    group.execute(f"set_up({kind!r})")
+    run = group.submit(lambda: __import__("__main__").train(loop))
+    group.pause()
+    return run
+
+
+def steps(group):
+    return group.probe(eval, "__import__('__main__').step")
+
+
+def weights(group):
+    return [{k: v.tolist() for k, v in each.state_dict().items()} for each in group.pull("model")]
+
+
+@pytest.mark.parametrize(("kind", "loop"), [("ddp", "loader"), ("fsdp", "log"), ("ddp", "bare")])
+def test_a_run_that_was_looked_at_ends_as_one_that_was_not(ranks, kind, loop, tmp_path):
+    run = begin(ranks, kind, loop)
+    for look, error in zip(LOOKS, [None, None, None, RankError, DeadlockError], strict=True):
+        ranks.resume()
+        ranks.pause()
+        assert len(set(ranks.pull("step"))) == 1
+        if error:
+            with pytest.raises(error):
+                ranks.execute(look)
+        else:
+            ranks.execute(look)
+    ranks.execute(f"nbkit.save_checkpoint({str(tmp_path)!r}, model=model, optimizer=optimizer)")
+    ranks.pull("model")
+    ranks.push(last=(last := ranks.pull("step", rank=0) + 9))
+    assert not run.done()
+    ranks.resume()
+    run.result(60)
+    looked_at = weights(ranks)
+    ranks.execute(f"set_up({kind!r}); last = {last}; train({loop!r})")
+    assert weights(ranks) == looked_at
+
+
+def test_what_is_set_on_purpose_stays(ranks):
+    run = begin(ranks)
+    ranks.execute("optimizer.param_groups[0]['lr'] = 0; model.eval(); random.seed(3); last = step + 4")
+    before = weights(ranks)
+    ranks.resume()
+    run.result(60)
+    assert weights(ranks) == before
+    ranks.execute("drawn = random.random(); random.seed(3); [random.random() for _ in range(4)]")
+    assert ranks.pull("drawn == random.random()") == [True, True]
+
+
+def test_a_block_resumes_whatever_happens_and_a_snapshot_is_of_the_run(ranks):
+    run = begin(ranks)
+    ranks.resume()
+    with pytest.raises(GroupError, match="busy"):
+        ranks.pull("step")
+    with pytest.raises(KeyError), ranks.paused():
+        ranks.execute("model.eval(); model(torch.randn(4, 6))")
+        at, snapshot = ranks.pull("step", rank=0), ranks.snapshot()
+        assert "paused" in repr(ranks)
+        with pytest.raises(GroupError, match="Stop it first"):
+            ranks.restore(snapshot)
+        raise KeyError
+    eventually(lambda: steps(ranks)[0] > at)
+    ranks.pause()
+    ranks.interrupt()
+    assert isinstance(run.exception(60), KeyboardInterrupt)
+    ranks.restore(snapshot)
+    assert ranks.pull("step, model.training") == [(at, True)] * 2
+    del ranks.snapshots[snapshot.name]
+    ranks.pause()  # nothing runs
+    assert ranks.run(abs, -1) == [1, 1]
+
+
+def test_a_visit_overtakes_the_calls_that_wait_and_they_keep_their_values(ranks, monkeypatch):
+    import __main__
+
+    run = begin(ranks)
+    monkeypatch.setattr(__main__, "setting", [1], raising=False)
+    waiting = ranks.submit(eval("lambda: setting", vars(__main__)))
+    __main__.setting = [2]
+    assert ranks.pull("setting") == [[2], [2]]
+    ranks.execute("last = 0")
+    ranks.resume()
+    run.result(60)
+    assert waiting.result(60) == [[1], [1]]
+    assert ranks.pull("setting") == [[2], [2]]
+
+
+def test_a_death_in_a_visit_ends_the_run(ranks):
+    run = begin(ranks)
+    with pytest.raises(nbkit.errors.RankDiedError):
+        ranks.execute("rank and os._exit(3)")
+    assert isinstance(run.exception(60), nbkit.errors.RankDiedError)
+
+
+def test_ranks_that_never_communicate_stop_at_the_same_item(ranks):
+    ranks.execute("step = 0; last = 10**9")
+    code = "for step in nbkit.MetricLogger().log_every(range(10**6)):\n time.sleep(0.002 + 0.004 * rank)\n"
+    run = ranks.submit(lambda: exec(code + " if step > last: break", vars(__import__("__main__"))))
+    eventually(lambda: steps(ranks)[0] > steps(ranks)[1] + 10)
+    with ranks.paused():
+        assert len(set(ranks.pull("step"))) == 1
+        ranks.push(last=0)
+    run.result(60)
+
+
+def test_in_a_notebook(kernel):
+    kernel.run("%%ranks\n" + SET_UP + "set_up('ddp')")
+    background = kernel.run("%%ranks --background\ntrain('log')")
+    assert "lr 0.01" in kernel.run("%%ranks --now\nprint('lr', optimizer.param_groups[0]['lr'])").stdout
+    kernel.run("%%ranks --now\n1 / 0", raises="RankError")
+
+    visit = kernel.send("%%ranks --now\nprint('here', flush=True); time.sleep(600)")
+    kernel.until(lambda: "here" in visit.stdout and "Paused" in background.text)
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(visit).error["ename"] == "KeyboardInterrupt"
+    kernel.until(lambda: "Running" in background.text)
+
+    behind = kernel.send("%%ranks\nprint('never')")
+    kernel.until(lambda: "--now" in behind.stderr)
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(behind).error["ename"] == "KeyboardInterrupt"
+
+    kernel.run("%ranks --now optimizer = None")
+    kernel.until(lambda: "Failed" in background.text and "AttributeError" in background.text)
+    assert "Running" not in background.text
+    done = kernel.run("%%ranks --background\npass")
+    kernel.until(lambda: "Done" in done.text)
+
+
+def test_a_run_without_boundaries_says_where_it_is(kernel):
+    background = kernel.run("%%ranks --background\nimport time\ntime.sleep(600)")
+    pausing = kernel.send("group.pause()")
+    kernel.until(lambda: "no step boundary" in pausing.stderr)
+    assert "line 3" in pausing.stderr
+    kernel.manager.interrupt_kernel()
+    assert "was not paused" in kernel.finish(pausing).error["evalue"]
+    time.sleep(0.2)
+    assert "busy" in kernel.run("group").text
+    kernel.run("group.interrupt()")
+    kernel.until(lambda: "Stopped" in background.text)

@@ -1,0 +1,121 @@
+"""Every kind of spread model goes back bit for bit, in the same ranks and in their successors."""
+
+import os
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import nbkit
+from nbkit.errors import RankDiedError
+from nbkit.parallel import named_parameters
+from nbkit.tensors.dtypes import to_local
+from tests.group.conftest import eventually, mortal2, mortal4  # noqa: F401
+from tests.parallel import runs
+
+
+class Wrapped(runs.DataParallel):
+    def spread(self, model):
+        nn.utils.parametrizations.weight_norm(model[2])
+        return nbkit.wrap_fsdp(model, blocks=nn.Linear, precision="bf16", activation_checkpointing=True)
+
+
+class Compiled(runs.DataParallel):
+    def spread(self, model):
+        return torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+
+
+class Hooked(runs.DataParallel):
+    def spread(self, model):
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        model[0].weight.register_hook(lambda gradient: 2 * gradient)
+        model = nn.parallel.DistributedDataParallel(model, static_graph=True, gradient_as_bucket_view=True)
+        model.register_comm_hook(None, fp16_compress_hook)
+        return model
+
+
+class SmallBuckets(runs.DataParallel):
+    def spread(self, model):
+        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0002)
+
+
+class TwoWays(runs.Plain):
+    def spread(self, model):
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        self.mesh = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        parallelize_module(model, self.mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        return nbkit.wrap_fsdp(model, mesh=self.mesh["dp"])
+
+    def share(self, tensor):
+        return tensor[self.mesh.get_local_rank("dp") :: 2]
+
+
+TWO = [
+    *(runs.DDP, runs.ZeRO, runs.FSDP2, runs.FSDP1, runs.FSDP1Original, runs.TensorParallel),
+    *(runs.GPipe, runs.Interleaved, runs.Traced, Wrapped, Compiled, Hooked),
+]
+FOUR = [SmallBuckets, runs.Hybrid, runs.ShardedStages, TwoWays]
+
+
+def begin(kinds):
+    made = vars(__import__("__main__"))["made"] = [kind() for kind in kinds]
+    for run in made:
+        run.scheduler = torch.optim.lr_scheduler.LambdaLR(run.optimizer, lambda step: 0.9**step)
+
+
+def train(*numbers):
+    """What each run then holds on this rank. The noise makes random states count."""
+    held = {}
+    for run in __import__("__main__").made:
+        for number in numbers:
+            run.train(number + int(torch.randint(1000, ())))
+            run.scheduler.step()
+        averages = run.ema.state_dict()["averages"]["0.5"]
+        tensors = [*named_parameters(run.module).values(), *averages.values()]
+        held[type(run).__name__] = [to_local(each.detach()).clone() for each in tensors]
+    return held
+
+
+def differing(results, expected):
+    return [
+        (name, rank)
+        for rank, (ours, theirs) in enumerate(zip(results, expected, strict=True))
+        for name in theirs
+        if not all(map(torch.equal, ours[name], theirs[name]))
+    ]
+
+
+@pytest.mark.parametrize(("size", "kinds"), [(2, TWO), (4, FOUR)])
+def test_training_goes_on_bit_for_bit_after_a_rewind_and_after_a_death(size, kinds, request):
+    group = request.getfixturevalue(f"mortal{size}")
+    group.restart()
+    group.run(torch.manual_seed, 0)
+    group.run(begin, kinds)
+    fresh = group.snapshot("fresh")
+    then = group.run(train, 0, 1, 2)
+    snapshot = group.snapshot("trained")
+    assert (snapshot.skipped, snapshot.step) == ({}, 3)
+    expected = group.run(train, 3, 4, 5)
+    assert len(differing(expected, then)) == size * len(kinds)
+
+    for _ in range(2):
+        group.restore(snapshot)
+        assert not differing(group.run(train), then)
+        assert not differing(group.run(train, 3, 4, 5), expected)
+    group.restore(fresh)
+    assert not differing(group.run(train, 0, 1, 2), then)
+
+    os.kill(group.pids[1], signal.SIGKILL)
+    eventually(lambda: not group.alive)
+    with pytest.raises(RankDiedError, match=r"group\.recover\(\) .* 'trained', of step 3"):
+        group.run(train, 6)
+    group.recover()
+    group.snapshot("trained")  # of objects that were themselves restored
+    assert not differing(group.run(train, 3, 4, 5), expected)
+    group.restore()
+    assert not differing(group.run(train, 3, 4, 5), expected)
+    del group.snapshots["trained"], group.snapshots["fresh"]
+    group.restart()
