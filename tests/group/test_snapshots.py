@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -84,16 +85,16 @@ def test_what_cannot_be_kept_is_listed_said_once_and_left_alone(ranks, capsys, t
     ranks.restart()
     ranks.execute(
         f"log = open({str(tmp_path / 'log')!r}, 'w'); stream = (n for n in range(9))\n"
-        "box = {'weights': [1], 'file': log}"
+        "box = {'weights': [1], 'file': open(log.name)}"
     )
     snapshot = ranks.snapshot()
     assert set(snapshot.skipped) == {"log", "stream", "box['file']"}
     assert "`stream`" in capsys.readouterr().err
     ranks.snapshot()
     assert not capsys.readouterr().err
-    ranks.execute("box['weights'].append(next(stream))")
+    ranks.execute("box['weights'].append(next(stream)); box['file'].close()")
     ranks.restore(snapshot)
-    assert ranks.pull("box['weights'], box['file'] is log, next(stream)", rank=0) == ([1], True, 1)
+    assert ranks.pull("box['weights'], box['file'].closed, next(stream)", rank=0) == ([1], True, 1)
     kill(ranks)
     ranks.recover()
     assert ranks.pull("box['weights'], 'log' in globals()", rank=1) == ([1], False)
@@ -121,10 +122,8 @@ def test_the_notebooks_data_is_not_copied_and_its_edits_still_arrive(ranks, note
 def test_one_that_would_not_fit_is_refused_and_the_last_stays(ranks):
     ranks.execute("n = 1")
     ranks.snapshot("small")
-    ranks.execute("import torch; n = 2; huge = torch.empty(1 << 32, dtype=torch.uint8)")
-    ranks.execute(
-        "import psutil; huge = [huge.new_empty(1 << 32) for _ in range(psutil.virtual_memory().total >> 32)]"
-    )
+    ranks.push(n=2, pieces=psutil.virtual_memory().total >> 30)
+    ranks.execute("import torch; huge = [torch.empty(1 << 28) for _ in range(pieces)]  # never touched")
     with pytest.raises(GroupError, match=r"No snapshot was taken. It needs .* is free.* still 'small'"):
         ranks.snapshot("small")
     ranks.restore()
@@ -141,13 +140,23 @@ def test_a_death_in_the_middle_leaves_the_one_before(ranks):
     assert ranks.pull("n") == [1, 1]
 
 
-def test_a_restore_that_fails_on_one_rank_happens_on_none(ranks):
+def test_an_object_that_cannot_be_rebuilt_is_named_and_costs_no_other(ranks, capsys):
     ranks.execute("from tests.group import training; n = 1; mine = training.FailsWhenLoaded('raise')")
     ranks.snapshot()
-    ranks.execute("n = 2; del mine")
-    with pytest.raises(nbkit.errors.RankError, match="planted"):
+    ranks.execute("n = 2")
+    ranks.restore()
+    assert "make them again: a FailsWhenLoaded (ValueError('planted'))" in capsys.readouterr().err
+    assert ranks.pull("n") == [1, 1]
+    ranks.execute("del mine")
+
+
+def test_a_restore_that_one_rank_does_not_finish_happens_on_none(ranks):
+    ranks.execute("from tests.group import training; n = 1; mine = training.FailsWhenLoaded('hard exit')")
+    ranks.snapshot()
+    ranks.execute("n = 2")
+    with pytest.raises(RankDiedError):
         ranks.restore()
-    assert ranks.pull("n") == [2, 2]
+    assert ranks.pull("n", rank=0) == 2
 
 
 def test_bad_requests_change_nothing(ranks, group):
