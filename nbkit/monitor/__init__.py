@@ -8,12 +8,14 @@ from nbkit.monitor.metrics.logger import MetricLogger
 from nbkit.monitor.metrics.meter import SmoothedValue
 from nbkit.monitor.models.description import describe
 from nbkit.monitor.models.summary import Summary, summarize
+from nbkit.monitor.timing.profiling.profile import Profile, profile
 from nbkit.monitor.timing.stragglers import StragglerDetector, StragglerError, Streak
 from nbkit.monitor.timing.timers import StepTimer, profile_range, timer
 
 __all__ = [
     "MetricHistory",
     "MetricLogger",
+    "Profile",
     "SmoothedValue",
     "StepTimer",
     "StragglerDetector",
@@ -22,6 +24,7 @@ __all__ = [
     "Summary",
     "describe",
     "memory_stats",
+    "profile",
     "profile_range",
     "summarize",
     "timer",

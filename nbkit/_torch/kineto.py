@@ -1,0 +1,107 @@
+"""torch's profiler, read without the seconds that it takes to make Python objects of all its events."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.profiler import profile
+from torch.profiler import ProfilerActivity
+
+from nbkit._torch.internals import members, needs
+
+_LOST = "nothing can be profiled"
+_NEEDED = (
+    needs(
+        "torch.autograd.profiler",
+        "profile.kineto_results profile.toggle_collection_dynamic _is_profiler_enabled",
+        lost=_LOST,
+    ),
+    needs(
+        "torch._C._autograd",
+        members(
+            "_KinetoEvent",
+            "name start_ns duration_ns device_type device_resource_id is_user_annotation correlation_id "
+            "linked_correlation_id",
+        ),
+        lost=_LOST,
+    ),
+)
+# Whatever is being recorded: given fewer of these, torch prints a warning at each switch.
+_SWITCHED = [ProfilerActivity.CPU, ProfilerActivity.CUDA, ProfilerActivity.XPU]
+
+# How torch names its events.
+LOADING = "enumerate(DataLoader)"
+GLOO = "gloo:"
+NCCL = "nccl"
+ISSUING = ("c10d::", "_c10d_functional::", "record_param_comms")
+WRAPPING = ("autograd::engine::evaluate_function", "PythonSubclass", "PythonDispatchMode", "Torch-Compiled")
+
+
+class Event(NamedTuple):
+    """Something that ran, in ``time.time_ns`` units."""
+
+    start: int
+    end: int
+    name: str
+    track: int
+    """The thread's id, or on a GPU, the stream's."""
+    on_gpu: bool = False
+    is_range: bool = False
+    """It comes from ``record_function``."""
+    launched: int = 0
+    """For a GPU's work: when the operation behind it began on the host, if that is known."""
+    launcher: int = 0
+    """That operation's thread."""
+
+
+class Kineto:
+    """One run of the profiler. Every method must be called on one thread, and outside a backward pass."""
+
+    def __init__(self, *, gpu: bool) -> None:
+        for internal in _NEEDED:
+            internal.require()
+        self._profile: Any = profile(use_kineto=True, use_device="cuda" if gpu else None)
+
+    @staticmethod
+    def is_running() -> bool:
+        return bool(torch.autograd.profiler._is_profiler_enabled)
+
+    def start(self) -> None:
+        # Read at the first start. Otherwise, two lines on stderr announce each profile of each rank.
+        quieted = "KINETO_LOG_LEVEL" not in os.environ
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        try:
+            self._profile.__enter__()
+        finally:
+            if quieted:
+                del os.environ["KINETO_LOG_LEVEL"]
+
+    def switch(self, on: bool) -> None:
+        """Unlike a stop and a new start, this frees no event that a range or a collective has yet to end."""
+        self._profile.toggle_collection_dynamic(on, _SWITCHED)
+
+    def stop(self) -> list[Event]:
+        self._profile.__exit__(None, None, None)
+        recorded, self._profile = self._profile.kineto_results.events(), None
+        cpu, events, kernels = torch.autograd.DeviceType.CPU, [], []
+        operations: dict[int, Event] = {}
+        for each in recorded:
+            start, link = each.start_ns(), each.linked_correlation_id()
+            on_gpu = each.device_type() != cpu
+            event = Event(
+                start,
+                start + max(each.duration_ns(), 0),
+                each.name(),
+                each.device_resource_id(),
+                on_gpu,
+                each.is_user_annotation(),
+            )
+            if on_gpu:
+                kernels.append((event, link))
+            elif not link:  # the others are calls into CUDA's runtime
+                events.append(event)
+                operations[each.correlation_id()] = event
+        for event, link in kernels:
+            origin = operations.get(link) if link else None
+            events.append(event._replace(launched=origin.start, launcher=origin.track) if origin else event)
+        return events

@@ -1,0 +1,1 @@
+"""Where each rank's time goes, and who holds up whom."""

@@ -1,0 +1,239 @@
+"""Reducing one rank's recording to what it was doing at each moment."""
+
+import bisect
+import socket
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkit._torch import kineto
+from nbkit._torch.kineto import Event
+from nbkit.monitor.timing.profiling.recorder import Recording, Sample
+
+Times = NDArray[np.int64]
+MOST_TRACED = 50_000
+PYTHON, LOADER = "Python", "the data loader"
+
+
+class Kind(IntEnum):
+    """What a rank does at a moment. One rank alone cannot tell waiting from communication."""
+
+    COMPUTE = 0
+    COMMUNICATION = 1
+    WAITING = 2
+    DATA = 3
+    IDLE = 4
+
+
+class Exchange(NamedTuple):
+    """A collective, a send or a receive, while it is in flight."""
+
+    start: int
+    end: int
+    name: str
+    groups: frozenset[str]
+    """The process groups that it may belong to. The profiler does not say which."""
+
+
+class Span(NamedTuple):
+    """A stretch of time that is spent on one thing."""
+
+    start: int
+    end: int
+    name: str
+    place: str | None = None
+    """The line, if it is not the one on which the host is meanwhile."""
+
+
+@dataclass(repr=False)
+class Lane:
+    """One rank's time, in nanoseconds on the common clock, cut into pieces at ``edges``."""
+
+    rank: int
+    world_size: int
+    host: str
+    start: int
+    end: int
+    stretches: list[tuple[int, int]]
+    edges: Times
+    kinds: Times
+    names: Times
+    places: Times
+    """Like ``names``, each piece's index in ``words``. Word 0 is empty, for a piece that no sample met."""
+    words: list[str]
+    exchanges: list[Exchange]
+    traced: Times
+    """A row for each event that an export shows: start, end, name and track."""
+    untraced: int
+    on_gpu: bool
+
+
+class _Samples:
+    """A recording's samples, to be looked up by time."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self.all = samples
+        self._times = [sample.time for sample in samples]
+        self._issuing = [sample for sample in samples if sample.groups]
+        self._issued = [sample.time for sample in self._issuing]
+
+    def place_within(self, start: int, end: int) -> str:
+        index = bisect.bisect_left(self._times, start)
+        return self.all[index].place if index < len(self.all) and self._times[index] < end else ""
+
+    def groups_near(self, moment: int) -> frozenset[str]:
+        """Those used between the samples around a moment, or if none was, the last before."""
+        after = min(bisect.bisect_left(self._times, moment), len(self._times) - 1)
+        last = bisect.bisect_right(self._issued, self._times[after])
+        return frozenset(self._issuing[last - 1].groups if last else ())
+
+
+def lane_of(recording: Recording, rank: int, world_size: int, shift: int) -> Lane:
+    """``shift`` leads from the rank's clock to the common one."""
+    samples = _Samples(recording.samples)
+    events = sorted(recording.events, key=lambda event: (event.start, -event.end))
+    threads = defaultdict(list)
+    for event in events:
+        if not event.on_gpu:
+            threads[event.track].append(event)
+    loading = [Span(*each[:2], LOADER) for each in threads[recording.thread] if kineto.LOADING in each.name]
+    kernels = [event for event in events if event.on_gpu and not event.is_range]
+    if kernels:
+        flying = [event for event in kernels if event.name.startswith(kineto.NCCL)]
+        flying += [event for event in events if event.name.startswith(kineto.GLOO) and not event.on_gpu]
+        computing = list(_kernel_spans(kernels, threads, samples))
+        layers = [(Kind.DATA, loading), (Kind.COMMUNICATION, _spans(flying)), (Kind.COMPUTE, computing)]
+    else:
+        flying = [event for event in events if event.name.startswith(kineto.GLOO)]
+        computing, around, issuing = _operations(threads[recording.thread])
+        layers = [(Kind.COMPUTE, around), (Kind.COMMUNICATION, issuing), (Kind.COMMUNICATION, _spans(flying))]
+        layers += [(Kind.COMPUTE, computing), (Kind.DATA, loading)]
+    words = _Words()
+    edges, kinds, names, places = _paint(recording, layers, words)
+    exchanges = [
+        Exchange(e.start + shift, e.end + shift, _short(e.name), samples.groups_near(e.launched or e.start))
+        for e in sorted(flying)
+    ]
+    longest = sorted(events, key=lambda event: event.start - event.end)[:MOST_TRACED]
+    traced = [(e.start + shift, e.end + shift, words[e.name], words[_track(e, recording)]) for e in longest]
+    return Lane(
+        rank,
+        world_size,
+        socket.gethostname(),
+        recording.start + shift,
+        recording.end + shift,
+        [(start + shift, end + shift) for start, end in recording.stretches],
+        edges + shift,
+        kinds,
+        names,
+        places,
+        list(words),
+        exchanges,
+        np.array(traced, dtype=np.int64).reshape(-1, 4),
+        len(events) - len(longest),
+        bool(kernels),
+    )
+
+
+class _Words(dict[str, int]):
+    """Numbers each word at its first use."""
+
+    def __init__(self) -> None:
+        super().__init__({"": 0})
+
+    def __missing__(self, word: str) -> int:
+        return self.setdefault(word, len(self))
+
+
+def _track(event: Event, recording: Recording) -> str:
+    if event.on_gpu:
+        return f"GPU stream {event.track}{', ranges' * event.is_range}"
+    if event.name.startswith(kineto.GLOO):  # a transfer overlaps the operations of the thread that began it
+        return f"gloo, thread {event.track}"
+    return "main thread" if event.track == recording.thread else f"thread {event.track}"
+
+
+def _short(name: str) -> str:
+    """An event's name as a user knows it.
+
+    >>> [_short(name) for name in ("aten::mm", "gloo:all_reduce", "ncclDevKernel_AllGather_RING_LL(Args)")]
+    ['mm', 'all_reduce', 'AllGather']
+    """
+    if name.startswith(kineto.NCCL) and "_" in name:
+        return name.partition("(")[0].split("_")[1]
+    return name.removeprefix("aten::").removeprefix(kineto.GLOO).removeprefix("torch::autograd::")
+
+
+def _spans(events: Iterable[Event]) -> list[Span]:
+    return [Span(event.start, event.end, _short(event.name)) for event in events]
+
+
+def _operations(events: list[Event]) -> tuple[list[Span], list[Span], list[Span]]:
+    """Of one thread: outermost operations, those around others or around a collective, and its issuing."""
+    events = [event for event in events if not event.is_range]
+    issued = [event.start for event in events if event.name.startswith(kineto.ISSUING)]
+    plain, around, issuing, covered = [], [], [], 0
+    for event in events:
+        if event.start < covered:
+            continue
+        following = bisect.bisect_left(issued, event.start)
+        if event.name.startswith(kineto.ISSUING):
+            issuing.append(event._replace(name="issuing collectives"))
+            covered = event.end
+        elif event.name.startswith(kineto.WRAPPING):
+            around.append(event._replace(name=event.name.partition(": ")[2] or event.name))
+        elif following < len(issued) and issued[following] < event.end:
+            around.append(event)
+        else:
+            plain.append(event)
+            covered = event.end
+    return _spans(plain), _spans(around), _spans(issuing)
+
+
+def _kernel_spans(kernels: list[Event], threads: dict[int, list[Event]], samples: _Samples) -> Iterator[Span]:
+    """A GPU's work, under the name and line of the operation that launched it, perhaps long before."""
+    operations = {thread: _operations(events)[0] for thread, events in threads.items()}
+    for kernel in kernels:
+        if not kernel.name.startswith(kineto.NCCL):
+            theirs = operations.get(kernel.launcher, [])
+            index = bisect.bisect_right(theirs, kernel.launched, key=lambda span: span.start) - 1
+            if index >= 0 and kernel.launched <= (origin := theirs[index]).end:
+                yield Span(*kernel[:2], origin.name, samples.place_within(origin.start, origin.end))
+            else:
+                yield Span(*kernel[:2], kernel.name.partition("<")[0], "")
+
+
+def _paint(
+    recording: Recording, layers: list[tuple[Kind, list[Span]]], words: _Words
+) -> tuple[Times, Times, Times, Times]:
+    """Lay each layer over those before it, on a ground of idling. Returns the fields of a ``Lane``."""
+    looks = np.array([sample.time for sample in recording.samples], dtype=np.int64)
+    cuts = [moment for _, spans in layers for span in spans for moment in span[:2]]
+    halfway = looks[:-1] + np.diff(looks) // 2  # so that a long piece is shared out among its samples
+    cuts += [*halfway, *(moment for stretch in recording.stretches for moment in stretch)]
+    edges = np.unique(np.array([recording.start, recording.end, *cuts]).clip(recording.start, recording.end))
+    count = len(edges) - 1
+    kinds, names = np.full(count, Kind.IDLE), np.full(count, words[PYTHON])
+    places, loading = np.zeros(count, dtype=np.int64), np.zeros(count, dtype=bool)
+    met = (np.searchsorted(edges, looks, "right") - 1).clip(0, count - 1)
+    places[met] = [words[sample.place] for sample in recording.samples]
+    loading[met] = [sample.loading for sample in recording.samples]
+    kinds[loading], names[loading] = Kind.DATA, words[LOADER]  # the profiler misses the start of its workers
+    for kind, spans in layers:
+        bounds = np.searchsorted(edges, np.array([span[:2] for span in spans], dtype=np.int64)).tolist()
+        for span, (first, last) in zip(spans, bounds, strict=True):
+            kinds[first:last], names[first:last] = kind, words[span.name]
+            if span.place is not None:
+                places[first:last] = words[span.place]
+    return edges, kinds, names, places
+
+
+def usual_place(lane: Lane, chosen: NDArray[np.bool_], lengths: NDArray[np.float64]) -> tuple[str, bool]:
+    """The line on which most of some pieces' time was seen, and whether a tenth or more was seen elsewhere."""
+    seen = np.bincount(lane.places[chosen], lengths[chosen], minlength=2)[1:]
+    return (lane.words[seen.argmax() + 1], bool(seen.max() < 0.9 * seen.sum())) if seen.any() else ("", False)

@@ -1,0 +1,155 @@
+"""Running the profiler on one rank: all of a short block, and stretches of a long one."""
+
+import _thread
+import signal
+import sys
+import threading
+import time
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from nbkit._torch import c10d
+from nbkit._torch.kineto import Event, Kineto
+from nbkit._torch.optimizers import is_in_backward
+from nbkit._torch.stacks import TORCH
+from nbkit.distributed import get_device, is_initialized
+from nbkit.distributed.user_code import is_users, name_line
+from nbkit.monitor.timing.timers import wait_for_device
+
+FIRST_S, LATER_S, MOST_STRETCHES = 2.0, 0.15, 24
+_GROWTH = 1.4  # of the time at which each stretch begins, so that the last is after more than an hour
+_SAMPLE_S = 0.002
+_STEP_PATIENCE_S = 10.0
+_DATA = TORCH + "utils/data/"
+_SIGNAL = signal.SIGVTALRM  # only simulated, so it cuts no system call short
+
+
+class Sample(NamedTuple):
+    """A look at the profiled thread, from beside it."""
+
+    time: int
+    place: str
+    """The user's innermost line."""
+    loading: bool
+    groups: tuple[str, ...]
+    """The process groups in which something has been issued since the last look."""
+
+
+class Recording(NamedTuple):
+    """All that one rank has noted, by its own clock."""
+
+    start: int
+    end: int
+    stretches: list[tuple[int, int]]
+    events: list[Event]
+    samples: list[Sample]
+    thread: int
+
+
+class Recorder:
+    """The profiler says what ran, and a side thread says on which line. torch's own stacks cost far more.
+
+    Stretches begin and end after an optimizer's step, so that they hold whole steps. If none comes, the side
+    thread has the main one switch wherever it is.
+    """
+
+    def __init__(self) -> None:
+        self._gpu = get_device().type == "cuda"
+        self._kineto = Kineto(gpu=self._gpu)
+        self._thread = threading.current_thread()
+        self._stopped = threading.Event()
+        self._sampler = threading.Thread(target=self._watch, name="nbkit-profile", daemon=True)
+        self._edges: list[int] = []  # on, off, on, ...
+        self._samples: list[Sample] = []
+        self._issued: dict[str, int] = {}
+        self._places: dict[tuple[str, int], str] = {}
+        self._step_s = 0.0
+        self._switching = False
+        self._old_handler: Any = None
+
+    def start(self) -> None:
+        self._groups_used()
+        self._kineto.start()
+        self._edges.append(time.time_ns())
+        self._began = self._last_step = time.monotonic()
+        self._due = self._began + FIRST_S
+        self._hook = register_optimizer_step_post_hook(self._after_step)
+        if self._thread is threading.main_thread():
+            self._old_handler = signal.signal(_SIGNAL, self._switch_if_due)
+        self._sampler.start()
+
+    def stop(self) -> Recording:
+        self._stopped.set()
+        self._hook.remove()
+        try:
+            self._sampler.join()
+            if self._old_handler is not None:
+                signal.signal(_SIGNAL, self._old_handler)
+            if self._gpu:
+                wait_for_device()
+        finally:
+            end = time.time_ns()
+            if len(self._edges) % 2 == 0:
+                self._kineto.switch(True)  # or a GPU's collection would stay off for the next profiler
+            events = self._kineto.stop()
+        self._samples.append(Sample(end, "", False, self._groups_used()))
+        stretches = list(zip(self._edges[::2], [*self._edges[1::2], end], strict=False))
+        return Recording(self._edges[0], end, stretches, events, self._samples, self._thread.native_id or 0)
+
+    def _after_step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and threading.current_thread() is self._thread:
+            now = time.monotonic()
+            self._step_s, self._last_step = now - self._last_step, now
+            self._switch_if_due()
+
+    def _switch_if_due(self, *_: object) -> None:
+        if torch.compiler.is_compiling() or self._switching or self._stopped.is_set():
+            return
+        # The end of a backward pass would undo the switch.
+        if time.monotonic() < self._due or is_in_backward():
+            return
+        self._switching = True
+        try:
+            if self._gpu:
+                wait_for_device()  # so that a stretch holds the same steps on the GPU as on the host
+            turning_on = len(self._edges) % 2 == 0
+            self._kineto.switch(turning_on)
+            self._edges.append(time.time_ns())
+            now = time.monotonic()
+            # Fixed times, so that all ranks record the same stretches without a word between them.
+            starts = (self._began + FIRST_S * _GROWTH**n for n in range(1, MOST_STRETCHES))
+            following = next((start for start in starts if start > now), float("inf"))
+            self._due = now + LATER_S if turning_on else following
+        finally:
+            self._switching = False
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_SAMPLE_S):
+            if len(self._edges) % 2:
+                self._samples.append(self._look(sys._current_frames().get(self._thread.ident or 0)))
+            patience = min(3 * self._step_s, _STEP_PATIENCE_S)
+            if self._old_handler is not None and time.monotonic() > self._due + patience:
+                _thread.interrupt_main(_SIGNAL)
+
+    def _look(self, frame: types.FrameType | None) -> Sample:
+        now, place, loading = time.time_ns(), "", False
+        while frame is not None:
+            filename = frame.f_code.co_filename
+            loading |= filename.startswith(_DATA)
+            if not place and is_users(filename) and _is_written_by_hand(filename):
+                line = filename, frame.f_lineno or 0
+                place = self._places.get(line) or self._places.setdefault(line, name_line(*line))
+            frame = frame.f_back
+        return Sample(now, place, loading, self._groups_used())
+
+    def _groups_used(self) -> tuple[str, ...]:
+        groups = c10d.process_groups() if is_initialized() else {}
+        before, self._issued = self._issued, {name: c10d.operations_issued(g) for name, g in groups.items()}
+        return tuple(name for name, count in self._issued.items() if count != before.get(name, 0))
+
+
+def _is_written_by_hand(filename: str) -> bool:
+    return "torchinductor" not in filename and not filename.startswith("<eval_with_key")
