@@ -18,7 +18,8 @@ _NEEDED = (
     ),
     needs(
         "torch._C._autograd",
-        members(
+        "DeviceType "
+        + members(
             "_KinetoEvent",
             "name start_ns duration_ns device_type device_resource_id is_user_annotation correlation_id "
             "linked_correlation_id",
@@ -83,7 +84,7 @@ class Kineto:
     def stop(self) -> list[Event]:
         self._profile.__exit__(None, None, None)
         recorded, self._profile = self._profile.kineto_results.events(), None
-        cpu, events, kernels = torch.autograd.DeviceType.CPU, [], []
+        cpu, events, kernels = torch._C._autograd.DeviceType.CPU, [], []
         operations: dict[int, Event] = {}
         for each in recorded:
             start, link = each.start_ns(), each.linked_correlation_id()

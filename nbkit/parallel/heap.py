@@ -11,9 +11,11 @@ class Heap:
     """All objects of this process, at one moment. Making one takes tens of milliseconds."""
 
     def __init__(self) -> None:
+        everything = gc.get_objects()
         self._by_class: defaultdict[type, list[Any]] = defaultdict(list)
-        for each in gc.get_objects():
+        for each in everything:
             self._by_class[type(each)].append(each)
+        del self._by_class[type(self)]  # or a cycle would keep everything alive until the next collection
 
     def where(self, wanted: Callable[[type], bool]) -> list[Any]:
         """The objects whose class is wanted."""

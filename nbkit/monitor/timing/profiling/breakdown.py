@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,9 @@ class Clock:
         shared = [(self.start, end)]
         for lane in lanes:
             # Before and after its own block, a rank is idle.
-            own = [(self.start if a == lane.start else a, end if b == lane.end else b) for a, b in lane.stretches]
+            own = [
+                (self.start if a == lane.start else a, end if b == lane.end else b) for a, b in lane.stretches
+            ]
             shared = [(max(a, c), min(b, d)) for a, b in shared for c, d in own if max(a, c) < min(b, d)]
         self.stretches = shared
         self._edges = (np.array(shared).reshape(-1) - self.start) / 1e9
@@ -60,11 +63,11 @@ class Clock:
 
     def recorded(self, times: Times) -> Floats:
         """The recorded seconds before each moment."""
-        return np.interp((times - self.start) / 1e9, self._edges, self._recorded)
+        return np.asarray(np.interp((times - self.start) / 1e9, self._edges, self._recorded))
 
     def weighted(self, times: Times) -> Floats:
         """The seconds of the whole block that those stand for."""
-        return np.interp((times - self.start) / 1e9, self._edges, self._weighted)
+        return np.asarray(np.interp((times - self.start) / 1e9, self._edges, self._weighted))
 
 
 def _with_waits(lane: Lane, waits: list[Wait], clock: Clock) -> tuple[Lane, Times]:
@@ -79,8 +82,8 @@ def _with_waits(lane: Lane, waits: list[Wait], clock: Clock) -> tuple[Lane, Time
         peers[first:last] = wait.peer
     peers[kinds != Kind.COMMUNICATION] = -1  # a rank that computes meanwhile loses nothing
     kinds[peers >= 0] = Kind.WAITING
-    cut = {"names": np.pad(lane.names, 1)[source], "places": np.pad(lane.places, 1)[source]}
-    return Lane(**vars(lane) | cut | {"edges": edges, "kinds": kinds}), peers
+    names, places = np.pad(lane.names, 1)[source], np.pad(lane.places, 1)[source]
+    return replace(lane, edges=edges, kinds=kinds, names=names, places=places), peers
 
 
 class Breakdown:
@@ -98,7 +101,9 @@ class Breakdown:
             self.lanes[rank], peers = _with_waits(lane, waits, self.clock)
             lengths = self._lengths[rank] = np.diff(self.clock.weighted(self.lanes[rank].edges))
             self.peers[rank] = peers
-            self.ranks.append(RankTime(rank, *np.bincount(self.lanes[rank].kinds, lengths, len(Kind)).tolist()))
+            self.ranks.append(
+                RankTime(rank, *np.bincount(self.lanes[rank].kinds, lengths, len(Kind)).tolist())
+            )
             by_peer = np.bincount(peers + 1, lengths)[1:].tolist()
             self.waits |= {(rank, peer): seconds for peer, seconds in enumerate(by_peer) if seconds}
         self.operations = self._operations()
@@ -132,14 +137,18 @@ class Breakdown:
         top = top if top in goes and shares[top] >= _DOMINANT else Kind.COMPUTE
         rank = max(self.ranks, key=lambda times: times[1 + top]).rank
         most = self._most_of(rank, self.lanes[rank].kinds == top)
-        return f"{calm}: {shares[top]:.0%} of the time {goes.get(top, 'is compute')}{most and ', led by ' + most}.", False
+        use = goes.get(top, "is compute") + (most and f", led by {most}")
+        return f"{calm}: {shares[top]:.0%} of the time {use}.", False
 
     def _is_notable(self, seconds: float) -> bool:
         return seconds >= max(NOTABLE * self.clock.seconds, _NOTABLE_S)
 
     def _straggler(self) -> str | None:
         # Net, since ranks that are equally fast take turns at being last.
-        net = {(rank, peer): seconds - self.waits.get((peer, rank), 0) for (rank, peer), seconds in self.waits.items()}
+        net = {
+            (rank, peer): seconds - self.waits.get((peer, rank), 0)
+            for (rank, peer), seconds in self.waits.items()
+        }
         held = {pair: seconds for pair, seconds in net.items() if self._is_notable(seconds)}
         if not held:
             return None
@@ -199,8 +208,8 @@ class Breakdown:
         if not self._is_notable(seconds):
             return None
         return (
-            f"The ranks wait {seconds / self.clock.seconds:.0%} of the time for each other, and no single one "
-            "is the cause: their steps take uneven times."
+            f"The ranks wait {seconds / self.clock.seconds:.0%} of the time for each other, and no single "
+            "one is the cause: their steps take uneven times."
         )
 
 

@@ -234,6 +234,6 @@ def _paint(
 
 
 def usual_place(lane: Lane, chosen: NDArray[np.bool_], lengths: NDArray[np.float64]) -> tuple[str, bool]:
-    """The line on which most of some pieces' time was seen, and whether a tenth or more was seen elsewhere."""
+    """The line on which most of some pieces' time was seen, and whether a tenth or more was elsewhere."""
     seen = np.bincount(lane.places[chosen], lengths[chosen], minlength=2)[1:]
     return (lane.words[seen.argmax() + 1], bool(seen.max() < 0.9 * seen.sum())) if seen.any() else ("", False)

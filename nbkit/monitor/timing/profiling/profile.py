@@ -135,10 +135,11 @@ class Profile(Layout):
 
     def _rank_row(self, times: RankTime) -> list[str | Cell]:
         shares = [seconds / self.seconds for seconds in times[1:]]
-        return [Cell(f"rank {times.rank}", "muted")] + [
+        cells = [
             Cell(f"{share:.0%}", "alert" if column in (2, 3) and share >= NOTABLE else "plain")
             for column, share in enumerate(shares)
         ]
+        return [Cell(f"rank {times.rank}", "muted"), *cells]
 
     def _costliest(self) -> list[Block]:
         rows: list[list[str | Cell]] = [
@@ -155,7 +156,10 @@ class Profile(Layout):
         notes = ["+ also on other lines."] * any(each.elsewhere for each in self.operations[: len(rows)])
         if more := len(self.operations) - len(rows):
             notes.append(f"{more} cheaper operations are in .operations.")
-        return [Table(["operation", "time", "", "on", "mean", "where"], rows, "<><<><"), Sentence(" ".join(notes))]
+        return [
+            Table(["operation", "time", "", "on", "mean", "where"], rows, "<><<><"),
+            Sentence(" ".join(notes)),
+        ]
 
 
 @contextlib.contextmanager
@@ -167,7 +171,7 @@ def own_lane(*, together: bool) -> Iterator[list[Lane]]:
     _check_alone()
     lanes: list[Lane] = []
     recorder, shift = Recorder(), _clock_shift() if together else 0
-    recorder.start()
+    recorder.start(barrier if together else bool)
     failed = True
     try:
         yield lanes

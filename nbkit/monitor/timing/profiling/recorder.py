@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,9 +71,15 @@ class Recorder:
         self._switching = False
         self._old_handler: Any = None
 
-    def start(self) -> None:
-        self._groups_used()
+    def start(self, meet: Callable[[], object]) -> None:
+        """``meet`` waits for the peers, whose profilers may take a second longer to start."""
         self._kineto.start()
+        try:
+            meet()
+        except BaseException:
+            self._kineto.stop()
+            raise
+        self._groups_used()
         self._edges.append(time.time_ns())
         self._began = self._last_step = time.monotonic()
         self._due = self._began + FIRST_S
@@ -94,7 +101,7 @@ class Recorder:
             end = time.time_ns()
             if len(self._edges) % 2 == 0:
                 self._kineto.switch(True)  # or a GPU's collection would stay off for the next profiler
-            events = self._kineto.stop()
+            events = [event for event in self._kineto.stop() if event.start >= self._edges[0]]
         self._samples.append(Sample(end, "", False, self._groups_used()))
         stretches = list(zip(self._edges[::2], [*self._edges[1::2], end], strict=False))
         return Recording(self._edges[0], end, stretches, events, self._samples, self._thread.native_id or 0)

@@ -29,11 +29,14 @@ class Timeline(Block):
         lane, slices = self._breakdown.lanes[rank], np.linspace(0, self._clock.recorded_s, columns + 1)
         edges = self._clock.recorded(lane.edges)
         so_far = [np.cumsum([0, *np.diff(edges) * (lane.kinds == kind)]) for kind in Kind]
-        return np.diff([np.interp(slices, edges, each) for each in so_far]) * columns / self._clock.recorded_s
+        seconds: NDArray[np.float64] = np.diff([np.interp(slices, edges, each) for each in so_far])
+        return seconds * (columns / self._clock.recorded_s)
 
     def lines(self) -> list[list[Cell]]:
         width = len(f"rank {max(self._ranks)}")
-        drawn = {rank: "".join(_MARKS[k] for k in self._shares(rank, _CHARS).argmax(0)) for rank in self._ranks}
+        drawn = {
+            rank: "".join(_MARKS[k] for k in self._shares(rank, _CHARS).argmax(0)) for rank in self._ranks
+        }
         legend = "  ".join(f"{mark} {label}" for mark, label in zip(_MARKS, LABELS, strict=True))
         lanes = [[Cell(f"{f'rank {rank}':<{width}}  ", "muted"), Cell(text)] for rank, text in drawn.items()]
         return [*lanes, [Cell(" " * (width + 2) + legend, "muted")]]

@@ -28,7 +28,7 @@ def write_trace(breakdown: Breakdown, finding: str, path: storage.PathLike) -> N
 
 
 def _events(lane: Lane, peers: Times, origin: int) -> Iterator[dict[str, Any]]:
-    def note(name: str, track: int, **args: Any) -> dict[str, Any]:
+    def note(name: str, track: int, /, **args: Any) -> dict[str, Any]:
         return {"ph": "M", "name": name, "pid": lane.rank, "tid": track, "args": args}
 
     def span(name: str, track: int, start: int, end: int) -> dict[str, Any]:

@@ -1,0 +1,197 @@
+"""Following variables to the memory that they keep alive. It reads no value and makes no collective."""
+
+import gc
+import types
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from nbkit._torch.autograd import inner_tensors, packed_in, saved_by
+from nbkit._torch.modules import children_of, own_parameters, tree
+from nbkit._torch.tensors import base_of
+from nbkit.parallel import Heap
+
+PARAMETERS, GRADIENTS, BUFFERS, STATE = "parameters", "gradients", "buffers", "optimizer state"
+TENSORS, ARRAYS, GRAPH, RESULT, FAILED = "tensors", "arrays", "graph", "old cell result", "last error"
+UNNAMED = "unnamed"
+# Memory that several reach goes to the first of these.
+_ORDER = (PARAMETERS, GRADIENTS, BUFFERS, STATE, TENSORS, ARRAYS, GRAPH, RESULT, FAILED, UNNAMED)
+_DEEPEST_NAME, _MOST_KEYS = 4, 12
+_BARREN = {int, float, complex, bool, str, bytes, type(None), range}
+_SHARED = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)
+# Through these, everything is reached from everything.
+_MACHINERY = ("IPython", "ipykernel", "logging", "threading", "asyncio", "zmq", "_pytest", "nbkit.group")
+
+
+class Block(NamedTuple):
+    """One allocation."""
+
+    device: str
+    address: int
+    nbytes: int
+
+
+class Trail(NamedTuple):
+    """How something was reached. Once ``depth`` is used up, all that lies further has the same name."""
+
+    name: str
+    kind: str = TENSORS
+    depth: int = _DEEPEST_NAME
+    weight: int = 0
+    """For a model: its number of modules, so that a whole is preferred to its part."""
+
+    def to(self, step: str) -> "Trail":
+        return Trail(self.name + step, self.kind, self.depth - 1) if self.depth and step else self.ended()
+
+    def ended(self, kind: str | None = None) -> "Trail":
+        """With a ``kind``, unless it is a leftover, which stays one whatever it holds."""
+        keep = kind is None or self.kind in (RESULT, FAILED, UNNAMED)
+        return self._replace(depth=0, kind=self.kind if keep or kind is None else kind)
+
+
+class Census:
+    """Who holds each block. Walk from the variables first, and from leftovers afterwards."""
+
+    def __init__(self) -> None:
+        self._claims: dict[Block, list[Trail]] = {}
+        self._seen: dict[int, Any] = {}  # holds them, so that no id is used twice
+        self._queue: deque[tuple[Any, Trail]] = deque()
+        self._graphs: deque[tuple[Any, Trail]] = deque()
+
+    def avoid(self, namespace: Mapping[str, Any]) -> None:
+        self._seen[id(namespace)] = namespace
+
+    def walk(self, roots: Iterable[tuple[Any, Trail]]) -> None:
+        self._queue.extend(roots)
+        with warnings.catch_warnings(action="ignore"):
+            while self._queue or self._graphs:
+                self._visit(*(self._queue or self._graphs).popleft())
+
+    def walk_the_rest(self, name: str) -> None:
+        """Tensors that Python knows of, but that no walk has met."""
+        tensors = Heap().instances(torch.Tensor)
+        self.walk((each, Trail(name, UNNAMED, 0)) for each in tensors if id(each) not in self._seen)
+
+    def claims(self) -> dict[Block, list[Trail]]:
+        """Each block's holders, the rightful one first. A block that lies within another is part of that."""
+        merged: dict[Block, list[Trail]] = {}
+        outer = Block("", 0, 0)
+        for block in sorted(self._claims, key=lambda each: (each.device, each.address, -each.nbytes)):
+            if block.device != outer.device or block.address + block.nbytes > outer.address + outer.nbytes:
+                outer = block
+            merged.setdefault(outer, []).extend(self._claims[block])
+        for trails in merged.values():
+            trails.sort(key=lambda trail: (_ORDER.index(trail.kind), -trail.weight))
+        return merged
+
+    def _visit(self, value: Any, trail: Trail) -> None:
+        cls = type(value)  # not isinstance, which would run the code of a proxy or a mock
+        # These three may be met again, under a name with a better right to them.
+        if issubclass(cls, torch.Tensor):
+            self._tensor(value, trail)
+        elif issubclass(cls, np.ndarray):
+            self._array(value, trail)
+        elif issubclass(cls, nn.Module) and trail.depth:
+            self._model(value, trail)
+        if id(value) in self._seen or issubclass(cls, _SHARED) or str(cls.__module__).startswith(_MACHINERY):
+            return
+        self._seen[id(value)] = value
+        if issubclass(cls, torch.optim.Optimizer):
+            trail = trail.ended(STATE)
+        if hasattr(cls, "next_functions"):
+            following = [node for node, _ in value.next_functions if node is not None]
+            held = [*saved_by(value), getattr(value, "variable", None), getattr(value, "__dict__", None)]
+            self._graphs.extend((each, trail) for each in (*following, *held) if each is not None)
+        else:
+            self._queue.extend((part, trail.to(step)) for step, part in _parts(value))
+
+    def _model(self, model: nn.Module, trail: Trail) -> None:
+        modules = list(tree(model))
+        whole = trail._replace(weight=len(modules))
+        for module in modules:
+            for kind, tensors in (
+                (PARAMETERS, own_parameters(module)),
+                (BUFFERS, vars(module).get("_buffers", {})),
+            ):
+                for tensor in tensors.values():
+                    if tensor is not None:
+                        self._tensor(tensor, whole.ended(kind))
+
+    def _tensor(self, tensor: torch.Tensor, trail: Trail) -> None:
+        if trail.kind in (TENSORS, BUFFERS) and isinstance(tensor, nn.Parameter):
+            trail = trail.ended(PARAMETERS)
+        with torch.no_grad():
+            for block in _blocks(tensor):
+                self._claims.setdefault(block, []).append(trail)
+        if (node := tensor.grad_fn) is not None:
+            self._graphs.append((node, trail.ended(GRAPH)))
+            if (base := base_of(tensor)) is not None and base.grad_fn is not None:
+                self._graphs.append((base.grad_fn, trail.ended(GRAPH)))
+        if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:
+            late = trail.kind in (STATE, GRAPH)  # these come after the model, if it has a name
+            for block in _blocks(gradient):
+                self._claims.setdefault(block, []).append(trail if late else trail.ended(GRADIENTS))
+
+    def _array(self, array: np.ndarray[Any, Any], trail: Trail) -> None:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        if isinstance(array.base, torch.Tensor):
+            self._tensor(array.base, trail)
+        elif not isinstance(array, np.memmap) and array.nbytes and (array.flags.forc or array.flags.owndata):
+            block = Block("cpu", array.__array_interface__["data"][0], array.nbytes)
+            self._claims.setdefault(block, []).append(trail.ended(ARRAYS) if trail.kind == TENSORS else trail)
+
+
+def _blocks(tensor: torch.Tensor) -> Iterator[Block]:
+    try:
+        if (inner := inner_tensors(tensor)) is None:
+            storage = tensor.untyped_storage()
+            if storage.device.type != "meta" and storage.nbytes() and storage.data_ptr():
+                yield Block(str(storage.device), storage.data_ptr(), storage.nbytes())
+    except (RuntimeError, ValueError, AttributeError):  # it has no memory of its own, as a lazy parameter
+        return
+    for part in inner or ():
+        yield from _blocks(part)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """What an object holds, each with the step that leads there, or with none if that is not worth a name."""
+    cls = type(value)
+    if cls is types.FunctionType:
+        parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]  # not its globals
+    elif cls is types.FrameType:
+        is_function = value.f_locals is not value.f_globals
+        parts = list(value.f_locals.values()) if is_function and not _is_machinery(value) else []
+    elif issubclass(cls, torch.Tensor):
+        parts = list(vars(value).values())
+    else:
+        named = _named_parts(value)
+        yield from ((step, part) for step, part in named.items() if type(part) not in _BARREN)
+        parts = gc.get_referents(value) or packed_in(value)
+    yield from (("", part) for part in parts if type(part) not in _BARREN)
+
+
+def _is_machinery(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_MACHINERY)
+
+
+def _named_parts(value: Any) -> dict[str, Any]:
+    if issubclass(type(value), dict):
+        few = dict.__len__(value) <= _MOST_KEYS and all(type(key) is str for key in dict.keys(value))
+        return {f"[{key!r}]": part for key, part in dict.items(value)} if few else {}
+    try:
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+    if issubclass(type(value), nn.Module):
+        attributes |= children_of(value)
+    return {
+        f"[{name}]" if name.isdecimal() else f".{name}": part
+        for name, part in attributes.items()
+        if type(name) is str and not name.startswith("_")
+    }

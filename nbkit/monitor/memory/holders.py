@@ -1,0 +1,200 @@
+"""Which variables hold the memory."""
+
+import inspect
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from nbkit.display import Block, Cell, Layout, Table, bar, format_bytes, notebook_shell
+from nbkit.monitor.finding import Sentence, shortened
+from nbkit.monitor.memory import census
+from nbkit.monitor.memory.census import Census, Trail
+
+NO_NAME = "(no name)"
+_ROWS_SHOWN = 12
+_CELL_RESULT = re.compile(r"_{1,3}|_\d+|Out|_oh")
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|CUDA (error: )?out of memory"
+    r"|Cuda failure \d* ?'out of memory'|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_\w*ALLOC(ATION)?_FAILED"
+    r"|could not create a memory\b",
+)
+_ADVICE = {
+    census.GRAPH: "Store loss.item() or a detached tensor, and evaluate under torch.no_grad().",
+    census.RESULT: "Free one with %xdel: `%xdel _7` frees Out[7].",
+    census.FAILED: "Its traceback keeps the variables of the functions that it came through.",
+}
+
+
+class Holder(NamedTuple):
+    """The memory of one ``kind`` that a name keeps alive on one device."""
+
+    name: str
+    nbytes: int
+    kind: str
+    device: str
+    shared_with: tuple[str, ...] = ()
+    """Other variables that hold most of it too, so that deleting this one alone would not free it."""
+
+    def described(self) -> str:
+        name = f"`{self.name}`"
+        return {
+            census.GRAPH: f"autograd graphs kept alive by {name}",
+            census.TENSORS: name,
+            census.ARRAYS: name,
+            census.RESULT: f"the old cell result {name}",
+            census.STATE: f"the state of {name}",
+            census.FAILED: "the variables of the functions that raised",
+            census.UNNAMED: "tensors that no name reaches",
+        }.get(self.kind, f"the {self.kind} of {name}")
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryHolders(Layout):
+    """``rows`` has each holder's ``name``, ``nbytes``, ``kind`` and ``device``, the largest first."""
+
+    rows: list[Holder]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for row in self.rows)
+
+    @property
+    def finding(self) -> str:
+        """The sentence that heads the view. Where a GPU is in use, it is about that."""
+        if not (first := self._first()):
+            return "No tensor holds any memory."
+        total = sum(row.nbytes for row in self.rows if row.device == first.device)
+        where = "the CPU" if first.device == "cpu" else first.device
+        return (
+            f"The largest holder is {first.described()}: {format_bytes(first.nbytes)}, or "
+            f"{first.nbytes / total:.0%} of the {format_bytes(total)} of tensors on {where}."
+        )
+
+    def _first(self) -> Holder | None:
+        return min(self.rows, key=lambda row: row.device == "cpu", default=None)
+
+    def blocks(self) -> Sequence[Block]:
+        if not (first := self._first()):
+            return [Sentence(self.finding, "strong")]
+        shown = sorted(self.rows, key=lambda row: row.device == "cpu")[:_ROWS_SHOWN]
+        several = len({row.device for row in self.rows}) > 1
+        rows: list[list[str | Cell]] = [
+            [
+                shortened(row.name, 32),
+                Cell(row.kind, "muted"),
+                row.device * several,
+                format_bytes(row.nbytes),
+                bar(row.nbytes / self.nbytes, pixels=70, alert=row is first and row.kind in _ADVICE),
+                Cell(shortened(", ".join(row.shared_with), 22), "muted"),
+            ]
+            for row in shown
+        ]
+        notes = [_ADVICE[first.kind]] if first.kind in _ADVICE else []
+        if more := len(self.rows) - len(shown):
+            rest = format_bytes(self.nbytes - sum(row.nbytes for row in shown))
+            notes.append(f"{more} more, with {rest} in all, are in .rows.")
+        return [
+            Sentence(self.finding, "alert" if first.kind in _ADVICE else "strong"),
+            Table(["name", "holds", "device", "size", "", "also held by"], rows, "<<<><<"),
+            *map(Sentence, notes),
+        ]
+
+
+def memory_holders() -> MemoryHolders:
+    """Which of the caller's variables hold this process's tensors. Shared memory counts once.
+
+    >>> weights = torch.zeros(2**24); half = weights[::2]
+    >>> [row for row in memory_holders().rows if row.name in ("weights", "half")]
+    [Holder(name='weights', nbytes=67108864, kind='tensors', device='cpu', shared_with=('half',))]
+    """
+    caller, main = sys._getframe(1), vars(sys.modules["__main__"])
+    is_users = not str(caller.f_globals.get("__name__")).startswith("nbkit.group")
+    namespaces = [caller.f_locals, caller.f_globals, main] if is_users else [main]
+    holders = holders_in(namespaces, getattr(sys, "last_value", None))
+    if is_users and caller.f_code.co_flags & inspect.CO_OPTIMIZED and type(namespaces[0]) is dict:
+        namespaces[0].clear()  # before Python 3.13 it is a copy, which would keep what the caller deletes
+    return holders
+
+
+def holders_in(namespaces: Sequence[Mapping[str, Any]], error: BaseException | None) -> MemoryHolders:
+    shell, count = notebook_shell(), Census()
+    variables, results = [], []
+    for namespace in {id(each): each for each in namespaces}.values():
+        count.avoid(namespace)
+        for name, value in list(namespace.items()):
+            if shell and namespace is shell.user_ns and _CELL_RESULT.fullmatch(name):
+                results.append((value, Trail(name, census.RESULT, 0)))
+            elif not str(name).startswith("__"):
+                variables.append((value, Trail(str(name))))
+    count.walk(variables)
+    numbered = list(shell.user_ns.get("_oh", {}).items()) if shell else []
+    count.walk((value, Trail(f"Out[{number}]", census.RESULT, 0)) for number, value in numbered)
+    count.walk(results)
+    hidden = shell.user_ns_hidden if shell else {}  # %reset leaves the last three here
+    count.walk((hidden.get(name), Trail(name, census.RESULT, 0)) for name in ("_", "__", "___"))
+    count.walk([(error, Trail("(traceback)", census.FAILED, 0))])
+    count.walk_the_rest(NO_NAME)
+    return MemoryHolders(_rows(count.claims().items()))
+
+
+def _rows(claims: Iterable[tuple[census.Block, list[Trail]]]) -> list[Holder]:
+    sizes: Counter[tuple[str, str, str]] = Counter()
+    shares: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    known: Counter[str] = Counter()
+    for block, (first, *others) in claims:
+        key = first.name, first.kind, block.device
+        sizes[key] += block.nbytes
+        known[block.device] += block.nbytes
+        named = (each for each in others if each.kind not in (census.UNNAMED, census.FAILED, census.GRAPH))
+        for name in {_variable(each.name) for each in named} - {_variable(first.name)}:
+            if not _CELL_RESULT.fullmatch(name) or (name == "Out" and first.kind != census.RESULT):
+                shares[key][name] += block.nbytes
+    # What only C++ holds, such as DDP's buckets, is known to a GPU's allocator alone.
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if (rest := torch.cuda.memory_allocated(index) - known[f"cuda:{index}"]) > 0:
+            sizes[NO_NAME, census.UNNAMED, f"cuda:{index}"] += rest
+    rows = [
+        Holder(
+            key[0], nbytes, *key[1:], tuple(sorted(n for n, part in shares[key].items() if 2 * part > nbytes))
+        )
+        for key, nbytes in sizes.items()
+    ]
+    return sorted(rows, key=lambda row: (-row.nbytes, row.name, row.kind))
+
+
+def _variable(path: str) -> str:
+    return re.split(r"[.\[]", path, maxsplit=1)[0]
+
+
+def failed_allocation(error: BaseException | None) -> BaseException | None:
+    """The error of an allocation, on the CPU or a GPU, if that is what this is or what a library has wrapped.
+
+    >>> failed_allocation(MemoryError()), failed_allocation(ValueError("CUDA out of memory"))
+    (MemoryError(), None)
+    """
+    seen, found = set(), None
+    while error is not None and id(error) not in seen:
+        says_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            found = error
+        seen.add(id(error))
+        error = error.__cause__
+    return found
+
+
+def largest_holders(error: BaseException, namespace: Mapping[str, Any], device: torch.device) -> str:
+    """The three largest in words, if this error ran out of memory. It never raises."""
+    try:
+        if (cause := failed_allocation(error)) is None:
+            return ""
+        on_host = isinstance(cause, MemoryError) or re.search("CPUAllocator|bad_alloc", str(cause))
+        full = "cpu" if on_host else str(device)
+        rows = [row for row in holders_in([namespace], error).rows if row.device == full][:3]
+    except Exception:  # counting needs memory too
+        return ""
+    return "; ".join(f"{row.described()}, {format_bytes(row.nbytes)}" for row in rows)

@@ -1,0 +1,1 @@
+"""Watching a model's layers while it trains."""

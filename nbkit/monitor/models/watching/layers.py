@@ -1,0 +1,55 @@
+"""A model's modules under the names that the plain model gives them."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from nbkit import parallel
+from nbkit._torch.modules import COMPILED_CHILD, children_of, own_parameters
+
+_GATES = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Threshold)
+_GATE_NAMES = ("relu", "gelu", "silu", "swish")
+
+
+@dataclass(eq=False)
+class Layer:
+    """One module, with any wrappers around it."""
+
+    name: str
+    kind: str
+    parent: "Layer | None"
+    modules: list[nn.Module] = field(default_factory=list)
+    """Those that get hooks: the module, and the wrapper that ``torch.compile`` has put around it."""
+    is_leaf: bool = True
+    is_gate: bool = False
+    """Whether it is an activation that can shut a unit off."""
+    ran: bool = False
+    """Whether its own hook has been called. In compiled code, none is."""
+
+    def is_within(self, other: "Layer") -> bool:
+        return self is other or (self.parent is not None and self.parent.is_within(other))
+
+    @property
+    def is_compiled(self) -> bool:
+        return len(self.modules) > 1 and not self.ran
+
+
+def layers_of(model: nn.Module) -> dict[str, Layer]:
+    """By name, each before its children. The model itself has the empty name."""
+    layers: dict[str, Layer] = {}
+    for path, module in model.named_modules():
+        name = parallel.clean_name(model, path)
+        if name not in layers:
+            parent = layers.get(name.rpartition(".")[0]) if name else None
+            layers[name] = Layer(name, "", parent)
+            if parent:
+                parent.is_leaf = False
+        layer = layers[name]
+        if COMPILED_CHILD in children_of(module):
+            layer.modules.append(module)
+        elif parallel.unwrap(module) is module:
+            layer.modules.insert(0, module)
+            layer.kind = getattr(module, "original_name", None) or parallel.own_class(module).__name__
+            named_so = any(word in layer.kind.lower() for word in _GATE_NAMES)
+            layer.is_gate = isinstance(module, _GATES) or (named_so and not own_parameters(module))
+    return layers
