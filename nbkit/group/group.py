@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from nbkit.display import View, notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
+from nbkit.group import batch_size
 from nbkit.group.controller import events, losses, reports
 from nbkit.group.controller.calls import Listener, follow, stop_button
 from nbkit.group.controller.driver import Driver, LocalDriver
@@ -39,6 +40,7 @@ from nbkit.group.serialization.pickler import ValuePickler
 from nbkit.group.serialization.shipper import Shipper
 from nbkit.group.snapshots import Snapshots
 from nbkit.group.status import GroupStatus, Stacks
+from nbkit.monitor import Profile
 from nbkit.runtime.switches import determinism_settings, running_groups
 
 if TYPE_CHECKING:
@@ -241,6 +243,26 @@ class Group:
         self.restore(snapshot)
         print(f"nbkit: the ranks are back at step {snapshot.step}, from the snapshot {snapshot.name!r}.")
 
+    def find_batch_size(
+        self, step: Callable[[int], object], *, start: int = 1, limit: int | None = None
+    ) -> int:
+        """The largest size, up to ``limit``, at which ``step(size)`` fits the memory of every rank.
+
+        It doubles from ``start``, bisects, and displays each size's speed and peak. Afterwards the ranks'
+        variables and random states are what they were.
+        """
+
+        def run_trial(fn: Callable[..., Any], *args: Any) -> list[Any]:
+            job, needs = self._function(fn, args, {})
+            job.is_trial = True
+            return _results(self._call(None, job, needs))
+
+        if self._driver.controller.paused:
+            raise GroupError(
+                "A paused run cannot be rewound, so no size was tried. Stop it with group.interrupt()."
+            )
+        return batch_size.find(self, run_trial, step, start, limit)
+
     def stacks(self) -> Stacks:
         """Where each rank is right now: a mapping from rank to text, which displays itself."""
         self._check_open()
@@ -353,17 +375,26 @@ class Group:
         return jobs.Run(parcel, list(kwargs)), needs
 
     def _execute(
-        self, code: str, choice: Ranks, label: str, *, background: bool, waits: bool = False
-    ) -> "Future[None] | None":
-        job = jobs.Execute(code, f"<ranks-{next(_cell_numbers)}>", label)
+        self,
+        code: str,
+        choice: Ranks,
+        label: str,
+        *,
+        background: bool,
+        waits: bool = False,
+        profiled: bool = False,
+    ) -> "Future[Profile | None] | Profile | None":
+        def result(values: dict[int, Any]) -> Profile | None:
+            return Profile(_results(values)) if profiled else None
+
+        job = jobs.Execute(code, f"<ranks-{next(_cell_numbers)}>", label, profiled)
         try:
             needs = cell_needs(code, job.filename, self._shipper.namespace)
         except SyntaxError:
             needs = Needs()  # the ranks report it like any other error
         if background:
-            return self._call_later(choice, job, needs, lambda _: None)
-        self._call(choice, job, needs, waits=waits)
-        return None
+            return self._call_later(choice, job, needs, result)
+        return result(self._call(choice, job, needs, waits=waits))
 
     def _call(
         self, choice: Ranks, job: jobs.Job, needs: Needs | None, *, waits: bool = False

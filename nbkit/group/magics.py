@@ -5,7 +5,6 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 from IPython.core.completer import Completion
@@ -19,18 +18,18 @@ from nbkit.group.protocol.messages import Attributes
 from nbkit.group.protocol.shipment import PREDEFINED
 from nbkit.group.selection import select_ranks
 
-_OPTION = re.compile(r"\s*(?:(--background|--now)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
+_OPTION = re.compile(r"\s*(?:(--background|--now|--profile)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
 
 
 def register(shell: Any) -> None:
     @no_var_expand  # braces and dollars in the line are Python's
-    def ranks(line: str, cell: str | None = None) -> "Future[None] | None":
+    def ranks(line: str, cell: str | None = None) -> Any:
         """Run code on the ranks of a group.
 
-        %%ranks [RANKS] [--group NAME] [--background | --now]
+        %%ranks [RANKS] [--group NAME] [--background | --now] [--profile]
             The cell, on all ranks or some: 0, or 0,2, or 0 2, or [0, 1], or 1-3. With --now, a
-            background run is paused for it.
-        %ranks [--ranks RANKS] [--group NAME] [--now] STATEMENT
+            background run is paused for it. With --profile, its result is where the ranks' time went.
+        %ranks [--ranks RANKS] [--group NAME] [--now] [--profile] STATEMENT
             One line. With no statement, shows the group's status.
         """
         return _run(shell, line, cell)
@@ -63,11 +62,12 @@ def _options(line: str, *, anywhere: bool) -> tuple[dict[str, str], str]:
     return options, line.strip()
 
 
-def _run(shell: Any, line: str, cell: str | None) -> "Future[None] | None":
+def _run(shell: Any, line: str, cell: str | None) -> Any:
     options, rest = _options(line if cell is None else line.partition("#")[0], anywhere=cell is not None)
     if unknown := (re.match if cell is None else re.search)(r"--[a-z]\S*", rest):
         raise UsageError(
-            f"{unknown[0]} is not understood. The options are --background, --now, --group NAME and --ranks."
+            f"{unknown[0]} is not understood. The options are --background, --now, --profile, --group NAME "
+            "and --ranks."
         )
     if {"--background", "--now"} <= options.keys():
         raise UsageError("--background queues a cell behind the run, and --now runs it at once. Choose one.")
@@ -85,7 +85,9 @@ def _run(shell: Any, line: str, cell: str | None) -> "Future[None] | None":
         source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + source.lstrip("\n")
     label, background = f"cell {_cell_number(shell)}", "--background" in options
     with group.paused() if "--now" in options else contextlib.nullcontext():
-        return group._execute(source, choice, label, background=background, waits=True)
+        return group._execute(
+            source, choice, label, background=background, waits=True, profiled="--profile" in options
+        )
 
 
 def _cell_number(shell: Any) -> int:

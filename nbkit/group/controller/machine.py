@@ -357,7 +357,7 @@ class Controller:
         return False
 
     def _is_a_run(self, attempt: Attempt) -> bool:
-        return isinstance(attempt.order.job, Run | Execute) and not self.held and self.health.whole
+        return _runs_for_keeps(attempt.order.job) and not self.held and self.health.whole
 
     def _parking(self, attempt: Attempt) -> None:
         if self._pending:
@@ -424,7 +424,9 @@ class Controller:
         return self.health.shelf.numbers + ([self._saving.job.number] if self._saving else [])
 
     def _succeed(self, attempt: Attempt) -> None:
-        changes = isinstance(attempt.order.job, Run | Execute | Push) and not self.held
+        changes = (
+            _runs_for_keeps(attempt.order.job) or isinstance(attempt.order.job, Push)
+        ) and not self.held
         if changes and self._now >= self.health.shelf.due_at and self.health.whole and not attempt.must_stop:
             self._stop = self._repair = None
             self._begin_saving(TIMED)
@@ -593,3 +595,7 @@ class Controller:
         attempt = self.attempt or self.held
         follows = attempt.order if attempt and attempt.followed else None
         self._out.append(Tell(follows or (self.queue[0] if self.queue else None), news))
+
+
+def _runs_for_keeps(job: object) -> bool:
+    return isinstance(job, Execute) or (isinstance(job, Run) and not job.is_trial)

@@ -85,6 +85,11 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
     ]
     if others := [rank for ranks in list(alike.values())[_MOST_ERRORS:] for rank in ranks]:
         blocks[_MOST_ERRORS:] = [f"{rank_label(others)} raised other errors."]
+    if full := [rank for rank, each in failures.items() if each.holders]:
+        blocks.append(
+            f"The largest holders of memory on rank {min(full)}: {failures[min(full)].holders}. "
+            "nbkit.monitor.memory_holders() on the ranks lists all."
+        )
     error = RankError("\n".join([*blocks, aftermath]).rstrip(), min(failures), tuple(sorted(failures)))
     error.__cause__ = failures[error.rank].exception()
     return error

@@ -24,6 +24,8 @@ class Failure(Record):
     """The text of the line at ``place``."""
     uncompiled: bool = False
     """The cell is not valid Python."""
+    holders: str = ""
+    """After running out of memory: what holds the most."""
 
     def exception(self) -> BaseException:
         """The original exception, or a stand-in with its words if it cannot be rebuilt here."""

@@ -15,6 +15,8 @@ class Run(Record):
 
     parcel: Parcel
     keywords: list[str]
+    is_trial: bool = False
+    """What it does will be undone, so no timed snapshot may keep it."""
 
 
 class Execute(Record):
@@ -23,6 +25,8 @@ class Execute(Record):
     source: str
     filename: str
     label: str
+    profiled: bool = False
+    """Return the rank's lane of a profile."""
 
 
 class Push(Record):

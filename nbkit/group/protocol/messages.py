@@ -17,7 +17,7 @@ from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.shipment import Receipt, Shipment
 
-VERSION = 3
+VERSION = 4
 
 
 class Work(Record):

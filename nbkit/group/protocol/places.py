@@ -3,20 +3,16 @@
 import linecache
 import os
 import re
-import site
-import sysconfig
 import traceback
 import types
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+
+from nbkit.distributed.user_code import is_ours as is_ours
+from nbkit.distributed.user_code import is_users as is_users
+from nbkit.distributed.user_code import labels as labels
 
 Frame = tuple[str, int, str]  # file name, line, function
 
-labels: dict[str, str] = {}
-"""File name -> "cell 7", for code from the notebook."""
-
-_NBKIT = str(Path(__file__).parents[2]) + os.sep
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), _NBKIT, "<frozen", "<string")
 _MOST_FRAMES = 12
 _CELL_FILE = re.compile(r"(<ranks-\d+>|/[^\s\"']*/ipykernel_\d+/\d+\.py)(?::(\d+)(?=:))?")
 
@@ -35,14 +31,6 @@ def within_call(frames: list[Frame]) -> list[Frame]:
 
 def frames_of(trace: types.TracebackType | None) -> list[Frame]:
     return [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(trace)]
-
-
-def is_ours(filename: str) -> bool:
-    return filename.startswith(_NBKIT)
-
-
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES)
 
 
 def place(frames: Sequence[Frame], names: Mapping[str, str] = labels) -> str:

@@ -34,6 +34,8 @@ from nbkit.group.worker.namespace import Namespace
 from nbkit.group.worker.snapshots import Snapshots
 from nbkit.group.worker.store import OwnersStore
 from nbkit.group.worker.streams import flush_c_output
+from nbkit.monitor.memory.holders import largest_holders
+from nbkit.monitor.timing.profiling.profile import own_lane
 from nbkit.parallel.gathering import NeedsPeers, Role
 
 
@@ -145,7 +147,7 @@ class Worker:
                 if is_users:
                     self._namespace.load()
                 interrupts.check()
-                done.value = self._do(work.job, work.call)
+                done.value = self._do(work.job, work.call, everyone=not work.absent)
                 self._namespace.note_edited_classes()
             finally:
                 interrupts.armed = False
@@ -158,6 +160,7 @@ class Worker:
             failure.device_lost = connections.device_is_lost(self._device)
             if is_users:
                 self._error = error
+                failure.holders = largest_holders(error, self._namespace.names, self._device)
                 failure.scaler_was_reset = parallel.drop_scaler_steps()
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child
@@ -171,13 +174,18 @@ class Worker:
             done.failure = done.failure or failure_of(error)
         return self._closing(done, is_users=is_users)
 
-    def _do(self, job: jobs.Job, call: int) -> Any:
+    def _do(self, job: jobs.Job, call: int, *, everyone: bool) -> Any:
         match job:
             case jobs.Run(parcel, keywords):
                 function, *values = parcel.load()
                 split = len(values) - len(keywords)
                 result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
                 return result if type(result) in SCALARS else pack_result(result, "result")
+            case jobs.Execute(source, filename, label, profiled=True):
+                with own_lane(together=everyone) as lanes:
+                    value = self._namespace.execute(source, filename, label)
+                self._displays.display_result(value)
+                return pack_result(lanes[0], "the profile")
             case jobs.Execute(source, filename, label):
                 self._displays.display_result(self._namespace.execute(source, filename, label))
             case jobs.Push(parcel, names, parameters):

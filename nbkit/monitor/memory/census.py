@@ -72,10 +72,13 @@ class Census:
             while self._queue or self._graphs:
                 self._visit(*(self._queue or self._graphs).popleft())
 
+    def has_met(self, value: Any) -> bool:
+        return id(value) in self._seen
+
     def walk_the_rest(self, name: str) -> None:
         """Tensors that Python knows of, but that no walk has met."""
         tensors = Heap().instances(torch.Tensor)
-        self.walk((each, Trail(name, UNNAMED, 0)) for each in tensors if id(each) not in self._seen)
+        self.walk((each, Trail(name, UNNAMED, 0)) for each in tensors if not self.has_met(each))
 
     def claims(self) -> dict[Block, list[Trail]]:
         """Each block's holders, the rightful one first. A block that lies within another is part of that."""

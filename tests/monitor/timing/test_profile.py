@@ -248,3 +248,28 @@ def test_a_gpus_kernels_are_put_down_to_the_line_that_launched_them():
     assert result.ranks[0][1:] == pytest.approx((0.02, 0.01, 0.06, 0, 0.01))
     assert result.ranks[1][1:] == pytest.approx((0.08, 0.01, 0, 0, 0.01))
     assert "<b>" not in result.html()
+
+
+def test_a_profiled_cell_names_its_line_and_can_be_exported(kernel):
+    cell = kernel.run("""%%ranks --profile
+import time
+for _ in range(3):
+    time.sleep(0.3 * rank)
+    dist.barrier()
+"the cell's own result"
+""")
+    assert "the cell's own result" in cell.text
+    assert re.search(
+        r"rank 0 waits \d+% of the time for rank 1, .* Python code \(cell \d+, line 4\)", cell.text
+    )
+    kernel.run("_.export('cell.json')")
+    assert "waiting for rank 1" in (kernel.cwd / "cell.json").read_text()
+
+
+def test_some_ranks_a_background_cell_and_a_failing_one_are_profiled_too(kernel):
+    assert "no lane of rank 0" in kernel.run("%%ranks 1 --profile\ntorch.ones(9).sum()").text
+    kernel.run("%%ranks --profile --background\ntorch.ones(9).cos()")
+    assert "cos" in kernel.run("_.result()").text
+    failed = kernel.run("%%ranks --profile\ntorch.ones(9).sin()\ndist.barrier()\n1 / 0", raises="RankError")
+    assert "ZeroDivisionError" in failed.traceback
+    assert "sin" in failed.text

@@ -89,7 +89,7 @@ class LayerReport(Layout):
                     latest = [
                         next((v for v in reversed(column) if v is not None), None) for column in columns
                     ]
-                    rows.append(LayerRow._make([name, kind, *latest, history]))
+                    rows.append(LayerRow(name, kind, latest[0], latest[1], latest[2], latest[3], history))
         return rows
 
     @cached_property

@@ -1,0 +1,37 @@
+"""Running code whose views and records are of no account, because what it does will be undone."""
+
+import contextlib
+from collections.abc import Iterator
+
+from nbkit.display.live import end_cell, get_sink, set_sink
+from nbkit.display.view import View
+
+
+class _Nowhere:
+    """A sink that drops everything."""
+
+    def show(self, view: View) -> None:
+        pass
+
+    def frame(self, key: str, view: View, *, final: bool) -> None:
+        pass
+
+    def end_cell(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """The block is a cell of its own, of which no view is shown."""
+    sink = set_sink(_Nowhere())
+    try:
+        yield
+    finally:
+        try:
+            end_cell()
+        finally:
+            set_sink(sink)
+
+
+def is_muted() -> bool:
+    return isinstance(get_sink(), _Nowhere)

@@ -1,0 +1,110 @@
+"""On a rank: running the user's step at one size."""
+
+import contextlib
+import gc
+import os
+import resource
+import sys
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from nbkit.display.muting import muted
+from nbkit.distributed import barrier, get_device
+from nbkit.monitor.memory.census import Census, Trail
+from nbkit.monitor.memory.gauges import empty_cache
+from nbkit.monitor.memory.holders import failed_allocation
+from nbkit.monitor.memory.usage import track_memory
+from nbkit.monitor.timing.timers import wait_for_device
+from nbkit.parallel import Heap
+from nbkit.runtime.headroom import host_headroom
+
+# Of a CPU rank's share of the free memory. The search closes in on the first, and so keeps clear of the
+# second, where a small allocation of any thread could fail.
+_FITS, _REFUSED = 0.75, 0.9
+
+
+class DoesNotFit(MemoryError):
+    """The step ran out of memory. Any other error of the step is raised as it is."""
+
+
+class Measurement(NamedTuple):
+    """One rank's figures at a size that ran to its end."""
+
+    seconds: float
+    peak_bytes: int
+    is_safe: bool
+    """False if it left the host too little."""
+    on_gpu: bool
+
+
+def try_size(step: Callable[[int], object], size: int, unkept: Collection[str]) -> Measurement:
+    """It steps twice: only the second step runs beside the optimizer's state, and at its usual speed."""
+    on_gpu = get_device().type == "cuda"
+    with muted(), _refusing_strays(step, unkept):
+        gc.collect()
+        empty_cache()
+        share = host_headroom() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        barrier()  # all have measured before any allocates
+        try:
+            with track_memory() as used, contextlib.nullcontext() if on_gpu else _capped(_REFUSED * share):
+                for _ in range(2):
+                    began = time.perf_counter()
+                    step(size)
+                    wait_for_device()
+                    seconds = time.perf_counter() - began
+        except Exception as error:
+            if failed_allocation(error):
+                raise DoesNotFit(f"a batch of {size:,} does not fit.") from error
+            raise
+    return Measurement(seconds, used.peak_bytes, on_gpu or used.extra_bytes <= _FITS * share, on_gpu)
+
+
+@contextlib.contextmanager
+def _capped(more_bytes: float) -> Iterator[None]:
+    """Linux grants memory that it does not have, and later kills for it. Under this limit it refuses."""
+    before = soft, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = psutil.Process().memory_info().data + int(more_bytes)
+    try:
+        if soft == resource.RLIM_INFINITY or cap < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, before[1]))
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+        for child in psutil.Process().children(recursive=True):  # a loader's workers may stay
+            with contextlib.suppress(psutil.Error):
+                if child.rlimit(psutil.RLIMIT_DATA)[0] == cap:
+                    child.rlimit(psutil.RLIMIT_DATA, before)
+
+
+@contextlib.contextmanager
+def _refusing_strays(step: object, unkept: Collection[str]) -> Iterator[None]:
+    """Stops an optimizer before it changes a weight that the snapshot does not hold."""
+    strays = _strays(step, unkept)
+
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and any(
+            id(weight) in strays for group in optimizer.param_groups for weight in group["params"]
+        ):
+            raise RuntimeError(
+                f"This {type(optimizer).__name__} trains weights that no snapshot can put back, so it was "
+                "stopped before its step. Keep the model in a variable on the ranks, not in an imported "
+                "module or in one of a snapshot's .skipped."
+            )
+
+    with register_optimizer_step_pre_hook(check):
+        yield
+
+
+def _strays(step: object, unkept: Collection[str]) -> "weakref.WeakValueDictionary[int, torch.Tensor]":
+    census, names = Census(), vars(sys.modules["__main__"])
+    census.avoid(names)
+    kept = [value for name, value in names.items() if name not in unkept and not name.startswith("__")]
+    census.walk((value, Trail("", depth=0)) for value in (*kept, step))
+    tensors = Heap().instances(torch.Tensor)
+    return weakref.WeakValueDictionary({id(each): each for each in tensors if not census.has_met(each)})
