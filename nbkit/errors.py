@@ -36,6 +36,14 @@ def briefly(error: _Error) -> _Error:
     return error
 
 
+def fault_of(error: BaseException | None) -> str:
+    """A few words on what ended a cell, for a mark in a chart."""
+    if error is None or isinstance(error, KeyboardInterrupt):
+        return "stopped" if error else ""
+    line = str(error).partition("\n")[0]
+    return (line if isinstance(error, GroupError) else f"{type(error).__name__}: {line}")[:120]
+
+
 class GroupError(RuntimeError):
     """Something went wrong with a group of ranks. The message says what was kept and what to run next."""
 

@@ -7,6 +7,12 @@ import sys
 import time
 from dataclasses import dataclass, field
 
+WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+
+
+def is_stand_in(output):
+    return "nbkit/widget" in output.get("metadata", {})
+
 
 @dataclass
 class Cell:
@@ -37,18 +43,30 @@ class Cell:
         return self.stream("stderr")
 
     @property
+    def stills(self):
+        """The outputs, without the widgets that stand in for the next one while the kernel lives."""
+        return [output for output in self.outputs if not is_stand_in(output)]
+
+    @property
     def displays(self):
-        return [output["data"] for output in self.outputs if "data" in output]
+        return [output["data"] for output in self.stills if "data" in output]
+
+    @property
+    def widgets(self):
+        """The ids of the widgets that the cell shows."""
+        views = [output.get("data", {}).get(WIDGET_TYPE) for output in self.outputs]
+        return [view["model_id"] for view in views if view]
 
     @property
     def updates(self):
-        return [m["content"]["data"] for m in self.messages if m["msg_type"] == "update_display_data"]
+        contents = [m["content"] for m in self.messages if m["msg_type"] == "update_display_data"]
+        return [content["data"] for content in contents if not is_stand_in(content)]
 
     @property
     def text(self):
         """All that the cell shows, as plain text."""
         return "".join(
-            o["data"].get("text/plain", "") + "\n" if "data" in o else o.get("text", "") for o in self.outputs
+            o["data"].get("text/plain", "") + "\n" if "data" in o else o.get("text", "") for o in self.stills
         )
 
 

@@ -1,11 +1,14 @@
 """Showing a view once, or keeping it up to date, through this process's sink."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
-from nbkit.display.sinks import NotebookSink, Sink, StreamSink, notebook_shell
+from nbkit.display import answering
+from nbkit.display.notebook import NotebookSink
+from nbkit.display.sinks import Sink, StreamSink, notebook_shell
 from nbkit.display.view import View
 
 FRAME_INTERVAL_S = 0.25
@@ -38,10 +41,18 @@ def show(view: View) -> None:
     get_sink().show(view)
 
 
+def display_live(view: View) -> None:
+    """For ``_ipython_display_``: show a view with its controls, or else have IPython ask for its bundle."""
+    sink = get_sink()
+    if not (isinstance(sink, NotebookSink) and sink.has_controls(view)):
+        raise NotImplementedError
+    sink.show(view)
+
+
 def show_merged(name: str, view: View) -> None:
     """Display a view once. Those that ranks show under ``name`` are combined by the view's ``merge``."""
     number = _cell_state[f"merged:{name}"] = _cell_state.get(f"merged:{name}", 0) + 1
-    get_sink().frame(f"{name}:{number}", view, final=True)
+    get_sink().frame(f"once:{name}:{number}", view, final=True)
 
 
 def cell_state() -> dict[str, Any]:
@@ -75,6 +86,7 @@ class Live:
         _unfinished[id(self)] = self
         get_sink().frame(self._key, self._draw(), final=False)
         self._due = monotonic() + FRAME_INTERVAL_S
+        answer_page()
 
     def finish(self) -> None:
         """Send the last frame. The end of the cell does so for outputs left unfinished, as by an error."""
@@ -101,12 +113,27 @@ def end_cell() -> None:
         get_sink().end_cell()
 
 
+def answer_page(
+    guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+) -> None:
+    """Let widgets hear their clicks, and a reloaded page connect, although this kernel's cell is running."""
+
+    @contextlib.contextmanager
+    def as_a_cell_of_its_own() -> Iterator[None]:
+        sink = get_sink()
+        outputs = sink.set_aside() if isinstance(sink, NotebookSink) else contextlib.nullcontext()
+        with cell_set_aside(), outputs, guard():
+            yield
+
+    answering.answer(as_a_cell_of_its_own)
+
+
 @contextlib.contextmanager
 def cell_set_aside() -> Iterator[None]:
     """Bring the cell's live outputs up to date, and keep them from another cell that runs within it."""
     for live in list(_unfinished.values()):
         live.refresh()
-    with emptied(_unfinished), emptied(_cell_state), emptied(_cell_enders):
+    with emptied(_unfinished), emptied(_cell_state), emptied(_cell_enders), _figures_set_aside():
         yield
 
 
@@ -120,3 +147,19 @@ def emptied(held: dict[Any, Any] | set[Any]) -> Iterator[None]:
     finally:
         held.clear()
         held.update(before)
+
+
+@contextlib.contextmanager
+def _figures_set_aside() -> Iterator[None]:
+    """The end of any cell shows and closes all of pyplot's figures, also one that is half drawn."""
+    show = getattr(sys.modules.get("matplotlib_inline.backend_inline"), "show", None)
+    if show is None:
+        yield
+        return
+    pending = show._to_draw, show._draw_called
+    show._to_draw, show._draw_called = [], False
+    try:
+        with emptied(sys.modules["matplotlib._pylab_helpers"].Gcf.figs):
+            yield
+    finally:
+        show._to_draw, show._draw_called = pending

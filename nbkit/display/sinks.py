@@ -2,7 +2,6 @@
 
 import os
 import sys
-import uuid
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -40,31 +39,6 @@ def notebook_shell() -> Any:
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     shell = get_ipython() if get_ipython else None
     return shell if hasattr(shell, "kernel") else None
-
-
-class NotebookSink:
-    """One ``display_id`` output per key and cell: the only kind whose last frame a notebook saves."""
-
-    def __init__(self, shell: Any) -> None:
-        self._publish = shell.display_pub.publish
-        self._display_ids: dict[str, str] = {}
-        self._held: dict[str, View] = {}
-
-    def show(self, view: View) -> None:
-        self._publish(view.bundle())
-
-    def frame(self, key: str, view: View, *, final: bool) -> None:
-        if not is_live():
-            self._held[key] = view
-            return
-        known = key in self._display_ids
-        display_id = self._display_ids.setdefault(key, uuid.uuid4().hex)
-        self._publish(view.bundle(), transient={"display_id": display_id}, update=known)
-
-    def end_cell(self) -> None:
-        held, self._held, self._display_ids = self._held, {}, {}
-        for view in held.values():
-            self.show(view)
 
 
 class StreamSink:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _RICH_STYLE = {"plain": "", "muted": "dim", "strong": "bold", "alert": "bold red"}
+_UNFOLDED_CHARS = 24
 _FRAME = (
     "font-family:var(--jp-code-font-family,ui-monospace,Menlo,Consolas,monospace);font-size:12.5px;"
     "line-height:20px;overflow-x:auto"
@@ -30,6 +31,13 @@ def _width(text: str) -> int:
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") - bool(unicodedata.combining(c)) for c in text)
+
+
+def _foldable(cell: Cell) -> str:
+    """Long text takes more lines in a narrow window, so that it does not push other columns out of sight."""
+    if len(cell.text) <= _UNFOLDED_CHARS or cell.markup is not None:
+        return cell.html()
+    return f'<div style="white-space:pre-wrap;overflow-wrap:anywhere;min-width:16ch">{cell.html()}</div>'
 
 
 class Block:
@@ -55,7 +63,7 @@ class Line(Block):
 
     def html(self) -> str:
         content = "&ensp;&ensp;".join(cell.html() for cell in self._cells)
-        return f'<div class="nbkit-{self._name}" style="padding:1px 8px;white-space:pre">{content}</div>'
+        return f'<div class="nbkit-{self._name}" style="padding:1px 8px;white-space:pre-wrap">{content}</div>'
 
 
 class Table(Block):
@@ -93,12 +101,12 @@ class Table(Block):
             for side in self._align
         ]
         head = "".join(
-            f'<th style="{style};font-weight:400">{cell.html()}</th>'
+            f'<th style="{style};font-weight:400">{_foldable(cell)}</th>'
             for cell, style in zip(self._head, styles, strict=True)
         )
         body = "".join(
             '<tr style="background:none">'
-            + "".join([f'<td style="{style}">{c.html()}</td>' for c, style in zip(row, styles, strict=True)])
+            + "".join([f'<td style="{css}">{_foldable(c)}</td>' for c, css in zip(row, styles, strict=True)])
             + "</tr>"
             for row in self._body
         )

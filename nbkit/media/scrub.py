@@ -3,6 +3,8 @@
 import io
 from typing import Any, Unpack
 
+from nbkit.display.live import display_live
+from nbkit.display.panels import WithStill
 from nbkit.display.widgets import widget_bundle
 from nbkit.media.clips import Videos
 from nbkit.media.encode import DEFAULT_QUALITY, as_rate
@@ -13,7 +15,7 @@ from nbkit.media.preview import MAX_BYTES, Preview, enlarge, make_preview, zoom_
 def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridOptions]) -> Any:
     """An ipywidgets widget that shows one exact frame at a time. Its ``slider`` holds the frame's number.
 
-    On a rank, and in a saved notebook, it displays as ``show_video`` would.
+    In a saved notebook it displays as ``show_video`` would.
     """
     import ipywidgets
     from PIL import Image
@@ -39,7 +41,8 @@ def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridO
     class Scrubber(ipywidgets.VBox):  # type: ignore[misc]
         """A slider over a picture, which is a still preview where widgets cannot run."""
 
-        _ipython_display_ = None  # ipywidgets 7 would show itself without the preview
+        def _ipython_display_(self) -> None:
+            display_live(WithStill(self, fallback))
 
         def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
             return widget_bundle(self, fallback)

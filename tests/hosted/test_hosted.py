@@ -5,7 +5,6 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from nbkit.display.widgets import WIDGET_TYPE
 from tests.kernel import Cell
 
 HERE = Path(__file__).parent
@@ -37,8 +36,8 @@ def tell(kernel, model_id, data):
 
 def test_the_memory_widget_is_live_has_a_still_and_obeys_its_buttons(kernel):
     cell = kernel.run("dashboard = nbkit.watch_memory(group)\ndashboard")
-    (shown,) = cell.displays
-    assert models(cell)[shown[WIDGET_TYPE]["model_id"]]["_model_name"] == "VBoxModel"
+    (shown,), (widget,) = cell.displays, cell.widgets
+    assert models(cell)[widget]["_model_name"] == "VBoxModel"
     assert "rank 1" in shown["text/html"]
     (stop,) = (key for key, state in models(cell).items() if state.get("description") == "Stop")
     states = tell(kernel, stop, {"method": "custom", "content": {"event": "click"}})
@@ -48,8 +47,8 @@ def test_the_memory_widget_is_live_has_a_still_and_obeys_its_buttons(kernel):
 
 def test_the_scrubber_is_live_has_a_still_and_follows_its_slider(kernel):
     cell = kernel.run("nbkit.media.scrub_video(torch.rand(1, 3, 5, 16, 16))")
-    (shown,) = cell.displays
-    assert models(cell)[shown[WIDGET_TYPE]["model_id"]]["_model_name"] == "VBoxModel"
+    (shown,), (widget,) = cell.displays, cell.widgets
+    assert models(cell)[widget]["_model_name"] == "VBoxModel"
     assert "base64" in shown["text/html"]
     assert cell.stderr == ""
     (slider,) = (key for key, state in models(cell).items() if state["_model_name"] == "IntSliderModel")

@@ -10,8 +10,6 @@ from torch import nn
 import nbkit
 from nbkit.monitor import StragglerDetector, StragglerError, track_memory
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
-
 
 def log_unevenly():
     log = nbkit.MetricLogger()
@@ -67,7 +65,8 @@ for epoch in range(3):
 
 def test_the_dashboard_updates_during_a_cell_and_leaves_a_static_view(kernel):
     shown = kernel.run("dashboard = nbkit.watch_memory(group, interval=0.05)\ndashboard")
-    assert {WIDGET, "text/html"} <= set(shown.displays[0])
+    assert shown.widgets
+    assert "text/html" in shown.displays[0]
     kernel.run("""%%ranks
 import time
 ballast = torch.ones(2**25 * rank)
@@ -76,7 +75,7 @@ del ballast
 """)
     timeline = "dashboard.snapshot().gauges['rank 1'].timeline"
     kernel.run(f"dashboard.stop(); assert max({timeline}) - {timeline}[-1] > 2**26")
-    assert WIDGET not in shown.displays[0]
+    assert not shown.widgets
     assert "resident" in shown.displays[0]["text/plain"]
 
 

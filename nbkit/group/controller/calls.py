@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found, unused-ignore]
 import contextlib
 import contextvars
+import functools
 import queue
 import signal
 import threading
@@ -10,9 +11,11 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, assert_never
 
+from nbkit.display.live import answer_page
 from nbkit.group.controller import events
 from nbkit.group.controller.driver import TICK_S, Driver
 from nbkit.group.controller.events import Ended, Mailbox, Order
+from nbkit.group.controller.remote import CallRemote, mirrors_of
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
 from nbkit.group.protocol.messages import Prompt
@@ -52,6 +55,7 @@ def stop_button() -> Iterator[Mailbox]:
 
 def follow(driver: Driver, order: Order, output: CellOutput, began: Callable[[], object] = bool) -> Ended:
     """Show an order's news until it ends."""
+    output.remote = remote = CallRemote(driver, order)
     try:
         ended = _relay(driver, order, output, began)
         assert ended
@@ -62,6 +66,7 @@ def follow(driver: Driver, order: Order, output: CellOutput, began: Callable[[],
         driver.press(order)
         raise
     finally:
+        remote.end()
         output.close()
 
 
@@ -71,6 +76,7 @@ def _relay(
     """Without an order, this shows what comes between calls, and gives None once that has gone quiet."""
     mailbox = order.mailbox if order else driver.between_calls
     flushed = heard = monotonic()
+    output.mirrors = mirrors_of(driver)
     while order or news or monotonic() < heard + _QUIET_S:
         match news:
             case Ended():
@@ -91,12 +97,23 @@ def _relay(
                 assert_never(news)
         if monotonic() >= flushed + TICK_S:
             output.flush()
+            answer_page(functools.partial(_interruptible, driver, order))
             flushed = monotonic()
         try:
             news, heard = mailbox.get(timeout=TICK_S), monotonic()
         except queue.Empty:
             news = None
     return None
+
+
+@contextlib.contextmanager
+def _interruptible(driver: Driver, order: Order | None) -> Iterator[None]:
+    """For a widget's callback, which may never return by itself."""
+    try:
+        with _sigint(signal.default_int_handler):
+            yield
+    except KeyboardInterrupt:
+        driver.press(order)
 
 
 def _typed(order: Order | None, output: CellOutput, prompt: str) -> events.Event:

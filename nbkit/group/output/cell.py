@@ -9,14 +9,20 @@ from time import monotonic
 from typing import Any, assert_never
 
 from nbkit.display import View, is_live, rank_label
+from nbkit.display.bundle import BundleView
 from nbkit.display.live import FRAME_INTERVAL_S
+from nbkit.display.panels import Interactive, Remote, WithStill
 from nbkit.display.ranks import ranks_by_value
+from nbkit.display.widgets import WIDGET_TYPE
+from nbkit.errors import fault_of
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.console import Console, Text
 from nbkit.group.output.merge import Merger
+from nbkit.group.output.mirrors import Mirrors
 from nbkit.group.output.screen import Bar, Screen
 from nbkit.group.output.transcript import Transcript
 from nbkit.group.protocol import messages
+from nbkit.group.protocol.widgets import WidgetEvent
 
 _MOST_DISPLAYS = 300
 _MOST_BARS = 12
@@ -57,6 +63,9 @@ class CellOutput:
         self._transients: dict[str, str] = {}
         self._due = 0.0
         self._complained = False
+        self._latest = self._fault = ""
+        self.remote: Remote | None = None
+        self.mirrors: Mirrors | None = None
 
     @_harmless
     def show(self, rank: int, output: messages.Output) -> None:
@@ -69,6 +78,8 @@ class CellOutput:
             case messages.Display(data, metadata):
                 # The plain form of a picture or table often holds an address, which differs by rank.
                 rich = {kind: value for kind, value in data.items() if kind != "text/plain"}
+                if WIDGET_TYPE in data and self.mirrors:
+                    rich[WIDGET_TYPE] = self.mirrors.signature(data[WIDGET_TYPE]["model_id"])
                 self._add(rank, "stdout", ("display", repr(rich or data)), (data, metadata))
             case messages.Clear(wait):
                 self._add(rank, "stdout", ("clear", wait))
@@ -78,7 +89,12 @@ class CellOutput:
                 assert_never(output)
 
     def _frame(self, rank: int, key: str, view: View, final: bool) -> None:
+        if isinstance(view, WidgetEvent):
+            if self.mirrors:
+                self.mirrors.hear(rank, view)
+            return
         views = self._views.setdefault(key, {})
+        self._latest = key if isinstance(view, Interactive) else self._latest
         if rank not in views:
             self._add(rank, "stdout", ("open", key))
         views[rank] = view
@@ -94,6 +110,7 @@ class CellOutput:
     @_harmless
     def failed(self, error: BaseException) -> None:
         """A background call has no cell left to show its error, so its console does."""
+        self._fault = fault_of(error)
         if isinstance(self._console, BackgroundConsole):
             self._drain()
             self.note(f"{type(error).__name__}: {error}")
@@ -131,6 +148,12 @@ class CellOutput:
     @_harmless
     def close(self) -> None:
         self._drain()
+        for key, views in self._views.items() if self.remote else ():
+            if any(isinstance(view, Interactive) for view in views.values()):
+                if isinstance(merged := self._merged(views), Interactive):
+                    merged.call_ended(self._fault, latest=key == self._latest)
+                if self._console.in_place:
+                    self._changed.add(key)
         for key in sorted(self._changed):
             self._draw(key, {}, final=True)
         for name in self._transients:
@@ -188,8 +211,14 @@ class CellOutput:
         if kind == "display":
             data, metadata = next(iter(by_rank.values()))
             label, self._displays = self._label(by_rank), self._displays + 1
+            model_ids = [each[WIDGET_TYPE]["model_id"] for each, _ in by_rank.values() if WIDGET_TYPE in each]
+            data = {kind: value for kind, value in data.items() if kind != WIDGET_TYPE}
             if self._displays > _MOST_DISPLAYS:
                 self._transcript.admit(label + str(data.get("text/plain", "")), fits=False)
+            elif model_ids and (widget := self._widget(model_ids)):
+                if label:
+                    self._console.write("stdout", label.rstrip() + "\n")
+                self._console.widget(WithStill(widget, BundleView(data)))
             elif label and list(data) == ["text/plain"]:
                 gap = "\n" if "\n" in data["text/plain"] else " "
                 self._console.display({"text/plain": label.rstrip() + gap + data["text/plain"]}, metadata)
@@ -206,6 +235,17 @@ class CellOutput:
             self._opened.add(detail)
             self._draw(detail, by_rank if kind == "final" else {}, final=kind == "final")
 
+    def _widget(self, model_ids: list[str]) -> Any:
+        return (
+            self.mirrors.widget(model_ids) if self.mirrors and self._console.in_place and is_live() else None
+        )
+
+    def _merged(self, views: Mapping[int, View]) -> View:
+        view = type(next(iter(views.values()))).merge(views)
+        if isinstance(view, Interactive):
+            view.remote, view.is_from_ranks = self.remote, True
+        return view
+
     def _draw(self, key: str, finals: Mapping[int, View], *, final: bool) -> None:
         latest = self._views[key]
         views = dict(sorted({**latest, **finals}.items()))
@@ -214,8 +254,7 @@ class CellOutput:
         else:
             self._changed.add(key)
         try:
-            view = type(next(iter(views.values()))).merge(views)
-            self._console.frame(key, view, final=final)
+            self._console.frame(key, self._merged(views), final=final)
         except Exception as error:  # a picture must not cost the run
             self._console.frame(key, Text(f"nbkit could not draw this view: {error!r}"), final=final)
 

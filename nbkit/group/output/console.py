@@ -5,6 +5,7 @@ from typing import Any
 
 from nbkit.display import View, get_sink, is_live, notebook_shell
 from nbkit.display.bundle import BundleView
+from nbkit.display.notebook import NotebookSink
 from nbkit.group.output.screen import without_codes
 
 
@@ -45,12 +46,16 @@ class Console:
         else:
             get_sink().show(BundleView(data))
 
+    def widget(self, view: View) -> None:
+        get_sink().show(view)
+
     def frame(self, key: str, view: View, *, final: bool) -> None:
         get_sink().frame(key, view, final=final)
 
     def clear(self, wait: bool) -> None:
         if self._shell:
-            get_sink().end_cell()  # live outputs are cleared too, so their next frames need new ones
+            if isinstance(sink := get_sink(), NotebookSink):
+                sink.cleared()
             self._shell.display_pub.clear_output(wait)
 
     def read_line(self, prompt: str) -> str:

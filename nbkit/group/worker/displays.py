@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import datetime
 import numbers
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,8 +14,12 @@ from nbkit._torch.late_import import when_imported
 from nbkit.display import View, end_cell, set_sink
 from nbkit.display.bundle import BundleView
 from nbkit.display.live import cell_set_aside, emptied
+from nbkit.display.widgets import WIDGET_TYPE
+from nbkit.group.protocol import widgets
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
 from nbkit.group.worker.namespace import Namespace
+from nbkit.group.worker.streams import capture
+from nbkit.group.worker.widgets import connect_widgets
 
 
 class Displays:
@@ -25,12 +30,14 @@ class Displays:
     ) -> None:
         self._namespace, self._ask, self._tell = namespace, ask, tell
         self._shell: Any = None
+        self._pid = os.getpid()
         self._keys: dict[str, str] = {}
         self._frames: set[str] = set()
         set_sink(self)
         vars(builtins).update(display=self.display, get_ipython=self.shell)
         when_imported("IPython", self.shell)  # importing it up front would slow every start
         when_imported("tqdm.notebook", _draw_bars_as_text)
+        when_imported("ipywidgets", lambda: connect_widgets(self._tell_of_widget))
 
     def show(self, view: View) -> None:
         self.publish(view.bundle())
@@ -55,13 +62,16 @@ class Displays:
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """Send the call's latest frames, and keep its displays from a call that runs within this block."""
-        with cell_set_aside(), emptied(self._keys), emptied(self._frames), _figures_set_aside():
+        with cell_set_aside(), emptied(self._keys), emptied(self._frames):
             yield
 
     def publish(self, data: dict[str, Any], metadata: Any = None, display_id: str | None = None) -> None:
         # What Jupyter cannot send must fail here, as an error of the user's cell.
         data, metadata = _as_json([data, metadata or {}])
-        if display_id is None:
+        if capture.targets:
+            data.pop(WIDGET_TYPE, None)  # the kernel mirrors only those that it is shown
+            capture.targets[-1]({"output_type": "display_data", "data": data, "metadata": metadata})
+        elif display_id is None or WIDGET_TYPE in data:
             self._ask(Display(data, metadata))
         else:
             # Each rank makes up its own ids, so the outputs are matched by their order.
@@ -69,7 +79,10 @@ class Displays:
             self.frame(key, BundleView(data), final=False)
 
     def clear(self, wait: bool) -> None:
-        self._ask(Clear(bool(wait)))
+        if capture.targets:
+            capture.targets[-1]({"output_type": "clear_output", "wait": bool(wait)})
+        else:
+            self._ask(Clear(bool(wait)))
 
     def display(self, *values: Any, **options: Any) -> Any:
         from IPython.display import display
@@ -93,21 +106,9 @@ class Displays:
             self._shell = make_shell(self._namespace, self)
         return self._shell
 
-
-@contextlib.contextmanager
-def _figures_set_aside() -> Iterator[None]:
-    """The end of any call shows and closes all of pyplot's figures, also one that is half drawn."""
-    show = getattr(sys.modules.get("matplotlib_inline.backend_inline"), "show", None)
-    if show is None:
-        yield
-        return
-    pending = show._to_draw, show._draw_called
-    show._to_draw, show._draw_called = [], False
-    try:
-        with emptied(sys.modules["matplotlib._pylab_helpers"].Gcf.figs):
-            yield
-    finally:
-        show._to_draw, show._draw_called = pending
+    def _tell_of_widget(self, event: widgets.WidgetEvent) -> None:
+        if os.getpid() == self._pid:  # a fork, such as a DataLoader's worker, has no link
+            self._tell(Frame(widgets.KEY, pickle.dumps(event), False))
 
 
 def _as_json(value: Any) -> Any:
@@ -130,7 +131,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _draw_bars_as_text() -> None:
-    """A rank's widget cannot reach the browser, so it would stay at 0% for good."""
+    """As text, the ranks' bars get their labels, and a saved notebook keeps them."""
 
     class tqdm_notebook(sys.modules["tqdm.std"].tqdm):  # type: ignore[misc]
         """The text bar, under the widget's name."""

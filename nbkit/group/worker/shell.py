@@ -11,7 +11,6 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.path import get_py_filename
 from traitlets.config import Config
 
-from nbkit.display.widgets import WIDGET_TYPE
 from nbkit.group.worker.namespace import Namespace
 from nbkit.group.worker.scripts import Scripts
 
@@ -27,7 +26,6 @@ class _Publisher(DisplayPublisher):
         data = {
             kind: base64.b64encode(value).decode() if isinstance(value, bytes) else value
             for kind, value in data.items()
-            if kind != WIDGET_TYPE  # the front end cannot reach a rank's widget
         }
         self.displays.publish(data, metadata, (transient or {}).get("display_id"))
 

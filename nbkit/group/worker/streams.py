@@ -6,11 +6,24 @@ import faulthandler
 import io
 import os
 import sys
+import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import Any
 
 from nbkit.group.protocol.places import with_cell_names
 
 _libc = ctypes.CDLL(None)
+
+
+class _Capture(threading.local):
+    """The ``Output`` widgets that a thread has entered. The last takes its output, in a notebook's format."""
+
+    def __init__(self) -> None:
+        self.targets: list[Callable[[dict[str, Any]], None]] = []
+
+
+capture = _Capture()
 
 
 def redirect_output(stdout: Connection, stderr: Connection, crash: Connection) -> None:
@@ -30,7 +43,13 @@ class _Stream(io.TextIOWrapper):
     """Calls cells by their numbers in what Python writes, such as warnings and logged tracebacks."""
 
     def write(self, text: str) -> int:
-        super().write(with_cell_names(text) if isinstance(text, str) else text)
+        if not isinstance(text, str):
+            return super().write(text)  # for its TypeError
+        if capture.targets:
+            name = "stdout" if self.fileno() == 1 else "stderr"
+            capture.targets[-1]({"output_type": "stream", "name": name, "text": with_cell_names(text)})
+        else:
+            super().write(with_cell_names(text))
         return len(text)
 
 

@@ -2,21 +2,18 @@
 
 import copy
 import threading
-import uuid
 from collections.abc import Callable
-from time import monotonic
 from typing import Any, Self
 
 import ipywidgets
 
 from nbkit.display import is_live, notebook_shell, show
+from nbkit.display.outputs import LiveOutput
+from nbkit.display.panels import WithStill
 from nbkit.display.widgets import widget_bundle
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
 from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable
-
-# How stale the static copy, which a saved notebook keeps, may get while the widget runs.
-_FALLBACK_INTERVAL_S = 30.0
 
 # By the id of the group, so that running the cell again does not leave the old dashboard polling.
 _running: dict[int, "MemoryDashboard"] = {}
@@ -29,7 +26,7 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
         self._group = group
         self._gauges: dict[str, Gauge] = {}
         self._status = ""
-        self._display_ids: list[str] = []
+        self._outputs: list[LiveOutput] = []
         self._shell = notebook_shell()
         self._stopped = threading.Event()
         self._reading = threading.RLock()
@@ -90,7 +87,9 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         if hasattr(self, "_stopped"):
-            self._halt()
+            with self._reading:
+                if self.running:
+                    self._finish("closed")
         super().close()
 
     def __enter__(self) -> Self:
@@ -112,9 +111,8 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
             show(self.snapshot())
             return
         with self._reading:
-            self._display_ids.append(uuid.uuid4().hex)
-            transient = {"display_id": self._display_ids[-1]}
-            self._shell.display_pub.publish(self._repr_mimebundle_(), transient=transient)
+            self._outputs.append(LiveOutput(self._shell, widgets=is_live() and self.running))
+            self._redraw()
 
     def _button(self, label: str, action: Callable[[], None]) -> ipywidgets.Button:
         button = ipywidgets.Button(description=label, layout={"width": "auto"})
@@ -140,22 +138,18 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
         for label, sample in samples.items():
             self._gauges[label].record(sample, "not answering")
         self._status = ""
-        self._table.value = self.snapshot().html()
+        self._redraw()
 
     def _watch(self, interval: float) -> None:
-        fallback_due = monotonic() + _FALLBACK_INTERVAL_S
         while not self._stopped.wait(interval):
             with self._reading:
                 try:
                     self.refresh()
                 except GroupError as error:  # such as a restart under way: the next reading may work
                     self._status = str(error).partition("\n")[0]
-                    self._table.value = self.snapshot().html()
+                    self._redraw()
                 except Exception as error:
                     self._finish(f"stopped by {error!r}")
-                if self.running and is_live() and monotonic() >= fallback_due:
-                    fallback_due = monotonic() + _FALLBACK_INTERVAL_S
-                    self._republish()
 
     def _halt(self) -> None:
         self._stopped.set()
@@ -165,12 +159,14 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
     def _finish(self, status: str) -> None:
         self._halt()
         self._status = status
-        self._table.value = self.snapshot().html()
         for button in self._buttons:
             button.disabled = True
-        self._republish()
+        self._redraw()
 
-    def _republish(self) -> None:
-        for display_id in self._display_ids:
-            bundle = self._repr_mimebundle_()
-            self._shell.display_pub.publish(bundle, transient={"display_id": display_id}, update=True)
+    def _redraw(self) -> None:
+        still = self.snapshot()
+        self._table.value = still.html()
+        for output in self._outputs:
+            output.put(None, WithStill(self, still) if self.running else still)
+            if not self.running:
+                output.settle()

@@ -1,0 +1,125 @@
+"""The sink of a Jupyter kernel."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+from nbkit.display.bundle import BundleView
+from nbkit.display.outputs import LiveOutput, is_watched, outputs_share_a_page
+from nbkit.display.panels import Interactive, WithStill
+from nbkit.display.sequel import Sequel
+from nbkit.display.sinks import LOG_INTERVAL_S, is_live
+from nbkit.display.view import View
+from nbkit.errors import fault_of
+
+_LONGEST_SILENCE_S = 600.0
+
+
+@dataclass
+class _Cell:
+    """The live outputs of one cell. ``views`` has the latest frames, the one that moved last at its end."""
+
+    result_before: object
+    began: float = field(default_factory=monotonic)
+    views: dict[str, View] = field(default_factory=dict)
+    outputs: dict[str, LiveOutput | None] = field(default_factory=dict)
+    first: LiveOutput | None = None
+    last_line: float = field(default_factory=monotonic)
+
+
+class NotebookSink:
+    """One live output for each key and cell."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._cell: _Cell | None = None
+
+    def show(self, view: View) -> None:
+        if self.has_controls(view):
+            output = LiveOutput(self._shell, widgets=True)
+            output.put(None, view)
+            output.settle()
+        else:
+            self._shell.display_pub.publish(view.bundle())
+
+    def has_controls(self, view: View) -> bool:
+        """Whether a view would be shown as a widget."""
+        return is_live() if isinstance(view, WithStill) else isinstance(view, Interactive) and self._watched
+
+    def frame(self, key: str, view: View, *, final: bool) -> None:
+        cell = self._cell = self._cell or _Cell(self._shell.last_execution_result)
+        cell.views.pop(key, None)
+        cell.views[key] = view
+        output = cell.outputs.setdefault(key, None)
+        if not is_live():
+            return
+        (output or self._open(cell, key, view)).put(None, view)
+        if cell.first and cell.first.sequel and cell.first.sequel.is_read:
+            cell.first.touch()
+        if not final and not self._watched:
+            self._log(cell, view)
+
+    def cleared(self) -> None:
+        """The cell's outputs are about to be cleared, so later frames need new ones."""
+        if cell := self._cell:
+            cell.views.clear()
+            for output in filter(None, cell.outputs.values()):
+                output.lost()
+
+    def end_cell(self) -> None:
+        cell, self._cell = self._cell, None
+        if cell is None:
+            return
+        result = self._shell.last_execution_result
+        error = None if result is cell.result_before else result.error_in_exec
+        if sequel := cell.first and cell.first.sequel:
+            sequel.stop()
+            if error:
+                sequel.write("stderr", f"{type(error).__name__}: {error}")
+        for view in cell.views.values():
+            if isinstance(view, Interactive) and not view.is_from_ranks:
+                view.call_ended(fault_of(error), latest=view is next(reversed(cell.views.values())))
+        for key, output in sorted(cell.outputs.items(), key=lambda item: item[1] is cell.first is not None):
+            if output is None and key in cell.views:
+                self.show(cell.views[key])
+            elif output:
+                if key in cell.views and isinstance(cell.views[key], Interactive):
+                    output.put(None, cell.views[key])  # other runs may have moved, or a fault come
+                output.settle()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Keep the cell's outputs from a widget's callback, which ends as a cell does."""
+        cell, self._cell = self._cell, None
+        try:
+            yield
+        finally:
+            self.end_cell()
+            self._cell = cell
+
+    @property
+    def _watched(self) -> bool:
+        return is_watched(self._shell)
+
+    def _open(self, cell: _Cell, key: str, view: View) -> LiveOutput:
+        paired = outputs_share_a_page(self._shell)
+        # A widget shows only HTML, and what comes from display() may be anything.
+        plain = isinstance(view, BundleView) or key.startswith("once:") or not self._watched
+        widgets = not plain and (paired or isinstance(view, Interactive))
+        output = cell.outputs[key] = LiveOutput(self._shell, widgets=widgets)
+        if cell.first and cell.first.sequel:
+            cell.first.sequel.follow(output.html)
+        elif widgets and paired and threading.current_thread() is threading.main_thread():
+            cell.first, output.sequel = output, Sequel(self._shell, output.id, output.touch)
+        return output
+
+    def _log(self, cell: _Cell, view: View) -> None:
+        """papermill's log leaves updates out. The notebook keeps these lines, so they grow rarer."""
+        now = monotonic()
+        silence = min(max((now - cell.began) / 10, LOG_INTERVAL_S), _LONGEST_SILENCE_S)
+        if now >= cell.last_line + silence and (line := view.log_line()):
+            cell.last_line = now
+            print(line, flush=True)

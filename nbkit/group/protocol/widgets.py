@@ -1,0 +1,40 @@
+"""A rank's ipywidgets on their way: its news travels as a frame, and the page's input as a probe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nbkit.display import View
+from nbkit.distributed import get_rank
+
+KEY = "nbkit/widget"
+
+
+@dataclass(repr=False)
+class WidgetEvent(View):
+    """``content`` is a widget's state or the changed part of it, or a custom message and its buffers."""
+
+    kind: Literal["open", "update", "custom", "close"]
+    model_id: str
+    content: Any = None
+
+    def text(self) -> str:
+        return f"{self.kind} of widget {self.model_id}"
+
+
+receivers: list[Callable[[WidgetEvent], None]] = []
+
+
+def deliver_to_rank(by_rank: dict[int, WidgetEvent]) -> None:
+    """Runs on each of these ranks, beside its main thread."""
+    for receive in receivers:
+        receive(by_rank[get_rank()])
+
+
+def portable(value: Any) -> Any:
+    """Widgets hold binary data as memory views, which cannot be pickled."""
+    if isinstance(value, dict):
+        return {key: portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [portable(item) for item in value]
+    return bytes(value) if isinstance(value, memoryview) else value
