@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         init_distributed,
         rank_zero_only,
     )
-    from nbkit.group import Group, launch, start
+    from nbkit.group import Group, attach, launch, start
     from nbkit.media import read_video, save_video, show_video, video_grid
     from nbkit.monitor import MetricLogger, SmoothedValue, describe, summarize, watch_memory
     from nbkit.runtime import check_determinism, seed_everything, set_determinism
@@ -29,6 +29,7 @@ __all__ = [
     "MetricLogger",
     "SmoothedValue",
     "all_reduce_mean",
+    "attach",
     "check_determinism",
     "describe",
     "get_device",
@@ -55,7 +56,7 @@ _SUBPACKAGES = {
     "display": "",
     "distributed": "all_reduce_mean get_device get_rank get_world_size init_distributed rank_zero_only",
     "errors": "",
-    "group": "Group launch start",
+    "group": "Group attach launch start",
     "media": "read_video save_video show_video video_grid",
     "monitor": "MetricLogger SmoothedValue describe summarize watch_memory",
     "runtime": "check_determinism seed_everything set_determinism",

@@ -1,9 +1,11 @@
-"""``python -m nbkit join FILE`` and ``python -m nbkit doctor``."""
+"""``python -m nbkit``: the commands ``doctor``, ``join``, ``list`` and ``close``."""
 
 import argparse
 import signal
 import sys
 from pathlib import Path
+
+from nbkit.errors import GroupError
 
 
 def main() -> int:
@@ -18,7 +20,24 @@ def main() -> int:
     doctor.add_argument(
         "--full", action="store_true", help="also train, plant faults and measure; about 2 minutes"
     )
+    commands.add_parser("list", help="show your lingering groups on this host")
+    close = commands.add_parser("close", help="end a lingering group, with its variables and snapshots")
+    close.add_argument("name", help="the group's name, as `list` shows it")
     options = parser.parse_args()
+    if options.command == "list":
+        from nbkit.group.lingering.roll import Roll
+
+        print(Roll().text())
+        return 0
+    if options.command == "close":
+        from nbkit.group.lingering.records import record_of
+
+        try:
+            record_of(options.name).end()
+        except GroupError as error:
+            parser.exit(1, f"{error}\n")
+        print(f"The group {options.name!r} is closed.")
+        return 0
     if options.command == "doctor":
         from nbkit.doctor import examine
 

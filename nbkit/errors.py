@@ -1,5 +1,6 @@
 """The exceptions that nbkit raises of its own."""
 
+import functools
 import re
 from typing import TypeVar
 
@@ -32,7 +33,7 @@ def _brief(error: BaseException) -> list[str]:
 
 def briefly(error: _Error) -> _Error:
     """Have IPython show an error's message alone, as it does for a GroupError."""
-    vars(error)["_render_traceback_"] = lambda: _brief(error)
+    vars(error)["_render_traceback_"] = functools.partial(_brief, error)
     return error
 
 

@@ -1,5 +1,6 @@
 """Taking torch's objects apart so that they come back exactly, with all that shared memory sharing it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,8 @@ NEEDED = (
     needs(
         "torch",
         members("Tensor", "_make_subclass _backward_hooks _post_accumulate_grad_hooks _version")
-        + " _C.DisableTorchFunctionSubclass optim.Optimizer._patch_step_function",
+        + " _C.DisableTorchFunctionSubclass optim.Optimizer._patch_step_function"
+        + " _ops.OpOverload _ops.OpOverloadPacket",
         lost=_LOST,
     ),
     needs("torch.distributed.distributed_c10d", "_process_group_name", lost=_LOST),
@@ -138,3 +140,13 @@ def version(tensor: torch.Tensor) -> int:
 def has_numbers(tensor: torch.Tensor) -> bool:
     """False for one on the meta device, and for a whole weight that FSDP has freed."""
     return has_own_storage(tensor) and bool(tensor.untyped_storage().nbytes())
+
+
+def operator_name(value: Any) -> str | None:
+    """Such as ``aten.linear.default``, for what ``torch.ops`` holds. Traced graphs call these."""
+    kinds = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+    return str(value) if issubclass(type(value), kinds) else None
+
+
+def operator_named(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)

@@ -1,5 +1,6 @@
 """``doctor --full``: nbkit's promises, put to the test on this machine's devices."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -30,6 +31,7 @@ class Proofs:
 
     def __init__(self) -> None:
         self._group: nbkit.Group | None = None
+        self._before_loss: dict[str, torch.Tensor] = {}
         self._gpus = torch.cuda.device_count()
 
     def checks(self) -> list[Check]:
@@ -41,6 +43,8 @@ class Proofs:
             "deadlock": self._deadlock,
             "interrupt": self._interrupt,
             "checkpoint": self._checkpoint,
+            "rewind": self._rewind,
+            "pause": self._pause,
             "determinism": self._determinism,
             "memory readings": self._memory_readings,
             "step cost": self._step_cost,
@@ -144,11 +148,42 @@ class Proofs:
             self.group.run(training.begin, "FSDP", 0)
             self.group.run(training.load, path)
         self.group.run(training.train, 2)
-        resumed = self.group.run(training.weights)[0]
-        if differing := [key for key in straight if not torch.equal(straight[key], resumed[key])]:
-            raise Problem(f"after resuming, {differing[0]} differs from the run that went straight on")
+        self._same_bits(straight, "after resuming")
         self._distance(4, "after resuming")
         return "a resumed FSDP run equals one that went straight on, bit for bit"
+
+    def _same_bits(self, expected: dict[str, torch.Tensor], what: str) -> None:
+        held = self.group.run(training.weights)[0]
+        if differing := [key for key in expected if not torch.equal(expected[key], held[key])]:
+            raise Problem(f"{what}, {differing[0]} differs from the run that went straight on")
+
+    def _trained_on(self, kind: str) -> dict[str, torch.Tensor]:
+        """The weights two steps after a snapshot of the second."""
+        self.group.run(training.begin, kind, 2)
+        self.group.snapshot("doctor")
+        self.group.run(training.train, 2)
+        weights: dict[str, torch.Tensor] = self.group.run(training.weights)[0]
+        return weights
+
+    def _rewind(self) -> str:
+        for kind in _KINDS:
+            straight = self._trained_on(kind)
+            self.group.restore()
+            self.group.run(training.train, 2)
+            self._same_bits(straight, f"after {kind} was restored")
+        return "DDP and FSDP go on from a snapshot bit for bit"
+
+    def _pause(self) -> str:
+        for kind in _KINDS:
+            self.group.run(training.begin, kind, 0)
+            call = self.group.submit(training.train_until_told)
+            with self.group.paused():
+                steps = self.group.run(training.look_and_set_an_end)[0]
+            call.result()
+            looked_at = self.group.run(training.weights)[0]
+            self.group.run(training.begin, kind, steps)
+            self._same_bits(looked_at, f"after {kind} was paused")
+        return "DDP and FSDP runs that were paused and looked at end as they would have, bit for bit"
 
     def _determinism(self) -> str:
         reports = self.group.run(training.repeats_itself)
@@ -175,7 +210,7 @@ class Proofs:
     def _device_assert(self) -> str:
         if not self._gpus:
             raise Skipped("there is no GPU")
-        self.group.run(training.begin, "DDP", 1)
+        self._before_loss = self._trained_on("DDP")
         error = self.group.submit(training.step_with, training.assert_on_device).exception()
         _expect(error, RankError, "device-side assert", "held on the GPU is lost")
         return "reported as an error that loses the GPU's state, and the rank's process lived"
@@ -183,11 +218,18 @@ class Proofs:
     def _restart(self) -> str:
         cause = "a rank was killed" if self.group.alive else "the assert"
         if self.group.alive:
+            self._before_loss = self._trained_on("FSDP")
             _expect(self.group.submit(_kill_last_rank).exception(), RankDiedError, "SIGKILL")
-        self.group.restart()
+        with contextlib.redirect_stdout(None):
+            self.group.recover()
+        self.group.run(training.train, 2)
+        self._same_bits(self._before_loss, "after recover()")
         self.group.run(training.begin, "FSDP", 3)
         distance = self._distance(3, "on fresh ranks")
-        return f"after {cause}, fresh ranks train to within {distance:.0e} of one process"
+        return (
+            f"after {cause}, fresh ranks go on from a snapshot bit for bit, and train to within "
+            f"{distance:.0e} of one process"
+        )
 
 
 def _kill_last_rank() -> None:

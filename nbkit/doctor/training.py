@@ -56,6 +56,7 @@ class Run:
             else nbkit.wrap_fsdp(self.layers, blocks=nn.Linear)
         )
         self.optimizer, self.steps = _optimizer(self.model), 0
+        self.end = sys.maxsize
 
     def train(self, steps: int) -> None:
         """Gradients are cleared last, so any that a fault has left behind would spoil the next step."""
@@ -79,6 +80,18 @@ def begin(kind: str, steps: int) -> None:
 
 def train(steps: int) -> None:
     _run().train(steps)
+
+
+def train_until_told() -> None:
+    while _run().steps < _run().end:
+        train(1)
+
+
+def look_and_set_an_end() -> int:
+    """It leaves gradients behind, which must not reach the run."""
+    _loss(_run().model, _batch(0, 1).to(nbkit.get_device())).backward()
+    _run().end = _run().steps + 3
+    return _run().end
 
 
 def weights() -> dict[str, torch.Tensor]:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbkit.group.group import Group
-    from nbkit.group.lifecycle import launch, start
+    from nbkit.group.lifecycle import attach, launch, start
 
-__all__ = ["Group", "launch", "start"]
+__all__ = ["Group", "attach", "launch", "start"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,8 @@ import contextvars
 import functools
 import itertools
 import os
+import pickle
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from nbkit.display import View, notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
-from nbkit.group import batch_size
+from nbkit.group import batch_jobs, batch_size
 from nbkit.group.controller import events, losses, reports
 from nbkit.group.controller.calls import Listener, follow, stop_button
 from nbkit.group.controller.driver import Driver, LocalDriver
@@ -22,12 +24,14 @@ from nbkit.group.controller.machine import STUCK_S
 from nbkit.group.controller.shelf import TIMED, Snapshot
 from nbkit.group.controller.state import Phase
 from nbkit.group.home import Home, LocalHome
+from nbkit.group.lingering.arrival import take_up
+from nbkit.group.lingering.distant import DistantHome
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.messages import Probe
+from nbkit.group.protocol.messages import Adopt, Probe
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.shipment import PREDEFINED
 from nbkit.group.protocol.votes import new_board
@@ -51,7 +55,7 @@ _WAITING = (
     "nbkit: this cell is waiting for the background run to end. To run it in the middle of that, interrupt "
     "it, which leaves the run alone, and use %%ranks --now."
 )
-_cell_numbers = itertools.count(1)
+_ADOPTION_S = 2.0
 
 
 class Group:
@@ -63,8 +67,9 @@ class Group:
     def __init__(self, name: str, recipe: Recipe | None) -> None:
         """Without a recipe, it attaches to the group of that name that lingers."""
         self.name = name
-        self.last_call: Future[Any] | None = None
-        """The future of the latest background call, or of the one that ``attach`` found."""
+        self.futures: list[Future[Any]] = []
+        """Of the calls that ``attach`` found, or the latest background call and those it waited behind."""
+        self._cell_numbers = itertools.count(1)
         self._owner = os.getpid()
         self._packing = threading.Lock()  # shipments build on each other, so they must queue in this order
         self._metrics: MetricHistory | None = None
@@ -72,10 +77,14 @@ class Group:
         self._closed: str | None = None
         self._shipper = Shipper(0)
         self._home: Home
+        self._is_inherited = recipe is None
         if recipe is None:
             self._attach()
             return
-        self._home = LocalHome(recipe, functools.partial(LocalDriver, name, self._observe))
+        if recipe.linger is None:
+            self._home = LocalHome(recipe, functools.partial(LocalDriver, name, self._observe))
+        else:
+            self._home = DistantHome(name, recipe, self._observe)
         try:
             self._start()
         except BaseException:
@@ -174,7 +183,7 @@ class Group:
         driver = self._driver
         answers = driver.ask(driver.health.living, Probe(ValuePickler().pack((fn, args))), timeout)
         if failures := {rank: answer for rank, answer in answers.items() if isinstance(answer, Failure)}:
-            raise reports.rank_error(failures, "Nothing else was affected.")
+            raise reports.with_cause(reports.rank_error(failures, "Nothing else was affected."))
         return [answers[rank].load() if rank in answers else None for rank in range(self.size)]
 
     def interrupt(self) -> None:
@@ -234,6 +243,7 @@ class Group:
                 "first, with group.interrupt()."
             )
         self._call(None, jobs.Restore(number, NOTEBOOK, self._shipper.origins()), Needs())
+        batch_jobs.forgive(self.futures)
 
     def recover(self) -> None:
         """After a death or the loss of a GPU's context: start fresh ranks from the latest snapshot."""
@@ -242,6 +252,18 @@ class Group:
         self.restart()
         self.restore(snapshot)
         print(f"nbkit: the ranks are back at step {snapshot.step}, from the snapshot {snapshot.name!r}.")
+
+    def align(self, rank: int = 0) -> None:
+        """After a fault has left the ranks apart, make them like one of them.
+
+        That covers replicated models, their optimizers, and schedulers, scalers, EMAs and loaders.
+        """
+        if len(chosen := self._ranks(rank)) > 1:
+            raise ValueError(f"rank={rank!r} names several ranks. Give the one to copy from.")
+        left = self._call(None, jobs.Align(chosen[0]), Needs())
+        if names := sorted({name for own in left.values() for name in own}):
+            why = "it is sharded, or has no single match on each rank"
+            print(f"nbkit: left as it was, since {why}: {', '.join(names)}.", file=sys.stderr)
 
     def find_batch_size(
         self, step: Callable[[int], object], *, start: int = 1, limit: int | None = None
@@ -284,6 +306,7 @@ class Group:
         """Replace the ranks with fresh ones, started the same way. Variables are lost, snapshots not."""
         self._check_open()
         self._start()
+        batch_jobs.forgive(self.futures)
 
     def close(self) -> None:
         """End the ranks and all that they started. Closing twice is harmless."""
@@ -306,6 +329,10 @@ class Group:
             "a group belongs to the notebook", "On a rank, use torch.distributed, `rank` and `world_size`."
         )
 
+    @property
+    def _lingers(self) -> bool:
+        return isinstance(self._home, DistantHome) and self._home.is_connected
+
     def _status(self) -> View:
         return GroupStatus(self.name, self._driver, closed=self.closed)
 
@@ -314,14 +341,40 @@ class Group:
             self._closed = reason
             running_groups.discard(self.name)
             self._home.close()
-            self.last_call = None
+            self.futures = []
             self._shipper = Shipper(self.size)  # lets go of the notebook's values
 
     def _observe(self, rank: int, view: View) -> None:
         self.metrics.observe(rank, view)
 
+    def _leave(self) -> None:
+        """This process is ending. A group that lingers goes on without it."""
+        if self._closed is None and os.getpid() == self._owner:
+            self._closed = "was left"
+            if not (self._lingers or all(each.done() for each in self.futures)):
+                words = (
+                    f"nbkit: a background call of the group {self.name!r} was cut off by this process's end."
+                )
+                print(words, "Wait for its result(), or start with linger=.", file=sys.__stderr__, flush=True)
+            self._home.leave()
+
     def _attach(self) -> None:
-        raise NotImplementedError
+        home = self._home = DistantHome(self.name, None, self._observe)
+        try:
+            driver, welcome = home.attach()
+            self._metrics = pickle.loads(welcome.metrics)
+            self._take_on(driver)
+            health = driver.health
+            self._shipper.inherit(driver.ask(health.living, Adopt(NOTEBOOK), _ADOPTION_S))
+            self._cell_numbers = itertools.count(1 + welcome.cells)
+            self.futures += take_up(driver, welcome, lambda ended: _results(self._values(ended)))
+            home.listen(welcome.serial)
+            if driver.controller.is_idle and (health := driver.health).whole and not health.pids:
+                self._connect()  # the last kernel ended between starting them and this
+        except BaseException:
+            home.leave()
+            raise
+        running_groups.add(self.name)
 
     def _take_on(self, driver: Driver) -> None:
         with self._packing:
@@ -330,6 +383,9 @@ class Group:
 
     def _start(self) -> None:
         self._take_on(self._home.start())
+        self._connect()
+
+    def _connect(self) -> None:
         seating, settings = self._driver.seating, determinism_settings()
         try:
             board = None if seating.launched else new_board(self.size)
@@ -387,7 +443,7 @@ class Group:
         def result(values: dict[int, Any]) -> Profile | None:
             return Profile(_results(values)) if profiled else None
 
-        job = jobs.Execute(code, f"<ranks-{next(_cell_numbers)}>", label, profiled)
+        job = jobs.Execute(code, f"<ranks-{next(self._cell_numbers)}>", label, profiled)
         try:
             needs = cell_needs(code, job.filename, self._shipper.namespace)
         except SyntaxError:
@@ -409,9 +465,9 @@ class Group:
     ) -> "Future[Any]":
         with stop_button() as mailbox:
             driver, order, output = self._submit(choice, job, needs, mailbox, background=True, waits=True)
-            call = self.last_call = BackgroundCall(
-                driver, order, output, lambda ended: convert(self._values(ended))
-            )
+            call = BackgroundCall(driver, order, output, lambda ended: convert(self._values(ended)))
+            self.futures = [*(each for each in self.futures if not each.done()), call]
+            batch_jobs.watch(call)
             return call
 
     def _submit(
@@ -449,21 +505,21 @@ class Group:
                 output.note(self._shipper.notes.pop(0))
             self._listener.context = contextvars.copy_context()
             order = events.Order(
-                job, shipments or {tuple(ranks): None}, choice is not None, mailbox, number, visit
+                job, shipments or {tuple(ranks): None}, choice is not None, mailbox, number, visit, background
             )
             driver.handle(events.Submitted(order, pressed=not mailbox.empty()))
         return driver, order, output
 
     def _settle(self) -> None:
-        while self._driver.receipts:
-            self._shipper.settle(self._driver.receipts.popleft())
+        for receipts in self._driver.take_receipts():
+            self._shipper.settle(receipts)
 
     def _values(self, ended: events.Ended) -> dict[int, Any]:
         with self._packing:
             self._settle()
         if ended.error:
             vars(ended.error)["_group_name"] = self.name  # for %debug
-            raise ended.error
+            raise reports.with_cause(ended.error)
         return ended.values
 
 

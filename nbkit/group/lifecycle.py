@@ -1,12 +1,15 @@
-"""Starting groups."""
+"""Starting groups, and attaching to those that linger."""
 
 import atexit
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbkit.display import notebook_shell
+from nbkit.errors import GroupError
 from nbkit.group.group import Group
 from nbkit.group.hosts.placement import Devices, checked_env
+from nbkit.group.lingering.line import taken
+from nbkit.group.lingering.records import records
 from nbkit.group.named import groups
 from nbkit.group.recipe import Recipe
 
@@ -23,6 +26,7 @@ def start(
     address: str | None = None,
     timeout: float | None = None,
     snapshot_every: float | None = None,
+    linger: float | None = None,
 ) -> Group:
     """Start ranks that stay alive between cells, and return once they have passed a test collective.
 
@@ -37,20 +41,54 @@ def start(
         address: With a launcher, the IP address or interface at which the nodes can reach this process.
         timeout: With a launcher, the seconds to wait for all ranks to join; see docs/clusters.md.
         snapshot_every: Seconds between snapshots that are taken unasked, for ``recover``. 0 is every step.
+        linger: Have the ranks outlive this process, for ``attach``, until they have been idle and
+            unattached for this many seconds.
     """
-    recipe = Recipe(
-        nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout, snapshot_every
-    )
+    places = nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout
+    recipe = Recipe(*places, snapshot_every, linger)
+    _make_way(name, lingers=linger is not None)
+    return _opened(name, recipe)
+
+
+def attach(name: str = "default") -> Group:
+    """Get back a group that was started with ``linger``, from a new kernel or a terminal.
+
+    It shows the output that no kernel has shown. ``group.futures`` has the calls that it found.
+    """
+    if (own := groups.get(name)) and not own.closed:
+        if own._lingers or not records(name):
+            return own
+        raise GroupError(f"This process has a group of its own called {name!r}. Close it, and attach again.")
+    return _opened(name, None)
+
+
+def _make_way(name: str, *, lingers: bool) -> None:
+    """A lingering group is replaced only by the process that is attached to it, and not while it works."""
+    if (earlier := groups.get(name)) and earlier._lingers:
+        if not earlier._driver.controller.is_idle or earlier._is_inherited:
+            raise GroupError(
+                f"The lingering group {name!r} holds work that starting again would end, so nothing was "
+                f"started. Go on with nbkit.attach({name!r}), or end it with nbkit.attach({name!r}).close()."
+            )
+        print(f"nbkit: the lingering group {name!r} is closed, to make way for the new one.")
+    elif others := records(name):
+        if lingers:
+            raise taken(others[0])
+        print(f"nbkit: another group called {name!r} lingers, and is left alone. See nbkit.attach.")
+    if earlier:
+        del groups[name]
+        earlier._close("was replaced by a newer one of that name")
+
+
+def _opened(name: str, recipe: Recipe | None) -> Group:
     if shell := notebook_shell():
         from nbkit.group.magics import register
 
         register(shell)
-    if earlier := groups.pop(name, None):
-        earlier._close("was replaced by a newer one of that name")
     group = groups[name] = Group(name, recipe)
     # Registered last, so that it runs before multiprocessing's own handler terminates the ranks.
-    atexit.unregister(_close_all)
-    atexit.register(_close_all)
+    atexit.unregister(_leave_all)
+    atexit.register(_leave_all)
     return group
 
 
@@ -72,6 +110,6 @@ def launch(
             del groups[name]
 
 
-def _close_all() -> None:
+def _leave_all() -> None:
     for group in list(groups.values()):
-        group.close()
+        group._leave()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from nbkit.display import Block, Cell, Layout, Line, Table, View, rank_label
 from nbkit.display.ranks import ranks_by_value
 from nbkit.group.controller.driver import Driver, Standing
+from nbkit.group.controller.state import Health
 from nbkit.group.hosts.placement import plural
 from nbkit.group.protocol.messages import Stack
 
@@ -13,6 +14,10 @@ _MOST_ROWS = 16
 
 def activity(standing: Standing) -> str:
     return "paused" if standing.paused else "ready" if standing.is_idle else "busy"
+
+
+def need(health: Health) -> str:
+    return "needs recover()" if health.shelf.latest else "needs restart()"
 
 
 class GroupStatus(Layout):
@@ -24,11 +29,10 @@ class GroupStatus(Layout):
     def blocks(self) -> Sequence[Block]:
         seating, health = self._driver.seating, self._driver.health
         size, state = len(seating.devices), "closed" if self._closed else activity(self._driver.controller)
-        mend = "needs recover()" if health.shelf.latest else "needs restart()"
         head = Line(
             Cell(f"Group {self._name!r}", "strong"),
             f"{plural(size, 'rank')} over {seating.backend}",
-            Cell(state, "muted") if self._closed or health.whole else Cell(mend, "alert"),
+            Cell(state, "muted") if self._closed or health.whole else Cell(need(health), "alert"),
         )
         if self._closed:
             return [head]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from nbkit._torch.c10d import members
 from nbkit._torch.optimizers import steps_at_this_scale
 from nbkit.distributed.loader import RankLoader
 from nbkit.parallel.adapter import all_adapters
@@ -30,8 +30,8 @@ class Inventory:
     """For each that is replicated: its name, the ranks that hold it, and a checksum of its weights."""
     doubts: set[str] = field(default_factory=set)
     """Each object that may still be in the middle of a step, and why."""
-    positions: dict[tuple[str, str], list[str]] = field(default_factory=dict)
-    """By a name and what to do if ranks differ: how far each object of that name has come."""
+    positions: dict[str, list[str]] = field(default_factory=dict)
+    """By name, how far each object of that name has come."""
 
 
 def take_inventory(names: Mapping[str, Any], *, reset: bool, spoiled: bool) -> Inventory:
@@ -51,7 +51,7 @@ def take_inventory(names: Mapping[str, Any], *, reset: bool, spoiled: bool) -> I
         found.kinds.add(adapter.label)
         found.split |= adapter.splits
         if replicated := adapter.replicated(value):
-            found.replicas.append((name, _members(replicated[0]), _checksum(replicated[1])))
+            found.replicas.append((name, members(replicated[0]), _checksum(replicated[1])))
     if reset and models:
         for accelerator in heap.instances(loaded_class("accelerate.accelerator", "Accelerator")):
             accelerator.step = 0  # it counts the gradients accumulated, which are now none
@@ -62,35 +62,24 @@ def take_inventory(names: Mapping[str, Any], *, reset: bool, spoiled: bool) -> I
     kinds = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
     for each in heap.instances(RankLoader, *kinds, loaded_class("nbkit.training.ema", "EMA")):
         if (models or not isinstance(each, torch.optim.Optimizer)) and (position := _position(each)):
-            label = known_as.get(id(each), f"One {type(each).__name__}"), position[1]
-            found.positions[label] = sorted([*found.positions.get(label, ()), position[0]])
+            label = known_as.get(id(each), f"One {type(each).__name__}")
+            found.positions[label] = sorted([*found.positions.get(label, ()), position])
     return found
 
 
-def _position(value: Any) -> tuple[str, str] | None:
+def _position(value: Any) -> str | None:
     try:
         if isinstance(value, RankLoader):
-            plan = value.batch_sampler
-            return (f"epoch {plan.epoch}", "Call its set_epoch on all.") if plan.shuffle else None
+            return f"epoch {value.batch_sampler.epoch}" if value.batch_sampler.shuffle else None
         if isinstance(value, torch.optim.Optimizer):
-            return f"lr {[float(group['lr']) for group in value.param_groups][:4]}", "Give all the same rate."
+            return f"lr {[float(group['lr']) for group in value.param_groups][:4]}"
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
-            return f"step {value.last_epoch}", "Step those that are behind."
+            return f"step {value.last_epoch}"
         if isinstance(value, torch.amp.GradScaler):
-            return (
-                f"scale {value.state_dict()['scale']:g} for {steps_at_this_scale(value)} steps",
-                "Load one's state_dict() on all.",
-            )
-        return f"{value.updates} updates", "Update those that are behind."
+            return f"scale {value.state_dict()['scale']:g} for {steps_at_this_scale(value)} steps"
+        return f"{value.updates} updates"
     except (AttributeError, KeyError, TypeError):  # half made, switched off, or of an unusual subclass
         return None
-
-
-def _members(group: dist.ProcessGroup) -> tuple[int, ...]:
-    try:
-        return tuple(dist.get_process_group_ranks(group))
-    except KeyError:  # it was destroyed
-        return ()
 
 
 def _checksum(tensors: Iterable[torch.Tensor]) -> int:

@@ -83,7 +83,41 @@ model(torch.ones(2, 6)).sum().backward()
 if rank == 0: run.optimizer.step()
 torch.distributed.barrier()
 assert rank == 0"""
-    assert words in str(failure(group, code, RankError))
+    message = str(failure(group, code, RankError))
+    assert words in message
+    assert message.endswith({"ddp": "run group.align(0).", "fsdp": "load a checkpoint."}[kind])
+
+
+@pytest.mark.parametrize("zero", [False, True])
+def test_the_command_in_the_message_mends_ranks_that_are_apart(victim, zero, capsys):
+    victim.restart()
+    victim.push(zero=zero)
+    victim.execute("""
+import torch, nbkit
+from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+from tests.group import training
+model = torch.nn.parallel.DistributedDataParallel(training.make_model())
+optimizer = Zero(model.parameters(), torch.optim.Adam) if zero else torch.optim.Adam(model.parameters())
+schedule, ema = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), nbkit.EMA(model)
+def step(share=True):
+    model(torch.ones(2, 6) * rank).sum().backward()
+    if share:
+        optimizer.step(); schedule.step(); ema.update()
+    elif rank:
+        (optimizer.optim if zero else optimizer).step(); schedule.step(); ema.update()
+    optimizer.zero_grad()
+step()
+state = lambda: str([schedule.state_dict(), ema.state_dict(), *(p.tolist() for p in model.parameters())])
+""")
+    message = str(failure(victim, "step(False); torch.distributed.barrier(); assert rank", RankError))
+    assert message.endswith("run group.align(1).")
+    apart = victim.pull("state()")
+    victim.align(1)
+    assert victim.pull("state()") == [apart[1]] * 2 != apart
+    victim.execute("step()")
+    assert len(set(victim.pull("state()"))) == 1
+    assert "left as it was" not in capsys.readouterr().err
+    victim.restart()
 
 
 @pytest.mark.parametrize(
@@ -443,9 +477,7 @@ sgd.step()"""
     message = str(
         failure(victim, "assert rank; hidden[0].step(); hidden[1].update(); list(loader)", RankError)
     )
-    assert (
-        "`loader` differs between ranks: rank 0 at epoch 0; rank 1 at epoch 1. Call its set_epoch" in message
-    )
+    assert "`loader` differs between ranks: rank 0 at epoch 0; rank 1 at epoch 1." in message
     assert "`sgd` differs between ranks: rank 0 at lr [1.0]; rank 1 at lr [0.5]" in message
     assert "One ExponentialLR differs between ranks: rank 0 at step 0; rank 1 at step 1" in message
     assert "One EMA differs" in message

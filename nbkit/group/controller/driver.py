@@ -52,7 +52,6 @@ class Driver(abc.ABC):
     def __init__(self, seating: Seating) -> None:
         self.seating = seating
         self.between_calls: Mailbox = SimpleQueue()
-        self.receipts: deque[dict[int, Receipt]] = deque()
 
     @property
     @abc.abstractmethod
@@ -74,6 +73,10 @@ class Driver(abc.ABC):
     def ask(self, ranks: Iterable[int], about: messages.Question, timeout: float) -> dict[int, Any]:
         """The answers of the control threads that give one in time. Any thread may ask, at any moment."""
 
+    @abc.abstractmethod
+    def take_receipts(self) -> list[dict[int, Receipt]]:
+        """What calls have done to the ranks' names since the last time."""
+
     def _hold_back(self, backlog: Callable[[], int]) -> None:
         """A flood slows its rank down rather than filling our memory, but its other news must get through."""
         for _ in range(20):
@@ -94,7 +97,9 @@ class LocalDriver(Driver):
         self.roster = roster
         self._controller = Controller([link.host for link in roster.links], shelf)
         self._name, self._on_frame = name, on_frame
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
+        """Held while the controller changes."""
+        self._receipts: deque[dict[int, Receipt]] = deque()
         self._results: deque[events.Heard] = deque()
         self._awake = threading.Event()
         self._queries = [Requests() for _ in roster.links]
@@ -112,7 +117,7 @@ class LocalDriver(Driver):
         return self._controller.health
 
     def handle(self, event: events.Event) -> list[Instruction]:
-        with self._lock:
+        with self.lock:
             while self._results:
                 self._step(self._results.popleft())
             instructions = self._step(event)
@@ -121,12 +126,12 @@ class LocalDriver(Driver):
 
     def _catch_up(self) -> None:
         """Whoever has the lock takes in the results, as hundreds of threads in a queue for it are slow."""
-        while self._results and self._lock.acquire(blocking=False):
+        while self._results and self.lock.acquire(blocking=False):
             try:
                 while self._results:
                     self._step(self._results.popleft())
             finally:
-                self._lock.release()
+                self.lock.release()
 
     def _step(self, event: events.Event) -> list[Instruction]:
         before = self.controller.phase
@@ -162,6 +167,9 @@ class LocalDriver(Driver):
             concurrent.futures.wait(futures.values(), timeout)
             return {r: f.result() for r, f in futures.items() if f.done() and f.result() is not None}
 
+    def take_receipts(self) -> list[dict[int, Receipt]]:
+        return [self._receipts.popleft() for _ in range(len(self._receipts))] if self._receipts else []
+
     def close(self, *, gently: bool = True) -> None:
         """End every rank, and return when they are gone."""
         try:
@@ -183,24 +191,24 @@ class LocalDriver(Driver):
             case Send(ranks, message):
                 self.roster.send(ranks, message)
             case Tell(order, news):
-                self._mailbox(order).put(news)
+                self._tell(order, news)
             case Settle(receipts):
-                self.receipts.append(receipts)
+                self._receipts.append(receipts)
             case _:
                 assert_never(instruction)
 
-    def _mailbox(self, order: Order | None) -> Mailbox:
-        return order.mailbox if order else self.between_calls
+    def _tell(self, order: Order | None, news: events.News) -> None:
+        (order.mailbox if order else self.between_calls).put(news)
 
     def _backlog(self, order: Order | None) -> int:
-        return self._mailbox(order).qsize()
+        return (order.mailbox if order else self.between_calls).qsize()
 
     def _keep_time(self) -> None:
         """Tick while anything goes on. Falling asleep a tick late spares a run of short calls the waking."""
         while self._awake.wait():
             time.sleep(TICK_S)
             self.handle(events.Tick())
-            with self._lock:
+            with self.lock:
                 if self.controller.phase is Phase.IDLE:
                     if self.health.closed:
                         return

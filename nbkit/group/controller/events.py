@@ -29,9 +29,13 @@ class Order:
     number: int = field(default_factory=lambda: next(order_numbers))
     visit: bool = False
     """It is for a paused run's ranks, and so goes ahead of the orders that wait for that run to end."""
+    background: bool = False
 
     def __post_init__(self) -> None:
         self.ranks = [rank for ranks in self.shipments for rank in ranks]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"mailbox": None}  # which stays with the kernel
 
     def __repr__(self) -> str:
         return f"{self.job} for {rank_label(self.ranks)}"

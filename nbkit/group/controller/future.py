@@ -19,6 +19,8 @@ class BackgroundCall(Future[Any]):
         self, driver: Driver, order: Order, output: CellOutput, result: Callable[[Ended], Any]
     ) -> None:
         super().__init__()
+        self.was_asked = False
+        """Whether anybody has asked for its result or its error."""
         self._driver = driver
         self._order: Order | None = order
         self._interrupted = False
@@ -36,6 +38,29 @@ class BackgroundCall(Future[Any]):
                 return super().cancel()
             self._driver.press(order)
         return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.was_asked = True
+        return error
+
+    @property
+    def state(self) -> str:
+        if self.cancelled():
+            return "cancelled"
+        if self.running():
+            return "paused" if self._driver.controller.paused else "running"
+        if not self.done():
+            return "waiting"
+        error = super().exception()
+        return "done" if error is None else "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+
+    def __repr__(self) -> str:
+        return f"<Future of a background call, {self.state}>"
 
     def _began(self) -> None:
         if not self.running():

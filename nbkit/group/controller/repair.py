@@ -18,6 +18,8 @@ class Repair:
         out_of_step = attempt.verdict or (stop and attempt.communicated and attempt.scene({}).verdict())
         cut = bool(out_of_step or (stop and stop.released) or any(each.transport for each in failures))
         self._steps = {rank: done.steps for rank, done in attempt.outcomes.items()}
+        self._at_fault, snapshot = list(attempt.causes), attempt.health.shelf.latest
+        self._rewind = f"group.restore(), which goes back to step {snapshot.step}" if snapshot else ""
         self._scaled = any(each.scaler_was_reset for each in failures)
         self._reset = cut or self._scaled or attempt.communicated or any(each.in_model for each in failures)
         self.jobs: list[Job] = []
@@ -38,7 +40,14 @@ class Repair:
     def report(self, results: dict[int, object]) -> str:
         """What state things are in, given what the last job returned."""
         inventories = {rank: each for rank, each in results.items() if isinstance(each, Inventory)}
-        state = aftermath(inventories, self._steps, reset=self._reset, scaled=self._scaled)
+        state = aftermath(
+            inventories,
+            self._steps,
+            reset=self._reset,
+            scaled=self._scaled,
+            at_fault=self._at_fault,
+            rewind=self._rewind,
+        )
         if self._passes:
             (length, *_), samples = self._passes[-1]
             state += f" A data_loader's next pass is shorter: it goes on after sample {samples} of {length}."

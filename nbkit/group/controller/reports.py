@@ -91,5 +91,12 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
             "nbkit.monitor.memory_holders() on the ranks lists all."
         )
     error = RankError("\n".join([*blocks, aftermath]).rstrip(), min(failures), tuple(sorted(failures)))
-    error.__cause__ = failures[error.rank].exception()
+    vars(error)["_failure"] = failures[error.rank]
+    return error
+
+
+def with_cause(error: BaseException) -> BaseException:
+    """Load the original exception. Only the kernel can, as its class may be the notebook's."""
+    if failure := vars(error).pop("_failure", None):
+        error.__cause__ = failure.exception()
     return error

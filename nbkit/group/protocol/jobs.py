@@ -45,6 +45,12 @@ class Pull(Record):
     alone: bool
 
 
+class Align(Record):
+    """Make all that trains like this rank's, and return the names of what could not be."""
+
+    source: int
+
+
 class Debug(Record):
     """Open pdb where the last call failed."""
 
@@ -101,6 +107,6 @@ class Resume(Record):
     hold: HoldAt | None = None
 
 
-Job = (Run | Execute | Push | Pull | Debug | TakeSnapshot | Restore | Resume) | (
+Job = (Run | Execute | Push | Pull | Align | Debug | TakeSnapshot | Restore | Resume) | (
     Connect | Disconnect | Reconnect | TakeInventory
 )

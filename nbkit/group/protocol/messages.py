@@ -168,6 +168,9 @@ class Frame(Record):
         view: View = pickle.loads(self.pickled)
         return view
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frame, (self.key, self.pickled, self.final)
+
 
 Output = Text | Display | Clear | Frame
 
@@ -275,7 +278,14 @@ class Pulse(Record):
     """A node is still there."""
 
 
+class Envelope(Record):
+    """Between a kernel and the caretaker of a lingering group. A reply has its errand's number."""
+
+    number: int
+    content: Any
+
+
 Control = AskStatus | HoldSteps | StopAfter | Interrupt | Release | Holding | Query | Answer
 ToRank = Work | Control | Dismiss | Kill | KeepOnly
 FromRank = Done | Sighting | Held | Passed | Reached | Output | Request | Answer | Exit
-Message = ToRank | FromRank | Start | Forward | Attached | Pulse
+Message = ToRank | FromRank | Start | Forward | Attached | Pulse | Envelope

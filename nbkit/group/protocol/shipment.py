@@ -60,6 +60,7 @@ class Receipt(Record):
 class Shipment(Record):
     """The notebook's news for one rank. It builds on the earlier ones, up to the loss that was known."""
 
+    notebook: int
     last_loss: int
     changes: list[Changes]
     sources: dict[str, tuple[str, list[str]]]

@@ -79,6 +79,11 @@ class Channel(Generic[Incoming]):
         """Whether a long message is half read, or the peer is steadily taking one that was posted."""
         return self._receiving or bool(self._backlog and time.monotonic() < self._moved_at + _STALL_S)
 
+    @property
+    def backlog(self) -> int:
+        """How many of the pieces that were posted wait for room."""
+        return len(self._backlog)
+
     def send(self, message: Message) -> None:
         """Write a message, waiting for room. Ranks use this, so that a flood slows them down."""
         pieces = encode(message)

@@ -83,7 +83,7 @@ class Origins:
 
     def sent(self, name: str, stamp: Stamp) -> Sent:
         number, last = self._last.get(name, (0, None))
-        if last is None or number != stamp.number:
+        if last is None or (NOTEBOOK, number) != stamp[:2]:
             return out_of_date(object())
         return last if last.survey.digest == stamp.digest else out_of_date(last.value)
 

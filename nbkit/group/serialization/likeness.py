@@ -103,6 +103,8 @@ class LikenessPickler(ValuePickler):
         if (state := _exact_state(value)) is not None:
             make = images.new_optimizer if issubclass(kind, Optimizer) else object.__new__
             return make, (kind,), state, None, None, _fill
+        if issubclass(kind, torch.fx.GraphModule):  # it is traced again from its code
+            return _with_notes, (*value.__reduce__(), [_shapes_only(node.meta) for node in value.graph.nodes])
         if (special := super().reducer_override(value)) is not NotImplemented:
             return special
         reducer = self.dispatch_table.get(kind)
@@ -170,6 +172,8 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
     if kind is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType):
         home, name = sys.modules.get(value.__module__), value.__name__  # pybind11's pass for methods
         return (getattr, (home, name)) if getattr(home, name, None) is value else None
+    if operator := images.operator_name(value):
+        return images.operator_named, (operator,)
     if kind is weakref.ReferenceType:
         return _weak, (value(),)
     if kind in _WEAK_MAPPINGS:
@@ -178,8 +182,8 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
         return _group, (value.group_name,)
     if issubclass(kind, DeviceMesh):
         return object.__new__, (kind,), images.mesh_state(value), None, None, _fill_mesh
-    if kind is torch.fx.Node:  # its notes hold the fake tensors that it was traced with
-        return kind.__new__, (kind,), value.__getstate__() | {"meta": {}}
+    if kind is torch.fx.Node:
+        return kind.__new__, (kind,), value.__getstate__() | {"meta": _shapes_only(value.meta)}
     if issubclass(kind, torch.Stream | torch.cuda.Stream) and value.device.type == "cuda":
         is_default = value == torch.cuda.default_stream(value.device)
         return (torch.cuda.default_stream, ()) if is_default else (_stream, (getattr(value, "priority", 0),))
@@ -193,6 +197,20 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
     if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
         return kind.__new__, (kind, *value.args), vars(value), None, None, _fill
     return None
+
+
+def _shapes_only(notes: dict[str, Any]) -> dict[str, Any]:
+    """A node's notes hold the fake tensors that it was traced with. A pipeline sizes its buffers by them."""
+
+    def shape_of(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [shape_of(each) for each in value]
+        if isinstance(value, torch.Tensor) and all(type(size) is int for size in value.shape):
+            like = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            return like.requires_grad_(value.requires_grad)
+        return None
+
+    return {"val": shape_of(notes["val"])} if "val" in notes else {}
 
 
 def _exact_state(value: Any) -> dict[str, Any] | None:
@@ -228,6 +246,14 @@ def _guarded(value: Any, reduction: Any) -> Any:
     if not (items or pairs) and (make is not copyreg.__newobj__ or len(reduction[1]) > 1):  # type: ignore[attr-defined]
         make, args = _make_or_not, (unkept.described(value), make, args)
     return make, args, state, items, pairs, _set_state_or_not
+
+
+def _with_notes(make: Any, args: tuple[Any, ...], notes: list[dict[str, Any]]) -> Any:
+    module = make(*args)
+    if len(nodes := list(module.graph.nodes)) == len(notes):
+        for node, own in zip(nodes, notes, strict=True):
+            node.meta.update(own)
+    return module
 
 
 def _make_or_not(label: str, make: Any, args: tuple[Any, ...]) -> Any:

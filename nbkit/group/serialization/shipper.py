@@ -19,7 +19,7 @@ from nbkit.errors import briefly
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.shipment import PREDEFINED, Changes, Contents, Receipt, Shipment
 from nbkit.group.serialization.blame import Refusal, culprit
-from nbkit.group.serialization.definitions import is_named_in
+from nbkit.group.serialization.definitions import NOTEBOOK, is_named_in
 from nbkit.group.serialization.hashing import Hasher
 from nbkit.group.serialization.hidden import HiddenEdits
 from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Origins, Sent, out_of_date
@@ -69,6 +69,12 @@ class Shipper:
     @property
     def namespace(self) -> dict[str, Any]:
         return vars(sys.modules["__main__"])
+
+    def inherit(self, owned: Mapping[int, Any]) -> None:
+        """Take over another notebook's ranks. Their run must not be moved to this one's folder."""
+        self._surroundings.stay_put()
+        for rank, names in owned.items():
+            self.owned[rank] = set(names) if isinstance(names, list) else set()
 
     def pack_arguments(self, values: dict[str, Any]) -> tuple[Parcel, Needs]:
         """A list of values, keyed by how an error should name each. Definitions travel in the shipment."""
@@ -146,7 +152,8 @@ class Shipper:
         self._origins.prune(self.namespace)
         records = holdings.of(ranks)
         if len(records) == 1 and self._is_current(next(iter(records.values())), plan, needs):
-            shipments = dict.fromkeys(records, Shipment(self._last_loss, [], {}, needs.submodules, [], []))
+            nothing = Shipment(NOTEBOOK, self._last_loss, [], {}, needs.submodules, [], [])
+            shipments = dict.fromkeys(records, nothing)
             self._note(plan, needs, sent=set())
             return shipments
         packed = {sharers: self._pack_for(held, plan, needs, forgetting) for sharers, held in records.items()}
@@ -214,9 +221,8 @@ class Shipper:
             *(s.survey.filenames for s in [*variables.values(), *changed.values()])
         )
         sources = {filename: _source(filename) for filename in filenames - held.sources}
-        shipment = Shipment(
-            self._last_loss, self._changes[held.changes :], sources, needs.submodules, forget, edited
-        )
+        news = self._changes[held.changes :]
+        shipment = Shipment(NOTEBOOK, self._last_loss, news, sources, needs.submodules, forget, edited)
         if variables or changed:
             parts = {key: part for sent in variables.values() for key, part in sent.survey.parts.items()}
             links = self._links(held, parts.keys(), variables, plan, forget)

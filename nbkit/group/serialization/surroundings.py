@@ -62,6 +62,10 @@ class Surroundings:
         self._local: dict[str, tuple[Any, float | None, int]] = {}  # spec, autoreload's time, first edition
         self._classes: dict[str, tuple[type, int]] = {}
 
+    def stay_put(self) -> None:
+        """Pass on the directory and the import path only once they change."""
+        self._directory, self._path = os.getcwd(), list(sys.path)
+
     def watch_class(self, cls: type) -> None:
         """The ranks have been sent this class, and may make instances of it."""
         self._classes[cls.__qualname__] = cls, edition(cls)

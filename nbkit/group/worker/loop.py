@@ -36,6 +36,7 @@ from nbkit.group.worker.store import OwnersStore
 from nbkit.group.worker.streams import flush_c_output
 from nbkit.monitor.memory.holders import largest_holders
 from nbkit.monitor.timing.profiling.profile import own_lane
+from nbkit.parallel.aligning import align
 from nbkit.parallel.gathering import NeedsPeers, Role
 
 
@@ -193,6 +194,8 @@ class Worker:
                 self._namespace.assign(dict(zip(names, values, strict=True)))
             case jobs.Pull():
                 return self._pull(job)
+            case jobs.Align(source):
+                return align(self._namespace.names, source)
             case jobs.Debug():
                 if self._error:
                     debugger.post_mortem(self._error, self._rank)

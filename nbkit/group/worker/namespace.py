@@ -37,7 +37,8 @@ class Namespace:
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
         self._unloaded: list[Shipment] = []
-        self._last_loss = 0
+        self._last_loss = self._notebook = 0
+        self._inherited: dict[str, tuple[int, int]] = {}  # by name, the notebook that sent it, and its id
         self._reloader = Reloader()
         self._editions: dict[str, int] = {}  # of the classes that cells have defined here
         self._edited: dict[str, int] = {}  # classes whose instances have yet to be looked for
@@ -47,6 +48,8 @@ class Namespace:
         self._unloaded = list(shipments)
         news = [changes for shipment in shipments for changes in shipment.changes]
         for shipment in shipments:
+            if shipment.notebook != self._notebook:
+                self._change_notebook(shipment.notebook)
             for filename, (label, lines) in shipment.sources.items():
                 self.register(filename, label, lines)
             self.keeper.retire(shipment.retired)
@@ -142,18 +145,28 @@ class Namespace:
             self._borrowed[name] = values[name]
 
     def adopt(self, notebook: int) -> list[str]:
-        """From the control thread, when the kernel has gone or another has attached.
-
-        The old notebook's tensors may be in training, so they become the rank's own. Its other values stay
-        until the new one sends a value of that name.
-        """
+        """From the control thread, when the kernel has gone or another has attached."""
         definitions.serve(notebook)
-        self._stamps, self._last_loss = {}, 0
-        for name, value in list(self._borrowed.items()):
-            if holds_units(value):
-                self._borrowed.pop(name, None)
-        names = {name for name in list(self.names) if not name.startswith("__")}
-        return sorted(names - set(self._borrowed) - PREDEFINED)
+        lent = {name for name, value in list(self._borrowed.items()) if not holds_units(value)}
+        return sorted({name for name in list(self.names) if not name.startswith("__")} - lent - PREDEFINED)
+
+    def _change_notebook(self, notebook: int) -> None:
+        """The last one's tensors may be in training, so they become the rank's own.
+
+        Its other values stay until the new one sends a value of that name. If calls of an earlier notebook
+        were overtaken by a visit, they find things as they left them.
+        """
+        last, self._notebook = self._notebook, notebook
+        if not last:
+            return
+        self._stamps, self._last_loss, self._anew = {}, 0, True
+        for name in [name for name, value in self._borrowed.items() if holds_units(value)]:
+            self._inherited[name] = last, id(self._borrowed.pop(name))
+            self._owned.add(name)
+        for name, origin in list(self._inherited.items()):
+            if origin == (notebook, id(self.names.get(name))):
+                self._borrowed[name] = self.names[name]
+                self._owned.discard(name)
 
     def execute(self, source: str, filename: str, label: str) -> Any:
         """Run a cell, and return the value of its last expression."""

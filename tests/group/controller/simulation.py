@@ -88,7 +88,7 @@ class Simulation:
         self.news[order].append(news)
 
     def submit(self, name="cell", ranks=None):
-        shipment = Shipment(0, [], {}, [name], [], [])
+        shipment = Shipment(0, 0, [], {}, [name], [], [])
         chosen = tuple(ranks or range(len(self.ranks)))
         order = Order(jobs.Execute(name, f"<{name}>", name), {chosen: shipment}, by_number=bool(ranks))
         self.handle(events.Submitted(order))

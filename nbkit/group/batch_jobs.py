@@ -1,0 +1,101 @@
+"""Background calls under papermill and ``nbconvert --execute``, which end the kernel after the last cell.
+
+Neither tells a kernel which cell is the last, and by the time it is shut down, the job has succeeded. So the
+notebook is looked for: one that the runner's command names, or else one in its folder, that begins with the
+cells that have been run.
+"""
+
+import contextlib
+import functools
+import json
+import sys
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbkit.display import notebook_shell
+from nbkit.errors import GroupError
+from nbkit.group.controller.future import BackgroundCall
+
+_RUNNERS_MARK = "--HistoryManager.hist_file=:memory:"  # nbclient gives it to each kernel
+_MOST_PARENTS, _MOST_NOTEBOOKS = 3, 100
+_calls: list[BackgroundCall] = []
+
+
+def watch(call: BackgroundCall) -> None:
+    """Make sure that the job does not succeed without this call."""
+    shell = notebook_shell()
+    if shell and _RUNNERS_MARK in sys.orig_argv and not getattr(shell.kernel, "_allow_stdin", True):
+        _calls[:] = [*(each for each in _calls if each.state not in ("done", "cancelled")), call]
+        if _after_cell not in shell.events.callbacks["post_run_cell"]:
+            shell.events.register("post_run_cell", _after_cell)
+
+
+def forgive(calls: Iterable[Future[Any]]) -> None:
+    """After a restore or a restart, the notebook has evidently dealt with how these ended."""
+    over = set(calls)
+    _calls[:] = [each for each in _calls if each not in over]
+
+
+def _after_cell(result: Any) -> None:
+    shell = notebook_shell()
+    if not (shell and _calls and result and result.success and _may_be_last(shell, result.info.raw_cell)):
+        return
+    try:
+        _finish()
+    except BaseException as error:
+        shell.showtraceback()
+        result.error_in_exec = error
+
+
+def _finish() -> None:
+    while _calls:
+        call = _calls[0]
+        while not wait([call], timeout=0.2).done and not call.cancelled():
+            if call.state == "paused":
+                raise GroupError("The notebook ends with its run paused. Resume it, or group.interrupt() it.")
+        del _calls[0]
+        if call.state == "failed" and not call.was_asked:
+            call.result()
+
+
+def _may_be_last(shell: Any, source: str) -> bool:
+    """Where the notebook cannot be found, as when it is only in memory, any background cell may be."""
+    history = _comparable(shell.history_manager.input_hist_raw)
+    for notebooks in _notebooks():
+        if alike := [cells for cells in notebooks if cells[: len(history)] == history]:
+            return history in alike
+    return "--background" in source.lstrip().partition("\n")[0]
+
+
+@functools.cache
+def _notebooks() -> tuple[list[list[str]], list[list[str]]]:
+    """The code of those that are named, and of those that are near."""
+    named: set[Path] = set()
+    folders = {Path.cwd()}
+    for parent in psutil.Process().parents()[:_MOST_PARENTS]:
+        with contextlib.suppress(psutil.Error):
+            folders |= {Path(parent.cwd()), Path(parent.environ().get("PWD", "."))}
+            named |= {each / word for word in parent.cmdline() if word.endswith(".ipynb") for each in folders}
+    near = islice((path for folder in folders for path in folder.glob("*.ipynb")), _MOST_NOTEBOOKS)
+    return list(map(_code, named)), list(map(_code, near))
+
+
+def _code(path: Path) -> list[str]:
+    try:
+        return _comparable(
+            "".join(cell["source"])
+            for cell in json.loads(path.read_bytes())["cells"]
+            if cell["cell_type"] == "code" and "skip-execution" not in cell["metadata"].get("tags", ())
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _comparable(cells: Iterable[str]) -> list[str]:
+    """Without those that are not run, and the one that papermill adds."""
+    return [cell.strip() for cell in cells if cell.strip() and not cell.startswith("# Parameters\n")]
