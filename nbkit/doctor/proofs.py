@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import nbkit
 from nbkit.display import format_bytes, format_duration
-from nbkit.doctor import collectives, readings, step_cost, training
+from nbkit.display.muting import muted
+from nbkit.doctor import answers, collectives, readings, step_cost, training
 from nbkit.doctor.report import Check, Problem, Skipped
 from nbkit.errors import DeadlockError, RankDiedError, RankError
 
@@ -47,6 +48,10 @@ class Proofs:
             "pause": self._pause,
             "determinism": self._determinism,
             "memory readings": self._memory_readings,
+            "profile": self._profile,
+            "memory holders": self._memory_holders,
+            "batch size": self._batch_size,
+            "layers": self._layers,
             "step cost": self._step_cost,
             "device assert": self._device_assert,
             "restart": self._restart,
@@ -197,6 +202,42 @@ class Proofs:
                 raise Problem(f"on rank {rank}, {'; '.join(found)}")
         source = "the allocator's and the driver's" if self._gpus else "its size"
         return f"those of a block of {format_bytes(readings.BLOCK_BYTES)} agree with {source}"
+
+    def _profile(self) -> str:
+        self.group.run(training.begin, "DDP", 2)
+        finding, on_own_device = self.group.run(answers.profile_a_slow_rank)[0]
+        if not on_own_device:
+            raise Problem(
+                "the profiler saw no work on the GPU", "torch.profiler needs CUPTI, and leave to use it."
+            )
+        if f"for rank {self.group.size - 1}, which spends it in mm" not in finding:
+            raise Problem(f"the last rank was slowed by products, but the finding is: {finding}")
+        return str(finding)
+
+    def _memory_holders(self) -> str:
+        found = self.group.run(answers.bytes_of_a_leak)
+        if any(abs(nbytes - answers.LEAKED_BYTES) > 1024 for nbytes in found):
+            raise Problem(f"graphs of {answers.LEAKED_BYTES} bytes were counted as {found}")
+        return f"a leak of {format_bytes(answers.LEAKED_BYTES)} in graphs is put down to its variable"
+
+    def _batch_size(self) -> str:
+        for kind in _KINDS:
+            self.group.run(training.begin, kind, 2)
+            with muted():
+                size = self.group.find_batch_size(answers.step_of, start=2)
+            if size != answers.LARGEST_BATCH:
+                raise Problem(f"under {kind} it found {size}, where {answers.LARGEST_BATCH} is the largest")
+            self.group.run(training.train, 2)
+            self._distance(4, f"after a search under {kind}")
+        return "the largest is found though one rank runs out in mid-step, and DDP and FSDP train on rightly"
+
+    def _layers(self) -> str:
+        expected = f"on rank {self.group.size - 1} at step 2, in the forward pass of layer 3 (Tanh)"
+        for kind in _KINDS:
+            self.group.run(training.begin, kind, 0)
+            if expected not in (finding := self.group.run(answers.watch_a_bad_layer)[0]):
+                raise Problem(f"under {kind}, a NaN was planted {expected}, but the finding is: {finding}")
+        return f"under DDP and FSDP, a NaN is found {expected}"
 
     def _step_cost(self) -> str:
         with tempfile.TemporaryDirectory() as folder:

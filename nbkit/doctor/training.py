@@ -68,7 +68,7 @@ class Run:
             self.steps += 1
 
 
-def _run() -> Run:
+def current_run() -> Run:
     run: Run = vars(sys.modules["__main__"])["run"]
     return run
 
@@ -79,7 +79,7 @@ def begin(kind: str, steps: int) -> None:
 
 
 def train(steps: int) -> None:
-    _run().train(steps)
+    current_run().train(steps)
 
 
 def train_until_told() -> None:
@@ -95,15 +95,19 @@ def look_and_set_an_end() -> int:
 
 
 def weights() -> dict[str, torch.Tensor]:
-    return full_state_dict(_run().model)
+    return full_state_dict(current_run().model)
 
 
 def save(folder: str) -> None:
-    nbkit.save_checkpoint(folder, model=_run().model, optimizer=_run().optimizer, steps=_run().steps)
+    nbkit.save_checkpoint(
+        folder, model=current_run().model, optimizer=current_run().optimizer, steps=current_run().steps
+    )
 
 
 def load(folder: str) -> None:
-    _run().steps = nbkit.load_checkpoint(folder, model=_run().model, optimizer=_run().optimizer)["steps"]
+    current_run().steps = nbkit.load_checkpoint(
+        folder, model=current_run().model, optimizer=current_run().optimizer
+    )["steps"]
 
 
 def step_with(fault: Callable[..., None], *args: Any) -> None:
@@ -114,7 +118,10 @@ def step_with(fault: Callable[..., None], *args: Any) -> None:
             output.register_hook(lambda grad: fault(*args))
 
     # On CUDA the hook would run on autograd's own thread, which no interrupt reaches.
-    with _run().layers[1].register_forward_hook(plant), torch.autograd.set_multithreading_enabled(False):
+    with (
+        current_run().layers[1].register_forward_hook(plant),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         train(1)
 
 

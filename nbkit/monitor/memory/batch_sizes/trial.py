@@ -49,7 +49,7 @@ def try_size(step: Callable[[int], object], size: int, unkept: Collection[str]) 
     with muted(), _refusing_strays(step, unkept):
         gc.collect()
         empty_cache()
-        share = host_headroom() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        share = _share_of_host()
         barrier()  # all have measured before any allocates
         try:
             with track_memory() as used, contextlib.nullcontext() if on_gpu else _capped(_REFUSED * share):
@@ -65,13 +65,22 @@ def try_size(step: Callable[[int], object], size: int, unkept: Collection[str]) 
     return Measurement(seconds, used.peak_bytes, on_gpu or used.extra_bytes <= _FITS * share, on_gpu)
 
 
+def _share_of_host() -> float:
+    """The bytes that this rank can still take, if its neighbours take as many."""
+    share, used = host_headroom() / int(os.environ.get("LOCAL_WORLD_SIZE", 1)), psutil.Process().memory_info()
+    for kind, taken in ((resource.RLIMIT_DATA, used.data), (resource.RLIMIT_AS, used.vms)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            share = min(share, max(limit - taken, 0))
+    return share
+
+
 @contextlib.contextmanager
 def _capped(more_bytes: float) -> Iterator[None]:
     """Linux grants memory that it does not have, and later kills for it. Under this limit it refuses."""
-    before = soft, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    before = resource.getrlimit(resource.RLIMIT_DATA)
     cap = psutil.Process().memory_info().data + int(more_bytes)
     try:
-        if soft == resource.RLIM_INFINITY or cap < soft:
+        if before[0] == resource.RLIM_INFINITY or cap < before[0]:
             resource.setrlimit(resource.RLIMIT_DATA, (cap, before[1]))
         yield
     finally:

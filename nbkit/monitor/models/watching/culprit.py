@@ -244,12 +244,17 @@ class GradientHook:
 
     __torch_unserializable__ = True  # or saving its tensor would warn that the hook is left out
 
-    def __init__(self, take: Callable[[Any, torch.Tensor | None], None], source: Layer | Edge) -> None:
+    def __init__(
+        self, take: Callable[[Any, torch.Tensor | None], None] | None, source: Layer | Edge | None
+    ) -> None:
         self._take, self._source = take, source
 
     def __call__(self, gradient: torch.Tensor | None) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self._take is not None:
             self._take(self._source, gradient)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GradientHook, (None, None)  # a snapshot's copy is not watched
 
 
 def _named(layer: Layer) -> str:

@@ -142,4 +142,5 @@ def figures(by_rank: Sequence[Reading]) -> NDArray[np.float64]:
         units[row] += width
     with np.errstate(all="ignore"):
         sizes = np.where(counts == 0, -1, np.sqrt(squares / counts))
-        return np.column_stack([sizes, np.where(units == 0, -1, dead / units)])
+        shares = np.where(np.isnan(sizes[:, ACTIVATION]), np.nan, dead / units)
+        return np.column_stack([sizes, np.where(units == 0, -1, shares)])

@@ -176,7 +176,7 @@ def _figure(latest: float | None, course: Sequence[float | None], *, is_share: b
     if latest is None:
         return Cell("")
     is_wrong = not math.isfinite(latest) or (is_share and latest >= _MOSTLY_DEAD)
-    plain = f"{latest:.0%}" if is_share else f"{latest:.1e}" if latest else "0"
+    plain = f"{latest:.0%}" if is_share and math.isfinite(latest) else f"{latest:.1e}" if latest else "0"
     number = Cell(plain, "alert" if is_wrong else "plain")
     known = [value for value in course if value is not None]
     if is_share:

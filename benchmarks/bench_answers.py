@@ -1,0 +1,96 @@
+"""What asking costs: watching layers, profiling, and counting memory. All in CPU time, on one thread."""
+
+import statistics
+import time
+
+import torch
+from torch import nn
+
+from benchmarks.report import report
+from nbkit.display.muting import muted
+from nbkit.monitor import memory_holders, profile, track_memory, watch_layers
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    return nn.TransformerEncoder(layer, 4), torch.randn(4, 64, 256)
+
+
+def convolutions():
+    blocks = [[nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(True)] for _ in range(6)]
+    return nn.Sequential(*(layer for block in blocks for layer in block)), torch.randn(16, 64, 16, 16)
+
+
+def perceptron(width=1024, batch=128):
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(*layers), torch.randn(batch, width)
+
+
+class Run:
+    def __init__(self, build):
+        torch.manual_seed(0)
+        self.model, self.x = build()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
+        self.seconds(3)
+
+    def seconds(self, steps):
+        began = time.process_time()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            (self.model(self.x) - self.x).square().mean().backward()
+            self.optimizer.step()
+        return (time.process_time() - began) / steps
+
+
+def compare(name, pairs, **target):
+    ours, plain = (statistics.median(side) * 1e3 for side in zip(*pairs, strict=True))
+    ratio = statistics.median(a / b for a, b in pairs)
+    report(name, ratio, f"{ours:.2f} ms against {plain:.2f} ms", **target)
+
+
+def bench_watch(name, build, **target):
+    """Each turn of ten steps has one reading."""
+    watched, plain = Run(build), Run(build)
+    with watch_layers(watched.model):
+        pairs = [(watched.seconds(10), plain.seconds(10)) for _ in range(15)]
+    compare(f"watch_layers, {name} / unwatched", pairs, **target)
+
+
+def bench_profile():
+    run, pairs = Run(transformer), []
+    for _ in range(7):
+        with profile():
+            ours = run.seconds(8)
+        pairs.append((ours, run.seconds(8)))
+    compare("a step while profile() records / otherwise", pairs)
+
+
+def bench_long_profile():
+    run, extra = Run(lambda: perceptron(32, 8)), {}
+    for seconds in (3, 30):
+        with track_memory(device="cpu") as used, profile():
+            until = time.monotonic() + seconds
+            while time.monotonic() < until:
+                run.seconds(10)
+        extra[seconds] = used.peak_bytes - (extra.setdefault(0, used.start_bytes))
+    detail = f"{extra[30] / 2**20:.0f} MiB against {extra[3] / 2**20:.0f} MiB"
+    report("profile()'s memory, 30 s of tiny steps / 3 s", extra[30] / extra[3], detail, at_most=2)
+
+
+def bench_holders():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(1000)))
+    losses = [model(torch.ones(8)).sum() for _ in range(10)]
+    began = time.process_time()
+    assert memory_holders().rows
+    report("memory_holders(), seconds", time.process_time() - began, f"1,000 layers and {len(losses)} graphs")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with muted():
+        bench_long_profile()
+        for build in (transformer, convolutions, perceptron):
+            bench_watch(build.__name__, build, at_most=1.05)
+        bench_watch("a tiny perceptron", lambda: perceptron(64, 32))
+        bench_profile()
+        bench_holders()

@@ -1,0 +1,58 @@
+"""On a rank: causes planted on the last rank, for the profiler, the census, the search and the watch."""
+
+import math
+import time
+
+import torch
+import torch.distributed as dist
+
+from nbkit.display.muting import muted
+from nbkit.distributed import get_device
+from nbkit.doctor import training
+from nbkit.monitor import memory_holders, profile, watch_layers
+from nbkit.monitor.timing.timers import wait_for_device
+
+LEAKED_BYTES = 1 << 26
+LARGEST_BATCH = 3
+
+
+def _is_last() -> bool:
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+def profile_a_slow_rank() -> tuple[str, bool]:
+    """The finding, and whether the products were seen on this rank's own device."""
+    device = get_device()
+    matrix = torch.ones((4096, 4096) if device.type == "cuda" else (512, 512), device=device)
+    with muted(), profile() as result:
+        for _ in range(3):
+            until = time.monotonic() + 0.3 * _is_last()
+            while time.monotonic() < until:
+                torch.mm(matrix, matrix)
+                wait_for_device()
+            training.train(1)
+    return result.finding, ("as the GPU spent it" in result.text()) == (device.type == "cuda")
+
+
+def bytes_of_a_leak() -> int:
+    weight = torch.ones(1, device=get_device(), requires_grad=True)
+    losses = [(torch.ones(LEAKED_BYTES // 16, device=get_device()) * weight).sum() for _ in range(4)]
+    rows = [row for row in memory_holders().rows if row.device == str(losses[0].device)]
+    return sum(row.nbytes for row in rows if (row.name, row.kind) == ("losses", "graph"))
+
+
+def step_of(size: int) -> None:
+    try:
+        training.step_with(training.run_out_of_memory if size > LARGEST_BATCH else lambda: None)
+    finally:
+        training.lift_quota()
+
+
+def watch_a_bad_layer() -> str:
+    run = training.current_run()
+    with muted(), watch_layers(run.model) as watch:
+        run.train(2)
+        factor = math.nan if _is_last() else 1.0
+        with run.layers[3].register_forward_hook(lambda *call: call[2] * factor, prepend=True):
+            run.train(1)
+    return watch.finding
