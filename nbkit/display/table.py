@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _RICH_STYLE = {"plain": "", "muted": "dim", "strong": "bold", "alert": "bold red"}
-_UNFOLDED_CHARS = 24
+Column = tuple[str, Sequence[str | Cell]]
+_UNFOLDED_CHARS, _NARROW_CHARS = 24, 74
 _FRAME = (
     "font-family:var(--jp-code-font-family,ui-monospace,Menlo,Consolas,monospace);font-size:12.5px;"
     "line-height:20px;overflow-x:auto"
@@ -150,13 +151,46 @@ class Page(View):
         return "\n".join("".join([cell.text for cell in line]).rstrip() for line in self._lines)
 
     def html(self) -> str:
-        return f'<div style="{_FRAME}">{"".join(block.html() for block in self._blocks)}</div>'
+        return framed("".join(block.html() for block in self._blocks))
 
     def terminal(self) -> "RenderableType":
         from rich.text import Text
 
         lines = (Text.assemble(*((c.text, _RICH_STYLE[c.tone]) for c in line)) for line in self._lines)
         return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
+
+
+def framed(html: str) -> str:
+    return f'<div style="{_FRAME}">{html}</div>'
+
+
+def side_by_side(heading: str, labels: Sequence[str], groups: Iterable[Sequence[Column]]) -> list[Table]:
+    """Groups of columns beside the rows' labels, in as many tables as it takes to fit a narrow window.
+
+    >>> print(Page(*side_by_side("", ["row"], [[("a" * 40, ["1"])], [("b" * 40, ["2"])]])))
+         aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa
+    row                                         1
+         bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb
+    row                                         2
+    """
+    room = _NARROW_CHARS - min(max(map(_width, [heading, *labels])), _UNFOLDED_CHARS)
+    sheets: list[list[Column]] = []
+    used = 0
+    for group in groups:
+        width = sum(2 + max(_width(_cell(cell).text) for cell in (name, *cells)) for name, cells in group)
+        if not sheets or used + width > room:
+            sheets.append([])
+            used = 0
+        sheets[-1] += group
+        used += width
+    return [
+        Table(
+            [heading, *(name for name, _ in sheet)],
+            zip(labels, *(cells for _, cells in sheet), strict=True),
+            "<" + ">" * len(sheet),
+        )
+        for sheet in sheets
+    ]
 
 
 def branches(depths: Sequence[int]) -> list[str]:

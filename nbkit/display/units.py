@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Callable, Iterable
 
 MISSING = "-"
 
@@ -20,6 +21,29 @@ def format_number(value: float | None) -> str:
     if abs(value) >= 999.95 or value == int(value):
         return f"{value:,.0f}"
     return f"{value:#.4g}"
+
+
+def needs_exponent(values: Iterable[float | None]) -> bool:
+    return any(value and math.isfinite(value) and not 0.99995e-3 <= abs(value) < 1e7 for value in values)
+
+
+def column_format(values: Iterable[float | None], *, exponent: bool = False) -> Callable[[float | None], str]:
+    """One format for all these values, which gives the smallest its four digits.
+
+    >>> for column in ([1.0, 0.03807, None], [3.0, 1200.0], [0.5, 1e-7, 0.0]):
+    ...     print(*map(column_format(column), column))
+    1.00000 0.03807 -
+    3 1,200
+    5.000e-01 1.000e-07 0.000e+00
+    """
+    sizes = [abs(value) for value in values if value and math.isfinite(value)]
+    if exponent or needs_exponent(sizes):
+        spec = ".3e"
+    elif all(size == int(size) for size in sizes):
+        spec = ",.0f"
+    else:
+        spec = f",.{max(3 - math.floor(math.log10(min(sizes)) + 3e-5), 0)}f"
+    return lambda value: MISSING if value is None else format(value, spec)
 
 
 def format_bytes(nbytes: float | None) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from nbkit._torch.late_import import when_imported
 from nbkit.display import View, end_cell, set_sink
 from nbkit.display.bundle import BundleView
-from nbkit.display.live import cell_set_aside, emptied
+from nbkit.display.live import cell_set_aside, cell_state, emptied
 from nbkit.display.widgets import WIDGET_TYPE
 from nbkit.group.protocol import widgets
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
@@ -53,6 +53,10 @@ class Displays:
     def end_cell(self) -> None:
         self._keys.clear()
         self._frames.clear()
+
+    def begin_call(self, number: int) -> None:
+        """What the ranks make in different calls is not taken for one thing."""
+        cell_state()["call"] = number
 
     def end_call(self) -> None:
         if self._shell is not None:

@@ -133,6 +133,7 @@ class Worker:
         """Do one job. Those that come with a shipment are the user's, and the others are nbkit's own."""
         done, interrupts, is_users = Done(work.call), self._control.interrupts, bool(work.shipments)
         self._begin_call(work)
+        self._displays.begin_call(work.call)
         self._accumulated = False
         if is_users and not self._parked:
             self._last_progress = self._control.boundaries.progress = Progress(work.call)

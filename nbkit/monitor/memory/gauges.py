@@ -145,49 +145,79 @@ class MemoryView(Layout):
         mixed = len(on_cpu) > 1
         used = "resident" if on_cpu == {True} else "allocated"
         everyone = "host in use" if on_cpu == {True} else "in use by all"
-        rows = [_row(label, gauge, mixed) for label, gauge in self.gauges.items() if label in shown]
-        columns = ["", "device", "", used, "reserved", "peak", everyone, "total", "busy", "timeline", ""]
+        gauges = {label: gauge for label, gauge in self.gauges.items() if label in shown}
+        samples = [gauge.latest for gauge in gauges.values() if gauge.latest]
+        scale = _cpu_scale([one for one in samples if one.device == "cpu"])
+        sizes = _size_format(samples)
+        rows = [_row(label, gauge, mixed, scale, sizes) for label, gauge in gauges.items()]
+        columns = ["", "", used, "reserved", "peak", everyone, "busy"]
         hidden = f"the fullest {_ROWS_SHOWN} of {len(self.gauges)}" if len(urgent) > _ROWS_SHOWN else ""
         keys = {used: ACCENT, "reserved": _RESERVED, "peak": _PEAK, everyone: _EVERYONE}
         legend = [
-            Cell(" ", markup=f'<span style="color:{colour}">■</span> {Cell(name, "muted").html()}')
+            Cell(" ", markup=f'<span style="color:{colour}">■</span>&nbsp;{Cell(name, "muted").html()}')
             for name, colour in keys.items()
-            if name != "reserved" or False in on_cpu
+            if name in (used, "peak") or False in on_cpu
         ]
-        heading = Line(Cell(self.title, "strong"), Cell(hidden, "muted"), Cell(self.status, "muted"), *legend)
-        return [heading, Table(columns, rows, "<<<>>>>>><<")]
+        ends = Cell(f"{'CPU ' * mixed}bars end at {format_bytes(scale)}" if scale else "", "muted")
+        status = Cell(self.status, "muted")
+        heading = Line(Cell(self.title, "strong"), Cell(hidden, "muted"), status, ends, *legend)
+        return [heading, Table(columns, rows, "<<>>>>>")]
 
 
-def _row(label: str, gauge: Gauge, mixed: bool) -> list[str | Cell]:
+def _cpu_scale(samples: Sequence[Sample]) -> int:
+    """A host has so much memory that a process would be a sliver of it. So bars end just past the peaks."""
+    largest = max((one.peak_bytes or one.used_bytes or 0 for one in samples), default=0)
+    return largest and min(
+        1 << (largest * 5 // 4).bit_length(), max(one.card.total_bytes or largest for one in samples)
+    )
+
+
+def _size_format(samples: Sequence[Sample]) -> Callable[[int | None], str]:
+    """The processes' figures share a unit, so that rows can be compared at a glance."""
+    sizes = [
+        size or 0 for one in samples for size in (one.allocated_bytes, one.reserved_bytes, one.peak_bytes)
+    ]
+    unit, name = (2**30, "GiB") if max(sizes, default=0) >= 2**30 else (2**20, "MiB")
+    digits = 1 + (unit == 2**30 and min(filter(None, sizes)) < unit)
+    return lambda size: format_bytes(None) if size is None else f"{size / unit:.{digits}f} {name}"
+
+
+def _folding(*cells: Cell) -> Cell:
+    """Cells side by side, or in a narrow window one under another."""
+    parts = [cell for cell in cells if cell.text]
+    html = " ".join(f'<span style="display:inline-block;white-space:pre">{c.html()}</span>' for c in parts)
+    return Cell(" ".join(cell.text for cell in parts), markup=f'<div style="white-space:normal">{html}</div>')
+
+
+def _row(
+    label: str, gauge: Gauge, mixed: bool, cpu_scale: int, size: Callable[[int | None], str]
+) -> list[str | Cell]:
     now, problem = gauge.latest, Cell(gauge.problem, "alert")
+    name, on, host = label.partition(",")[0].partition(" on ")
+    who = _folding(Cell(name), Cell(f"{on}{host}".strip()), Cell(now.device if now else "", "muted"), problem)
     if now is None:
-        return [label, *[""] * 9, problem]
+        return [who, *[""] * 6]
     on_cpu, bare_card = now.device == "cpu", now.allocated_bytes is None
     busy = "unavailable" if gauge.utilisation is None else f"{gauge.utilisation:.0%}"
+    timeline = sparkline(gauge.timeline, pixels=100, limits=(0, max(gauge.timeline, default=0)))
+    used = Cell("" if bare_card else size(now.allocated_bytes), "strong")
     return [
-        label.partition(",")[0],
-        Cell(now.device, "muted"),
-        _stacked_bar(now),
+        who,
+        _folding(_stacked_bar(now, cpu_scale if on_cpu else now.card.total_bytes), timeline),
+        _folding(used, Cell("resident" * (on_cpu and mixed), "muted")),
+        "" if on_cpu or bare_card else size(now.reserved_bytes),
         Cell(
-            "" if bare_card else format_bytes(now.allocated_bytes) + " resident" * (on_cpu and mixed),
-            "strong",
+            "" if bare_card else size(now.peak_bytes), "alert" if gauge.fullness > _NEARLY_FULL else "plain"
         ),
-        "" if on_cpu or bare_card else format_bytes(now.reserved_bytes),
-        Cell(
-            "" if bare_card else format_bytes(now.peak_bytes),
-            "alert" if gauge.fullness > _NEARLY_FULL else "plain",
+        _folding(
+            Cell(format_bytes(now.card.used_bytes)), Cell(f"of {format_bytes(now.card.total_bytes)}", "muted")
         ),
-        format_bytes(now.card.used_bytes),
-        format_bytes(now.card.total_bytes),
         "-" if on_cpu and gauge.utilisation is None else busy,
-        sparkline(gauge.timeline, pixels=100, limits=(0, max(gauge.timeline, default=0))),
-        problem,
     ]
 
 
-def _stacked_bar(now: Sample) -> Cell:
+def _stacked_bar(now: Sample, total: int | None) -> Cell:
     """Allocated in blue, reserved in pale blue, everyone's use in grey, and a tick at the peak."""
-    total = now.card.total_bytes
     if not total or now.used_bytes is None:
         return Cell("")
 
@@ -197,12 +227,12 @@ def _stacked_bar(now: Sample) -> Cell:
         return f'<span style="{place};{style}"></span>' if nbytes else ""
 
     layers = (
-        layer(now.card.used_bytes, f"background-color:{_EVERYONE}")
+        layer(None if now.device == "cpu" else now.card.used_bytes, f"background-color:{_EVERYONE}")
         + layer(now.reserved_bytes, f"background-color:{_RESERVED}")
         + layer(now.used_bytes, f"background-color:{ACCENT}")
         + layer(now.peak_bytes, f"border-right:2px solid {_PEAK}")
     )
-    frame = "display:inline-block;position:relative;vertical-align:middle;width:150px;height:12px"
+    frame = "display:inline-block;position:relative;vertical-align:middle;width:110px;height:12px"
     markup = (
         f'<span style="{frame};border-radius:3px;overflow:hidden;background-color:{FAINT}">{layers}</span>'
     )

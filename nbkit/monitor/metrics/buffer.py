@@ -1,6 +1,7 @@
 """Where a logger's updates wait until someone reads them, and the meters that they then go to."""
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from itertools import chain
 from operator import itemgetter
@@ -11,6 +12,7 @@ import numpy as np
 from nbkit.monitor.metrics.curve import Floats
 from nbkit.monitor.metrics.meter import SmoothedValue
 from nbkit.monitor.metrics.scalars import Scalar
+from nbkit.monitor.metrics.track import Track
 
 # Below this many updates, numpy's overhead outweighs its speed.
 _FEW = 32
@@ -22,10 +24,23 @@ class BufferedMeters(dict[str, SmoothedValue]):
     Keeping each update's dict as it came, and sorting a thousand at a time, is what makes logging cheap.
     """
 
-    __slots__ = ("add", "foreign", "has_tensors", "last_step", "rows", "steps", "window")
+    __slots__ = (
+        "add",
+        "diverted",
+        "foreign",
+        "has_tensors",
+        "last_step",
+        "rows",
+        "steps",
+        "tracks",
+        "window",
+    )
 
-    def __init__(self, window: int, add: Callable[..., None]) -> None:
+    def __init__(self, window: int, add: Callable[..., None], tracks: dict[str, Track]) -> None:
         self.window = window
+        #: The run's tracks, which may have begun with an earlier logger, and those of a validation loop.
+        self.tracks = tracks
+        self.diverted: dict[str, Track] | None = None
         self.add = add
         self.rows: list[dict[str, Any]] = []
         self.steps: list[int] = []
@@ -48,6 +63,11 @@ class BufferedMeters(dict[str, SmoothedValue]):
             raise TypeError(f"The meter {meter!r} for {name!r} has no update(). Pass a SmoothedValue.")
         self.deliver()
         super().__setitem__(name, meter)
+        if isinstance(meter, SmoothedValue):
+            meter._fold()
+            if meter._track.samples:
+                self.tracks[name] = meter._track
+            self._connect(name, meter)
         if type(meter).update is SmoothedValue.update:
             # So that meters[name].update(value, n) is stamped with the step and reaches the log file.
             meter._route = functools.partial(self.add, name)
@@ -58,6 +78,30 @@ class BufferedMeters(dict[str, SmoothedValue]):
     def __reduce__(self) -> tuple[Any, ...]:
         self.deliver()
         return dict, (dict(self),)
+
+    def own(self) -> dict[str, SmoothedValue]:
+        """Leaves out meters of foreign classes, which ``add_meter`` accepts but the table cannot read."""
+        self.deliver()
+        return {name: meter for name, meter in self.items() if isinstance(meter, SmoothedValue)}
+
+    def fold(self, *, wait: bool = True) -> None:
+        """Bring the tracks up to date; without ``wait``, only with the values that the host has."""
+        for meter in self.own().values():
+            meter._fold(wait=wait)
+
+    def route(self, tracks: dict[str, Track], diverted: dict[str, Track] | None) -> None:
+        """Send later values to other tracks."""
+        if tracks is not self.tracks or diverted is not self.diverted:
+            self.fold()
+            self.tracks, self.diverted = tracks, diverted
+            for name, meter in self.own().items():
+                self._connect(name, meter)
+
+    def _connect(self, name: str, meter: SmoothedValue) -> None:
+        window = meter._recent.maxlen
+        track = meter._track = self.tracks.setdefault(name, Track(window))
+        track.recent = deque(track.recent, window)
+        meter._diverted = None if self.diverted is None else self.diverted.setdefault(name, Track(window))
 
     def deliver(self) -> None:
         """Hand the waiting updates to their meters. It does not wait for a GPU."""

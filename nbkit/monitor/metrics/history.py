@@ -4,16 +4,19 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from nbkit import storage
-from nbkit.display import Block, Cell, Layout, Line, Table, View, format_number
-from nbkit.monitor.metrics.frames import MetricFrame, average, smoothed, trend
+from nbkit.display import Block, Layout, View
+from nbkit.display.live import display_live
+from nbkit.monitor.metrics.comparison import Comparison
 from nbkit.monitor.metrics.journal import read_records
 from nbkit.monitor.metrics.meter import SmoothedValue
+from nbkit.monitor.metrics.record import Faults, Logged, Record
 from nbkit.monitor.metrics.runs import Run
 from nbkit.monitor.metrics.spreadsheet import to_csv
 
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PathLike = str | os.PathLike[str]
-_ROWS_SHOWN = 30
+_FAULTS_KEPT = 100
 # How far ranks may start apart, and how far one may trail the others, and still be taken for one run.
 _SKEW_S = 1.0
 _LAG_S = 60.0
@@ -34,8 +37,22 @@ class _Entry:
     name: str
     began: float
     updated: float = 0.0
-    frames: dict[int, MetricFrame] = field(default_factory=dict)
+    frames: dict[int, Record] = field(default_factory=dict)
     joined: dict[int, float] = field(default_factory=dict)
+    faults: Faults = ()
+    title: str | None = None
+
+
+_histories: "weakref.WeakSet[MetricHistory]" = weakref.WeakSet()
+_histories_lock = threading.Lock()
+
+
+def history_with(records: Iterable[Record]) -> "MetricHistory | None":
+    """The history that has been told of one of these records' runs. Of several, the one told last."""
+    with _histories_lock:
+        histories = list(_histories)
+    found = [(entry.updated, each) for each in histories if (entry := each._entry_of(records))]
+    return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
 class MetricHistory(Layout):
@@ -48,17 +65,19 @@ class MetricHistory(Layout):
         if max_runs < 1:
             raise ValueError(f"max_runs={max_runs!r} would keep nothing. Pass 1 or more.")
         self._max_runs = max_runs
-        self._lock = threading.Lock()
         self._entries: list[_Entry] = []
         self._owners: dict[tuple[int, str], _Entry] = {}
         self._name_counts: dict[str, int] = {}
+        self._begin()
 
     def observe(self, rank: int, view: View) -> None:
         """Take note of a live frame from a rank. Views of other kinds are ignored. Safe from any thread."""
-        if isinstance(view, MetricFrame):
+        if isinstance(view, Record):
             with self._lock:
                 entry = self._owners.get((rank, view.run_id)) or self._place(rank, view)
                 entry.frames[rank], entry.updated = view, monotonic()
+                if view.title and view.title != (entry.title or view.run_name):
+                    entry.name, entry.title = self._unused(view.title), view.title
 
     @classmethod
     def read(cls, *paths: PathLike) -> "MetricHistory":
@@ -77,16 +96,16 @@ class MetricHistory(Layout):
         for run, by_rank in meters.items():
             entry = history._new_entry(run)
             for rank, own in by_rank.items():
-                readings = {name: meter._reading(wait=True) for name, meter in own.items()}
-                entry.frames[rank] = MetricFrame(rank, run, run, last_step[run, rank] + 1, readings)
+                for meter in own.values():
+                    meter._fold()
+                readings = {name: meter._track.reading() for name, meter in own.items()}
+                entry.frames[rank] = Record(rank, run, run, last_step[run, rank] + 1, readings)
         return history
 
     @property
     def runs(self) -> list[Run]:
         """The runs as they stand now, oldest first."""
-        with self._lock:
-            entries = [(entry.name, dict(entry.frames)) for entry in self._entries if entry.frames]
-        return [Run(name, frames) for name, frames in entries]
+        return [Run(*run) for run in self._logged()]
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -148,39 +167,51 @@ class MetricHistory(Layout):
         return path
 
     def blocks(self) -> Sequence[Block]:
-        runs = self.runs
-        names = dict.fromkeys(name for run in runs for name in run.metrics)
-        if not names:
-            return [Line(Cell("No metrics yet: they appear once a MetricLogger has shown a table.", "muted"))]
-        latest = max(_ROWS_SHOWN // len(names), 2)
-        rows: list[list[str | Cell]] = []
-        hidden = 0
-        for name in names:
-            having = [run for run in runs if name in run._metrics]
-            hidden += len(having[:-latest])
-            for position, run in enumerate(having[-latest:]):
-                readings = run._metrics[name]
-                final = Cell(format_number(smoothed(readings)), "strong")
-                figures: list[str | Cell] = [
-                    f"{run.steps:,}",
-                    final,
-                    format_number(average(readings)),
-                    trend(readings),
-                ]
-                rows.append(["" if position else name, run.name, *figures])
-        table = Table(["metric", "run", "steps", "smoothed", "average", "trend"], rows, "<<>>><")
-        return [table, Line(Cell(f"and {hidden} rows of older runs", "muted"))] if hidden else [table]
+        return Comparison(self._logged()).blocks()
+
+    def html(self) -> str:
+        return Comparison(self._logged()).html()
+
+    def bundle(self) -> dict[str, Any]:
+        return Comparison(self._logged()).bundle()
+
+    def _ipython_display_(self) -> None:
+        display_live(Comparison(self._logged()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
+        self.__dict__.update(state)
+        self._begin()
 
-    def _place(self, rank: int, frame: MetricFrame) -> _Entry:
-        """Find the run of a logger first heard from. Ranks share no id, so they pair by name and time."""
+    def _begin(self) -> None:
+        self._lock = threading.Lock()
+        with _histories_lock:
+            _histories.add(self)
+
+    def _logged(self) -> list[Logged]:
+        with self._lock:
+            return [
+                Logged(entry.name, dict(entry.frames), entry.faults)
+                for entry in self._entries
+                if entry.frames
+            ]
+
+    def _entry_of(self, records: Iterable[Record]) -> _Entry | None:
+        return next(filter(None, (self._owners.get((each.rank, each.run_id)) for each in records)), None)
+
+    def _note_fault(self, records: Iterable[Record], text: str) -> None:
+        with self._lock:
+            if entry := self._entry_of(records):
+                step = min(record.step for record in records)
+                entry.faults = (*entry.faults, (step, text))[-_FAULTS_KEPT:]
+
+    def _place(self, rank: int, frame: Record) -> _Entry:
+        """Find the run of a new logger. Ranks share no id, so they pair by call, name and time."""
         now = monotonic()
-        alike = [e for e in self._entries if any(f.run_name == frame.run_name for f in e.frames.values())]
+        kind = frame.run_name, frame.call
+        alike = [e for e in self._entries if any((f.run_name, f.call) == kind for f in e.frames.values())]
         taken = max((i for i, entry in enumerate(alike) if rank in entry.frames), default=-1)
         if taken + 1 < len(alike):
             entry = alike[taken + 1] if taken >= 0 and now - alike[taken + 1].updated < _LAG_S else alike[-1]
@@ -205,7 +236,13 @@ class MetricHistory(Layout):
             oldest = min(self._entries, key=lambda entry: entry.updated)
             self._entries.remove(oldest)
             self._owners = {key: entry for key, entry in self._owners.items() if entry is not oldest}
-        number = self._name_counts[name] = self._name_counts.get(name, 0) + 1
-        entry = _Entry(name if number == 1 else f"{name} ({number})", monotonic())
+        entry = _Entry(self._unused(name), monotonic())
         self._entries.append(entry)
         return entry
+
+    def _unused(self, name: str) -> str:
+        while True:
+            number = self._name_counts[name] = self._name_counts.get(name, 0) + 1
+            found = name if number == 1 else f"{name} ({number})"
+            if all(entry.name != found for entry in self._entries):
+                return found

@@ -2,7 +2,7 @@
 
 from nbkit.display import format_bytes, format_duration
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
-from nbkit.monitor.metrics.frames import Progress
+from nbkit.monitor.metrics.record import Progress
 
 
 def progress_line(progress: Progress, meters: str, delimiter: str) -> str:
@@ -11,6 +11,9 @@ def progress_line(progress: Progress, meters: str, delimiter: str) -> str:
         progress.header,
         f"[{progress.position}]",
         f"eta: {format_duration(progress.eta_s)}" if progress.total is not None else "",
+        f"eta of all epochs: {format_duration(left_s + progress.later_s)}"
+        if progress.later_s and (left_s := progress.eta_s) is not None
+        else "",
         meters,
         f"time: {format_duration(progress.step_s)}",
         f"data: {format_duration(progress.data_s)}",

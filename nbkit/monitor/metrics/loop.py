@@ -1,36 +1,34 @@
 """The clock of one loop, and the live output that a cell's loops share."""
 
 import re
-import uuid
+import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Any
 
-from nbkit.display import Live
-from nbkit.display.live import cell_state
-from nbkit.monitor.metrics.curve import Curve
-from nbkit.monitor.metrics.frames import MetricFrame, Pass, Progress
+from nbkit.display import Live, get_sink
+from nbkit.display.live import answer_page, at_cell_end, cell_state
+from nbkit.display.notebook import NotebookSink
+from nbkit.monitor.metrics.frames import MetricFrame, in_this_kernel
+from nbkit.monitor.metrics.lineage import Lineage
+from nbkit.monitor.metrics.record import Pass, Progress
+from nbkit.monitor.metrics.track import Tally, Track
 
-PASSES_SHOWN = 5
-_EPOCH = re.compile(r"epoch[\W_]*(\d+)[\d/\])\s]*", re.IGNORECASE)
-
-
-def split_epoch(header: str) -> tuple[str, int | None]:
-    """A header without its epoch number, and that number.
-
-    >>> split_epoch("Epoch: [3]"), split_epoch("train epoch 2/10"), split_epoch("Test:")
-    (('Epoch', 3), ('train epoch', 2), ('Test', None))
-    """
-    match = _EPOCH.search(header)
-    if match:
-        header = f"{header[: match.start() + len('epoch')]} {header[match.end() :]}"
-    return header.strip(" :"), int(match[1]) if match else None
+_RUNS_COMPARED = 7
 
 
 class Loop:
-    """The progress and timing of one ``log_every``."""
+    """The progress, timing and sums of one ``log_every``."""
+
+    #: Its name if it is a validation loop, which has ``tracks`` of its own.
+    validation: str | None = None
+    tracks: dict[str, Track] | None = None
+    number = 0
+    is_loggers_first = False
+    epochs_left: int | None = None
+    #: The time between the last epoch and this one, such as for validation.
+    between_s = 0.0
+    result: Pass | None = None
 
     def __init__(self, header: str, total: int | None) -> None:
         self.header = header
@@ -39,6 +37,7 @@ class Loop:
         self.data_s = 0.0
         self.started = perf_counter()
         self.ended: float | None = None
+        self.before: dict[str, Tally] = {}
         self._marks = deque([(0, self.started, 0.0)], maxlen=20)
 
     def progress(self) -> Progress:
@@ -48,50 +47,96 @@ class Loop:
             self._marks.append((self.done, now, self.data_s))
         done, since, data_s = (0, self.started, 0.0) if self.ended else self._marks[0]
         steps = self.done - done
+        step_s = (now - since) / steps if steps else None
+        later_s = None
+        if self.epochs_left is not None and self.total is not None and step_s is not None:
+            later_s = self.epochs_left * (self.total * step_s + self.between_s)
         return Progress(
             self.header,
             self.done,
             self.total,
             now - self.started,
-            (now - since) / steps if steps else None,
+            step_s,
             (self.data_s - data_s) / steps if steps else None,
             self.ended is not None,
+            later_s,
         )
 
+    def leave_out(self, seconds: float) -> None:
+        """Keep a pause out of the pace, and so out of the time left."""
+        self.started += seconds
+        self._marks = deque([(done, at + seconds, data_s) for done, at, data_s in self._marks], maxlen=20)
 
-@dataclass
-class Lineage:
-    """What a logger inherits from the one that logged the previous epoch."""
+    def so_far(self, run_tracks: Mapping[str, Track]) -> Pass:
+        if self.result:
+            return self.result
+        tracks = run_tracks if self.tracks is None else self.tracks
+        sums = {name: track.since(self.before.get(name)) for name, track in tracks.items()}
+        sums = {name: pair for name, pair in sums.items() if pair[0] > 0}
+        return Pass(self.number, self.header, sums, self.validation, self.progress().stopped_early)
 
-    run_id: str
-    step: int = 0
-    curves: dict[str, Curve] = field(default_factory=dict)
-
-
-class Branch:
-    """Loads as a copy of a lineage under a new id, so that a rewound logger leaves the later curve alone."""
-
-    def __init__(self, trunk: Lineage) -> None:
-        self._trunk = trunk
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _branch_of, (self._trunk,)
+    def end(self, run_tracks: Mapping[str, Track]) -> Pass:
+        self.ended = perf_counter()
+        self.result = self.so_far(run_tracks)
+        self.before = {}
+        return self.result
 
 
-def _branch_of(trunk: Lineage) -> Lineage:
-    return replace(trunk, run_id=uuid.uuid4().hex)
+def running_loops() -> list[Loop]:
+    """The loops of any logger that have begun in this cell and not ended, the innermost last."""
+    loops: list[Loop] = cell_state().setdefault("metrics/loops", [])
+    return loops
+
+
+class KernelRemote:
+    """The buttons of a loop that runs in the kernel itself."""
+
+    def __init__(self) -> None:
+        self.running, self.paused, self._stopping = True, False, False
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def pause(self) -> None:
+        self.paused = True
+
+    def resume(self) -> None:
+        self.paused = False
+
+    def end(self) -> None:
+        self.running = self.paused = self._stopping = False
+
+    def obey(self) -> None:
+        """Call where the loop may be held."""
+        while self.paused and not self._stopping:
+            time.sleep(0.05)
+            answer_page()
+        if self._stopping:
+            self.paused = self._stopping = False
+            raise KeyboardInterrupt
+
+
+def kernel_remote() -> KernelRemote | None:
+    """This cell's, unless it runs on a rank or in a script."""
+    remote: KernelRemote | None = cell_state().get("metrics/remote")
+    if remote is None and isinstance(get_sink(), NotebookSink):
+        remote = cell_state()["metrics/remote"] = KernelRemote()
+        at_cell_end(remote.end)
+    return remote
 
 
 class LiveTable:
     """One live table. Loops whose headers differ only in their numbers take turns on it."""
 
     def __init__(self, key: str) -> None:
-        self.passes: deque[Pass] = deque(maxlen=PASSES_SHOWN)
         self.live = Live(key, self._draw)
         self.source: Callable[[], MetricFrame] | None = None
-        #: The name and number of the last epoch that ended here.
-        self.epoch: tuple[str, int] | None = None
         self.stale = False
+        #: The last loop of each kind that began here, its run, and its logger's name.
+        self.trained: tuple[Loop, Lineage, str | None] | None = None
+        self.validated: tuple[Loop, Lineage, str | None] | None = None
+        self._run_ids: deque[str] = deque(maxlen=_RUNS_COMPARED + 1)
+        self._remote = kernel_remote()
 
     @staticmethod
     def key_for(header: str) -> str:
@@ -110,12 +155,14 @@ class LiveTable:
             self.live.refresh()
         self.source = source
 
-    def add_pass(self, header: str, sums: dict[str, tuple[float, float]]) -> None:
-        self.passes.append(Pass(self.passes[-1].number + 1 if self.passes else 1, header, sums))
-
     def _draw(self) -> MetricFrame:
         assert self.source is not None
         self.stale = False
         frame = self.source()
-        frame.passes = tuple(self.passes)
+        if frame.run_id not in self._run_ids:
+            self._run_ids.append(frame.run_id)
+        frame.beside += tuple(each for each in self._run_ids if each != frame.run_id)
+        if self._remote:
+            frame.remote = self._remote
+            in_this_kernel.observe(frame.rank, frame)
         return frame

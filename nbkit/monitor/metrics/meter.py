@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from nbkit.distributed import all_gather, is_initialized
 from nbkit.monitor.metrics.curve import Curve, Floats
-from nbkit.monitor.metrics.frames import Reading
 from nbkit.monitor.metrics.scalars import Readback, Scalar, as_scalar
+from nbkit.monitor.metrics.track import Track, over
 
 # Values are queued, and folded in by numpy this many at a time.
 BATCH = 1024
@@ -51,6 +51,9 @@ class SmoothedValue:
         # Set by the logger that owns this meter: its way in, and the call that empties its buffer.
         self._route: Callable[..., None] | None = None
         self._collect: Callable[[], None] | None = None
+        self._track = Track(window_size)
+        # Takes the values in its place while the logger is in a validation loop.
+        self._diverted: Track | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -64,8 +67,7 @@ class SmoothedValue:
         self._count = self._total = 0.0
         # The other ranks' share at the last synchronisation, kept apart so that it is never added twice.
         self._peer_count = self._peer_total = 0.0
-        self._curve = Curve()
-        self._nonfinite: tuple[int, float, int] | None = None
+        (self._diverted or self._track).reset()
 
     def update(self, value: Any, n: float = 1) -> None:
         """Add a value that is the mean of ``n`` samples."""
@@ -114,17 +116,17 @@ class SmoothedValue:
     @property
     def median(self) -> float:
         """The median of the window: for an even number of values, the mean of the middle two."""
-        return _over(self.deque, statistics.median)
+        return over(self.deque, statistics.median)
 
     @property
     def avg(self) -> float:
         """The mean of the window."""
-        return _over(self.deque, lambda values: sum(values) / len(values))
+        return over(self.deque, lambda values: sum(values) / len(values))
 
     @property
     def max(self) -> float:
         """The largest value in the window."""
-        return _over(self.deque, max)
+        return over(self.deque, max)
 
     @property
     def value(self) -> float:
@@ -140,8 +142,7 @@ class SmoothedValue:
             "recent": list(self._recent),
             "updates": self._updates,
             "totals": [self._count, self._total, self._peer_count, self._peer_total],
-            "curve": [self._curve.width, self._curve.sums.tolist()],
-            "nonfinite": self._nonfinite,
+            "track": self._track.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -151,8 +152,11 @@ class SmoothedValue:
         self._recent = collections.deque(state["recent"], state["window_size"])
         self._updates = state["updates"]
         self._count, self._total, self._peer_count, self._peer_total = state["totals"]
-        self._curve = Curve(state["curve"][0], np.array(state["curve"][1]))
-        self._nonfinite = state["nonfinite"]
+        self._track.recent = collections.deque(maxlen=state["window_size"])
+        if "track" in state:
+            self._track.load_state_dict(state["track"])
+        else:
+            self._track_from_version_1(Curve.from_plain(state["curve"]), state["nonfinite"])
 
     def __getstate__(self) -> dict[str, Any]:
         self._fold()
@@ -162,7 +166,15 @@ class SmoothedValue:
             "_queue": [],
             "_in_flight": collections.deque(),
             "_recent": self._recent.copy(),
+            "_track": self._track.copy(),
+            "_diverted": None,
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_track" not in state:
+            self._track, self._diverted = Track(self._recent.maxlen), None
+            self._track_from_version_1(self.__dict__.pop("_curve"), self.__dict__.pop("_nonfinite"))
 
     def __str__(self) -> str:
         if self.fmt is None:
@@ -172,6 +184,11 @@ class SmoothedValue:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}>"
+
+    def _track_from_version_1(self, curve: Curve, nonfinite: tuple[int, float, int] | None) -> None:
+        track = self._track
+        track.recent, track.samples, track.total = self._recent.copy(), self._count, self._total
+        track.curve, track.nonfinite, track.bad_steps = curve, nonfinite, (nonfinite[0],) if nonfinite else ()
 
     def _push(self, value: Scalar, weight: float, step: int) -> None:
         if weight:  # the mean of an empty batch is NaN, and must not spoil the total
@@ -208,44 +225,20 @@ class SmoothedValue:
         with np.errstate(all="ignore"):
             self._count += float(weights.sum())
             self._total += float((values * weights).sum())
-            finite = np.isfinite(values)
-            if not finite.all():
-                first = finite.argmin()
-                step, value, times = self._nonfinite or (int(steps[first]), float(values[first]), 0)
-                self._nonfinite = (step, value, times + int((~finite).sum()))
-                values, weights, steps = values[finite], weights[finite], steps[finite]
-            self._curve = self._curve.extended(steps, values, weights)
+        (self._diverted or self._track).absorb(values, weights, steps)
 
     def _own_totals(self, *, wait: bool = True) -> tuple[float, float]:
         self._fold(wait=wait)
         return self._count, self._total
-
-    def _tally(self) -> tuple[float, float, int]:
-        """The samples, the sum of the finite ones, and how many values were not: one NaN spoils ``total``."""
-        self._fold()
-        return self._count, float(self._curve.sums[1].sum()), self._nonfinite[2] if self._nonfinite else 0
 
     def _adopt_totals(self, by_rank: list[tuple[float, float]]) -> None:
         del by_rank[dist.get_rank() if is_initialized() else 0]
         self._peer_count = float(sum(count for count, _ in by_rank))
         self._peer_total = float(sum(total for _, total in by_rank))
 
-    def _reading(self, *, wait: bool) -> Reading:
-        """This rank's own figures, whether or not they were synchronised."""
-        count, total = self._own_totals(wait=wait)
-        latest = self._recent[-1] if self._recent else math.nan
-        return Reading(
-            latest, _over(self._recent, statistics.median), count, total, self._curve, self._nonfinite
-        )
-
 
 def _columns(entries: list[float]) -> Floats:
     return np.fromiter(entries, np.float64, len(entries)).reshape(-1, 3).T
-
-
-def _over(window: collections.deque[float], statistic: Callable[[Any], float]) -> float:
-    # Sorting and max() give arbitrary answers around a NaN.
-    return math.nan if not window or any(map(math.isnan, window)) else statistic(window)
 
 
 def _fixed(value: float) -> str:

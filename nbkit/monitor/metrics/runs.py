@@ -1,11 +1,13 @@
 """One logged run, as all ranks recorded it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nbkit.display import Block, Layout
+from nbkit.display import Block
 from nbkit.monitor.metrics.curve import Curve, Floats
-from nbkit.monitor.metrics.frames import MetricFrame, MetricTable, average, by_metric
+from nbkit.monitor.metrics.panel import Charted
+from nbkit.monitor.metrics.record import Faults, Logged, Record, average, by_metric
+from nbkit.monitor.metrics.table import MetricTable
 
 
 class Series(NamedTuple):
@@ -15,12 +17,14 @@ class Series(NamedTuple):
     values: Floats
 
 
-class Run(Layout):
+class Run(Charted):
     """What one logger recorded on all ranks. It displays as its last table; ``run["loss"]`` is a curve."""
 
-    def __init__(self, name: str, frames: dict[int, MetricFrame]) -> None:
+    _faults: Faults = ()
+
+    def __init__(self, name: str, frames: Mapping[int, Record], faults: Faults = ()) -> None:
         self.name = name
-        self._frames = frames
+        self._frames, self._faults = frames, faults
         self._metrics = by_metric(frames)
 
     @property
@@ -57,4 +61,13 @@ class Run(Layout):
         return self.series(metric)
 
     def blocks(self) -> Sequence[Block]:
-        return MetricTable(self._frames).blocks()
+        return MetricTable(self._logged()).blocks()
+
+    def parts(self) -> tuple[Sequence[Block], Sequence[Block]]:
+        return MetricTable(self._logged()).around_charts()
+
+    def chartable(self) -> tuple[list[Logged], list[str]]:
+        return [self._logged()], [self.name]
+
+    def _logged(self) -> Logged:
+        return Logged(self.name, self._frames, self._faults)

@@ -44,8 +44,8 @@ def test_a_logger_for_each_epoch_makes_one_table_and_one_run(sink):
     for epoch in range(10):
         mae_epoch(epoch)
     (table,) = sink.outputs.values()
-    assert len(table.text().splitlines()) == 12
-    assert table.text().splitlines()[-1].split() == ["Epoch:", "[9]", "0.001000", "37.50", "50"]
+    assert len(table.text().splitlines()) == 17
+    assert table.text().splitlines()[-1].split() == ["Epoch:", "[9]", "0.001000", "37.500", "50"]
     (run,) = history_of(sink)
     assert run["loss"].steps.tolist() == run["loss"].values.tolist() == list(range(40))
 

@@ -1,0 +1,209 @@
+"""The table that one or many ranks' records make. Its height does not depend on the number of ranks."""
+
+from collections.abc import Mapping, Sequence
+
+from nbkit.display import (
+    Block,
+    Cell,
+    Line,
+    Table,
+    bar,
+    format_bytes,
+    format_duration,
+    format_number,
+    rank_label,
+    sparkline,
+)
+from nbkit.display.table import side_by_side
+from nbkit.display.units import column_format, needs_exponent
+from nbkit.monitor.metrics.headers import Header
+from nbkit.monitor.metrics.record import (
+    Logged,
+    Pass,
+    Progress,
+    Readings,
+    average,
+    by_metric,
+    latest,
+    pooled,
+    smoothed,
+)
+
+MAX_ROWS = 30
+_TREND_POINTS = 64
+_ALERTS_SHOWN = 5
+_COLUMNS = ["metric", "value", "smoothed", "average", "over ranks", "trend"]
+
+
+def alerts(metrics: Mapping[str, Readings]) -> list[str]:
+    """A sentence for each of the first few metrics that were ever NaN or infinite."""
+    found = []
+    for name, readings in metrics.items():
+        if bad := [(r.nonfinite[0], rank, *r.nonfinite[1:]) for rank, r in readings.items() if r.nonfinite]:
+            step, rank, value, _ = min(bad)
+            times = sum(entry[3] for entry in bad)
+            more = f" ({times:,} such values on {_few([e[1] for e in bad])})" if times > 1 else ""
+            found.append((step, f"{name} was {value} on rank {rank} at step {step:,}{more}"))
+    others = [f"and so were {len(found) - _ALERTS_SHOWN} more metrics"] * (len(found) > _ALERTS_SHOWN)
+    return [alert for _, alert in sorted(found)[:_ALERTS_SHOWN]] + others
+
+
+class MetricTable:
+    """A run's figures, as blocks."""
+
+    def __init__(self, run: Logged) -> None:
+        self._name, self._records = run.name, run.records
+        self._metrics = by_metric(run.records)
+        self._slowest = min(run.records.values(), key=lambda record: (record.step, record.rank))
+
+    def blocks(self) -> list[Block]:
+        """For text, which has a trend in place of a chart."""
+        return [*self._now(trend=True), *self._passes(), *self._alerts()]
+
+    def around_charts(self) -> tuple[list[Block], list[Block]]:
+        return [*self._now(trend=False), *self._alerts()], self._passes()
+
+    def log_line(self) -> str:
+        progress = self._slowest.progress
+        values = [f"{name}: {format_number(smoothed(readings))}" for name, readings in self._metrics.items()]
+        where = [progress.header, f"[{progress.position}]"] if progress else [f"step {self._slowest.step}"]
+        pace = [self._pace(progress)] if progress else []
+        return "  ".join(filter(None, [*where, *values, *pace, *alerts(self._metrics)]))
+
+    def _alerts(self) -> list[Block]:
+        return [Line(Cell(alert, "alert")) for alert in alerts(self._metrics)]
+
+    def _now(self, *, trend: bool) -> list[Block]:
+        blocks: list[Block] = [self._heading()]
+        if self._slowest.progress:
+            blocks.append(Line(Cell(self._pace(self._slowest.progress), "muted"), name="pace"))
+        means = self._means(self._slowest.current) if self._slowest.current else None
+        figures = {name: self._figures(name, means) for name in list(self._metrics)[:MAX_ROWS]}
+        # A column has one format. So that a tiny learning rate does not force one on the loss, it goes apart.
+        for apart in (False, True):
+            if rows := {name: row for name, row in figures.items() if needs_exponent(row) == apart}:
+                blocks.append(self._table(rows, trend))
+        if len(self._metrics) > MAX_ROWS:
+            blocks.append(Line(Cell(f"and {len(self._metrics) - MAX_ROWS} more metrics", "muted")))
+        return blocks
+
+    def _heading(self) -> Line:
+        progress = self._slowest.progress
+        ranks = Cell(_few(list(self._records)) if list(self._records) != [0] else "", "muted")
+        if progress is None:
+            return Line(Cell(self._name, "strong"), f"step {self._slowest.step:,}", ranks)
+        header = Cell(progress.header, "strong")
+        is_evident = self._name in ("run", Header.of(progress.header).name)
+        name = Cell("" if is_evident else f"run: {self._name}", "muted")
+        if progress.total is None:
+            return Line(header, progress.position, ranks, name)
+        filled = bar(progress.done / progress.total if progress.total else 1, chars=20, pixels=180)
+        stopped = Cell("stopped early" * progress.stopped_early, "muted")
+        return Line(header, filled, progress.position, ranks, stopped, name)
+
+    def _pace(self, progress: Progress) -> str:
+        parts = [f"elapsed {format_duration(progress.elapsed_s)}"]
+        if not progress.ended and progress.total is not None:
+            own = format_duration(progress.eta_s)
+            if progress.later_s and progress.eta_s is not None:
+                parts.append(f"ETA {format_duration(progress.eta_s + progress.later_s)} (this epoch {own})")
+            else:
+                more_may_come = progress.later_s is None and Header.of(progress.header).epoch is not None
+                parts.append(f"ETA {own}{' for this epoch' * more_may_come}")
+        if progress.step_s:
+            waits = [r.progress.data_s or 0.0 for r in self._records.values() if r.progress]
+            parts.append(f"{format_number(1 / progress.step_s)} it/s")
+            parts.append(f"step {format_duration(progress.step_s)}")
+            parts.append(f"data {format_duration(max(waits))}")
+        fullest = max(self._records.values(), key=lambda record: record.peak_bytes or 0)
+        if fullest.peak_bytes is not None:
+            parts.append(f"peak {fullest.memory_kind} {format_bytes(fullest.peak_bytes)}")
+        return " · ".join(parts)
+
+    def _means(self, loop: Pass) -> dict[str, float]:
+        """Each metric's mean in a loop, over the ranks that are in it or have been."""
+        sums: dict[str, tuple[float, float]] = {}
+        for record in self._records.values():
+            for one in (record.current, *reversed(record.passes)):
+                if one and one[:2] == loop[:2]:
+                    for name, (samples, total) in one.sums.items():
+                        before = sums.get(name, (0.0, 0.0))
+                        sums[name] = (before[0] + samples, before[1] + total)
+                    break
+        return {name: total / samples for name, (samples, total) in sums.items()}
+
+    def _figures(self, name: str, means: Mapping[str, float] | None) -> list[float | None]:
+        """Value, smoothed, average, and the lowest and highest rank. The average is of the heading's loop."""
+        readings, loop = self._metrics[name], self._slowest.current
+        source, metric = next(iter(readings.values())).held_out or (None, name)
+        if means is None or loop is None:
+            mean: float | None = average(readings)
+        else:
+            mean = means.get(metric) if source == loop.validation else None
+        medians = [reading.median for reading in readings.values()]
+        differ = len(set(medians)) > 1 and all(median == median for median in medians)
+        ends = [min(medians), max(medians)] if differ else [None, None]
+        is_mean = any(reading.by_loop for reading in readings.values())
+        return [latest(readings), None if is_mean else smoothed(readings), mean, *ends]
+
+    def _table(self, figures: Mapping[str, Sequence[float | None]], trend: bool) -> Table:
+        exponent = needs_exponent(next(iter(figures.values())))
+        values, smooth, means, lows, highs = zip(*figures.values(), strict=True)
+        as_value, as_smooth, as_mean, as_end = (
+            column_format(column, exponent=exponent) for column in (values, smooth, means, lows + highs)
+        )
+        rows = []
+        for name, (value, median, mean, low, high) in figures.items():
+            readings = self._metrics[name]
+            spread = self._no_spread(readings) if low is None else f"{as_end(low)} … {as_end(high)}"
+            points = pooled(readings).thinned(_TREND_POINTS).points()[1].tolist() if trend else []
+            rows.append(
+                [
+                    Cell(name, "alert" if any(r.nonfinite for r in readings.values()) else "plain"),
+                    Cell(as_value(value)),
+                    Cell(as_smooth(median), "strong"),
+                    Cell(as_mean(mean)),
+                    Cell(spread, "muted"),
+                    sparkline(points),
+                ]
+            )
+        return Table(_COLUMNS, rows, "<>>>><")
+
+    def _no_spread(self, readings: Readings) -> str:
+        if len(self._records) == 1:
+            return ""
+        if len(readings) == 1:
+            return f"{rank_label(readings)} only"
+        lost = [rank for rank, reading in readings.items() if reading.median != reading.median]
+        return f"nan on {_few(lost)}" if lost else "equal"
+
+    def _passes(self) -> list[Block]:
+        record = self._slowest
+        shown = record.passes
+        if not shown or (len(shown) == 1 and record.progress and record.progress.ended):
+            return []
+        means = [self._means(one) for one in shown]
+        names = list(dict.fromkeys(name for each in means for name in each))
+        headers = [one.header for one in shown]
+        labels = [
+            (
+                f"{one.header} #{one.number}".strip()
+                if not one.header or headers.count(one.header) > 1
+                else one.header
+            )
+            + " (stopped early)" * one.stopped_early
+            for one in shown
+        ]
+        columns = {}
+        for name in names[:MAX_ROWS]:
+            column = [each.get(name) for each in means]
+            columns[name] = list(map(column_format(column), column))
+        hidden = [f"{record.earlier_passes:,} earlier loops"] * bool(record.earlier_passes)
+        hidden += [f"{len(names) - MAX_ROWS} more metrics"] * (len(names) > MAX_ROWS)
+        note = [Line(Cell(f"not listed: {' and '.join(hidden)}", "muted"))] if hidden and names else []
+        return [*side_by_side("average of", labels, [[each] for each in columns.items()]), *note]
+
+
+def _few(ranks: list[int]) -> str:
+    label = rank_label(ranks)
+    return label if len(label) <= 30 else f"{len(ranks)} ranks"

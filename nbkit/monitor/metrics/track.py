@@ -1,0 +1,121 @@
+"""What views show of one metric on one rank. Unlike a meter, it keeps training and validation apart."""
+
+import copy
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.monitor.metrics.curve import Curve, Floats
+
+_MOST_MARKS = 64
+
+
+class Reading(NamedTuple):
+    """One metric on one rank. ``nonfinite`` is the first NaN or inf's step and value, and how many came."""
+
+    value: float
+    median: float
+    samples: float
+    total: float
+    curve: Curve
+    nonfinite: tuple[int, float, int] | None
+    #: Steps at which those came: the first in each stretch.
+    bad_steps: tuple[int, ...] = ()
+    #: If it comes from validation loops: their name, and the name that it was logged under.
+    held_out: tuple[str, str] | None = None
+    #: Whether ``value`` and each point of the curve are a loop's mean, and the samples behind ``value``.
+    by_loop: bool = False
+    weight: float = 1.0
+
+
+class Tally(NamedTuple):
+    """Sums that only grow, so that two tell what came between them. One NaN would spoil a plain total."""
+
+    resets: int
+    samples: float
+    finite_total: float
+    nonfinite: int
+
+
+class Track:
+    """A metric's curve, sums and latest values."""
+
+    def __init__(self, window: int | None) -> None:
+        self.recent: deque[float] = deque(maxlen=window)
+        self.resets = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.recent.clear()
+        self.resets += 1
+        self.samples = self.total = 0.0
+        self.curve = Curve()
+        self.nonfinite: tuple[int, float, int] | None = None
+        self.bad_steps: tuple[int, ...] = ()
+
+    def absorb(self, values: Floats, weights: Floats, steps: Floats, slots: Floats | None = None) -> None:
+        self.recent.extend(values[-(self.recent.maxlen or 0) :].tolist())
+        with np.errstate(all="ignore"):
+            total = float((values * weights).sum())
+            self.samples += float(weights.sum())
+            self.total += total
+            if not math.isfinite(total) and not (finite := np.isfinite(values)).all():
+                self._note_bad(values[~finite], steps[~finite])
+                values, weights, steps = values[finite], weights[finite], steps[finite]
+                slots = None if slots is None else slots[finite]
+            self.curve = self.curve.extended(steps, values, weights, slots)
+
+    def tally(self) -> Tally:
+        bad = self.nonfinite[2] if self.nonfinite else 0
+        return Tally(self.resets, self.samples, float(self.curve.sums[1].sum()), bad)
+
+    def since(self, then: Tally | None) -> tuple[float, float]:
+        """The samples and their total since an earlier tally."""
+        if then is None or then.resets != self.resets or not then.samples:
+            return self.samples, self.total if math.isfinite(self.total) else math.nan
+        now = self.tally()
+        total = math.nan if now.nonfinite > then.nonfinite else now.finite_total - then.finite_total
+        return now.samples - then.samples, total
+
+    def reading(self) -> Reading:
+        latest = self.recent[-1] if self.recent else math.nan
+        median = over(self.recent, statistics.median)
+        return Reading(latest, median, self.samples, self.total, self.curve, self.nonfinite, self.bad_steps)
+
+    def copy(self) -> "Track":
+        other = copy.copy(self)
+        other.recent = self.recent.copy()
+        return other
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "recent": list(self.recent),
+            "sums": [self.samples, self.total],
+            "curve": self.curve.plain(),
+            "nonfinite": self.nonfinite,
+            "bad_steps": list(self.bad_steps),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> "Track":
+        self.reset()
+        self.recent.extend(state["recent"])
+        self.samples, self.total = state["sums"]
+        self.curve, self.nonfinite = Curve.from_plain(state["curve"]), state["nonfinite"]
+        self.bad_steps = tuple(state["bad_steps"])
+        return self
+
+    def _note_bad(self, values: Floats, steps: Floats) -> None:
+        step, value, times = self.nonfinite or (int(steps[0]), float(values[0]), 0)
+        self.nonfinite = (step, value, times + len(values))
+        known = np.sort(np.concatenate([self.bad_steps, steps])).astype(np.int64)
+        stretch = 1 << (int(known[-1]) // _MOST_MARKS).bit_length()
+        self.bad_steps = tuple(known[np.unique(known // stretch, return_index=True)[1]].tolist())
+
+
+def over(window: deque[float], statistic: Callable[[Any], float]) -> float:
+    # Sorting and max() give arbitrary answers around a NaN.
+    return math.nan if not window or any(map(math.isnan, window)) else statistic(window)
