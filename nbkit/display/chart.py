@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 
@@ -99,7 +98,9 @@ def chart(
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{-left} -8 {width} {height}"><svg '
             f'width="{_STILL_WIDTH}" height="{_HEIGHT}" {looks} fill="#808080">{body}</svg></svg>'
         )
-        source = quote(file.replace('"', "'"), safe=" =/:,'()")
+        source = file.replace('"', "'")
+        for sign in "%#&<>":
+            source = source.replace(sign, f"%{ord(sign):02X}")
         picture = f'<img class="nbkit-picture" alt="chart" width="{width}" src="data:image/svg+xml,{source}">'
     return (
         '<div class="nbkit-chart" style="display:inline-block;vertical-align:top;max-width:360px;'

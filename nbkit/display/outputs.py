@@ -23,7 +23,7 @@ from nbkit.display.widgets import WIDGET_TYPE, widget_view
 TICK_S = 0.2
 _BYTES_PER_S = 500_000
 # A still behind a widget is only there to be saved.
-_HIDDEN_BYTES_PER_S, _HIDDEN_WAIT_S, _SHARED_WAIT_S = 20_000, 5.0, 30.0
+_HIDDEN_BYTES_PER_S, _HIDDEN_WAIT_S, _SHARED_WAIT_S = 5_000, 20.0, 30.0
 _MOST_KEPT = 200
 _STAND_IN = {"nbkit/widget": True}
 _BLANK = {"text/plain": ""}
@@ -98,7 +98,9 @@ class LiveOutput:
         """Send what is due. The first call makes the output, in the cell that is running."""
         with _lock:
             now = monotonic()
-            if self._has_widget and (final or now >= self._draw_due or not self._published):
+            following = any(panel.following for panel in self.panels.values())
+            is_due = (self._undrawn or following) and now >= self._draw_due
+            if self._has_widget and (final or is_due or not self._published):
                 self._draw(final)
                 self._draw_due = now + TICK_S * 0.9
             if final or not self._published or (self._unsaved and now >= self._still_due and is_live()):

@@ -441,10 +441,9 @@ class MetricLogger(Layout):
             if plain
             else lambda: self._table(key).live.refresh()
         )
-        interval_s = LOG_INTERVAL_S if plain else FRAME_INTERVAL_S
         every = print_freq if plain else None
         try:
-            self._table(key)
+            table = self._table(key)
             if not plain:
                 report()
             due, asked = 0.0, perf_counter()
@@ -464,7 +463,7 @@ class MetricLogger(Layout):
                     if ((loop.done - 1) % every == 0 or loop.done == total) if every else asked >= due:
                         report()
                         asked = perf_counter()
-                        due = asked + interval_s
+                        due = asked + (LOG_INTERVAL_S if plain else table.interval_s)
         finally:
             self._end(loop, first_step)
             if self._loop is loop:

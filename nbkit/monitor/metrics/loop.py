@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 
 from nbkit.display import Live, get_sink
-from nbkit.display.live import answer_page, at_cell_end, cell_state
+from nbkit.display.live import FRAME_INTERVAL_S, answer_page, at_cell_end, cell_state
 from nbkit.display.notebook import NotebookSink
 from nbkit.monitor.metrics.frames import MetricFrame, in_this_kernel
 from nbkit.monitor.metrics.lineage import Lineage
@@ -15,6 +15,7 @@ from nbkit.monitor.metrics.record import Pass, Progress
 from nbkit.monitor.metrics.track import Tally, Track
 
 _RUNS_COMPARED = 7
+_BRISK_S = 3.0
 
 
 class Loop:
@@ -137,6 +138,12 @@ class LiveTable:
         self.validated: tuple[Loop, Lineage, str | None] | None = None
         self._run_ids: deque[str] = deque(maxlen=_RUNS_COMPARED + 1)
         self._remote = kernel_remote()
+        self._opened = perf_counter()
+
+    @property
+    def interval_s(self) -> float:
+        """Twice a second is lively enough for a long run, and costs it half as much."""
+        return FRAME_INTERVAL_S * (1 if perf_counter() < self._opened + _BRISK_S else 2)
 
     @staticmethod
     def key_for(header: str) -> str:
