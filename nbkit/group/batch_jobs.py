@@ -8,7 +8,6 @@ cells that have been run.
 import contextlib
 import functools
 import json
-import sys
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from itertools import islice
@@ -20,8 +19,8 @@ import psutil
 from nbkit.display import notebook_shell
 from nbkit.errors import GroupError
 from nbkit.group.controller.future import BackgroundCall
+from nbkit.group.output.job_log import is_batch_job
 
-_RUNNERS_MARK = "--HistoryManager.hist_file=:memory:"  # nbclient gives it to each kernel
 _MOST_PARENTS, _MOST_NOTEBOOKS = 3, 100
 _calls: list[BackgroundCall] = []
 
@@ -29,7 +28,7 @@ _calls: list[BackgroundCall] = []
 def watch(call: BackgroundCall) -> None:
     """Make sure that the job does not succeed without this call."""
     shell = notebook_shell()
-    if shell and _RUNNERS_MARK in sys.orig_argv and not getattr(shell.kernel, "_allow_stdin", True):
+    if shell and is_batch_job(shell):
         _calls[:] = [*(each for each in _calls if each.state not in ("done", "cancelled")), call]
         if _after_cell not in shell.events.callbacks["post_run_cell"]:
             shell.events.register("post_run_cell", _after_cell)

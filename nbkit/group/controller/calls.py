@@ -8,6 +8,7 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Any, assert_never
 
@@ -59,6 +60,7 @@ def follow(driver: Driver, order: Order, output: CellOutput, began: Callable[[],
     try:
         ended = _relay(driver, order, output, began)
         assert ended
+        output.state(_last_state(ended.error))
         if ended.error:
             output.failed(ended.error)
         return ended
@@ -68,6 +70,12 @@ def follow(driver: Driver, order: Order, output: CellOutput, began: Callable[[],
     finally:
         remote.end()
         output.close()
+
+
+def _last_state(error: BaseException | None) -> str:
+    if isinstance(error, KeyboardInterrupt | CancelledError):
+        return "Stopped."
+    return "Done." if error is None else "Failed."
 
 
 def _relay(
@@ -81,7 +89,8 @@ def _relay(
         match news:
             case Ended():
                 return news
-            case events.Began():
+            case events.Began(paused):
+                output.state("Paused. group.resume() goes on." if paused else "Running in the background.")
                 began()
             case events.Said(rank, said):
                 output.show(rank, said)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
+from nbkit.display import notebook_shell
 from nbkit.group.controller import events
 from nbkit.group.controller.calls import follow
 from nbkit.group.controller.driver import Driver
@@ -21,7 +22,7 @@ class BackgroundCall(Future[Any]):
         super().__init__()
         self.was_asked = False
         """Whether anybody has asked for its result or its error."""
-        self._driver = driver
+        self._driver, self._cell = driver, _running_cell()
         self._order: Order | None = order
         self._interrupted = False
         if order.number not in driver.controller.waiting:
@@ -62,6 +63,13 @@ class BackgroundCall(Future[Any]):
     def __repr__(self) -> str:
         return f"<Future of a background call, {self.state}>"
 
+    def _ipython_display_(self) -> None:
+        """The cell that made the call shows how it stands, which a repr would outdate."""
+        if (shell := notebook_shell()) is None:
+            print(repr(self))
+        elif _running_cell() is not self._cell:
+            shell.display_pub.publish({"text/plain": repr(self)})
+
     def _began(self) -> None:
         if not self.running():
             self.set_running_or_notify_cancel()
@@ -81,3 +89,7 @@ class BackgroundCall(Future[Any]):
 
 def _is_cancellation(news: events.News) -> bool:
     return isinstance(news, Ended) and isinstance(news.error, CancelledError)
+
+
+def _running_cell() -> object:
+    return shell.displayhook.exec_result if (shell := notebook_shell()) else None

@@ -14,7 +14,7 @@ from nbkit.group.output.console import Console, Text
 
 _SMALL_BYTES = 50_000
 _MOST_BYTES = 8_000_000
-_PLACEHOLDER = object()
+_STATE = object()
 
 
 class _Part(View):
@@ -40,27 +40,33 @@ class BackgroundConsole(Console):
     def __init__(self) -> None:
         super().__init__()
         self._log, self._tables = (LiveOutput(self._shell, widgets=is_watched(self._shell)) for _ in "12")
-        self._log.put(_PLACEHOLDER, Text("Running in the background."))
+        self.state("Waiting for its turn, in the background.")
         self._tables.flush()
         self._paragraph: tuple[object, str] = object(), ""
         self._picture_bytes: dict[object, int] = {}
         self._with_controls: dict[str, View] = {}
 
+    def state(self, words: str) -> None:
+        self._log.put(_STATE, _Part(Text(words)))
+
     def write(self, stream: str, text: str) -> None:
+        if self._job:
+            self._job.write(text)
         key, before = self._paragraph
         if next(reversed(self._log.panels), None) is not key:
             key, before = object(), ""
         self._paragraph = key, before + text
-        self._add_to_log(key, _Part(Text((before + text).rstrip("\n"))))
+        self._log.put(key, _Part(Text((before + text).rstrip("\n"))))
 
     def display(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         self._add_picture(object(), _Part(BundleView(data)))
 
     def widget(self, view: View) -> None:
-        self._add_to_log(object(), view)
+        self._log.put(object(), view)
 
     def frame(self, key: str, view: View, *, final: bool) -> None:
-        self._log.remove(_PLACEHOLDER)
+        if self._job:
+            self._job.frame(view, final=final)
         if isinstance(view, Interactive):
             self._with_controls[key] = view
             self._tables.put(key, view)
@@ -73,7 +79,7 @@ class BackgroundConsole(Console):
 
     def clear(self, wait: bool) -> None:
         for output in (self._log, self._tables):
-            output.remove(*output.panels)
+            output.remove(*output.panels.keys() - {_STATE})
         self._picture_bytes.clear()
         self._with_controls.clear()
 
@@ -82,17 +88,10 @@ class BackgroundConsole(Console):
 
     def flush(self, *, final: bool) -> None:
         if final:
-            self._log.remove(_PLACEHOLDER)
-            if not (self._log.panels or self._tables.panels):
-                self._log.put(object(), _Part(Text("Done.")))
             for key, view in self._with_controls.items():
                 self._tables.put(key, view)  # other runs may have moved, or a fault come
             self._tables.settle()
             self._log.settle()
-
-    def _add_to_log(self, key: object, view: View) -> None:
-        self._log.remove(_PLACEHOLDER)
-        self._log.put(key, view)
 
     def _add_picture(self, key: object, part: _Part) -> None:
         if not part.html().startswith("<pre>"):  # text is capped already
@@ -101,4 +100,4 @@ class BackgroundConsole(Console):
             if old != key and sum(self._picture_bytes.values()) > _MOST_BYTES:
                 del self._picture_bytes[old]
                 self._log.put(old, _DROPPED)
-        self._add_to_log(key, part)
+        self._log.put(key, part)

@@ -108,6 +108,10 @@ class CellOutput:
         self._console.write("stderr", text + "\n")
 
     @_harmless
+    def state(self, words: str) -> None:
+        self._console.state(words)
+
+    @_harmless
     def failed(self, error: BaseException) -> None:
         """A background call has no cell left to show its error, so its console does."""
         self._fault = fault_of(error)

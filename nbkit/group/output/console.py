@@ -6,6 +6,7 @@ from typing import Any
 from nbkit.display import View, get_sink, is_live, notebook_shell
 from nbkit.display.bundle import BundleView
 from nbkit.display.notebook import NotebookSink
+from nbkit.group.output.job_log import JobLog, is_batch_job
 from nbkit.group.output.screen import without_codes
 
 
@@ -29,6 +30,7 @@ class Console:
         self._shell = notebook_shell()
         self.in_place = self._shell is not None
         """Whether a frame replaces the one before. A terminal or a log keeps each final frame."""
+        self._job = JobLog(in_background=type(self) is not Console) if is_batch_job(self._shell) else None
 
     @property
     def redraws(self) -> bool:
@@ -51,6 +53,11 @@ class Console:
 
     def frame(self, key: str, view: View, *, final: bool) -> None:
         get_sink().frame(key, view, final=final)
+        if self._job:
+            self._job.frame(view, final=final)
+
+    def state(self, words: str) -> None:
+        """How the call stands. A cell that waits for it needs no telling."""
 
     def clear(self, wait: bool) -> None:
         if self._shell:

@@ -1,13 +1,18 @@
 """Real launchers, across hosts made of network namespaces."""
 
 import ast
+import os
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.group.conftest import eventually, is_running
 from tests.group.hosts.network import Network
+from tests.group.test_batch_jobs import write_notebook
 from tests.kernel import Kernel
 from tests.programs import require
 
@@ -113,14 +118,38 @@ def test_srun_with_a_crash(network, slurm, notebook, single_host):
     notebook.run(f"group = nbkit.start(2, launcher={SRUN!r})")
     assert value(notebook, "group.hosts") == ["node1", "node2"]
     assert value(notebook, "group.run(train)[1]") == single_host
+    notebook.run("group.execute('model = nbkit.wrap_fsdp(torch.nn.Linear(4, 4))'); group.snapshot()")
+    weights = value(notebook, "group.pull('model', rank=0).weight.tolist()")
     crash = notebook.run(
         "%%ranks\nimport ctypes\nkept = 7\nif rank: ctypes.string_at(0)", raises="RankDiedError"
     )
     assert "rank 1 was killed by SIGSEGV (cell" in crash.traceback
     assert value(notebook, "group.pull('kept', rank=0)") == 7
+    notebook.run("group.recover()")
+    assert value(notebook, "group.pull('model', rank=1).weight.tolist()") == weights
+    assert value(notebook, "group.run(train)[1]") == single_host
     notebook.run("group.close()")
     squeue = [*network.on("login"), "squeue", "--noheader"]
     eventually(lambda: not subprocess.run(squeue, env=slurm, capture_output=True, check=True).stdout)
+
+
+def test_the_manuals_sbatch_line_runs_a_notebook(network, slurm, tmp_path):
+    manual = Path(__file__).parents[3].joinpath("docs/steering.md").read_text()
+    line = re.search(r"^sbatch .*?$(?=\n```)", manual, re.MULTILINE | re.DOTALL)[0]
+    run = """%%ranks --background
+log = nbkit.MetricLogger()
+for step in log.log_every(range(steps)):
+    log.update(loss=nbkit.all_reduce_mean(float(rank)))
+print("ended on", socket.gethostname())"""
+    start = "import socket, nbkit\ngroup = nbkit.start(2, launcher=['srun'], linger=0)"
+    write_notebook(tmp_path / "train.ipynb", start, run)
+    env = slurm | CPU | {"NBKIT_JOIN_DIR": str(tmp_path)}
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    command = f"cd {shlex.quote(str(tmp_path))} && {line} --wait"
+    job = subprocess.run([*network.on("login"), "sh", "-c", command], env=env, timeout=200)
+    log = (tmp_path / "train.log").read_text()
+    assert job.returncode == 0, log
+    assert all(words in log for words in ("[1,000/1,000]  loss: 0.5", "on node1", "on node2")), log
 
 
 def test_a_node_that_never_joins_is_named(slurm, notebook):
