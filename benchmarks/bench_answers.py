@@ -9,6 +9,7 @@ from torch import nn
 from benchmarks.report import report
 from nbkit.display.muting import muted
 from nbkit.monitor import memory_holders, profile, track_memory, watch_layers
+from nbkit.monitor.memory.gauges import empty_cache
 
 
 def transformer():
@@ -50,9 +51,10 @@ def compare(name, pairs, **target):
 
 def bench_watch(name, build, **target):
     """Each turn of ten steps has one reading."""
-    watched, plain = Run(build), Run(build)
-    with watch_layers(watched.model):
-        pairs = [(watched.seconds(10), plain.seconds(10)) for _ in range(15)]
+    pairs, runs = [], [Run(build), Run(build)]
+    for watched, plain in (runs, runs[::-1]):  # two alike models differ by where their memory lies
+        with watch_layers(watched.model):
+            pairs += [(watched.seconds(10), plain.seconds(10)) for _ in range(10)]
     compare(f"watch_layers, {name} / unwatched", pairs, **target)
 
 
@@ -68,11 +70,12 @@ def bench_profile():
 def bench_long_profile():
     run, extra = Run(lambda: perceptron(32, 8)), {}
     for seconds in (3, 30):
+        empty_cache()
         with track_memory(device="cpu") as used, profile():
             until = time.monotonic() + seconds
             while time.monotonic() < until:
                 run.seconds(10)
-        extra[seconds] = used.peak_bytes - (extra.setdefault(0, used.start_bytes))
+        extra[seconds] = used.extra_bytes
     detail = f"{extra[30] / 2**20:.0f} MiB against {extra[3] / 2**20:.0f} MiB"
     report("profile()'s memory, 30 s of tiny steps / 3 s", extra[30] / extra[3], detail, at_most=2)
 
@@ -88,9 +91,9 @@ def bench_holders():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with muted():
-        bench_long_profile()
+        bench_holders()
         for build in (transformer, convolutions, perceptron):
             bench_watch(build.__name__, build, at_most=1.05)
         bench_watch("a tiny perceptron", lambda: perceptron(64, 32))
         bench_profile()
-        bench_holders()
+        bench_long_profile()

@@ -35,7 +35,8 @@ LOADING = "enumerate(DataLoader)"
 GLOO = "gloo:"
 NCCL = "nccl"
 ISSUING = ("c10d::", "_c10d_functional::", "record_param_comms")
-WRAPPING = ("autograd::engine::evaluate_function", "PythonSubclass", "PythonDispatchMode", "Torch-Compiled")
+COMPILED = "Torch-Compiled"
+WRAPPING = ("autograd::engine::evaluate_function", "PythonSubclass", "PythonDispatchMode", COMPILED)
 
 
 class Event(NamedTuple):

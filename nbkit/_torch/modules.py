@@ -96,6 +96,13 @@ def tree(root: nn.Module) -> Iterator[nn.Module]:
             yield module
 
 
+def drop_forward_hook(module: nn.Module, hook: object) -> None:
+    """Remove one whose handle is lost, as in a copy of the module."""
+    for table in (module._forward_hooks, module._forward_pre_hooks):
+        for key in [key for key, each in table.items() if each is hook]:
+            del table[key]
+
+
 def own_parameters(module: nn.Module) -> Mapping[str, Any]:
     """A module's own parameters, some of which may be None."""
     parameters: Mapping[str, Any] = vars(module).get("_parameters", {})

@@ -83,15 +83,15 @@ def train(steps: int) -> None:
 
 
 def train_until_told() -> None:
-    while _run().steps < _run().end:
+    while current_run().steps < current_run().end:
         train(1)
 
 
 def look_and_set_an_end() -> int:
     """It leaves gradients behind, which must not reach the run."""
-    _loss(_run().model, _batch(0, 1).to(nbkit.get_device())).backward()
-    _run().end = _run().steps + 3
-    return _run().end
+    _loss(current_run().model, _batch(0, 1).to(nbkit.get_device())).backward()
+    current_run().end = current_run().steps + 3
+    return current_run().end
 
 
 def weights() -> dict[str, torch.Tensor]:

@@ -11,6 +11,7 @@ from nbkit.group.controller.shelf import Snapshot
 from nbkit.group.snapshots import Snapshots
 from nbkit.monitor.memory.batch_sizes.search import Search
 from nbkit.monitor.memory.batch_sizes.trial import DoesNotFit, try_size
+from nbkit.monitor.metrics.lineage import want_branches
 
 _ABSURD = 2**31
 _NAME = "before find_batch_size"
@@ -36,7 +37,7 @@ def find(
     _check(step, start, limit)
     search = Search(start, limit or max(start, _ABSURD))
     live, failure = Live(f"batch size:{next(_searches)}", lambda: search), None
-    with _rewound(group) as before:
+    with _rewound(group, run) as before:
         try:
             while size := search.next_size():
                 live.refresh()
@@ -75,10 +76,15 @@ def _check(step: object, start: object, limit: object) -> None:
 
 
 @contextlib.contextmanager
-def _rewound(group: Rewindable) -> Iterator[Snapshot]:
+def _rewound(group: Rewindable, run: RunTrial) -> Iterator[Snapshot]:
     """If the ranks cannot be put back, the snapshot stays as the latest, where ``recover`` finds it."""
     names = (_NAME + f" {number}" * (number > 1) for number in itertools.count(1))
-    before = group.snapshot(next(name for name in names if name not in group.snapshots))
+    try:
+        run(want_branches, False)
+        before = group.snapshot(next(name for name in names if name not in group.snapshots))
+    finally:
+        if group.alive:
+            run(want_branches, True)
     try:
         yield before
     finally:

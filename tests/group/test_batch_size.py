@@ -157,6 +157,22 @@ def test_a_model_from_the_notebook_is_put_back_too(searcher, shown):
     assert torch.equal(searcher.run(train, 1)[0], model.weight)
 
 
+def test_trials_leave_no_mark_on_the_metrics(searcher, tmp_path):
+    searcher.execute(f"""
+import nbkit
+log = nbkit.MetricLogger(name="searched", log_file={str(tmp_path / "log.jsonl")!r})
+def train(size):
+    for _ in log.log_every(range(2)):
+        log.update(size=float(size))
+train(7)
+""")
+    searcher.find_batch_size(step, limit=2)
+    searcher.execute("train(9); del log")
+    for history in (searcher.metrics, nbkit.monitor.MetricHistory.read(tmp_path / "log.jsonl")):
+        assert list(history) == ["searched"]
+        assert history["searched"]["size"].values.tolist() == [7, 7, 9, 9]
+
+
 ELSEWHERE = torch.zeros(1, requires_grad=True)
 
 

@@ -131,10 +131,10 @@ class Census:
         with torch.no_grad():
             for block in _blocks(tensor):
                 self._claims.setdefault(block, []).append(trail)
-        if (node := tensor.grad_fn) is not None:
+        if (node := _node_of(tensor)) is not None:
             self._graphs.append((node, trail.ended(GRAPH)))
-            if (base := base_of(tensor)) is not None and base.grad_fn is not None:
-                self._graphs.append((base.grad_fn, trail.ended(GRAPH)))
+        if (base := base_of(tensor)) is not None and (behind := _node_of(base)) is not None:
+            self._graphs.append((behind, trail.ended(GRAPH)))
         if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:
             late = trail.kind in (STATE, GRAPH)  # these come after the model, if it has a name
             for block in _blocks(gradient):
@@ -148,6 +148,13 @@ class Census:
         elif not isinstance(array, np.memmap) and array.nbytes and (array.flags.forc or array.flags.owndata):
             block = Block("cpu", array.__array_interface__["data"][0], array.nbytes)
             self._claims.setdefault(block, []).append(trail.ended(ARRAYS) if trail.kind == TENSORS else trail)
+
+
+def _node_of(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view, such as one of a split's, whose base has been written to
+        return None
 
 
 def _blocks(tensor: torch.Tensor) -> Iterator[Block]:

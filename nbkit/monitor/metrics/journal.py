@@ -12,6 +12,7 @@ from typing import Any
 
 from nbkit import storage
 from nbkit.display.live import at_cell_end
+from nbkit.display.muting import is_muted
 from nbkit.distributed import get_rank, get_world_size
 from nbkit.monitor.metrics.log_files import LocalFile, RemoteFile, remote_file
 from nbkit.monitor.metrics.scalars import Readback, Scalar
@@ -44,6 +45,8 @@ class Journal:
         self._waiting: deque[tuple[dict[str, Any], list[str], Readback]] = deque()
 
     def record(self, run: str, step: int, values: dict[str, Scalar], weight: float = 1) -> None:
+        if is_muted():
+            return
         fields = {"step": step, "rank": get_rank(), "run": run, "timestamp": round(time.time(), 3)}
         if weight != 1:
             fields["n"] = weight

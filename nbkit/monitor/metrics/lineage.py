@@ -180,8 +180,19 @@ def _with_running(ended: Reading | None, running: Reading) -> Reading:
 class Branch:
     """Loads as a lineage under a new id, so that a rewound logger leaves the later curve alone."""
 
+    is_wanted = True
+
     def __init__(self, trunk: Lineage) -> None:
         self._trunk = trunk
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lineage.branch, (self._trunk,)
+        return (Lineage.branch if Branch.is_wanted else _itself), (self._trunk,)
+
+
+def want_branches(wanted: bool) -> None:
+    """Not in a snapshot whose restoring will undo only what was never reported."""
+    Branch.is_wanted = wanted
+
+
+def _itself(trunk: Lineage) -> Lineage:
+    return trunk

@@ -111,6 +111,14 @@ def test_odd_values_are_counted_or_passed_over():
     assert named(**odd) == {("sparse", "tensors"): 4 * 4 + 2 * 4 * 8, ("expanded", "tensors"): 4}
 
 
+def test_a_view_that_autograd_no_longer_vouches_for_is_counted():
+    weight = mib().requires_grad_()
+    part = weight.split(4)[0]
+    with torch.no_grad():
+        weight += 1
+    assert named(part=part) == {("part", "tensors"): MIB}
+
+
 def test_counting_keeps_nothing_alive_and_names_stay_text():
     batch = {"<b>": mib(300)}
     alive = weakref.ref(batch["<b>"])

@@ -159,6 +159,14 @@ def test_code_between_layers_and_bad_weights_are_told_apart():
     assert watch.finding.endswith("layer 1.down (Linear), whose weights are not finite.")
 
 
+def test_an_update_that_spoils_the_weights_in_the_last_step_is_not_missed():
+    model = make()
+    with watch_layers(model) as watch:
+        model(batch(0)).sum().backward()
+        torch.optim.Adam(model[1].parameters(), eps=0).step()  # 0 / 0 for the dead units
+    assert "at step 0, in the weights of layer 1.up (Linear), by an update" in watch.finding
+
+
 def test_a_dead_layer_is_named():
     model = make()
     model[2].up.bias.data.fill_(-100)
@@ -286,6 +294,7 @@ def test_a_long_run_keeps_a_bounded_history_and_copies_are_not_watched(sink):
         train(model, 200)
         for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             twin(batch(0) * math.nan)
+            assert not any(each._forward_hooks or each._forward_pre_hooks for each in twin.modules())
     steps = [each.step for each in watch.rows[0].history]
     assert (steps[0], steps[-1], watch.nonfinite) == (0, 199, None)
     assert 16 <= len(steps) <= 34
@@ -312,6 +321,30 @@ def test_bad_arguments_are_named():
 
 def figures_of(row):
     return [-1 if value is None else value for figures in row.history for value in figures]
+
+
+def with_tensor_parallelism():
+    from torch.distributed.tensor import parallel
+
+    model, styles = wide(), {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, dist.device_mesh.init_device_mesh("cpu", (2,)), styles)
+    with watch_layers(model, every=2) as watch:
+        train(model)
+    return watch
+
+
+def wide():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+    model[0].bias.data[:3] = -100  # all in one rank's part
+    return model
+
+
+def test_figures_are_right_under_tensor_parallelism(group):
+    with watch_layers(model := wide(), every=2) as alone:
+        train(model)
+    for ours, theirs in zip(group.run(with_tensor_parallelism)[0].rows, alone.rows, strict=True):
+        assert figures_of(ours) == pytest.approx(figures_of(theirs), rel=1e-3), ours.name
 
 
 def on_ranks(kind, phase=None):

@@ -185,7 +185,7 @@ def test_a_long_block_is_sampled_and_says_so(sink, monkeypatch, tmp_path, steps)
     weight = torch.ones(2, requires_grad=True)
     optimizer, count = torch.optim.SGD([weight], lr=0.1), 0
     with profile() as result:
-        while count < 600:
+        while count < 400:
             count += 1
             time.sleep(0.002)
             weight.cos()
@@ -197,6 +197,18 @@ def test_a_long_block_is_sampled_and_says_so(sink, monkeypatch, tmp_path, steps)
     assert names.count("recorded") > 2
     assert "Sampled" in result.text()
     assert sum(result.ranks[0][1:]) == pytest.approx(result.seconds)
+
+
+def test_a_flood_of_tiny_operations_is_cut_short(sink, monkeypatch):
+    monkeypatch.setattr(recorder, "FIRST_S", 1000)
+    monkeypatch.setattr(recorder, "FIRST_BYTES", 2**20)
+    x = torch.ones(1)
+    with profile() as result:
+        for _ in range(200_000):
+            x.cos()
+    (lane,) = result._lanes
+    assert len(lane.traced) + lane.untraced < 100_000
+    assert "Sampled" in result.text()
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -96,10 +96,10 @@ class Detective:
         self, layer: Layer, inputs: list[torch.Tensor], outputs: list[torch.Tensor], *, again: bool
     ) -> None:
         """Take a layer's forward pass. ``again`` is for a checkpoint's second one."""
-        in_place = False
+        in_place, returned = False, set(map(id, outputs))
         for tensor in inputs:
-            if not any(tensor is output for output in outputs):
-                if tensor.grad_fn is not None or tensor.requires_grad:
+            if id(tensor) not in returned:
+                if tensor.requires_grad:
                     self._edge(tensor).takers.append(layer)
             elif (edge := self._known(tensor)) and edge.version != version_of(tensor):
                 edge.takers.append(layer)
@@ -171,6 +171,12 @@ class Detective:
             if self.found is None:
                 self.found = self._blame(flawed)
         self.is_on &= self.found is None
+
+    def blame_weights(self, layer: Layer, flaw: Flaw, step: int) -> None:
+        """Unless something was found before."""
+        where = f"in the weights of {_named(layer)}, by an update or in code that ran unseen"
+        unseen_fault = NonFinite(self._rank, step, layer.name, layer.kind, UNKNOWN, _WORDS[flaw], where, 0)
+        self.found = self.found or unseen_fault
 
     def _blame(self, flawed: list[tuple[_Suspect, Flaw, Flaw, Flaw]]) -> NonFinite | None:
         minus = [s.source for s, flaw, *_ in flawed if s.phase == FORWARD and flaw == Flaw.MINUS_INF]

@@ -12,6 +12,7 @@ from nbkit.tensors.dtypes import to_local
 from nbkit.tensors.nested import is_dataclass_instance
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SEQUENCES = (tuple, list)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DEAD_BELOW = 1e-6
 
@@ -33,10 +34,13 @@ def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         usable = value.dtype in _FLOATS and not (value.is_meta or value.is_nested or is_transformed(value))
         return [value] if usable else []
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif not isinstance(value, tuple | list):
-        value = list(getattr(value, "__dict__", {}).values()) if is_dataclass_instance(value) else ()
+    if type(value) is tuple and len(value) == 1 and depth:  # the usual arguments
+        return tensors_in(value[0], depth - 1)
+    if not isinstance(value, _SEQUENCES):
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        else:
+            value = list(getattr(value, "__dict__", {}).values()) if is_dataclass_instance(value) else ()
     return [tensor for part in value for tensor in tensors_in(part, depth - 1)] if depth else []
 
 
@@ -45,7 +49,8 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) not in _PLAIN:
         with torch.no_grad():
             tensor = to_local(tensor)
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.layout == torch.strided:
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
@@ -61,7 +66,7 @@ def check(tensors: list[torch.Tensor]) -> Verdict:
     for tensor in tensors:
         values = values_of(tensor)
         # A sum is the quickest pass, but large finite values can overflow it.
-        if values.numel() and not (is_at_hand(values) and math.isfinite(values.sum())):
+        if not (is_at_hand(values) and math.isfinite(values.sum().item())) and values.numel():
             ends += values.aminmax()
     return torch.stack([end.to(ends[0].device) for end in ends]) if ends else None
 

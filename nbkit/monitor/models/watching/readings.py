@@ -16,7 +16,7 @@ from nbkit.tensors.dtypes import is_dtensor
 from nbkit.tensors.shards import shard_groups
 
 ACTIVATION, GRADIENT, UPDATE = range(3)
-MOST_COPIED = 2**20
+MOST_COPIED = 2**16
 Units = dict[tuple[int, int, int, int], int]
 """A bit for each unit that was alive: by row, call within a pass, tensor-parallel part, and width."""
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from nbkit.display import Block, Cell, Layout, Table, rank_label, sparkline
 from nbkit.monitor.finding import Sentence, shortened
-from nbkit.monitor.models.watching.culprit import FORWARD, NonFinite
+from nbkit.monitor.models.watching.culprit import BACKWARD, FORWARD, UNKNOWN, NonFinite
 from nbkit.monitor.models.watching.readings import Reading, figures
 
+_PHASES = (FORWARD, BACKWARD, UNKNOWN)
 _ROWS_SHOWN = 24
 _MOSTLY_DEAD = 0.9
 
@@ -96,7 +97,7 @@ class LayerReport(Layout):
     def _firsts(self) -> list[NonFinite]:
         """The earliest finding, of each rank that has it. The others are its echoes."""
         found = [notes.nonfinite for notes in self.notes if notes.nonfinite]
-        found.sort(key=lambda each: (each.step, each.phase != FORWARD, each.order))
+        found.sort(key=lambda each: (each.step, _PHASES.index(each.phase), each.order))
         return [each for each in found if each[1:-1] == found[0][1:-1]]
 
     @property
@@ -109,7 +110,7 @@ class LayerReport(Layout):
             who = rank_label(each.rank for each in self._firsts)
             return f"The first {first.value} arose on {who} at step {first.step}, {first.where}."
         if not (steps := max(notes.steps for notes in self.notes)):
-            return "The model has not run yet."
+            return "No pass of the model has been seen."
         calm = f"No NaN or inf in {steps:,} step{'s' * (steps != 1)}"
         if dead := self._deadest():
             return f"{calm}, but {dead.dead:.0%} of the units of layer {dead.name} ({dead.kind}) are dead."

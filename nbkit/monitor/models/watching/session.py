@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from nbkit import parallel
 from nbkit._torch.autograd import has_fused_path, unseen
 from nbkit._torch.flat_shard import FlatShard
-from nbkit._torch.modules import own_parameters
+from nbkit._torch.modules import drop_forward_hook, own_parameters
 from nbkit._torch.optimizers import is_in_backward
 from nbkit.display import Live
 from nbkit.display.live import cell_state
@@ -30,13 +30,17 @@ _MOST_UNREAD = 20_000
 
 
 class _Callback:
-    """A module's hook that compiled code skips, and that does nothing in a copy of the model."""
+    """A module's hook that compiled code skips, and that leaves a copy of the model at its first pass."""
 
     def __init__(self, call: Callable[..., None] | None = None) -> None:
         self.call = call
 
     def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling() and self.call is not None:
+        if torch.compiler.is_compiling():
+            return
+        if self.call is None:
+            drop_forward_hook(args[0], self)
+        else:
             self.call(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,7 +56,7 @@ class Session:
         self._root = self._layers[""]
         self._parameters = parallel.named_parameters(model)
         self._own = {id(each) for each in (*self._parameters.values(), *model.parameters())}
-        owners = {self._owner(name) for name in self._parameters}
+        owners = self._owners = {self._owner(name) for name in self._parameters}
         shown = [each for each in self._layers.values() if each.is_leaf or each in owners or each.modules[1:]]
         self._rows = {layer: index for index, layer in enumerate(shown)}
         self._detective = Detective(self._root, get_rank(), lambda: self._scalers.may_overflow())
@@ -164,8 +168,10 @@ class Session:
             if self._tally and outputs and counts and layer in self._rows:
                 self._tally.output(layer, outputs[0])
             if self._detective.is_on:
-                self._hook_weights(layer)
-                self._detective.passed(layer, probes.tensors_in((args, kwargs)), outputs, again=again)
+                if layer in self._owners:
+                    self._hook_weights(layer)
+                inputs = probes.tensors_in((args, kwargs) if kwargs else args)
+                self._detective.passed(layer, inputs, outputs, again=again)
         self._is_in_pass = not again and layer is not self._root
         if layer is self._root and not again:
             self._is_over = not self._has_optimizer
@@ -280,6 +286,16 @@ class Session:
         self._end_step()
         self._conclude()
         self._tally = None
+        self._check_weights()
+
+    def _check_weights(self) -> None:
+        """The last update has been followed by no pass, and compiled code may have run without any hook."""
+        weights = {name: each for name, each in self._parameters.items() if _is_readable(each)}
+        with unseen():
+            flaws = probes.flaws([probes.check([each]) for each in weights.values()])
+        for name, flaw in zip(weights, flaws, strict=True):
+            if flaw >= probes.Flaw.INF:  # -inf may be a mask
+                self._detective.blame_weights(self._owner(name), flaw, max(self._steps - 1, 0))
 
     def finish(self, report: LayerReport | None) -> None:
         self._final = report
@@ -302,7 +318,7 @@ class Session:
 
     def _remarked(self) -> Iterator[str]:
         detective, layers = self._detective, self._layers.values()
-        if self._steps and (any(each.is_compiled for each in layers) or not any(each.ran for each in layers)):
+        if any(each.is_compiled for each in layers) or not any(each.ran for each in layers):
             yield (
                 "Within compiled code only weights and their gradients are seen. To see its layers, use "
                 'torch.compiler.set_stance("force_eager").'
@@ -314,6 +330,10 @@ class Session:
             yield "Gradients overflowed under a GradScaler, which skips such steps. That is not counted."
         if self._steps > 1 and not self._has_optimizer:
             yield "No optimizer has stepped, so a step is one pass, and gradients are each rank's own."
+
+
+def _is_readable(weight: Any) -> bool:
+    return not nn.parameter.is_lazy(weight) and bool(probes.tensors_in(weight))
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:

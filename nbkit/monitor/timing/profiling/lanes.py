@@ -186,7 +186,10 @@ def _operations(events: list[Event]) -> tuple[list[Span], list[Span], list[Span]
             issuing.append(event._replace(name="issuing collectives"))
             covered = event.end
         elif event.name.startswith(kineto.WRAPPING):
-            around.append(event._replace(name=event.name.partition(": ")[2] or event.name))
+            name = (
+                "compiled code" if event.name.startswith(kineto.COMPILED) else event.name.rpartition(": ")[2]
+            )
+            around.append(event._replace(name=name))
         elif following < len(issued) and issued[following] < event.end:
             around.append(event)
         else:

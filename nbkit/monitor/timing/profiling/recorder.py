@@ -18,10 +18,13 @@ from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import TORCH
 from nbkit.distributed import get_device, is_initialized
 from nbkit.distributed.user_code import is_users, name_line
+from nbkit.monitor.timing.profiling.growth import Growth
 from nbkit.monitor.timing.timers import wait_for_device
 
 FIRST_S, LATER_S, MOST_STRETCHES = 2.0, 0.15, 24
-_GROWTH = 1.4  # of the time at which each stretch begins, so that the last is after more than an hour
+FIRST_BYTES, LATER_BYTES = 2**24, 2**20
+"""A stretch ends sooner once its events take this much. Reading them takes eight times as much."""
+_SPACING = 1.5  # of the times at which stretches begin, so that the last is after about an hour
 _SAMPLE_S = 0.002
 _STEP_PATIENCE_S = 10.0
 _DATA = TORCH + "utils/data/"
@@ -68,6 +71,8 @@ class Recorder:
         self._issued: dict[str, int] = {}
         self._places: dict[tuple[str, int], str] = {}
         self._step_s = 0.0
+        self._growth = Growth()
+        self._filled = (0, 0.0)  # the number of edges at which a stretch was last found full, and when
         self._switching = False
         self._old_handler: Any = None
 
@@ -116,7 +121,7 @@ class Recorder:
         if torch.compiler.is_compiling() or self._switching or self._stopped.is_set():
             return
         # The end of a backward pass would undo the switch.
-        if time.monotonic() < self._due or is_in_backward():
+        if time.monotonic() < self._due_at() or is_in_backward():
             return
         self._switching = True
         try:
@@ -127,18 +132,29 @@ class Recorder:
             self._edges.append(time.time_ns())
             now = time.monotonic()
             # Fixed times, so that all ranks record the same stretches without a word between them.
-            starts = (self._began + FIRST_S * _GROWTH**n for n in range(1, MOST_STRETCHES))
+            starts = (self._began + FIRST_S * _SPACING**n for n in range(-4, MOST_STRETCHES - 5))
             following = next((start for start in starts if start > now), float("inf"))
             self._due = now + LATER_S if turning_on else following
         finally:
             self._switching = False
 
+    def _due_at(self) -> float:
+        edges, when = self._filled
+        return min(self._due, when) if edges == len(self._edges) else self._due
+
     def _watch(self) -> None:
+        watched = 0
         while not self._stopped.wait(_SAMPLE_S):
-            if len(self._edges) % 2:
+            if (edges := len(self._edges)) % 2:
                 self._samples.append(self._look(sys._current_frames().get(self._thread.ident or 0)))
+                if edges != watched:
+                    watched = edges
+                    self._growth.restart()
+                most = FIRST_BYTES if edges == 1 else LATER_BYTES
+                if self._filled[0] != edges and self._growth.nbytes() > most:
+                    self._filled = edges, time.monotonic()
             patience = min(3 * self._step_s, _STEP_PATIENCE_S)
-            if self._old_handler is not None and time.monotonic() > self._due + patience:
+            if self._old_handler is not None and time.monotonic() > self._due_at() + patience:
                 _thread.interrupt_main(_SIGNAL)
 
     def _look(self, frame: types.FrameType | None) -> Sample:
