@@ -12,17 +12,17 @@ from nbkit.monitor import memory_holders, profile, track_memory, watch_layers
 from nbkit.monitor.memory.gauges import empty_cache
 
 
-def transformer():
-    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    return nn.TransformerEncoder(layer, 4), torch.randn(4, 64, 256)
+def transformer(width=512, batch=8, depth=2):
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    return nn.TransformerEncoder(layer, depth), torch.randn(batch, 64, width)
 
 
-def convolutions():
-    blocks = [[nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(True)] for _ in range(6)]
-    return nn.Sequential(*(layer for block in blocks for layer in block)), torch.randn(16, 64, 16, 16)
+def convolutions(width=128, batch=32):
+    blocks = [[nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(True)] for _ in range(4)]
+    return nn.Sequential(*(layer for block in blocks for layer in block)), torch.randn(batch, width, 16, 16)
 
 
-def perceptron(width=1024, batch=128):
+def perceptron(width=1024, batch=512):
     layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
     return nn.Sequential(*layers), torch.randn(batch, width)
 
@@ -50,16 +50,19 @@ def compare(name, pairs, **target):
 
 
 def bench_watch(name, build, **target):
-    """Each turn of ten steps has one reading."""
+    """The two take turns step by step. Each ten steps have one reading."""
     pairs, runs = [], [Run(build), Run(build)]
     for watched, plain in (runs, runs[::-1]):  # two alike models differ by where their memory lies
         with watch_layers(watched.model):
-            pairs += [(watched.seconds(10), plain.seconds(10)) for _ in range(10)]
+            watched.seconds(1)  # the first pass looks for GradScalers
+            for _ in range(5):
+                turns = [(watched.seconds(1), plain.seconds(1)) for _ in range(10)]
+                pairs.append(tuple(map(statistics.mean, zip(*turns, strict=True))))
     compare(f"watch_layers, {name} / unwatched", pairs, **target)
 
 
 def bench_profile():
-    run, pairs = Run(transformer), []
+    run, pairs = Run(lambda: transformer(256, 4, 4)), []
     for _ in range(7):
         with profile():
             ours = run.seconds(8)
@@ -94,6 +97,8 @@ if __name__ == "__main__":
         bench_holders()
         for build in (transformer, convolutions, perceptron):
             bench_watch(build.__name__, build, at_most=1.05)
-        bench_watch("a tiny perceptron", lambda: perceptron(64, 32))
+        bench_watch("a small transformer", lambda: transformer(256, 4, 4), at_most=1.05)
+        bench_watch("small convolutions", lambda: convolutions(64, 16), at_most=1.05)
+        bench_watch("a tiny perceptron", lambda: perceptron(64, 32), at_most=1.05)
         bench_profile()
         bench_long_profile()

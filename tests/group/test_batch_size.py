@@ -169,7 +169,7 @@ train(7)
     searcher.find_batch_size(step, limit=2)
     searcher.execute("train(9); del log")
     for history in (searcher.metrics, nbkit.monitor.MetricHistory.read(tmp_path / "log.jsonl")):
-        assert list(history) == ["searched"]
+        assert len(history) == 1
         assert history["searched"]["size"].values.tolist() == [7, 7, 9, 9]
 
 
