@@ -170,7 +170,7 @@ for step in log.log_every(range(10_000), header="behind"):
         ).stdout
         == "False True\n"
     )
-    assert "busy" in kernel.run("%ranks 1", raises="GroupError").traceback
+    assert "busy" in kernel.run("group.execute('1')", raises="GroupError").traceback
     assert (
         kernel.run("group.interrupt(); print(type(job.exception(60)).__name__)").text == "KeyboardInterrupt\n"
     )
