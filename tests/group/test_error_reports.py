@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import nbkit
 from nbkit.errors import RankError
 
 
@@ -64,3 +65,17 @@ def test_a_cell_that_is_not_python_shows_its_line_alone(group, code):
 def test_a_syntax_error_from_running_code_is_an_ordinary_error(group):
     with pytest.raises(RankError, match=r"(?s)SyntaxError.*eval\('\('\).*intact"):
         group.execute("eval('(')")
+
+
+def test_an_error_at_an_instruction_without_a_line_costs_no_rank(group):
+    """An interrupt can land on such a jump."""
+
+    def fail():
+        raise KeyError("planted")
+
+    def call_without_lines():
+        fail.__code__ = fail.__code__.replace(co_linetable=b"\xff" * 8)
+        fail()
+
+    with pytest.raises(nbkit.errors.RankError, match=r"(?s)planted.* line \d+, in fail"):
+        group.run(call_without_lines)

@@ -19,8 +19,15 @@ _CELL_FILE = re.compile(r"(<ranks-\d+>|/[^\s\"']*/ipykernel_\d+/\d+\.py)(?::(\d+
 
 def stack_of(frame: types.FrameType | None) -> list[Frame]:
     """The frames of a running call, outermost first, from where the user's code begins."""
-    frames = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(frame)][::-1]
-    return within_call(frames)
+    return within_call([_frame(*each) for each in traceback.walk_stack(frame)][::-1])
+
+
+def _frame(frame: types.FrameType, line: int | None) -> Frame:
+    """A loop's jump back, where an interrupt often lands, may belong to no line. Then it is the last one."""
+    if line is None:
+        passed = [number for start, _, number in frame.f_code.co_lines() if number and start <= frame.f_lasti]
+        line = passed[-1] if passed else frame.f_code.co_firstlineno
+    return frame.f_code.co_filename, line, frame.f_code.co_name
 
 
 def within_call(frames: list[Frame]) -> list[Frame]:
@@ -30,7 +37,7 @@ def within_call(frames: list[Frame]) -> list[Frame]:
 
 
 def frames_of(trace: types.TracebackType | None) -> list[Frame]:
-    return [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(trace)]
+    return [_frame(*each) for each in traceback.walk_tb(trace)]
 
 
 def place(frames: Sequence[Frame], names: Mapping[str, str] = labels) -> str:

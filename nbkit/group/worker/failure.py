@@ -17,6 +17,15 @@ _TRANSPORT = re.compile(
 
 
 def failure_of(error: BaseException) -> Failure:
+    """It never raises, since that would end the rank."""
+    try:
+        return _described(error)
+    except Exception as mishap:
+        trace = f"nbkit could not say more, for a {type(mishap).__name__}."
+        return Failure(type(error).__name__, trace, interrupted=isinstance(error, KeyboardInterrupt))
+
+
+def _described(error: BaseException) -> Failure:
     frames = places.frames_of(error.__traceback__)
     summary = _summary(error)
     uncompiled = (
