@@ -76,6 +76,7 @@ class Kernel:
 
         self.cwd = cwd
         self.cells = {}
+        self.models = {}
         self.manager = KernelManager(transport="ipc", ip=str(cwd / "k"), connection_file=str(cwd / "k.json"))
         self.manager.kernel_spec.argv[:1] = [*prefix, sys.executable]
         self.manager.start_kernel(cwd=str(cwd), env=os.environ | {"NBKIT_LIVE": "1"} | (env or {}))
@@ -90,9 +91,9 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=not self.manager.is_alive())
 
-    def send(self, code):
-        """Start a cell without waiting for it."""
-        cell = Cell(self.client.execute(code, allow_stdin=True, stop_on_error=False))
+    def send(self, code, *, watched=True, stop_on_error=False):
+        """Start a cell without waiting for it. papermill and nbconvert send cells that are not watched."""
+        cell = Cell(self.client.execute(code, allow_stdin=watched, stop_on_error=stop_on_error))
         self.cells[cell.msg_id] = cell
         return cell
 
@@ -116,6 +117,30 @@ class Kernel:
         assert (cell.error and cell.error["ename"]) == raises, cell.traceback if cell.error else cell.text
         return cell
 
+    def tell(self, model_id, data):
+        """Send a widget what a front end sends, and return what came of it."""
+        message = self.client.session.msg("comm_msg", {"comm_id": model_id, "data": data})
+        cell = self.cells[message["msg_id"]] = Cell(message["msg_id"])
+        self.client.shell_channel.send(message)
+        return self.finish(cell)
+
+    def click(self, description):
+        return self.tell(
+            self.model(description=description), {"method": "custom", "content": {"event": "click"}}
+        )
+
+    def set(self, model_id, **state):
+        return self.tell(model_id, {"method": "update", "state": state, "buffer_paths": []})
+
+    def model(self, **state):
+        """The id of the newest widget that has this state, once there is one."""
+
+        def matching():
+            return [key for key, own in self.models.items() if state.items() <= own.items()]
+
+        self.until(matching)
+        return matching()[-1]
+
     def answer(self, text):
         """Wait for an input prompt, type `text`, and return the prompt."""
         prompt = self.client.get_stdin_msg(timeout=60)["content"]["prompt"]
@@ -124,6 +149,8 @@ class Kernel:
 
     def _apply(self, message):
         kind, content = message["msg_type"], message["content"]
+        if kind in ("comm_open", "comm_msg") and "state" in content["data"]:
+            self.models.setdefault(content["comm_id"], {}).update(content["data"]["state"])
         if kind == "update_display_data":
             for cell in self.cells.values():
                 for output in cell.outputs:

@@ -19,8 +19,8 @@ SETTINGS = {
 
 
 class Lab:
-    def __init__(self, page):
-        self.page = page
+    def __init__(self, page, folder):
+        self.page, self.folder = page, folder
 
     def ready(self):
         idle = f"window.{NOTEBOOK.replace('.', '?.')}?.sessionContext?.session?.kernel?.status === 'idle'"
@@ -38,6 +38,24 @@ class Lab:
         )
         return self.output(index)
 
+    def begin(self, code):
+        """Add a cell at the end and run it without waiting. Returns its output area."""
+        add = f"""source => {{
+            const model = {NOTEBOOK}.model;
+            model.sharedModel.addCell({{cell_type: 'code', source, metadata: {{trusted: true}}}});
+            return model.cells.length - 1;
+        }}"""
+        return self.start(self.page.evaluate(add, code))
+
+    def do(self, code):
+        output = self.begin(code)
+        self.finish()
+        return output
+
+    def clear(self):
+        """Delete all cells but the first."""
+        self.page.evaluate(f"(m => m.sharedModel.deleteCellRange(1, m.cells.length))({NOTEBOOK}.model)")
+
     def finish(self):
         self.page.wait_for_function("window.cellDone")
 
@@ -51,6 +69,12 @@ class Lab:
 
     def save_and_reload(self):
         self.page.evaluate(f"{NOTEBOOK}.context.save()")
+        self.page.reload()
+        self.page.wait_for_function(f"window.{NOTEBOOK.replace('.', '?.')}?.sessionContext?.session?.kernel")
+
+    def reopen_with_a_new_kernel(self):
+        self.page.evaluate(f"{NOTEBOOK}.context.save()")
+        self.page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
         self.page.reload()
         self.ready()
 
@@ -94,8 +118,11 @@ def open_lab(folder, cells, width=1100, height=1800):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
         page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(90_000)
+        page.on(
+            "dialog", lambda dialog: dialog.accept()
+        )  # leaving a page that has changed since it was saved
         page.goto(url)
-        lab = Lab(page)
+        lab = Lab(page, folder)
         lab.ready()
         yield lab
         browser.close()

@@ -1,73 +1,359 @@
-"""What a user sees and clicks in JupyterLab."""
+"""What a user sees and clicks in JupyterLab. The tests share one page, one kernel and two ranks."""
 
+import base64
+import io
+import re
 import time
 
+import nbformat
+import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
-from tests.lab import open_lab
+from tests.lab import NOTEBOOK, open_lab
 from tests.programs import require
 
-CELLS = [
-    "import itertools, time, nbkit, torch\ngroup = nbkit.start(2, devices='cpu')",
-    "dashboard = nbkit.watch_memory(group, interval=0.3)\ndashboard",
-    """%%ranks
+SET_UP = '''import itertools, os, time, ipywidgets, nbkit, torch
+group = nbkit.start(2, devices="cpu")
+def train(header="endless"):
+    """Until the test says so."""
+    log = nbkit.MetricLogger()
+    for step in log.log_every(range(10**6), header=header):
+        log.update(loss=1 / (1 + step), accuracy=rank + step)
+        time.sleep(0.03)
+        if nbkit.all_reduce_mean(float(os.path.exists("enough"))):
+            break'''
+WIDE = {"width": 1100, "height": 1800}
+CUT_OFF = """area => [...area.querySelectorAll('*')]
+    .filter(each => each.checkVisibility({visibilityProperty: true}))
+    .filter(each => each.getBoundingClientRect().right > area.getBoundingClientRect().right + 1 ||
+        getComputedStyle(each).overflowX != 'visible' && each.scrollWidth > each.clientWidth + 1)
+    .map(each => each.outerHTML.slice(0, 200))"""
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    require("chromium")
+    expect.set_options(timeout=60_000)
+    with open_lab(tmp_path_factory.mktemp("lab"), [SET_UP]) as lab:
+        lab.run(0)
+        yield lab
+
+
+@pytest.fixture
+def lab(session):
+    (session.folder / "enough").unlink(missing_ok=True)
+    yield session
+    (session.folder / "enough").touch()
+    session.page.set_viewport_size(WIDE)
+    session.do("group.interrupt()")
+    session.clear()
+
+
+def enough(lab):
+    (lab.folder / "enough").touch()
+
+
+def until(lab, condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        lab.page.wait_for_timeout(100)
+    return value
+
+
+def changes(lab, read, times=3):
+    seen = set()
+    return until(lab, lambda: seen.add(read()) or len(seen) >= times)
+
+
+def shows(output, text):
+    """Only what is visible counts: a live output has a hidden still beside it."""
+    expect(output).to_contain_text(text, use_inner_text=True)
+
+
+def step_of(table):
+    shows(table, "/1,000,000")
+    return int(re.search(r"([\d,]+)/1,000,000", table.inner_text())[1].replace(",", ""))
+
+
+def rows(output, first):
+    """The visible rows that begin with this text, as one mapping from column to text."""
+    read = """(area, first) => [...area.querySelectorAll('tbody tr')]
+        .filter(row => row.checkVisibility() && row.cells[0].innerText.trim() == first)
+        .flatMap(row => [...row.cells].map((cell, i) =>
+            [row.closest('table').rows[0].cells[i].innerText, cell.innerText]))"""
+    return dict(output.evaluate(read, first))
+
+
+def charts(output):
+    return output.locator(".nbkit-chart:visible")
+
+
+def pixel(picture, at=(1, 1)):
+    data = base64.b64decode(picture.get_attribute("src").partition(",")[2])
+    return Image.open(io.BytesIO(data)).convert("RGB").getpixel(at)
+
+
+def slide(output, key, times=1, which=0):
+    handle = output.locator(".noUi-handle").nth(which)
+    for _ in range(times):
+        handle.press(key)
+
+
+def test_a_session_with_the_stop_button_a_debugger_and_a_video(lab):
+    memory = lab.do("dashboard = nbkit.watch_memory(group, interval=0.3)\ndashboard")
+    table = lab.begin("""%%ranks
 log, held = nbkit.MetricLogger(), []
 for step in log.log_every(itertools.count(), header="endless"):
     if step < 400:
         held.append(torch.ones(1 << 17))
     log.update(loss=1 / (1 + step))
     torch.distributed.barrier()
-    time.sleep(0.05)""",
-    "%ranks 'sum', nbkit.all_reduce_mean(rank) * world_size, len(held) > 0",
-    "%%ranks\nsecret = 6\nif rank: breakpoint()\ntorch.distributed.barrier()",
-    "%ranks --ranks 0 nbkit.show_video(torch.rand(2, 3, 32, 16, 16), format='mp4')",
-    "dashboard.stop()",
-]
+    time.sleep(0.05)""")
+    shows(table, "loss")
+    changes(lab, table.inner_text)
+    changes(lab, lambda: rows(memory, "rank 0 cpu")["resident"])
+    assert table.locator("table:visible").count() == 1
+
+    lab.page.locator("[data-command='notebook:interrupt-kernel']").first.click()
+    lab.finish()
+    shows(table, "The ranks stopped.")
+    shows(
+        lab.do("%ranks 'sum', nbkit.all_reduce_mean(rank) * world_size, len(held) > 0"), "('sum', 1.0, True)"
+    )
+
+    debugger = lab.begin("%%ranks\nsecret = 6\nif rank: breakpoint()\ntorch.distributed.barrier()")
+    prompt = debugger.locator(".jp-OutputArea-stdin-item:not(.jp-OutputArea-stdin-hiding) input")
+    for command in ("p secret * 7", "continue"):
+        prompt.fill(command)
+        prompt.press("Enter")
+        shows(debugger, "42")
+    lab.finish()
+
+    video = lab.do("%ranks --ranks 0 nbkit.show_video(torch.rand(2, 3, 32, 16, 16), format='mp4')").locator(
+        "video"
+    )
+    changes(lab, lambda: video.evaluate("video => video.currentTime"))
+
+    lab.do("dashboard.stop()")
+    final = rows(table, "loss")
+    lab.save_and_reload()
+    until(lab, lambda: rows(table, "loss") == final)
+    shows(memory, "rank 1")
+    expect(video).to_be_attached()
 
 
-def changes(page, read, times=3):
-    seen, deadline = set(), time.monotonic() + 60
-    while len(seen) < times and time.monotonic() < deadline:
-        seen.add(read())
-        page.wait_for_timeout(100)
-    return len(seen) >= times
+@pytest.mark.parametrize("option", ["", "--background"])
+def test_a_run_goes_on_after_a_reload_and_ends_with_its_prints(lab, option):
+    table = lab.begin(f"%%ranks {option}\nprint('opening')\ntrain()\nprint('closing')")
+    until(lab, lambda: step_of(table) > 3)
+    lab.save_and_reload()
+    changes(lab, lambda: step_of(table))
+    enough(lab)
+    shows(table, "closing")
+    shows(table, "stopped early")
+    assert [table.inner_text().count(part) for part in ("opening", "closing", "/1,000,000", "ETA")] == [
+        1,
+        1,
+        1,
+        0,
+    ]
+    shows(lab.do("'reached', group.metrics[-1].steps"), f"('reached', {step_of(table) + 1})")
 
 
-def test_a_session_in_jupyterlab(tmp_path):
-    require("chromium")
-    expect.set_options(timeout=60_000)
-    with open_lab(tmp_path, CELLS) as lab:
-        page = lab.page
-        lab.run(0)
-        memory = lab.run(1)
-        expect(memory.get_by_role("button", name="Reset peaks")).to_be_visible()
+def test_buttons_and_a_scrubber_answer_while_the_ranks_train(lab):
+    memory = lab.do("nbkit.watch_memory(group)")
+    own = lab.do("""button, place = ipywidgets.Button(description="Mine"), ipywidgets.Output()
+button.on_click(place.capture()(lambda _: print("clicked")))
+ipywidgets.VBox([button, place])""")
+    scrubber = lab.do(
+        "clip = (torch.arange(20) * 10).byte().view(1, 1, 20, 1, 1).expand(1, 3, 20, 8, 8)\n"
+        "nbkit.media.scrub_video(clip)"
+    )
+    table = lab.begin("%%ranks\ntrain()")
+    step_of(table)
+    own.get_by_role("button", name="Mine").click()
+    shows(own, "clicked")
+    memory.get_by_role("button", name="Stop").click()
+    shows(memory, "stopped")
+    slide(scrubber, "ArrowRight", 7)
+    picture = scrubber.get_by_alt_text("frame 7", exact=True)
+    assert pixel(picture, (4, 4)) == (70, 70, 70)
+    changes(lab, lambda: step_of(table))
+    assert "clicked" not in table.inner_text()
 
-        table = lab.start(2)
-        expect(table).to_contain_text("loss")
-        assert changes(page, table.inner_text)
-        resident = memory.locator("th").all_inner_texts().index("resident")
-        assert changes(page, memory.locator("tbody tr").first.locator("td").nth(resident).inner_text)
-        assert table.locator("table").count() == 1
 
-        page.locator("[data-command='notebook:interrupt-kernel']").first.click()
-        lab.finish()
-        expect(table).to_contain_text("The ranks stopped.")
-        expect(lab.run(3)).to_contain_text("('sum', 1.0, True)")
+@pytest.mark.parametrize("where", ["%%ranks", "%%ranks --background", "rank = 0"])
+def test_the_tables_buttons_pause_resume_and_stop_the_run(lab, where):
+    table = lab.begin(f"{where}\ntrain()")
+    pause, resume, stop = (table.get_by_role("button", name=name) for name in ("Pause", "Resume", "Stop"))
+    until(lab, lambda: step_of(table) > 1)
+    pause.click()
+    expect(resume).to_be_enabled()
+    lab.page.wait_for_timeout(700)
+    held = step_of(table)
+    lab.page.wait_for_timeout(700)
+    assert step_of(table) == held
+    resume.click()
+    until(lab, lambda: step_of(table) > held)
+    stop.click()
+    shows(table, "KeyboardInterrupt")
+    shows(table, re.compile(r"fault at step \d+: stopped"))
+    expect(stop).to_be_hidden()
+    lab.do("globals().pop('rank', None)")
 
-        debugger = lab.start(4)
-        prompt = debugger.locator(".jp-OutputArea-stdin-item:not(.jp-OutputArea-stdin-hiding) input")
-        for command in ("p secret * 7", "continue"):
-            prompt.fill(command)
-            prompt.press("Enter")
-            expect(debugger).to_contain_text("42")
-        lab.finish()
 
-        video = lab.run(5).locator("video")
-        assert changes(page, lambda: video.evaluate("video => video.currentTime"))
+def test_a_slider_on_the_ranks_is_live_also_while_they_work(lab):
+    output = lab.begin("""%%ranks
+knob = ipywidgets.IntSlider(description="knob")
+display(knob)
+while knob.value != 3 and not os.path.exists("enough"):
+    time.sleep(0.02)
+torch.distributed.barrier()
+print("saw", knob.value)
+knob.value = 41""")
+    slide(output, "ArrowRight", 3)
+    shows(output, "saw 3")
+    expect(output.locator(".widget-readout")).to_have_text("41")
+    lab.finish()
+    slide(output, "ArrowRight")
+    until(lab, lambda: "[42, 42]" in lab.do("print(group.pull('knob.value'))").inner_text())
 
-        lab.run(6)
-        final = table.locator("table").inner_text()
-        lab.save_and_reload()
-        assert lab.output(2).locator("table").inner_text() == final
-        expect(lab.output(1)).to_contain_text("rank 1")
-        expect(lab.output(5).locator("video")).to_be_attached()
+
+def test_a_tqdm_bar_ends_as_finished(lab):
+    output = lab.do("%%ranks\nfrom tqdm.auto import tqdm\nfor _ in tqdm(range(20)): time.sleep(0.02)")
+    shows(output, "20/20")
+    expect(output.locator("[data-mime-type='application/vnd.jupyter.stderr'], .bar-danger")).to_have_count(0)
+
+
+EPOCHS = """%%ranks
+log = nbkit.MetricLogger(name=NAME)
+for epoch in range(10):
+    for step in log.log_every(range(30), header=f"epoch {epoch}"):
+        log.update(loss=epoch + 1.0 + 90 * (step == epoch == 5))
+        log.update(**{f"metric_{i}": 100 * i + epoch + rank for i in range(1, 8)})
+    val = nbkit.MetricLogger(name=NAME + " val")
+    for step in val.log_every(range(3), header="val"):
+        val.update(loss=20.0 + epoch)"""
+
+
+def test_every_epoch_and_metric_can_be_seen_and_an_average_is_its_epochs(lab):
+    output = lab.do(EPOCHS.replace("NAME", "'ten'"))
+    until(lab, lambda: rows(output, "epoch 9"))
+    for epoch in (0, 9):
+        row = rows(output, f"epoch {epoch}")
+        assert [float(row[f"metric_{i}"]) for i in range(1, 8)] == [
+            100 * i + epoch + 0.5 for i in range(1, 8)
+        ]
+    assert float(rows(output, "metric_7")["average"]) == 709.5
+    assert float(rows(output, "epoch 3")["loss"]) == 4
+    expect(charts(output)).to_have_count(8)
+
+
+def test_a_validation_logger_for_each_epoch_is_one_run_on_the_trainings_chart(lab):
+    loss = charts(lab.do(EPOCHS.replace("NAME", "'checked'"))).first
+    shows(loss, "val loss")
+    expect(loss.locator("svg > g:not(.nbkit-hover) > circle")).to_have_count(10)
+    names = lab.do("[(run.name, len(run['loss'].steps)) for run in group.metrics if 'checked' in run.name]")
+    shows(names, "[('checked', 300), ('checked val', 10)]")
+
+
+def test_a_chart_gives_values_on_hover_and_obeys_its_controls(lab):
+    lab.do(EPOCHS.replace("NAME", "'earlier'"))
+    output = lab.do(EPOCHS.replace("NAME", "'later'"))
+    loss = charts(output).first
+    shows(loss, "val loss")
+    spike = loss.get_by_text("loss: 96 at 155")
+    expect(spike).to_be_hidden()
+    spike.locator("xpath=../../*[1]").hover(force=True)
+    expect(spike).to_be_visible()
+
+    output.get_by_label("metrics").first.select_option("loss")
+    expect(charts(output)).to_have_count(1)
+    shows(output, "not charted: 7 of 8 metrics")
+    output.get_by_label("runs").first.select_option(["later", "earlier"])
+    shows(loss, "earlier, val loss")
+    output.get_by_label("log scale").first.check()
+    expect(loss.locator(".nbkit-y text")).to_have_text(["1", "10", "100"])
+    line = loss.locator("polyline").nth(1)
+    smoothed = line.get_attribute("points")
+    slide(output, "PageUp")
+    expect(line).not_to_have_attribute("points", smoothed)
+    slide(output, "PageUp", 5, which=1)
+    expect(loss.locator(".nbkit-x text").first).not_to_have_text("0")
+
+
+def test_the_ranks_follow_plot_styles_and_pandas_options(lab):
+    lab.do(
+        "import matplotlib.pyplot as plt, pandas\nplt.style.use('dark_background')\n"
+        "pandas.set_option('display.precision', 2)"
+    )
+    output = lab.do("%%ranks 1\ndisplay(pandas.DataFrame([1 / 3]))\nplt.plot([0, 1]);")
+    assert pixel(output.locator("img")) == (0, 0, 0)
+    expect(output.locator("td")).to_have_text("0.33")
+
+
+def test_a_traceback_is_coloured_and_names_the_cell_by_its_number(lab):
+    output = lab.do("%%ranks\nif rank: 1 / 0")
+    number = re.search(r"\d+", lab.page.locator(".jp-InputPrompt").last.inner_text())[0]
+    expect(output.locator(".ansi-green-fg")).to_contain_text([f"cell {number}"])
+
+
+def test_nothing_is_cut_off_in_a_narrow_window(lab):
+    lab.page.set_viewport_size(WIDE | {"width": 760})
+    outputs = [
+        lab.do(
+            EPOCHS.replace("NAME", "'a run with a name that goes on and on'").replace(
+                "metric_", "decoder/" * 4
+            )
+        ),
+        lab.do("group.metrics"),
+        lab.do("dashboard = nbkit.watch_memory(group)\ndashboard"),
+        lab.do("""from nbkit.monitor.memory import gauges, nvml
+card, rows = nvml.Card(used_bytes=70 << 30, total_bytes=80 << 30, utilisation=0.9), {}
+for number in range(16):
+    gauge = rows[f"rank {number} on node-17.cluster"] = gauges.Gauge()
+    gauge.record(gauges.Sample("cuda:7", 50 << 30, 60 << 30, 55 << 30, card))
+gauge.record(None, "not answering")
+gauges.MemoryView("Memory", rows)"""),
+    ]
+    for output, text in zip(outputs, ["smoothing", "smoothing", "Reset peaks", "reserved"], strict=True):
+        shows(output, text)
+        assert output.evaluate(CUT_OFF) == []
+    used, whole = (
+        each.bounding_box()["width"]
+        for each in outputs[2].locator(".nbkit-bar:visible").first.locator("xpath=.|*[1]").all()[::-1]
+    )
+    assert used > whole / 8
+    lab.do("dashboard.stop()")
+
+
+def test_with_a_new_kernel_a_saved_notebook_shows_stills(lab):
+    outputs = {
+        "rank 1": lab.do("nbkit.watch_memory(group)"),
+        "": lab.do("nbkit.media.scrub_video(torch.rand(1, 3, 5, 16, 16))"),
+        "val loss": lab.do(EPOCHS.replace("NAME", "'saved'")),
+    }
+    expect(outputs[""].locator(".noUi-handle")).to_be_visible()
+    shows(outputs["val loss"], "val #10")
+    lab.reopen_with_a_new_kernel()
+    expect(outputs[""].get_by_text("model not found")).to_be_attached()
+    for text, output in outputs.items():
+        shows(output, text)
+        assert "model not found" not in output.inner_text()
+    expect(outputs[""].locator("img:visible")).to_have_attribute("src", re.compile("^data:image/gif"))
+    table = outputs["val loss"]
+    expect(table.locator(".nbkit-plot:visible")).to_have_count(8)
+    expect(table.locator(".nbkit-picture:visible")).to_have_count(0)
+
+    # One that was changed elsewhere is not trusted, and loses its styles and inline SVG.
+    notebook = nbformat.read(lab.folder / "test.ipynb", 4)
+    notebook.cells[1].source += " "
+    nbformat.write(notebook, lab.folder / "test.ipynb")
+    lab.page.evaluate(f"{NOTEBOOK}.context.revert()")
+    pictures = table.locator(".nbkit-picture:visible, img[alt=chart]:visible")
+    expect(pictures).to_have_count(8)
+    assert pictures.first.evaluate("async image => (await image.decode(), image.naturalWidth)")
+    assert " at 155" not in table.inner_text()
+    lab.run(0)

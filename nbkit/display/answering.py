@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from time import monotonic
 from typing import Any
 
 from nbkit.display.sinks import notebook_shell
@@ -24,20 +25,30 @@ _handed_on: "set[asyncio.Future[Any]]" = set()
 greetings = 0
 """Grows whenever a page connects while a cell runs."""
 is_answering = False
+_looked = 0.0
 harmless: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 """nbkit's own controls by their id. They are answered even within another widget's callback."""
 
 
+def is_overdue() -> bool:
+    """For code that comes by thousands of times a second."""
+    return monotonic() > _looked + 0.1
+
+
 def answer(around: Callable[[], AbstractContextManager[object]]) -> None:
     """Handle what the page has sent, each message within ``around()``. Cheap if there is nothing."""
-    global is_answering
-    shell = notebook_shell()
-    if shell is None or is_answering or threading.current_thread() is not threading.main_thread():
+    global is_answering, _looked
+    if is_answering or threading.current_thread() is not threading.main_thread():
+        return
+    shell, _looked = notebook_shell(), monotonic()
+    if shell is None:
         return
     try:
         stream, replies = _queues(shell.kernel)
         hand_on = stream._recv_callback
     except AttributeError:  # another kind of kernel, whose page has to wait as it always does
+        return
+    if not stream.socket.poll(0):
         return
     is_answering = True
     try:

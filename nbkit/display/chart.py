@@ -26,6 +26,7 @@ COLOURS = (
     "#6c7ae0",
 )
 _POINTS, _STRIPS, _MOST_DOTS = 256, 40, 40
+_HOVER_CHARACTERS = 36
 _HEIGHT, _STILL_WIDTH, _CHARACTER = 150, 290, 6.7
 # Jupyter strips styles and inline SVG from a notebook that is not trusted. Then the images show.
 _STYLE = (
@@ -189,10 +190,13 @@ class _Line:
 
     def words(self, index: int) -> str:
         step, value, _, low, _, high, _ = self.exact[:, index].tolist()
-        label = self.trace.label if len(self.trace.label) <= 22 else "…" + self.trace.label[-21:]
         ends = format_number(low), format_number(high)
         reach = "" if ends[0] == ends[1] else " ({} … {})".format(*ends)
-        return f"{escape(label)}: {format_number(value)}{reach} at {step:,.0f}"
+        label, figures = self.trace.label, f"{format_number(value)}{reach} at {step:,.0f}"
+        room = _HOVER_CHARACTERS - len(figures)  # the colour, too, tells which line it is
+        if len(label) > room:
+            return figures if room < 6 else f"…{escape(label[1 - room :])}: {figures}"
+        return f"{escape(label)}: {figures}"
 
 
 def _smoothed(values: Floats, weight: float) -> Floats:

@@ -1,6 +1,7 @@
 """Showing a view once, or keeping it up to date, through this process's sink."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from time import monotonic
@@ -12,6 +13,7 @@ from nbkit.display.sinks import Sink, StreamSink, notebook_shell
 from nbkit.display.view import View
 
 FRAME_INTERVAL_S = 0.25
+Guard = Callable[[], contextlib.AbstractContextManager[object]]
 
 _sink: Sink | None = None
 _unfinished: dict[int, "Live"] = {}
@@ -113,19 +115,17 @@ def end_cell() -> None:
         get_sink().end_cell()
 
 
-def answer_page(
-    guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
-) -> None:
+def answer_page(guard: Guard = contextlib.nullcontext) -> None:
     """Let widgets hear their clicks, and a reloaded page connect, although this kernel's cell is running."""
+    answering.answer(functools.partial(_as_a_cell_of_its_own, guard))
 
-    @contextlib.contextmanager
-    def as_a_cell_of_its_own() -> Iterator[None]:
-        sink = get_sink()
-        outputs = sink.set_aside() if isinstance(sink, NotebookSink) else contextlib.nullcontext()
-        with cell_set_aside(), outputs, guard():
-            yield
 
-    answering.answer(as_a_cell_of_its_own)
+@contextlib.contextmanager
+def _as_a_cell_of_its_own(guard: Guard) -> Iterator[None]:
+    sink = get_sink()
+    outputs = sink.set_aside() if isinstance(sink, NotebookSink) else contextlib.nullcontext()
+    with cell_set_aside(), outputs, guard():
+        yield
 
 
 @contextlib.contextmanager

@@ -180,7 +180,7 @@ class LiveOutput:
         live, still, child = f".nbkit-live-{self.id}", f".nbkit-still-{self.id}", ".jp-OutputArea-child"
         hidden = (
             f"{child}:has({live})~{child}:has({still}),.output:has({live}) {still},"
-            f'{child}:has([data-mime-type*="widget-view"]):not(:has({live})):has(+{child} {still})'
+            f"{child}:has(.jupyter-widgets):not(:has({live})):has(+{child} {still})"
         )
         return (
             f'<style>{hidden}{{display:none}}{seen}</style><div class="nbkit-still {still[1:]}">{html}</div>'

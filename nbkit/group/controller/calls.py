@@ -12,6 +12,7 @@ from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Any, assert_never
 
+from nbkit.display.answering import is_overdue
 from nbkit.display.live import answer_page
 from nbkit.group.controller import events
 from nbkit.group.controller.driver import TICK_S, Driver
@@ -63,13 +64,15 @@ def follow(driver: Driver, order: Order, output: CellOutput, began: Callable[[],
         output.state(_last_state(ended.error))
         if ended.error:
             output.failed(ended.error)
-        return ended
     except BaseException:  # such as a test's time limit: the ranks must not run on unwatched
         driver.press(order)
         raise
     finally:
         remote.end()
         output.close()
+    if is_overdue():  # a loop of short calls never waits long enough in one
+        answer_page(functools.partial(_sigint, signal.default_int_handler))
+    return ended
 
 
 def _last_state(error: BaseException | None) -> str:

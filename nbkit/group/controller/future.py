@@ -1,14 +1,18 @@
 """A call that runs while the kernel is free."""
 
+import contextlib
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from time import monotonic
 from typing import Any
 
 from nbkit.display import notebook_shell
+from nbkit.display.live import answer_page
 from nbkit.group.controller import events
 from nbkit.group.controller.calls import follow
-from nbkit.group.controller.driver import Driver
+from nbkit.group.controller.driver import TICK_S, Driver
 from nbkit.group.controller.events import Ended, Order
 from nbkit.group.output.cell import CellOutput
 
@@ -45,7 +49,13 @@ class BackgroundCall(Future[Any]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        while (left := deadline - monotonic()) > 0 and not self.done():
+            with contextlib.suppress(TimeoutError):
+                super().exception(min(left, TICK_S))
+            if not self.done():
+                answer_page()  # the table's buttons, while a cell waits for the result
+        error = super().exception(0)
         self.was_asked = True
         return error
 

@@ -233,7 +233,6 @@ def _stacked_bar(now: Sample, total: int | None) -> Cell:
         + layer(now.peak_bytes, f"border-right:2px solid {_PEAK}")
     )
     frame = "display:inline-block;position:relative;vertical-align:middle;width:110px;height:12px"
-    markup = (
-        f'<span style="{frame};border-radius:3px;overflow:hidden;background-color:{FAINT}">{layers}</span>'
-    )
+    looks = f"{frame};border-radius:3px;overflow:hidden;background-color:{FAINT}"
+    markup = f'<span class="nbkit-bar" style="{looks}">{layers}</span>'
     return Cell(bar(now.used_bytes / total).text, markup=markup)

@@ -76,7 +76,7 @@ class ChartPanel(Panel):
             return made
 
         def looks(width: str) -> dict[str, Any]:
-            return {"layout": {"width": width}, "style": {"description_width": "76px"}}
+            return {"layout": {"width": width, "max_width": "98%"}, "style": {"description_width": "76px"}}
 
         self._above, self._charts, self._below = html_widget(), html_widget(), html_widget()
         self._buttons = button("Stop", "stop"), button("Pause", "pause"), button("Resume", "play")
@@ -182,6 +182,7 @@ class ChartPanel(Panel):
         self._defaults[name] = tuple(default) if wanted is default else self._defaults[name]
         if tuple(options) != tuple(control.options):
             control.options = options
+            control.layout.width = f"{130 + 7 * max([10, *map(len, options)])}px"
         if set(wanted) != set(control.value):
             control.value = tuple(each for each in options if each in wanted)
 

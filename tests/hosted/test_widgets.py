@@ -1,0 +1,119 @@
+"""Widgets while a cell runs, and on the ranks. Both lean on ipykernel and ipywidgets, as Colab has them."""
+
+import re
+
+import pytest
+
+TRAIN = """
+import os, time
+log = nbkit.MetricLogger()
+for step in log.log_every(range(10**6), header="widgets"):
+    log.update(loss=1 / (1 + step))
+    time.sleep(0.02)
+    if nbkit.all_reduce_mean(float(os.path.exists("enough"))):
+        break
+"""
+
+
+@pytest.fixture
+def flag(kernel):
+    (path := kernel.cwd / "enough").unlink(missing_ok=True)
+    kernel.run("""import ipywidgets, os
+clicks = []
+button = ipywidgets.Button(description="Count")
+button.on_click(lambda _: clicks.append(print("clicked")))""")
+    yield path
+    path.touch()
+    kernel.run("group.interrupt()")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "%%ranks" + TRAIN,
+        TRAIN,
+        f"def train():\n    exec({TRAIN!r}, {{'nbkit': nbkit}})\ngroup.submit(train).result()",
+        "print('widgets', flush=True)\nwhile not os.path.exists('enough'): group.run(int)",
+    ],
+    ids=["ranks", "kernel", "result", "short calls"],
+)
+def test_a_click_is_answered_while_a_cell_runs(kernel, flag, code):
+    cell = kernel.send(code + "\nprint('the end')")
+    kernel.until(lambda: "widgets" in cell.text or any("widgets</" in str(m) for m in kernel.models.values()))
+    assert kernel.click("Count").stdout == "clicked\n"
+    assert not cell.done
+    flag.touch()
+    assert kernel.finish(cell).stdout.replace("widgets\n", "") == "the end\n"
+    kernel.models.clear()
+
+
+@pytest.mark.parametrize(("ending", "ran"), [("", "[0, 1, 2]"), ("1 / 0", "[]")])
+def test_queued_cells_keep_their_order_and_are_dropped_after_an_error(kernel, flag, ending, ran):
+    kernel.run("ran = []")
+    first = kernel.send("%%ranks" + TRAIN + ending, stop_on_error=True)
+    queued = [kernel.send(f"ran.append({number})", stop_on_error=True) for number in range(3)]
+    kernel.click("Count")
+    assert not any(cell.done for cell in (first, *queued))
+    flag.touch()
+    kernel.finish(queued[-1])
+    kernel.until(lambda: kernel.finish(kernel.send("'ready'")).text)
+    assert kernel.run("ran").text.strip() == ran
+
+
+def test_a_callback_that_fails_or_uses_the_busy_group_does_not_cost_the_run(kernel, flag):
+    kernel.run("button.on_click(lambda _: group.run(int))")
+    cell = kernel.send("%%ranks" + TRAIN)
+    kernel.until(lambda: "widgets" in cell.text)
+    assert "busy" in kernel.click("Count").traceback
+    flag.touch()
+    assert kernel.finish(cell).error is None
+    assert "fault" not in cell.displays[0]["text/html"]
+
+
+def test_the_controls_of_a_chart_change_what_is_saved_and_stop_ends_the_run(kernel, flag):
+    cell = kernel.send("%%ranks" + TRAIN)
+    kernel.until(lambda: "widgets" in cell.text)
+    kernel.set(kernel.model(description="log scale"), value=True)
+    kernel.until(lambda: any("by step, log scale" in str(m.get("value")) for m in kernel.models.values()))
+    kernel.click("Stop")
+    assert kernel.finish(cell).error["ename"] == "KeyboardInterrupt"
+    assert "by step, log scale" in cell.displays[0]["text/html"]
+    assert re.search(r"fault at step \d+: stopped", kernel.run("group.metrics[-1]").displays[0]["text/html"])
+
+
+def test_ranks_that_show_a_widget_alike_share_one(kernel):
+    cell = kernel.run("""%%ranks
+import ipywidgets
+knob, heard = ipywidgets.IntSlider(description="shared"), []
+knob.observe(lambda change: heard.append(change.new), "value")
+display(knob, ipywidgets.IntSlider(description=f"own {rank}"))
+own = ipywidgets.Text(description=f"text {rank}")
+own""")
+    assert len(cell.widgets) == 5
+    kernel.set(kernel.model(description="shared"), value=7)
+    kernel.set(kernel.model(description="text 1"), value="typed")
+    expected = "[([7], ''), ([7], 'typed')]\n"
+    kernel.until(lambda: kernel.run("group.pull('heard, own.value')").text == expected)
+    kernel.run("%ranks knob.value = 9")
+    kernel.model(description="shared", value=9)
+
+
+def test_interact_on_a_rank_puts_its_output_under_its_slider(kernel):
+    kernel.run(
+        "%%ranks 1\nimport ipywidgets\nipywidgets.interact(lambda amount: print('got', amount), amount=2);"
+    )
+    kernel.set(kernel.model(description="amount"), value=5)
+    kernel.model(outputs=[{"output_type": "stream", "name": "stdout", "text": "got 5\n"}])
+
+
+def test_a_run_that_nobody_watches_makes_no_widget_and_prints_progress(kernel, flag):
+    kernel.run("import nbkit.display.notebook as sink\nsink.LOG_INTERVAL_S /= 100")
+    try:
+        cell = kernel.send("%%ranks" + TRAIN, watched=False)
+        kernel.until(lambda: re.search(r"widgets  \[\d+/1,000,000\]  loss: 0\.\d+ .*ETA", cell.stdout))
+        flag.touch()
+        kernel.finish(cell)
+    finally:
+        kernel.run("sink.LOG_INTERVAL_S *= 100")
+    assert not [message for message in cell.messages if message["msg_type"].startswith("comm")]
+    assert "<svg" in cell.displays[0]["text/html"]
