@@ -101,8 +101,11 @@ def under_fire(group, chance, landed):
     doing["restore"] = group.restore
     what, how = chance.choice(list(doing)), chance.choice([signal.SIGKILL, signal.SIGSEGV, None])
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(doing[what])
-        while group._driver.controller.is_idle and not call.done():
+        shelf = group._driver.health.shelf
+        taken, call = shelf.taken, pool.submit(doing[what])
+        while not call.done() and (
+            group._driver.controller.is_idle or (what == "training" and shelf.taken < taken + 3)
+        ):
             time.sleep(0.001)
         time.sleep(chance.random() * (0.3 if what == "training" else 0.03))
         os.kill(chance.choice(group.pids), how) if how else group.interrupt()
@@ -115,6 +118,7 @@ def under_fire(group, chance, landed):
         group.recover()
     elif "differ" in str(error):
         landed["said to differ"] += 1
+        print(error, file=__import__("sys").stderr)
         group.restore()
 
 

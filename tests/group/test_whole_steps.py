@@ -1,6 +1,8 @@
 """Rule 6: a step happens on all ranks or on none, and so does a load."""
 
+import threading
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -205,3 +207,19 @@ def test_a_training_loader_goes_on_after_a_fault_and_repeats_no_sample(group):
     with pytest.raises(RankError, match="typo"):
         group.run(read, 1, 4)
     assert group.run(lambda: len(list(training.run.loaders[1]))) == [10, 10]
+
+
+def test_a_retried_interrupt_that_lands_in_its_own_handler_still_waits(group, tmp_path):
+    def send_slowly():
+        start = threading.Timer.start
+        source = "flag.touch()\nfor _ in range(100): time.sleep(0.01)\nrun.sent = True"
+        training.run.sent = False
+        with mock.patch.object(threading.Timer, "start", lambda timer: (start(timer), time.sleep(0.004))):
+            names = {"flag": tmp_path / str(dist.get_rank()), "time": time, "run": training.run}
+            exec(compile(source, "group/protocol/wire.py", "exec"), names)
+
+    call = group.submit(send_slowly)
+    eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+    group.interrupt()
+    assert isinstance(call.exception(60), KeyboardInterrupt)
+    assert group.run(lambda: training.run.sent) == [True, True]

@@ -21,6 +21,7 @@ from nbkit.distributed.unbroken import is_unbroken
 
 _NBKIT_DELICATE = ("group/protocol/wire.py", "group/worker/votes.py", "_torch/traffic.py")
 _IMPORT_PATIENCE_S = 20.0
+_RETRY_S = 0.003
 
 
 class Interrupts:
@@ -113,7 +114,7 @@ class Interrupts:
     def _send_signal(self) -> None:
         signal.pthread_kill(self._main_thread, signal.SIGINT)
 
-    def _retry(self, after_s: float = 0.003) -> None:
+    def _retry(self, after_s: float = _RETRY_S) -> None:
         timer = threading.Timer(after_s, self._send_signal)
         timer.daemon = True
         timer.start()
@@ -121,8 +122,10 @@ class Interrupts:
     def _handle(self, _: int, frame: types.FrameType | None) -> None:
         if self._requested_at is None or not self.armed:
             return
-        if _is_delicate(frame, time.monotonic() - self._requested_at):
-            self._retry()
+        # A retry may come while its signal is still being handled. The stack's top then proves nothing.
+        depth = sum(each.f_code is Interrupts._handle.__code__ for each, _ in traceback.walk_stack(frame))
+        if depth or _is_delicate(frame, time.monotonic() - self._requested_at):
+            self._retry(_RETRY_S * 4**depth)
             return
         self._requested_at = None
         raise KeyboardInterrupt

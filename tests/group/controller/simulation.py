@@ -1,11 +1,13 @@
 """A controller with a hand-turned clock and make-believe ranks."""
 
 from collections import defaultdict, deque
+from dataclasses import replace
 
 from nbkit.group.controller import events
 from nbkit.group.controller.events import Ended, Order, Send, Tell
 from nbkit.group.controller.machine import Controller
-from nbkit.group.protocol import jobs, messages
+from nbkit.group.controller.shelf import Shelf
+from nbkit.group.protocol import holds, jobs, messages
 from nbkit.group.protocol.failure import Failure
 from nbkit.group.protocol.ledger import Account, Ledger, Status
 from nbkit.group.protocol.shipment import Shipment
@@ -23,6 +25,8 @@ class Rank:
         self.collectives = self.generation = 0
         self.released = self.dead = self.stuck = False
         self.interrupted, self.shipments = set(), []
+        self.hold = self.parked = None
+        self.items, self.waits = 0, False
 
     def ledger(self):
         return Ledger({"0": Account(tuple(range(self.size)), self.collectives)}, 1)
@@ -31,6 +35,20 @@ class Rank:
         match message:
             case _ if self.dead:
                 pass
+            case messages.Work(call, jobs.Resume(stop, hold)):
+                self.work.append(replace(self.parked, call=call))
+                self.parked, self.hold = None, hold
+                self.interrupted |= {call} if stop else set()
+            case holds.HoldLoops(_, number):
+                self.hold, self.waits = message, False
+                self.outbox.append(holds.Passed(number, {0: (1, self.items)}))
+            case holds.HoldAt() | holds.GoOn():
+                self.hold, self.waits = message, False
+            case holds.Park(call):
+                assert self.waits, "only a rank that waits at a boundary can park"
+                self.parked, self.hold, self.waits = self.work.popleft(), None, False
+                where = {0: (1, self.items)}
+                self.outbox.append(messages.Done(call, ledger=self.ledger(), positions=where, parked=True))
             case messages.Work():
                 self.work.append(message)
                 self.shipments += message.shipments
@@ -45,10 +63,21 @@ class Rank:
             case messages.Kill() | messages.Dismiss():
                 self.die()
 
+    def take_an_item(self):
+        """Come to the next boundary, unless it is held."""
+        hold = self.hold if self.hold and self.hold.call == self.work[0].call else None
+        if not (self.waits or isinstance(hold, holds.HoldLoops)):
+            self.items += 1
+            if isinstance(hold, holds.HoldAt) and (1, self.items) > hold.furthest.get(0, (0, 0)):
+                self.waits = 0 not in hold.shunned
+                self.outbox += [holds.Reached(hold.round, 0, (1, self.items), self.ledger())] * self.waits
+
     def finish(self, failure=None):
         work = self.work.popleft()
         value = work.job.source if isinstance(work.job, jobs.Execute) else None
-        if isinstance(work.job, jobs.Disconnect):
+        if isinstance(work.job, jobs.TakeSnapshot):
+            value = messages.Kept(1, {}, self.items, 0, False, [])
+        elif isinstance(work.job, jobs.Disconnect):
             self.released = True
         elif isinstance(work.job, jobs.Reconnect) and not failure:
             self.released, self.collectives, self.generation = False, 0, work.call
@@ -61,8 +90,8 @@ class Rank:
 
 
 class Simulation:
-    def __init__(self, size=2):
-        self.controller = Controller(["host"] * size)
+    def __init__(self, size=2, snapshot_every=None):
+        self.controller = Controller(["host"] * size, Shelf(snapshot_every))
         self.ranks = [Rank(size) for _ in range(size)]
         self.now = 100.0
         self.news = defaultdict(list)
@@ -87,10 +116,12 @@ class Simulation:
     def tell(self, order, news):
         self.news[order].append(news)
 
-    def submit(self, name="cell", ranks=None):
+    def submit(self, name="cell", ranks=None, visit=False):
         shipment = Shipment(0, 0, [], {}, [name], [], [])
         chosen = tuple(ranks or range(len(self.ranks)))
-        order = Order(jobs.Execute(name, f"<{name}>", name), {chosen: shipment}, by_number=bool(ranks))
+        order = Order(
+            jobs.Execute(name, f"<{name}>", name), {chosen: shipment}, by_number=bool(ranks), visit=visit
+        )
         self.handle(events.Submitted(order))
         return order
 
@@ -111,9 +142,9 @@ class Simulation:
 
     def settle(self):
         """Let every rank that is not stuck do all that it is given."""
-        while any(rank.outbox or (rank.work and not rank.stuck) for rank in self.ranks):
+        while any(rank.outbox or (rank.work and not (rank.stuck or rank.waits)) for rank in self.ranks):
             for rank in self.ranks:
-                if rank.work and not rank.stuck:
+                if rank.work and not (rank.stuck or rank.waits):
                     rank.finish(INTERRUPTED if rank.work[0].call in rank.interrupted else None)
             self.deliver()
 
