@@ -285,3 +285,27 @@ def test_some_ranks_a_background_cell_and_a_failing_one_are_profiled_too(kernel)
     failed = kernel.run("%%ranks --profile\ntorch.ones(9).sin()\ndist.barrier()\n1 / 0", raises="RankError")
     assert "ZeroDivisionError" in failed.traceback
     assert "sin" in failed.text
+
+
+def test_a_stopped_cell_shows_its_profile_though_that_is_slow_to_read(kernel):
+    cell = kernel.send("""%%ranks --profile
+import time
+from unittest import mock
+from nbkit.monitor.timing.profiling import profile as profiling
+
+def slowly(*args):
+    patch.stop()
+    time.sleep(1.5)
+    return profiling.lane_of(*args)
+
+(patch := mock.patch.object(profiling, "lane_of", slowly)).start()
+dist.barrier()
+print("running")
+time.sleep(100)
+""")
+    kernel.until(lambda: "running" in cell.text)
+    kernel.manager.interrupt_kernel()
+    kernel.finish(cell)
+    kernel.run("%%ranks\ndel patch, slowly, profiling, mock")
+    assert cell.error["ename"] == "KeyboardInterrupt"
+    assert "on ranks 0, 1, as the CPU spent it" in cell.text

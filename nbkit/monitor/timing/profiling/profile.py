@@ -14,6 +14,7 @@ from nbkit.distributed import all_gather, barrier, get_rank, get_world_size
 from nbkit.distributed.collectives import group_size
 from nbkit.distributed.identity import is_supervised
 from nbkit.distributed.roll_call import all_are_here
+from nbkit.distributed.unbroken import unbroken
 from nbkit.monitor.finding import Sentence, shortened
 from nbkit.monitor.timing.profiling.breakdown import NOTABLE, Breakdown, Operation, RankTime
 from nbkit.monitor.timing.profiling.lanes import Lane, lane_of
@@ -177,7 +178,8 @@ def own_lane(*, together: bool) -> Iterator[list[Lane]]:
         yield lanes
         failed = False
     finally:
-        with contextlib.suppress(*[Exception] * failed):  # the block's own error matters more
+        # The block's own error matters more. And reading takes a second, in which a stop is sent again.
+        with contextlib.suppress(*[Exception, KeyboardInterrupt] * failed), unbroken():
             lanes.append(lane_of(recorder.stop(), get_rank(), get_world_size(), shift))
             if failed:
                 show_merged("profile", Profile(lanes))

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -39,7 +40,8 @@ def _events(lane: Lane, peers: Times, origin: int) -> Iterator[dict[str, Any]]:
     yield note("process_sort_index", 0, sort_index=lane.rank)
     # The tracks of events are numbered by their words, from 1.
     waits, recorded = len(lane.words) + 1, len(lane.words) + 2
-    tracks = {track: lane.words[track] for track in np.unique(lane.traced[:, 3]).tolist()}
+    rows = list(_nesting(lane.traced.tolist(), recorded))
+    tracks = {track: lane.words[track % recorded] for *_, track in rows}
     for track, name in (tracks | {waits: "waiting", recorded: "recorded stretches"}).items():
         yield note("thread_name", track, name=name)
     for start, end in lane.stretches:
@@ -50,5 +52,24 @@ def _events(lane: Lane, peers: Times, origin: int) -> Iterator[dict[str, Any]]:
         if (cause := causes[first]) != -1:
             name = LABELS[Kind.DATA] if cause == -2 else f"waiting for rank {cause}"
             yield span(name, waits, int(lane.edges[first]), int(lane.edges[last]))
-    for start, end, word, track in sorted(lane.traced.tolist(), key=lambda row: (row[0], -row[1])):
+    for start, end, word, track in rows:
         yield span(lane.words[word], track, start, end)
+
+
+def _nesting(rows: list[list[int]], shift: int) -> Iterator[tuple[int, int, int, int]]:
+    """Perfetto drops an event that only partly overlaps another, so it moves to a further track.
+
+    >>> [track for *_, track in _nesting([[0, 5, 0, 1], [1, 2, 0, 1], [3, 9, 0, 1]], 10)]
+    [1, 1, 11]
+    """
+    open_ends: dict[int, list[int]] = defaultdict(list)
+    for start, end, word, track in sorted(rows, key=lambda row: (row[0], -row[1])):
+        while True:
+            ends = open_ends[track]
+            while ends and ends[-1] <= start:
+                ends.pop()
+            if not ends or end <= ends[-1]:
+                break
+            track += shift
+        ends.append(end)
+        yield start, end, word, track
