@@ -320,7 +320,7 @@ gauges.MemoryView("Memory", rows)"""),
     ]
     for output, text in zip(outputs, ["smoothing", "smoothing", "Reset peaks", "reserved"], strict=True):
         shows(output, text)
-        assert output.evaluate(CUT_OFF) == []
+        assert output.evaluate(CUT_OFF) == [], text
     used, whole = (
         each.bounding_box()["width"]
         for each in outputs[2].locator(".nbkit-bar:visible").first.locator("xpath=.|*[1]").all()[::-1]

@@ -9,7 +9,7 @@ import ipywidgets
 
 from nbkit.display import is_live, notebook_shell, show
 from nbkit.display.outputs import LiveOutput
-from nbkit.display.panels import WithStill
+from nbkit.display.panels import RESET, WithStill
 from nbkit.display.widgets import widget_bundle
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
@@ -165,7 +165,7 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
 
     def _redraw(self) -> None:
         still = self.snapshot()
-        self._table.value = still.html()
+        self._table.value = RESET + still.html()
         for output in self._outputs:
             output.put(None, WithStill(self, still) if self.running else still)
             if not self.running:

@@ -185,7 +185,9 @@ def _size_format(samples: Sequence[Sample]) -> Callable[[int | None], str]:
 def _folding(*cells: Cell) -> Cell:
     """Cells side by side, or in a narrow window one under another."""
     parts = [cell for cell in cells if cell.text]
-    html = " ".join(f'<span style="display:inline-block;white-space:pre">{c.html()}</span>' for c in parts)
+    looks = ["white-space:pre" if len(cell.text) <= 12 else "overflow-wrap:anywhere" for cell in parts]
+    spans = zip(looks, parts, strict=True)
+    html = " ".join(f'<span style="display:inline-block;{look}">{cell.html()}</span>' for look, cell in spans)
     return Cell(" ".join(cell.text for cell in parts), markup=f'<div style="white-space:normal">{html}</div>')
 
 
@@ -232,7 +234,7 @@ def _stacked_bar(now: Sample, total: int | None) -> Cell:
         + layer(now.used_bytes, f"background-color:{ACCENT}")
         + layer(now.peak_bytes, f"border-right:2px solid {_PEAK}")
     )
-    frame = "display:inline-block;position:relative;vertical-align:middle;width:110px;height:12px"
+    frame = "display:inline-block;position:relative;vertical-align:middle;width:100px;height:12px"
     looks = f"{frame};border-radius:3px;overflow:hidden;background-color:{FAINT}"
     markup = f'<span class="nbkit-bar" style="{looks}">{layers}</span>'
     return Cell(bar(now.used_bytes / total).text, markup=markup)

@@ -369,7 +369,7 @@ class MetricLogger(Layout):
         loop.is_loggers_first = self._last_loop is None and self._loop is None and not self._clock.step
         if loop.is_loggers_first and table.source:
             table.source()  # so that its run has all that it logged
-        if is_held_out(header.name or self._name or ""):
+        if is_held_out(header.name or (self._is_named and self._name) or ""):
             self._begin_validation(loop, header, table)
             table.validated = loop, self._lineage, self._name
         else:
@@ -408,7 +408,7 @@ class MetricLogger(Layout):
         if table.trained and table.trained[1] is lineage and (ended := table.trained[0].ended):
             loop.between_s = loop.started - ended
         self._meters.fold()
-        loop.before = {name: track.tally() for name, track in lineage.tracks.items()}
+        loop.begin(lineage.tracks)
 
     def _end(self, loop: Loop, first_step: int) -> None:
         lineage, trainer = self._lineage, Trainer.of_this_cell()

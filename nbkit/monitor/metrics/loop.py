@@ -1,5 +1,6 @@
 """The clock of one loop, and the live output that a cell's loops share."""
 
+import math
 import re
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from nbkit.display.notebook import NotebookSink
 from nbkit.monitor.metrics.frames import MetricFrame, in_this_kernel
 from nbkit.monitor.metrics.lineage import Lineage
 from nbkit.monitor.metrics.record import Pass, Progress
-from nbkit.monitor.metrics.track import Tally, Track
+from nbkit.monitor.metrics.track import Share, Track
 
 _RUNS_COMPARED = 7
 _BRISK_S = 3.0
@@ -38,7 +39,7 @@ class Loop:
         self.data_s = 0.0
         self.started = perf_counter()
         self.ended: float | None = None
-        self.before: dict[str, Tally] = {}
+        self._shares: dict[Track, Share] = {}
         self._marks = deque([(0, self.started, 0.0)], maxlen=20)
 
     def progress(self) -> Progress:
@@ -68,18 +69,29 @@ class Loop:
         self.started += seconds
         self._marks = deque([(done, at + seconds, data_s) for done, at, data_s in self._marks], maxlen=20)
 
+    def begin(self, run_tracks: Mapping[str, Track]) -> None:
+        """Note what the run's tracks get from now on. One that begins later is this loop's altogether."""
+        for track in run_tracks.values():
+            track.shares.append(self._shares.setdefault(track, Share()))
+
     def so_far(self, run_tracks: Mapping[str, Track]) -> Pass:
         if self.result:
             return self.result
         tracks = run_tracks if self.tracks is None else self.tracks
-        sums = {name: track.since(self.before.get(name)) for name, track in tracks.items()}
-        sums = {name: pair for name, pair in sums.items() if pair[0] > 0}
+        parts: dict[str, Share | Track] = {name: self._shares.get(t, t) for name, t in tracks.items()}
+        sums = {
+            name: (part.samples, part.total if math.isfinite(part.total) else math.nan)
+            for name, part in parts.items()
+            if part.samples
+        }
         return Pass(self.number, self.header, sums, self.validation, self.progress().stopped_early)
 
     def end(self, run_tracks: Mapping[str, Track]) -> Pass:
         self.ended = perf_counter()
         self.result = self.so_far(run_tracks)
-        self.before = {}
+        while self._shares:
+            track, share = self._shares.popitem()
+            track.shares.remove(share)
         return self.result
 
 

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +33,12 @@ class Reading(NamedTuple):
     weight: float = 1.0
 
 
-class Tally(NamedTuple):
-    """Sums that only grow, so that two tell what came between them. One NaN would spoil a plain total."""
+@dataclass(eq=False)
+class Share:
+    """The part of a track that came during one loop. A difference of totals would drown in a huge one."""
 
-    resets: int
-    samples: float
-    finite_total: float
-    nonfinite: int
+    samples: float = 0.0
+    total: float = 0.0
 
 
 class Track:
@@ -46,12 +46,13 @@ class Track:
 
     def __init__(self, window: int | None) -> None:
         self.recent: deque[float] = deque(maxlen=window)
-        self.resets = 0
+        self.shares: list[Share] = []
         self.reset()
 
     def reset(self) -> None:
         self.recent.clear()
-        self.resets += 1
+        for share in self.shares:
+            share.samples = share.total = 0.0
         self.samples = self.total = 0.0
         self.curve = Curve()
         self.nonfinite: tuple[int, float, int] | None = None
@@ -60,26 +61,17 @@ class Track:
     def absorb(self, values: Floats, weights: Floats, steps: Floats, slots: Floats | None = None) -> None:
         self.recent.extend(values[-(self.recent.maxlen or 0) :].tolist())
         with np.errstate(all="ignore"):
-            total = float((values * weights).sum())
-            self.samples += float(weights.sum())
+            samples, total = float(weights.sum()), float((values * weights).sum())
+            self.samples += samples
             self.total += total
+            for share in self.shares:
+                share.samples += samples
+                share.total += total
             if not math.isfinite(total) and not (finite := np.isfinite(values)).all():
                 self._note_bad(values[~finite], steps[~finite])
                 values, weights, steps = values[finite], weights[finite], steps[finite]
                 slots = None if slots is None else slots[finite]
             self.curve = self.curve.extended(steps, values, weights, slots)
-
-    def tally(self) -> Tally:
-        bad = self.nonfinite[2] if self.nonfinite else 0
-        return Tally(self.resets, self.samples, float(self.curve.sums[1].sum()), bad)
-
-    def since(self, then: Tally | None) -> tuple[float, float]:
-        """The samples and their total since an earlier tally."""
-        if then is None or then.resets != self.resets or not then.samples:
-            return self.samples, self.total if math.isfinite(self.total) else math.nan
-        now = self.tally()
-        total = math.nan if now.nonfinite > then.nonfinite else now.finite_total - then.finite_total
-        return now.samples - then.samples, total
 
     def reading(self) -> Reading:
         latest = self.recent[-1] if self.recent else math.nan
@@ -88,7 +80,7 @@ class Track:
 
     def copy(self) -> "Track":
         other = copy.copy(self)
-        other.recent = self.recent.copy()
+        other.recent, other.shares = self.recent.copy(), []
         return other
 
     def state_dict(self) -> dict[str, Any]:

@@ -145,6 +145,27 @@ def test_an_average_is_of_the_loop_in_the_heading_and_validation_is_kept_apart(s
     assert log.loss.count == 128  # the meter is DETR's, which has all of it
 
 
+def test_an_explosion_does_not_drown_the_next_epochs_average(sink):
+    log = run_loop(MetricLogger(), "epoch 0", [1e30])
+    run_loop(log, "epoch 1", [1.0, 2.0])
+    assert float(row(log, "epoch 1")[0]) == 1.5
+
+
+def test_a_state_from_version_1_loads_and_goes_on(sink):
+    meter = {
+        "window_size": 20,
+        "fmt": None,
+        "recent": [1.0, 3.0],
+        "updates": 0,
+        "totals": [2.0, 4.0, 0.0, 0.0],
+    }
+    meter |= {"curve": [1, [[1.0, 1.0], [1.0, 3.0], [0.0, 1.0]]], "nonfinite": None}
+    log = MetricLogger()
+    log.load_state_dict({"step": 2, "names_this_step": [], "meters": {"loss": meter}})
+    assert curves(run_loop(log, "train", [8.0]).history) == {"train": [1, 3, 8]}
+    assert log.history[0].averages == {"loss": 4}
+
+
 def test_validation_within_an_epoch_leaves_its_average_alone(sink):
     log = MetricLogger()
     for step in log.log_every(range(4), header="epoch 0"):
