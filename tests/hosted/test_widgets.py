@@ -98,6 +98,20 @@ own""")
     kernel.model(description="shared", value=9)
 
 
+def test_a_rank_that_comes_late_to_a_widget_gets_what_was_entered(kernel, flag):
+    cell = kernel.send("""%%ranks
+import ipywidgets, os, time
+while rank and not os.path.exists("enough"): time.sleep(0.02)
+late = ipywidgets.IntSlider(description="late")
+ipywidgets.HBox([late])""")
+    kernel.set(kernel.model(description="late"), value=3)
+    flag.touch()
+    assert len(kernel.finish(cell).widgets) == 1
+    kernel.until(lambda: kernel.run("group.pull('late.value')").text == "[3, 3]\n")
+    kernel.set(kernel.model(description="late"), value=4)
+    kernel.until(lambda: kernel.run("group.pull('late.value')").text == "[4, 4]\n")
+
+
 def test_interact_on_a_rank_puts_its_output_under_its_slider(kernel):
     kernel.run(
         "%%ranks 1\nimport ipywidgets\nipywidgets.interact(lambda amount: print('got', amount), amount=2);"

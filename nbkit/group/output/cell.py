@@ -57,6 +57,7 @@ class CellOutput:
         self._mergers: dict[str, Merger] = {}
         self._transcript = Transcript()
         self._displays = 0
+        self._widgets: dict[str, list[tuple[set[int], list[str]]]] = {}
         self._views: dict[str, dict[int, View]] = {}
         self._opened: set[str] = set()
         self._changed: set[str] = set()
@@ -219,6 +220,8 @@ class CellOutput:
             data = {kind: value for kind, value in data.items() if kind != WIDGET_TYPE}
             if self._displays > _MOST_DISPLAYS:
                 self._transcript.admit(label + str(data.get("text/plain", "")), fits=False)
+            elif model_ids and self._joins_earlier_widget(detail, by_rank, model_ids):
+                self._console.write("stdout", f"{label}shares the widget above\n")
             elif model_ids and (widget := self._widget(model_ids)):
                 if label:
                     self._console.write("stdout", label.rstrip() + "\n")
@@ -234,10 +237,20 @@ class CellOutput:
             self._console.clear(detail)
             self._transcript.clear()
             self._displays = 0
+            self._widgets.clear()
             self._changed |= self._opened
         elif kind == "final" or detail not in self._opened:
             self._opened.add(detail)
             self._draw(detail, by_rank if kind == "final" else {}, final=kind == "final")
+
+    def _joins_earlier_widget(self, looks: str, ranks: Iterable[int], model_ids: list[str]) -> bool:
+        """A slider must reach all ranks that show it, however late some come to that line."""
+        for known_ranks, known_ids in self._widgets.setdefault(looks, []):
+            if known_ranks.isdisjoint(ranks) and self._widget([*known_ids, *model_ids]):
+                known_ranks.update(ranks)
+                return True
+        self._widgets[looks].append((set(ranks), model_ids))
+        return False
 
     def _widget(self, model_ids: list[str]) -> Any:
         return (

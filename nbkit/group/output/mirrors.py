@@ -21,6 +21,7 @@ class _Original:
     model_id: str
     state: dict[str, Any]
     mirror: Any = None
+    looks: str = ""
 
 
 class Mirrors:
@@ -87,6 +88,8 @@ class Mirrors:
                 self._mirror_parts(list(mirror.originals.values()), name)
             if is_first:
                 mirror.begin(self._translated(new[0].state))
+            elif mirror.inputs:
+                mirror.give(new, mirror.inputs)
         return mirror
 
     def _mirror_parts(self, originals: list[_Original], name: str) -> None:
@@ -94,11 +97,16 @@ class Mirrors:
         places: dict[tuple[int, str], list[_Original]] = {}
         for original in originals:
             for position, part in enumerate(self._parts(original.state.get(name))):
-                places.setdefault((position, self.signature(part.model_id)), []).append(part)
+                places.setdefault((position, self._first_looks(part)), []).append(part)
         for parts in places.values():
             self._mirror(parts)
             for part in parts:
                 self._mirror([part])
+
+    def _first_looks(self, original: _Original) -> str:
+        """As when it was mirrored, since the page may have changed it before another rank's comes."""
+        original.looks = original.looks or self.signature(original.model_id)
+        return original.looks
 
     def _open_links(self) -> None:
         """Nothing refers to what ``jslink`` makes, so it opens with its ends."""
@@ -145,6 +153,7 @@ def _mirror_class() -> Any:
             self.own_id, self._deliver = model_id, deliver
             self.originals: dict[int, _Original] = {}
             self.setters: dict[str, int] = {}
+            self.inputs: dict[str, Any] = {}
 
         def begin(self, state: dict[str, Any]) -> None:
             self._state = state
@@ -163,17 +172,19 @@ def _mirror_class() -> Any:
 
         def set_state(self, sync_data: dict[str, Any]) -> None:
             self._state |= (state := portable(sync_data))
-            for original in self.originals.values():
+            self.inputs |= state
+            self.give(list(self.originals.values()), state)
+
+        def give(self, originals: list[_Original], state: dict[str, Any]) -> None:
+            for original in originals:
                 original.state |= state
-            self._forward("update", state)
+            self._forward(originals, "update", state)
 
         def _handle_custom_msg(self, content: Any, buffers: Any) -> None:
-            self._forward("custom", portable([content, buffers]))
+            self._forward(list(self.originals.values()), "custom", portable([content, buffers]))
 
-        def _forward(self, kind: Any, content: Any) -> None:
-            events = {
-                rank: WidgetEvent(kind, each.model_id, content) for rank, each in self.originals.items()
-            }
+        def _forward(self, originals: list[_Original], kind: Any, content: Any) -> None:
+            events = {each.rank: WidgetEvent(kind, each.model_id, content) for each in originals}
             if not self._deliver(events) and "disabled" in self._state:
                 self.change("disabled", True)
 
