@@ -131,7 +131,7 @@ def test_on_the_cpu_it_stays_within_the_free_memory(searcher, shown):
     finally:
         searcher.run(pretend_free, None)
     assert size == 2
-    assert shown().failed[3].startswith("leaves the host too little")
+    assert shown().failed[3].startswith("nearly fills the memory")
     assert shown().failed[4].startswith("runs out of memory")
     peaks = [shown().measured[size][0].peak_bytes for size in (1, 2)]
     assert peaks[1] - peaks[0] == pytest.approx(110 * MIB, rel=0.2)

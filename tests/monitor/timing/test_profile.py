@@ -299,13 +299,16 @@ def slowly(*args):
     return profiling.lane_of(*args)
 
 (patch := mock.patch.object(profiling, "lane_of", slowly)).start()
+idler = torch.optim.SGD([torch.ones(1)])
 dist.barrier()
 print("running")
-time.sleep(100)
+while True:
+    dist.barrier()
+    idler.step()
 """)
     kernel.until(lambda: "running" in cell.text)
     kernel.manager.interrupt_kernel()
     kernel.finish(cell)
-    kernel.run("%%ranks\ndel patch, slowly, profiling, mock")
+    kernel.run("%%ranks\ndel patch, slowly, profiling, mock, idler")
     assert cell.error["ename"] == "KeyboardInterrupt"
     assert "on ranks 0, 1, as the CPU spent it" in cell.text

@@ -41,7 +41,7 @@ class Search(Layout):
     def note_run(self, size: int, by_rank: list[Measurement]) -> None:
         self.measured[size] = by_rank
         if unsafe := [rank for rank, each in enumerate(by_rank) if not each.is_safe]:
-            self.failed[size] = f"leaves the host too little memory, on {rank_label(unsafe)}"
+            self.failed[size] = f"nearly fills the memory on {rank_label(unsafe)}"
 
     def note_failure(self, size: int, ranks: Sequence[int]) -> None:
         self.failed[size] = f"runs out of memory on {rank_label(ranks)}"
