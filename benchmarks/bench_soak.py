@@ -118,7 +118,6 @@ def under_fire(group, chance, landed):
         group.recover()
     elif "differ" in str(error):
         landed["said to differ"] += 1
-        print(error, file=__import__("sys").stderr)
         group.restore()
 
 

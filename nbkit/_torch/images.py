@@ -101,8 +101,13 @@ def set_gradient(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
         tensor.data = own
 
 
-def new_optimizer(cls: Any) -> Any:
-    """An empty one. Its class learns to call step hooks only when one is constructed."""
+def calls_step_hooks(cls: Any) -> bool:
+    """A class learns to when one is constructed. Accelerate's wrapper never is, and must not learn."""
+    return bool(getattr(cls.step, "hooked", False))
+
+
+def new_hooked_optimizer(cls: Any) -> Any:
+    """An empty one."""
     optimizer = object.__new__(cls)
     optimizer._patch_step_function()
     return optimizer

@@ -36,6 +36,30 @@ class Hooked(runs.DataParallel):
         return model
 
 
+class Scripted(runs.DDP):
+    def spread(self, model):
+        model[2] = torch.jit.script(model[2])
+        return super().spread(model)
+
+
+class Accelerated(runs.DataParallel):
+    """Its optimizer's class is never constructed, its forward refuses pickling, and its state is shared."""
+
+    def backward(self, x, y):
+        with self.accelerator.accumulate(self.model):
+            assert self.optimizer.gradient_state.sync_gradients is self.accelerator.sync_gradients
+            super().backward(x, y)
+
+    def make_optimizer(self):
+        from accelerate import Accelerator
+        from accelerate.utils import convert_outputs_to_fp32
+
+        self.model.forward = convert_outputs_to_fp32(self.model.forward)
+        self.accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        self.model, optimizer = self.accelerator.prepare(self.model, super().make_optimizer())
+        return optimizer
+
+
 class SmallBuckets(runs.DataParallel):
     def spread(self, model):
         return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0002)
@@ -56,6 +80,7 @@ class TwoWays(runs.Plain):
 TWO = [
     *(runs.DDP, runs.ZeRO, runs.FSDP2, runs.FSDP1, runs.FSDP1Original, runs.TensorParallel),
     *(runs.GPipe, runs.Interleaved, runs.Traced, Wrapped, Compiled, Hooked),
+    *(Scripted, Accelerated),
 ]
 FOUR = [SmallBuckets, runs.Hybrid, runs.ShardedStages, TwoWays]
 

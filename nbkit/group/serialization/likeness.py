@@ -5,7 +5,9 @@ tensors share, gradients, weak references, closures and process groups. FSDP rel
 """
 
 import copyreg
+import functools
 import io
+import pickle
 import sys
 import types
 import weakref
@@ -100,15 +102,22 @@ class LikenessPickler(ValuePickler):
             return self._reduce_definition(value)
         if reduction := _reduce_plumbing(value):
             return reduction
+        if name := _shared_attributes(value):
+            return _sharing, (kind, name), (name, _shared_states(kind, name)), None, None, _fill_shared
         if (state := _exact_state(value)) is not None:
-            make = images.new_optimizer if issubclass(kind, Optimizer) else object.__new__
-            return make, (kind,), state, None, None, _fill
+            hooked = issubclass(kind, Optimizer) and images.calls_step_hooks(kind)
+            return images.new_hooked_optimizer if hooked else object.__new__, (kind,), state, None, None, _fill
         if issubclass(kind, torch.fx.GraphModule):  # it is traced again from its code
             return _with_notes, (*value.__reduce__(), [_shapes_only(node.meta) for node in value.graph.nodes])
         if (special := super().reducer_override(value)) is not NotImplemented:
             return special
         reducer = self.dispatch_table.get(kind)
-        return reducer(value) if reducer else _guarded(value, value.__reduce_ex__(5))
+        try:
+            return reducer(value) if reducer else _guarded(value, value.__reduce_ex__(5))
+        except pickle.PicklingError:
+            if "__wrapped__" not in vars(value):  # as around the forward of Accelerate's mixed precision
+                raise
+            return object.__new__, (kind,), vars(value), None, None, _fill
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if (finished := finished_tensor(tensor)) is not tensor:
@@ -182,6 +191,10 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
         return _group, (value.group_name,)
     if issubclass(kind, DeviceMesh):
         return object.__new__, (kind,), images.mesh_state(value), None, None, _fill_mesh
+    if issubclass(kind, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        torch.jit.save(value, file := io.BytesIO())
+        is_module = issubclass(kind, nn.Module)
+        return _scripted, (file.getvalue(), value.state_dict(keep_vars=True) if is_module else {})
     if kind is torch.fx.Node:
         return kind.__new__, (kind,), value.__getstate__() | {"meta": _shapes_only(value.meta)}
     if issubclass(kind, torch.Stream | torch.cuda.Stream) and value.device.type == "cuda":
@@ -211,6 +224,20 @@ def _shapes_only(notes: dict[str, Any]) -> dict[str, Any]:
         return None
 
     return {"val": shape_of(notes["val"])} if "val" in notes else {}
+
+
+def _shared_attributes(value: Any) -> str | None:
+    """The class attribute that is the ``__dict__`` of all instances, as with Accelerate's states."""
+    if type(value).__dictoffset__ and not issubclass(type(value), types.ModuleType):
+        own = object.__getattribute__(value, "__dict__")
+        return next((name for name, each in vars(type(value)).items() if each is own), None)
+    return None
+
+
+def _shared_states(kind: type, name: str) -> dict[type, dict[str, Any]]:
+    """Also those of its module's other such classes, whose instances are made whenever one is wanted."""
+    fellows = [each for each in vars(sys.modules[kind.__module__]).values() if isinstance(each, type)]
+    return {cls: dict(own) for cls in (kind, *fellows) if type(own := vars(cls).get(name)) is dict}
 
 
 def _exact_state(value: Any) -> dict[str, Any] | None:
@@ -246,6 +273,15 @@ def _guarded(value: Any, reduction: Any) -> Any:
     if not (items or pairs) and (make is not copyreg.__newobj__ or len(reduction[1]) > 1):  # type: ignore[attr-defined]
         make, args = _make_or_not, (unkept.described(value), make, args)
     return make, args, state, items, pairs, _set_state_or_not
+
+
+def _scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:
+    """Over the very tensors that an optimizer may hold."""
+    module = torch.jit.load(io.BytesIO(saved))  # type: ignore[no-untyped-call]
+    for path, tensor in tensors.items():
+        *parents, name = path.split(".")
+        setattr(functools.reduce(getattr, parents, module), name, tensor)
+    return module
 
 
 def _with_notes(make: Any, args: tuple[Any, ...], notes: list[dict[str, Any]]) -> Any:
@@ -287,6 +323,18 @@ def _set_state_or_not(value: Any, state: Any) -> None:
 def _fill(value: Any, state: dict[str, Any]) -> None:
     vars(value).update(state)
     _loading[-1].loaded.append(value)
+
+
+def _sharing(cls: type, name: str) -> Any:
+    value: Any = object.__new__(cls)
+    value.__dict__ = getattr(cls, name)
+    return value
+
+
+def _fill_shared(_: Any, state: tuple[str, dict[type, dict[str, Any]]]) -> None:
+    for cls, own in state[1].items():
+        (shared := getattr(cls, state[0])).clear()
+        shared.update(own)
 
 
 def _fill_tensor(tensor: torch.Tensor, state: tuple[dict[str, Any], Any]) -> None:
