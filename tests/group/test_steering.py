@@ -15,13 +15,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 def set_up(kind):
-    global model, optimizer, loader, step, last
+    global model, optimizer, ema, loader, step, last
     torch.manual_seed(0); random.seed(0)
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
     model = nbkit.wrap_fsdp(model, blocks=nn.Linear) if kind == "fsdp" else DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     loader = nbkit.distributed.data_loader(torch.randn(56, 6), 4)
-    step, last = 0, 10**9
+    ema, step, last = nbkit.EMA(model), 0, 10**9
 
 def batches(loop):
     while True:
@@ -45,6 +45,7 @@ def train(loop):
 LOOKS = [
     "model.eval(); sample = model(torch.randn(4, 6)); random.random()",
     "model(torch.randn(4, 6)).sum().backward()",
+    "with ema.applied(): model(torch.randn(4, 6))",
     "torch.manual_seed(5); [model(x) for x in loader]",
     "optimizer.zero_grad(); model(torch.ones(4, 6)); assert rank; dist.barrier()",
     "model(torch.randn(4, 6)).sum().backward() if rank else None",
@@ -76,7 +77,7 @@ def weights(group):
 @pytest.mark.parametrize(("kind", "loop"), [("ddp", "loader"), ("fsdp", "log"), ("ddp", "bare")])
 def test_a_run_that_was_looked_at_ends_as_one_that_was_not(ranks, kind, loop, tmp_path):
     run = begin(ranks, kind, loop)
-    for look, error in zip(LOOKS, [None, None, None, RankError, DeadlockError], strict=True):
+    for look, error in zip(LOOKS, [None, None, None, None, RankError, DeadlockError], strict=True):
         ranks.resume()
         ranks.pause()
         assert len(set(ranks.pull("step"))) == 1

@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from typing import assert_never
 
 from nbkit.display import rank_label
@@ -17,7 +18,7 @@ from nbkit.group.controller.state import Attempt, Death, Health, Phase
 from nbkit.group.controller.stopping import Stop
 from nbkit.group.controller.store import Meeting, Store
 from nbkit.group.protocol import holds, messages
-from nbkit.group.protocol.jobs import Connect, Debug, Execute, Job, Push, Reconnect, Resume, Run, TakeSnapshot
+from nbkit.group.protocol.jobs import Connect, Debug, Execute, Push, Reconnect, Resume, Run, TakeSnapshot
 from nbkit.group.protocol.messages import Answer, Done, Interrupt, Release, Work
 from nbkit.group.protocol.shipment import Shipment
 
@@ -283,7 +284,7 @@ class Controller:
         if isinstance(order.job, TakeSnapshot):
             self._begin_saving(order.job.name)
         else:
-            self._dispatch(order)
+            self._dispatch(order, self._first_hold(self.attempt, ()))
             self._done = self.attempt.outcomes
         if isinstance(order.job, Execute):
             self.health.labels[order.job.filename] = order.job.label
@@ -377,17 +378,20 @@ class Controller:
 
     def _resume(self, attempt: Attempt) -> None:
         parked, attempt.parked = attempt.parked, {}
-        job = Resume(stop=attempt.must_stop)
-        if not (job.stop or self._pause.wanted) and self._now >= self.health.shelf.due_at:
-            self._hold = Hold(self._call + 1, attempt, self._now, whole=True)
-            job.hold = self._hold.beyond(
-                done.positions for done in [*parked.values(), *attempt.outcomes.values()]
-            )
+        job, hold = Resume(stop=attempt.must_stop), self._first_hold(attempt, parked.values())
         self.phase, self._lookout = Phase.RUNNING, Lookout(self._now)
-        self._dispatch(Order(job, {tuple(sorted(parked.keys() - self.health.deaths.keys())): None}))
+        self._dispatch(Order(job, {tuple(sorted(parked.keys() - self.health.deaths.keys())): None}), hold)
         self._done = attempt.outcomes
         if job.stop:
             self._begin_stop(attempt, align=False)
+
+    def _first_hold(self, attempt: Attempt, parked: Iterable[Done]) -> holds.HoldAt | None:
+        """To go out with the next job, if a timed snapshot is due."""
+        is_due = self._now >= self.health.shelf.due_at
+        if not is_due or attempt.must_stop or self._pause.wanted or not self._is_a_run(attempt):
+            return None
+        self._hold = Hold(self._call + 1, attempt, self._now, whole=True)
+        return self._hold.beyond(done.positions for done in [*parked, *attempt.outcomes.values()])
 
     def _begin_saving(self, name: str | None) -> None:
         self.phase, self._saving = Phase.SAVING, Saving(self.health.shelf, name)
@@ -563,7 +567,7 @@ class Controller:
 
     # Instructions
 
-    def _dispatch(self, order: Order) -> None:
+    def _dispatch(self, order: Order, hold: holds.HoldAt | None = None) -> None:
         self._call, self._sent_at, self._done = self._call + 1, self._now, {}
         self._pending.update(order.ranks)
         self._meeting = Meeting(order.ranks)
@@ -571,20 +575,20 @@ class Controller:
         limit = min([order.number, *(each.number for each in self.queue if order.visit)])
         for ranks, shipment in order.shipments.items():
             own = [shipment] if shipment else []
-            self._send_work([rank for rank in ranks if not (own and self._skipped[rank])], order.job, own)
+            work = Work(self._call, order.job, own, sorted(self._everyone - self._pending), hold)
+            self._send_work([rank for rank in ranks if not (own and self._skipped[rank])], work)
             for rank in ranks if own else ():
                 if skipped := self._skipped[rank]:
                     earlier = [skipped.pop(number) for number in sorted(skipped) if number < limit]
-                    self._send_work([rank], order.job, earlier + own)
+                    self._send_work([rank], replace(work, shipments=earlier + own))
 
-    def _send_work(self, ranks: list[int], job: Job, shipments: list[Shipment]) -> None:
+    def _send_work(self, ranks: list[int], work: Work) -> None:
         for rank in ranks:
             self._tails[rank].clear()
-        for shipment in shipments:
+        for shipment in work.shipments:
             for filename, (label, _) in shipment.sources.items():
                 self.health.labels[filename] = label
-        absent = sorted(self._everyone - self._pending)
-        self._send(ranks, Work(self._call, job, shipments, absent))
+        self._send(ranks, work)
 
     def _send(self, ranks: Sequence[int], message: messages.ToRank) -> None:
         if ranks:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from nbkit.distributed.loader import Place
-from nbkit.group.protocol.holds import HoldAt
 from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.parcel import Parcel
 from nbkit.group.protocol.records import Record
@@ -101,10 +100,9 @@ class Restore(Record):
 
 
 class Resume(Record):
-    """Go on with the parked call, under this job's number: until the ``hold``, or only to ``stop``."""
+    """Go on with the parked call, under this job's number, if only to ``stop``."""
 
     stop: bool = False
-    hold: HoldAt | None = None
 
 
 Job = (Run | Execute | Push | Pull | Align | Debug | TakeSnapshot | Restore | Resume) | (

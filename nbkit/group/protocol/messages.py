@@ -9,7 +9,7 @@ from typing import Any, Literal
 from nbkit.display import View
 from nbkit.distributed.loader import Place
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.holds import Holding, Passed, Positions, Reached
+from nbkit.group.protocol.holds import HoldAt, Holding, Passed, Positions, Reached
 from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.jobs import Job
 from nbkit.group.protocol.ledger import Ledger, Status
@@ -28,6 +28,8 @@ class Work(Record):
     shipments: list[Shipment]
     absent: Sequence[int] = ()
     """The ranks that have no part in this call."""
+    hold: HoldAt | None = None
+    """For a timed snapshot that is due already. By the control socket it could come a few steps late."""
 
 
 class Done(Record):

@@ -5,14 +5,12 @@ tensors share, gradients, weak references, closures and process groups. FSDP rel
 """
 
 import copyreg
-import functools
 import io
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,44 +23,12 @@ from torch.utils.data import DataLoader
 from nbkit._torch import images
 from nbkit._torch.dtensor import finished_tensor
 from nbkit._torch.modules import is_parametrized_class
-from nbkit._torch.storages import resizable_storage
-from nbkit.group.serialization import definitions, unkept, views
+from nbkit.group.serialization import definitions, revival, unkept, views
 from nbkit.group.serialization.pickler import ValuePickler, same
 from nbkit.parallel.adapter import Reduction, adapters_for
 from nbkit.tensors.dtypes import is_dtensor
 
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
-
-
-@dataclass
-class Loading:
-    """What the functions in such a pickle need while it loads, and what they leave to be done after."""
-
-    groups: Mapping[str, Any]
-    device: torch.device
-    device_bytes: Callable[[int], torch.UntypedStorage]
-    known_tokens: frozenset[int] = field(default_factory=lambda: frozenset(definitions.by_token))
-    loaded: list[Any] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-
-    def __enter__(self) -> "Loading":
-        _loading.append(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _loading.pop()
-
-    def rebuild(self) -> None:
-        """Call it once all is loaded, since an object in a cycle is filled before its parts are."""
-        for value in self.loaded:
-            for adapter in adapters_for(value):
-                adapter.rebuild(value)
-        for value in self.loaded:
-            if hasattr(type(value), "_after_restore"):
-                value._after_restore()
-
-
-_loading: list[Loading] = []
 
 
 class LikenessPickler(ValuePickler):
@@ -103,12 +69,29 @@ class LikenessPickler(ValuePickler):
         if reduction := _reduce_plumbing(value):
             return reduction
         if name := _shared_attributes(value):
-            return _sharing, (kind, name), (name, _shared_states(kind, name)), None, None, _fill_shared
+            return (
+                revival.sharing,
+                (kind, name),
+                (name, _shared_states(kind, name)),
+                None,
+                None,
+                revival.fill_shared,
+            )
         if (state := _exact_state(value)) is not None:
             hooked = issubclass(kind, Optimizer) and images.calls_step_hooks(kind)
-            return images.new_hooked_optimizer if hooked else object.__new__, (kind,), state, None, None, _fill
+            return (
+                images.new_hooked_optimizer if hooked else object.__new__,
+                (kind,),
+                state,
+                None,
+                None,
+                revival.fill,
+            )
         if issubclass(kind, torch.fx.GraphModule):  # it is traced again from its code
-            return _with_notes, (*value.__reduce__(), [_shapes_only(node.meta) for node in value.graph.nodes])
+            return revival.with_notes, (
+                *value.__reduce__(),
+                [_shapes_only(node.meta) for node in value.graph.nodes],
+            )
         if (special := super().reducer_override(value)) is not NotImplemented:
             return special
         reducer = self.dispatch_table.get(kind)
@@ -117,7 +100,7 @@ class LikenessPickler(ValuePickler):
         except pickle.PicklingError:
             if "__wrapped__" not in vars(value):  # as around the forward of Accelerate's mixed precision
                 raise
-            return object.__new__, (kind,), vars(value), None, None, _fill
+            return object.__new__, (kind,), vars(value), None, None, revival.fill
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if (finished := finished_tensor(tensor)) is not tensor:
@@ -139,19 +122,22 @@ class LikenessPickler(ValuePickler):
             return make, args
         for adapter in adapters_for(tensor) if attributes else ():
             attributes = adapter.kept_state(tensor, attributes)
-        return make, args, (attributes, autograd), None, None, _fill_tensor
+        return make, args, (attributes, autograd), None, None, revival.fill_tensor
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Reduction:
         if storage.device.type == "meta":
             raise TypeError("it has no memory")
         if storage.device.type != "cpu":
             self.on_device.append(storage)
-            return _device_storage, (len(self.on_device) - 1, str(storage.device))
+            return revival.device_storage, (len(self.on_device) - 1, str(storage.device))
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        return _host_storage, (views.tensor_memory(whole), torch.cuda.is_initialized() and whole.is_pinned())
+        return revival.host_storage, (
+            views.tensor_memory(whole),
+            torch.cuda.is_initialized() and whole.is_pinned(),
+        )
 
     def _reduce_definition(self, value: Any) -> Any:
-        if value.__module__ == __name__:
+        if value.__module__ == revival.__name__:
             return NotImplemented
         reduction = super().reducer_override(value)
         if reduction is NotImplemented or len(reduction) < 6:
@@ -169,7 +155,14 @@ class LikenessPickler(ValuePickler):
         if (token := definitions.tokens.get(id(value))) is None:
             return reduction
         make, args, state, _, _, set_state = reduction
-        return definitions.define, (token, make, args), (token, set_state, state), None, None, _fill_if_new
+        return (
+            definitions.define,
+            (token, make, args),
+            (token, set_state, state),
+            None,
+            None,
+            revival.fill_if_new,
+        )
 
 
 def _reduce_plumbing(value: Any) -> Reduction | None:
@@ -177,29 +170,33 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
     if kind is types.CellType:
         return definitions.reduce_cell(value)
     if kind is types.MethodType:
-        return _bound, (value.__self__, value.__func__)
+        return revival.bound_method, (value.__self__, value.__func__)
     if kind is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType):
         home, name = sys.modules.get(value.__module__), value.__name__  # pybind11's pass for methods
         return (getattr, (home, name)) if getattr(home, name, None) is value else None
     if operator := images.operator_name(value):
         return images.operator_named, (operator,)
     if kind is weakref.ReferenceType:
-        return _weak, (value(),)
+        return revival.weak_reference, (value(),)
     if kind in _WEAK_MAPPINGS:
         return kind, (), None, None, iter(list(value.items()))
     if issubclass(kind, dist.ProcessGroup):
-        return _group, (value.group_name,)
+        return revival.process_group, (value.group_name,)
     if issubclass(kind, DeviceMesh):
-        return object.__new__, (kind,), images.mesh_state(value), None, None, _fill_mesh
+        return object.__new__, (kind,), images.mesh_state(value), None, None, revival.fill_mesh
     if issubclass(kind, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         torch.jit.save(value, file := io.BytesIO())
         is_module = issubclass(kind, nn.Module)
-        return _scripted, (file.getvalue(), value.state_dict(keep_vars=True) if is_module else {})
+        return revival.scripted, (file.getvalue(), value.state_dict(keep_vars=True) if is_module else {})
     if kind is torch.fx.Node:
         return kind.__new__, (kind,), value.__getstate__() | {"meta": _shapes_only(value.meta)}
     if issubclass(kind, torch.Stream | torch.cuda.Stream) and value.device.type == "cuda":
         is_default = value == torch.cuda.default_stream(value.device)
-        return (torch.cuda.default_stream, ()) if is_default else (_stream, (getattr(value, "priority", 0),))
+        return (
+            (torch.cuda.default_stream, ())
+            if is_default
+            else (revival.stream, (getattr(value, "priority", 0),))
+        )
     if issubclass(kind, torch.Event | torch.cuda.Event):
         return kind, ()  # all that it waited for is done by now
     if issubclass(kind, io.IOBase) and not issubclass(kind, io.BytesIO | io.StringIO):
@@ -208,7 +205,7 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
                 return getattr, (sys, name)
         raise TypeError("cannot pickle a file")  # cloudpickle would read it, and bring back a StringIO
     if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
-        return kind.__new__, (kind, *value.args), vars(value), None, None, _fill
+        return kind.__new__, (kind, *value.args), vars(value), None, None, revival.fill
     return None
 
 
@@ -269,118 +266,7 @@ def _guarded(value: Any, reduction: Any) -> Any:
     if hasattr(type(value), "_snapshot_state"):
         state = value._snapshot_state()
     if set_state or type(value).__module__.startswith("torch"):  # no model could do without one of those
-        return make, args, state, items, pairs, set_state or _set_state
+        return make, args, state, items, pairs, set_state or revival.set_state
     if not (items or pairs) and (make is not copyreg.__newobj__ or len(reduction[1]) > 1):  # type: ignore[attr-defined]
-        make, args = _make_or_not, (unkept.described(value), make, args)
-    return make, args, state, items, pairs, _set_state_or_not
-
-
-def _scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:
-    """Over the very tensors that an optimizer may hold."""
-    module = torch.jit.load(io.BytesIO(saved))  # type: ignore[no-untyped-call]
-    for path, tensor in tensors.items():
-        *parents, name = path.split(".")
-        setattr(functools.reduce(getattr, parents, module), name, tensor)
-    return module
-
-
-def _with_notes(make: Any, args: tuple[Any, ...], notes: list[dict[str, Any]]) -> Any:
-    module = make(*args)
-    if len(nodes := list(module.graph.nodes)) == len(notes):
-        for node, own in zip(nodes, notes, strict=True):
-            node.meta.update(own)
-    return module
-
-
-def _make_or_not(label: str, make: Any, args: tuple[Any, ...]) -> Any:
-    try:
-        return make(*args)
-    except Exception as error:
-        _loading[-1].failures.append(f"{label} ({error!r:.200})")
-        return unkept.Unkept(label)
-
-
-def _set_state(value: Any, state: Any) -> None:
-    """As pickle does, but without asking a ``__getattr__``, which in an empty object may never return."""
-    if hasattr(type(value), "__setstate__"):
-        value.__setstate__(state)
-        return
-    attributes, slots = state if isinstance(state, tuple) else (state, {})
-    if attributes:
-        object.__getattribute__(value, "__dict__").update(attributes)
-    for name, each in slots.items():
-        object.__setattr__(value, name, each)
-
-
-def _set_state_or_not(value: Any, state: Any) -> None:
-    try:
-        if type(value) is not unkept.Unkept:
-            _set_state(value, state)
-    except Exception as error:
-        _loading[-1].failures.append(f"{unkept.described(value)} ({error!r:.200})")
-
-
-def _fill(value: Any, state: dict[str, Any]) -> None:
-    vars(value).update(state)
-    _loading[-1].loaded.append(value)
-
-
-def _sharing(cls: type, name: str) -> Any:
-    value: Any = object.__new__(cls)
-    value.__dict__ = getattr(cls, name)
-    return value
-
-
-def _fill_shared(_: Any, state: tuple[str, dict[type, dict[str, Any]]]) -> None:
-    for cls, own in state[1].items():
-        (shared := getattr(cls, state[0])).clear()
-        shared.update(own)
-
-
-def _fill_tensor(tensor: torch.Tensor, state: tuple[dict[str, Any], Any]) -> None:
-    vars(tensor).update(state[0])
-    with images.unobserved_by_subclasses():
-        images.set_autograd_state(tensor, *state[1])
-
-
-def _fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
-    images.set_mesh_state(mesh, state, _group)
-
-
-def _fill_if_new(definition: Any, state: tuple[int, Any, Any]) -> None:
-    """A rank that still has one of the notebook's definitions has its latest edition."""
-    token, set_state, own = state
-    if token not in _loading[-1].known_tokens:
-        set_state(definition, own)
-
-
-def _host_storage(memory: Any, pinned: bool) -> torch.UntypedStorage:
-    storage = getattr(memory, "storage", None)
-    if storage is None:
-        storage = resizable_storage(memory) if len(memory) else torch.UntypedStorage(0, device="cpu")
-    return storage.pin_memory() if pinned else storage
-
-
-def _device_storage(index: int, device: str) -> torch.UntypedStorage:
-    source = _loading[-1].device_bytes(index)
-    storage = torch.UntypedStorage(source.nbytes(), device=device)
-    storage.copy_(source)
-    return storage
-
-
-def _group(name: str) -> Any:
-    groups = _loading[-1].groups
-    return groups[name] if name in groups else unkept.Unkept("a process group that had been destroyed")
-
-
-def _stream(priority: int) -> Any:
-    return torch.cuda.Stream(priority=priority)
-
-
-def _bound(owner: Any, function: Any) -> types.MethodType:
-    """The owner loads first: making an optimizer puts another function in its class."""
-    return types.MethodType(function, owner)
-
-
-def _weak(referent: Any) -> "weakref.ref[Any]":
-    return weakref.ref(set() if referent is None else referent)
+        make, args = revival.make_or_not, (unkept.described(value), make, args)
+    return make, args, state, items, pairs, revival.set_state_or_not

@@ -55,6 +55,7 @@ class Look:
         ]
         self._random, self._seeded = get_random_state(), b""
         self._ran = False
+        self._sums, self._first_buffers = _sums(self._own), self._saved_buffers()
         self._buffers: list[tuple[nn.Module, str, _Saved]] = []
         self._weights: list[tuple[torch.Tensor, tuple[int, int]]] = []
         self._patches = contextlib.ExitStack()
@@ -87,10 +88,16 @@ class Look:
         for owner, name, saved in self._places:
             if (value := saved.value()) is not None or hasattr(owner, name):
                 setattr(owner, name, value)
-        # Weights that were loaded or trained go with the buffers that came with them.
-        if all(_versions(weight) == then for weight, then in self._weights):
-            for module, name, saved in self._buffers:
-                own_buffers(module)[name] = saved.value()
+        # Weights that were loaded or trained go with their buffers. Others were only lent, as by an EMA.
+        if any(_versions(weight) != then for weight, then in self._weights):
+            self._buffers = self._first_buffers if _sums(self._own) == self._sums else []
+        for module, name, saved in self._buffers:
+            own_buffers(module)[name] = saved.value()
+
+    def _saved_buffers(self) -> list[tuple[nn.Module, str, "_Saved"]]:
+        return [
+            (each, name, _Saved(own)) for each in self._modules for name, own in own_buffers(each).items()
+        ]
 
     def _patch(self, owner: Any, name: str, replacement: Any) -> None:
         self._patches.callback(setattr, owner, name, getattr(owner, name))
@@ -111,8 +118,7 @@ class Look:
         def noted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             nn.Module.__call__ = call  # type: ignore[method-assign]
             self._ran = True
-            for each in self._modules:
-                self._buffers += [(each, name, _Saved(buffer)) for name, buffer in own_buffers(each).items()]
+            self._buffers = self._saved_buffers()
             self._weights = [(p, _versions(p)) for p in self._own]
             return call(module, *args, **kwargs)
 
@@ -151,6 +157,13 @@ def _is_lasting(parameter: Any) -> bool:
 def _versions(weight: torch.Tensor) -> tuple[int, int]:
     with torch.no_grad():
         return images.version(weight), images.version(to_local(weight))
+
+
+def _sums(weights: list[torch.Tensor]) -> str:
+    """As text, in which NaN equals itself."""
+    with torch.no_grad():
+        own = (each for each in map(to_local, weights) if images.has_numbers(each) and each.itemsize > 1)
+        return str([each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).item() for each in own])
 
 
 def _fingerprint(state: dict[str, Any] | None = None) -> bytes:

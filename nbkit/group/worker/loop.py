@@ -109,7 +109,7 @@ class Worker:
         self._parked, self._accumulated, progress.call = False, accumulated, work.call
         self._begin_call(work)
         self._end_look()
-        control.boundaries.resume(progress, work.job.hold)
+        control.boundaries.resume(progress, work.hold)
         control.interrupts.arm()
         if work.job.stop:
             raise KeyboardInterrupt
@@ -136,7 +136,8 @@ class Worker:
         self._displays.begin_call(work.call)
         self._accumulated = False
         if is_users and not self._parked:
-            self._last_progress = self._control.boundaries.progress = Progress(work.call)
+            self._last_progress = Progress(work.call)
+            self._control.boundaries.resume(self._last_progress, work.hold)
         if is_users:
             loader.forget_unfinished_passes()
         if is_users and self._error:

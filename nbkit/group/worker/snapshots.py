@@ -24,7 +24,8 @@ from nbkit.group.protocol import jobs, messages, places, sealed
 from nbkit.group.protocol.image import Draft, Image
 from nbkit.group.protocol.shipment import PREDEFINED
 from nbkit.group.serialization import unkept
-from nbkit.group.serialization.likeness import LikenessPickler, Loading
+from nbkit.group.serialization.likeness import LikenessPickler
+from nbkit.group.serialization.revival import Loading
 from nbkit.group.serialization.units import parameters_of
 from nbkit.group.worker.boundaries import Boundaries, Progress
 from nbkit.group.worker.namespace import Namespace

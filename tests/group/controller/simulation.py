@@ -35,7 +35,7 @@ class Rank:
         match message:
             case _ if self.dead:
                 pass
-            case messages.Work(call, jobs.Resume(stop, hold)):
+            case messages.Work(call, jobs.Resume(stop), _, _, hold):
                 self.work.append(replace(self.parked, call=call))
                 self.parked, self.hold = None, hold
                 self.interrupted |= {call} if stop else set()
@@ -51,6 +51,7 @@ class Rank:
                 self.outbox.append(messages.Done(call, ledger=self.ledger(), positions=where, parked=True))
             case messages.Work():
                 self.work.append(message)
+                self.hold = message.hold or self.hold
                 self.shipments += message.shipments
             case messages.Interrupt(call):
                 self.interrupted.add(call)
