@@ -114,7 +114,7 @@ def test_the_version_goes_with_the_messages():
         f"{kind.__name__}{len(kind.__match_args__)}" for kind in typing.get_args(messages.Message)
     )
     assert (messages.VERSION, layout) == (
-        3,
+        4,
         "Work5 AskStatus1 HoldSteps1 StopAfter2 Interrupt1 Release1 HoldLoops2 HoldAt5 GoOn1 Park1 Query2 "
         "Answer2 Dismiss0 Kill0 KeepOnly1 Done9 Sighting2 Held2 Passed2 Reached4 Text2 Display2 Clear1 "
         "Frame3 Request2 Exit2 Start5 Forward2 Attached0 Pulse0 Envelope2",
