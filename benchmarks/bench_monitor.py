@@ -1,13 +1,18 @@
 """What watching a run costs: logging, redrawing, the dashboard, and summarising a large model."""
 
+import inspect
+import random
 import statistics
+import tempfile
 import time
 from collections import defaultdict, deque
+from pathlib import Path
 
 import torch
 
 import nbkit
 from benchmarks.report import report
+from tests.kernel import Kernel
 
 
 class DetrMeter:
@@ -70,15 +75,38 @@ def bench_update(steps=50_000):
     nbkit.display.set_sink(None)
 
 
-def bench_redraw():
-    for steps in (1_000, 1_000_000):
-        log, times = nbkit.MetricLogger(), []
-        log_steps(log, steps)
-        for _ in range(100):
-            log_steps(log, 1)
-            times.append(cpu_seconds(log.bundle))
-        report(f"redraw at step {steps:,}, ms", statistics.median(times) * 1e3, "text and HTML", at_most=2)
+def noisy_log(steps):
+    log = nbkit.MetricLogger()
+    for step in range(steps):
+        log_noise(log, step)
+    return log
+
+
+def log_noise(log, step):
+    noise = random.random()
+    log.update(loss=1 / (step + 1) + noise, lr=0.001, accuracy=noise, norm=2 * noise, scale=1024.0)
+
+
+def redraw_table(log):
     frame = log._frame()
+    return frame.text(), nbkit.display.Page(*frame.parts()[0]).html()
+
+
+def bench_redraw():
+    logs = [noisy_log(steps) for steps in (1_000, 1_000_000)]
+    times = defaultdict(list)
+    for _ in range(60):
+        for index, log in enumerate(logs):
+            log_noise(log, 0)
+            times["table", index].append(cpu_seconds(redraw_table, log))
+            times["all", index].append(cpu_seconds(log.bundle))
+    ms = {key: statistics.median(each) * 1e3 for key, each in times.items()}
+    report("redraw of the table at step 1,000,000, ms", ms["table", 1], "text and HTML", at_most=2)
+    detail = f"{ms['all', 1]:.1f} ms against {ms['all', 0]:.1f} ms, with five charts"
+    report("whole redraw, step 1,000,000 / step 1,000", ms["all", 1] / ms["all", 0], detail, at_most=1.1)
+    theirs = min(cpu_seconds(lambda: logs[1].history.plot()._repr_png_()) for _ in range(3)) * 1e3
+    report("whole redraw, speed / matplotlib", theirs / ms["all", 1], f"against {theirs:.0f} ms")
+    frame = logs[1]._frame()
     for size in (8, 256):
         frames = dict.fromkeys(range(size), frame)
         seconds = min(cpu_seconds(lambda f: type(frame).merge(f).bundle(), frames) for _ in range(10))
@@ -86,7 +114,7 @@ def bench_redraw():
 
 
 def train(watched, steps):
-    """The CPU time that a rank's threads spend on anything but the 5 ms steps, and the time in those."""
+    """The CPU time that a process's threads spend on anything but the 5 ms steps, and the time in those."""
     log, in_steps, start = nbkit.MetricLogger(), 0.0, time.process_time()
     for step in log.log_every(range(steps)) if watched else range(steps):
         began = time.thread_time()
@@ -94,21 +122,51 @@ def train(watched, steps):
             torch.ones(64, 64).sum()
         in_steps += time.thread_time() - began
         if watched:
-            log.update(loss=1 / (step + 1), lr=0.001, accuracy=0.5, norm=2.0, scale=1024.0)
+            log_noise(log, step)
     return time.process_time() - start - in_steps, in_steps
 
 
-def bench_overhead(steps=800):
-    nbkit.display.set_sink(Nowhere())
-    with nbkit.start(1, devices="cpu") as group:
-        group.run(train, True, 10)
-        bare, _ = group.run(train, False, steps)[0]
-        dashboard = nbkit.watch_memory(group)
-        watched, in_steps = group.run(train, True, steps)[0]
-        dashboard.close()
-    nbkit.display.set_sink(None)
-    detail = f"{(watched - bare) / steps * 1e6:.0f} us of the rank's CPU time per step"
-    report("logger and dashboard, % of a 5 ms step", (watched - bare) / in_steps * 100, detail, at_most=2)
+def bench_in_a_kernel(steps=4000):
+    """With the live table, its charts and the memory widget, as a page gets them."""
+
+    def share(code):
+        """The percentages that the training process and the kernel add to the steps."""
+        timed = f"began = time.process_time()\nextra, in_steps = {code}\nown = time.process_time() - began"
+        cell = kernel.run(timed + "\nprint(extra / in_steps * 100, own / in_steps * 100)")
+        return [float(word) for word in cell.stdout.split()]
+
+    with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
+        kernel.run(
+            "\n".join(["import random, time, nbkit, torch", *map(inspect.getsource, (log_noise, train))])
+        )
+        kernel.run("train(True, 10)")
+        bare, watched = share(f"train(False, {steps // 4})"), share(f"train(True, {steps})")
+        report(
+            "logger and charts in the kernel, % of a 5 ms step",
+            watched[0] - bare[0],
+            "all threads",
+            at_most=2,
+        )
+
+        kernel.run("group = nbkit.start(1, devices='cpu')\ngroup.run(train, True, 10)")
+        bare = share(f"group.run(train, False, {steps // 4})[0]")
+        kernel.run("dashboard = nbkit.watch_memory(group)\ndashboard")
+        watched = share(f"group.run(train, True, {steps})[0]")
+        report(
+            "logger and dashboard, % of a rank's 5 ms step", watched[0] - bare[0], "all threads", at_most=2
+        )
+        report("drawing that in the kernel, % of a core", watched[1] - bare[1], "not the rank's process")
+
+        cell, waits = kernel.send(f"group.run(train, True, {steps})"), []
+        kernel.until(lambda: "loss" in cell.text)
+        for _ in range(20):
+            began = time.perf_counter()
+            kernel.click("Reset peaks")
+            waits.append(time.perf_counter() - began)
+            time.sleep(0.07)
+        report("a click's answer while ranks train, s", max(waits), "the slowest of 20", at_most=1)
+        kernel.click("Stop")
+        kernel.finish(cell)
 
 
 def bench_summary():
@@ -127,4 +185,4 @@ if __name__ == "__main__":
     bench_update()
     bench_redraw()
     bench_summary()
-    bench_overhead()
+    bench_in_a_kernel()

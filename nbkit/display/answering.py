@@ -32,7 +32,7 @@ harmless: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary(
 
 def is_overdue() -> bool:
     """For code that comes by thousands of times a second."""
-    return monotonic() > _looked + 0.1
+    return monotonic() > _looked + 0.2
 
 
 def answer(around: Callable[[], AbstractContextManager[object]]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 
 from nbkit.display import Live, get_sink
+from nbkit.display.answering import is_overdue
 from nbkit.display.live import FRAME_INTERVAL_S, answer_page, at_cell_end, cell_state
 from nbkit.display.notebook import NotebookSink
 from nbkit.monitor.metrics.frames import MetricFrame, in_this_kernel
@@ -16,7 +17,7 @@ from nbkit.monitor.metrics.record import Pass, Progress
 from nbkit.monitor.metrics.track import Share, Track
 
 _RUNS_COMPARED = 7
-_BRISK_S = 3.0
+_LONGEST_INTERVAL_S = 1.0
 
 
 class Loop:
@@ -121,6 +122,8 @@ class KernelRemote:
 
     def obey(self) -> None:
         """Call where the loop may be held."""
+        if is_overdue():
+            answer_page()
         while self.paused and not self._stopping:
             time.sleep(0.05)
             answer_page()
@@ -154,8 +157,8 @@ class LiveTable:
 
     @property
     def interval_s(self) -> float:
-        """Twice a second is lively enough for a long run, and costs it half as much."""
-        return FRAME_INTERVAL_S * (1 if perf_counter() < self._opened + _BRISK_S else 2)
+        """Brisk at first. Once a second is lively enough for a long run, and costs it less."""
+        return min(max((perf_counter() - self._opened) / 8, FRAME_INTERVAL_S), _LONGEST_INTERVAL_S)
 
     @staticmethod
     def key_for(header: str) -> str:
