@@ -15,6 +15,18 @@ from nbkit.doctor import machine, report
 PACKAGE = Path(nbkit.__file__).parent
 # Private names that are Python's, IPython's or transformers', or that nbkit sets in a way not seen here.
 NOT_TORCHS = {
+    "_allow_stdin",
+    "_config",
+    "_draw_called",
+    "_global_config",
+    "_nbkit_clears",
+    "_original_stdstream_copy",
+    "_parent_ident",
+    "_publish_status",
+    "_recv_callback",
+    "_registered_options",
+    "_should_send_property",
+    "_to_draw",
     "_asdict",
     "_fmt",
     "_names_its_path",

@@ -23,7 +23,7 @@ class JobLog:
     """It writes to the standard error that the kernel was started with, and not to the notebook."""
 
     def __init__(self, *, in_background: bool) -> None:
-        self._due = 0.0
+        self._due, self._last = 0.0, ""
         self._finals_only = not in_background and _runner_logs_cells()
 
     def write(self, text: str) -> None:
@@ -32,8 +32,9 @@ class JobLog:
             os.write(descriptor, text.encode(errors="replace"))
 
     def frame(self, view: View, *, final: bool) -> None:
-        if (final or (not self._finals_only and monotonic() >= self._due)) and (line := view.log_line()):
-            self._due = monotonic() + LOG_INTERVAL_S
+        is_due = final or (not self._finals_only and monotonic() >= self._due)
+        if is_due and (line := view.log_line()) and line != self._last:
+            self._due, self._last = monotonic() + LOG_INTERVAL_S, line
             self.write(line + "\n")
 
 

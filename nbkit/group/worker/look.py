@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from nbkit._torch import images
+from nbkit._torch.compiler import DYNAMO
 from nbkit._torch.modules import own_buffers, own_parameters
 from nbkit.distributed.loader import RankLoader
 from nbkit.parallel import Heap
@@ -122,7 +123,7 @@ class Look:
             self._weights = [(p, _versions(p)) for p in self._own]
             return call(module, *args, **kwargs)
 
-        return torch.compiler.disable(noted, recursive=False) if "torch._dynamo" in sys.modules else noted
+        return torch.compiler.disable(noted, recursive=False) if DYNAMO in sys.modules else noted
 
 
 @contextlib.contextmanager
