@@ -12,34 +12,37 @@ from tests.lab import open_lab
 SET_UP = """import time, nbkit, torch
 group = nbkit.start(2)
 def train(steps):
-    log = nbkit.MetricLogger()
     for x in log.log_every(torch.randn(steps, 64, 8, device=device), header="train"):
-        loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
+        miss = model(x) - x.sum(1, keepdim=True)
+        loss = miss.square().mean()
         loss.backward(); optimizer.step(); optimizer.zero_grad()
-        log.update(loss=loss)
+        log.update(loss=loss, accuracy=(miss.abs() < 1).float().mean())
         time.sleep(0.01)
 group.execute("model = nbkit.wrap_fsdp(torch.nn.Linear(8, 1))")
-group.execute("optimizer = torch.optim.SGD(model.parameters(), 2e-3)")"""
+group.execute("optimizer = torch.optim.SGD(model.parameters(), 2e-3)")
+group.execute("log = nbkit.MetricLogger()")"""
 CELLS = [
     SET_UP,
-    "%%ranks\ntrain(200)",
-    "%%ranks\nif rank == 1: optimizer.zero_grads()   # a typo on one rank\ntrain(200)",
-    "%%ranks\ntrain(200)                             # the same model goes on",
+    "%%ranks\ntrain(300)\nif rank == 1: optimizer.zero_grads()   # a typo on one rank",
+    "%%ranks\ntrain(300)                             # the same model goes on",
 ]
 
 
 def record(lab):
     lab.run(0)
-    lab.page.add_style_tag(content=".jp-Cell:first-child, .jp-cell-toolbar { display: none }")
-    box = lab.page.locator(".jp-CodeCell").nth(1).bounding_box() | {"height": 560}
-    for index in (1, 2, 3):
+    lab.page.add_style_tag(content=".jp-cell-toolbar, .jp-Notebook-footer { display: none }")
+    for index in (1, 2):
+        others = f".jp-Cell:not(:nth-child({index + 1} of .jp-Cell)) {{ display: none }}"
+        style = lab.page.add_style_tag(content=others)
+        box = lab.page.locator(".jp-CodeCell").nth(index).bounding_box() | {"height": 660}
         lab.start(index)
         linger = None
         while linger is None or time.monotonic() < linger:
             yield Image.open(io.BytesIO(lab.page.screenshot(clip=box))).convert("RGB"), time.monotonic()
             lab.page.wait_for_timeout(150)
             if linger is None and lab.page.evaluate("window.cellDone"):
-                linger = time.monotonic() + 1.5
+                linger = time.monotonic() + 2.5
+        style.evaluate("style => style.remove()")
 
 
 if __name__ == "__main__":
