@@ -27,9 +27,9 @@ def train(steps):
 
 def clone():
     state = [each for own in optimizer.state.values() for each in own.values()]
-    [to_local(each.detach()).clone() for each in (*model.parameters(), *state)]
+    return [to_local(each.detach()).clone() for each in (*model.parameters(), *state)]
 
-train(2)
+train(2);
 """
 SMALL = """
 import time, torch, nbkit
@@ -76,15 +76,27 @@ def medians(turns, **contenders):
 def snapshots(group, folder):
     group.execute(STATE)
     size = f"{group.snapshot('kept').nbytes / 2**30:.2f} GiB"
-    ours, clone = medians(7, ours=lambda: group.snapshot("kept"), clone=lambda: group.execute("clone()"))
-    report("a snapshot, against clone()", ours / clone, f"{ours:.2f} s, {clone:.2f} s, {size}", at_most=2)
+    keep = "__clones.append(clone())"  # a name with two underscores is no part of a snapshot
+    group.execute("__clones = []")
+    ours, clone = medians(3, ours=group.snapshot, clone=lambda: group.execute(keep))
+    report(
+        "a snapshot, against clones that are kept",
+        ours / clone,
+        f"{ours:.2f} s, {clone:.2f} s, {size}",
+        at_most=2,
+    )
+    group.execute("__clones.clear()")
+    for name in set(group.snapshots) - {"kept"}:
+        del group.snapshots[name]
+    ours, clone = medians(7, ours=lambda: group.snapshot("kept"), clone=lambda: group.execute("clone();"))
+    report("the same, where each replaces the last", ours / clone, f"{ours:.2f} s, {clone:.2f} s", at_most=2)
     state = f"{folder!r}, model=model, optimizer=optimizer"
     group.execute(f"nbkit.save_checkpoint({state});")
     ours, load = medians(
         5, ours=group.restore, load=lambda: group.execute(f"nbkit.load_checkpoint({state});")
     )
     report("load_checkpoint, against restore", load / ours, f"{load:.2f} s, {ours:.2f} s", at_least=3)
-    ours, apart = medians(3, ours=group.recover, apart=lambda: (group.restart(), group.restore()))
+    ours, apart = medians(5, ours=group.recover, apart=lambda: (group.restart(), group.restore()))
     report("recover, against restart and restore", ours / apart, f"{ours:.2f} s, {apart:.2f} s", at_most=1.2)
 
 
@@ -92,7 +104,7 @@ def timed_snapshots(plain):
     """Two groups take turns. The idle one's clock runs on, so each turn of 30 s has one snapshot."""
     with nbkit.start(2, devices="cpu", name="timed", snapshot_every=30) as timed:
         timed.execute(STATE)
-        steps = round(29 / (plain.pull("train(4)", rank=None)[0] / 4))
+        steps = round(29 / (plain.pull("train(4)")[0] / 4))
         ratios = []
         for _ in range(4):
             code, taken = f"train({steps});", timed._driver.health.shelf.taken

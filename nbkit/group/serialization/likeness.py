@@ -139,19 +139,20 @@ class LikenessPickler(ValuePickler):
     def _reduce_definition(self, value: Any) -> Any:
         if value.__module__ == revival.__name__:
             return NotImplemented
-        reduction = super().reducer_override(value)
-        if reduction is NotImplemented or len(reduction) < 6:
-            return reduction
-        if isinstance(value, type):
-            if value.__module__ != "__main__" and issubclass(value, nn.Module):
-                # Made for one model, and bound to it. cloudpickle would rewrite the one that is in use.
-                make, (*before, _, extra), *rest = reduction
-                reduction = make, (*before, None, extra), *rest
-        elif (home := sys.modules.get(value.__globals__.get("__name__"))) and vars(home) is value.__globals__:
+        home = None if isinstance(value, type) else sys.modules.get(value.__globals__.get("__name__"))
+        if home and vars(home) is value.__globals__:  # cloudpickle would take a millisecond to say as much
+            if _is_found_by_name(value):
+                return NotImplemented
             decorated = vars(home).get(value.__qualname__) if home.__name__ != "__main__" else None
             if getattr(decorated, "__wrapped__", None) is value:  # FSDP uses one as a key
                 return getattr, (decorated, "__wrapped__")
             reduction = definitions.reduce_function(value, home)
+        elif (reduction := super().reducer_override(value)) is NotImplemented or len(reduction) < 6:
+            return reduction
+        if isinstance(value, type) and value.__module__ != "__main__" and issubclass(value, nn.Module):
+            # Made for one model, and bound to it. cloudpickle would rewrite the one that is in use.
+            make, (*before, _, extra), *rest = reduction
+            reduction = make, (*before, None, extra), *rest
         if (token := definitions.tokens.get(id(value))) is None:
             return reduction
         make, args, state, _, _, set_state = reduction
@@ -163,6 +164,13 @@ class LikenessPickler(ValuePickler):
             None,
             revival.fill_if_new,
         )
+
+
+def _is_found_by_name(function: Any) -> bool:
+    found: Any = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function
 
 
 def _reduce_plumbing(value: Any) -> Reduction | None:
