@@ -17,9 +17,11 @@ from hypothesis import strategies as st
 
 import nbkit
 from nbkit.errors import RankError
+from nbkit.group.protocol import sealed
 from nbkit.group.serialization import blame, shipper
 from nbkit.group.serialization.outbound import survey
 from nbkit.group.serialization.pickler import ValuePickler
+from nbkit.group.worker.snapshots import _FILES_HELD
 from tests.group.conftest import eventually, sealed_files
 
 LARGE = 1 << 20  # float32 values
@@ -86,17 +88,29 @@ def test_what_arrived_can_be_used_as_any_tensor(group):
     assert trained.weight.detach().resize_(3 * LARGE).shape == (3 * LARGE,)
 
 
-def test_many_small_tensors_cost_no_descriptors(group):
+@pytest.fixture(params=[0, 1])
+def held(request, group):
+    """How many more sealed files the ranks may keep open, which they do for the sake of snapshots."""
+    group.run(lambda more: sealed.remember_sources(more and len(sealed._sources) + more), request.param)
+    yield request.param
+    group.run(sealed.remember_sources, _FILES_HELD)
+
+
+def test_many_small_tensors_cost_no_descriptors_but_those_held_for_snapshots(group, held):
     def descriptors():
         return psutil.Process().num_fds()
 
+    def grown():
+        return max(now - then for now, then in zip(group.run(descriptors), before, strict=True))
+
     pieces = [torch.full((1 + number % 7 * 400,), float(number)) for number in range(10_000)]
-    before = group.run(descriptors)
+    before, files = group.run(descriptors), group.run(sealed_files)[0]
     group.push(pieces=pieces)
-    assert all(now <= then for now, then in zip(group.run(descriptors), before, strict=True))
-    assert group.run(sealed_files)[0]
+    assert grown() <= held
+    assert len(group.run(sealed_files)[0] - files) == 3
     assert all(map(torch.equal, group.pull("pieces", rank=1), pieces))
     group.execute("del pieces")
+    assert grown() <= 0
 
 
 def use_up_descriptors():

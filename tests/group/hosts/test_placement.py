@@ -18,7 +18,7 @@ def seated(tasks, *, devices=None, backend=None, cores=None):
         SimpleNamespace(
             host=host,
             address=host,
-            channel=mock.Mock(),
+            start_rank=mock.Mock(),
             hello={"order": order, "cards": list(cards), "cores": cores[order] if cores else 255, "port": 1},
         )
         for order, (host, cards) in enumerate(tasks)
@@ -26,7 +26,7 @@ def seated(tasks, *, devices=None, backend=None, cores=None):
     chosen = launch._seat(
         ranks, placement.Options(len(ranks), devices, backend, {}, "spawn", "srun", None, None)
     )
-    return chosen, [rank.channel.send.call_args.args[0] for rank in ranks]
+    return chosen, [rank.start_rank.call_args.args[0] for rank in ranks]
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_slices_of_one_card_count_as_cards(monkeypatch):
 def local_variables(monkeypatch, devices, backend):
     started = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(recipe, "LocalRank", lambda variables, method: started.append(variables))
-    roster = recipe.Recipe(2, devices, backend, {}, "spawn", None, None, None).start()
+    monkeypatch.setattr(recipe, "LocalRank", lambda variables, *_: started.append(variables))
+    roster = recipe.Recipe(2, devices, backend, {}, "spawn", None, None, None).start({0: None, 1: None})
     return roster.backend, started
 
 
