@@ -5,6 +5,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+SHELL := bash -o pipefail
+
+# Containers often set this, and each of the tests' hundreds of processes would then compile nbkit anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The stamp's name holds the torch choice, so that another choice installs again.
 STAMP := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
@@ -13,18 +17,32 @@ STAMP := $(VENV)/.installed-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 COMPARABLE := NBKIT_LIVE=0 CUDA_VISIBLE_DEVICES=
 NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg
 
+# Parts run side by side, so that one computes while another waits. Each is a pytest of its own and not a
+# worker that takes what comes, since the tests share ranks and should meet them in the same order every time.
+JOBS ?= 4
+TOGETHER := --no-print-directory --keep-going --jobs=$(JOBS)
+LABELLED = 2>&1 | sed -u 's/^/[$@] /'
+GROUP_TESTS := tests/group tests/mixing
+QUICK_TESTS := nbkit $(addprefix tests/,display tensors monitor/metrics test_public_api.py) \
+	$(addprefix tests/group/,controller protocol hosts/test_placement.py test_values.py)
+
 OLDEST_TORCH := pip 'pytorch=2.10=cpu_generic*'
 TEST_TOOLS := hypothesis nbval pytest-timeout
-HOSTED_TESTS := tests/hosted $(addprefix tests/group/test_,magics.py namespace.py scripts.py)
+HOSTED_TESTS := tests/hosted $(addprefix tests/group/test_,magics.py namespace.py scripts.py steering.py lingering.py)
 LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory tests/test_storage.py \
-	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py) tests/training/test_checkpoint.py
+	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
+	tests/training/test_checkpoint.py
 
-.PHONY: lab test lint unit nbval compat colab lowest notebooks bench
+.PHONY: lab test quick lint unit unit-group unit-rest unit-quick nbval compat colab lowest notebooks bench
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
 
-test: lint unit nbval
+test: $(STAMP)
+	@$(MAKE) $(TOGETHER) unit nbval lint
+
+quick: $(STAMP)
+	@$(MAKE) $(TOGETHER) unit-quick lint
 
 lint: $(STAMP)
 	$(BIN)/ruff check .
@@ -32,21 +50,30 @@ lint: $(STAMP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-unit: $(STAMP)
-	$(BIN)/pytest
+unit: unit-group unit-rest
+
+unit-group: $(STAMP)
+	$(BIN)/pytest $(GROUP_TESTS) $(LABELLED)
+
+unit-rest: $(STAMP)
+	$(BIN)/pytest $(addprefix --ignore=,$(GROUP_TESTS)) $(LABELLED)
+
+unit-quick: $(STAMP)
+	$(BIN)/pytest --quiet $(QUICK_TESTS)
 
 nbval: $(STAMP)
-	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks
+	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks $(LABELLED)
 
 # Other versions than the newest. Their Python and CPU build of torch come from conda-forge.
-compat: colab lowest
+compat: $(VENV)/colab/.installed $(VENV)/lowest/.installed
+	@$(MAKE) $(TOGETHER) colab lowest
 
 colab: $(VENV)/colab/.installed
-	PATH="$(abspath $(VENV))/colab/bin:$$PATH" python -m pytest $(HOSTED_TESTS)
-	PATH="$(abspath $(VENV))/colab/bin:$$PATH" $(COMPARABLE) python -m pytest $(NBVAL) notebooks/0[12]_*.ipynb
+	PATH="$(abspath $(VENV))/colab/bin:$$PATH" python -m pytest $(HOSTED_TESTS) $(LABELLED)
+	PATH="$(abspath $(VENV))/colab/bin:$$PATH" $(COMPARABLE) python -m pytest $(NBVAL) notebooks/0[12]_*.ipynb $(LABELLED)
 
 lowest: $(VENV)/lowest/.installed
-	PATH="$(abspath $(VENV))/lowest/bin:$$PATH" python -m pytest $(LOWEST_TESTS)
+	PATH="$(abspath $(VENV))/lowest/bin:$$PATH" python -m pytest $(LOWEST_TESTS) $(LABELLED)
 
 # Colab's packages go in first, and nbkit must then install without changing one of them.
 $(VENV)/colab/.installed: pyproject.toml tests/hosted/colab.txt

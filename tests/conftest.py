@@ -19,6 +19,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_lingering_groups(tmp_path_factory):
+    """Keeps them apart from the developer's, and from those of tests that run beside these."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBKIT_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
+        yield
+
+
 def shared_group(size, purpose="shared"):
     with nbkit.start(size, devices="cpu", name=f"{purpose}-{size}", start_method="forkserver") as group:
         yield group
@@ -40,5 +48,6 @@ def group4():
 def kernel(tmp_path_factory):
     """A real kernel that has imported nbkit and torch and started two CPU ranks as `group`."""
     with Kernel(tmp_path_factory.mktemp("kernel")) as kernel:
-        kernel.run("import nbkit, torch, torch.distributed as dist\ngroup = nbkit.start(2, devices='cpu')")
+        kernel.run("import nbkit, torch, torch.distributed as dist")
+        kernel.run("group = nbkit.start(2, devices='cpu', start_method='forkserver')")
         yield kernel

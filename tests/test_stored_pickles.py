@@ -227,6 +227,7 @@ def test_it_works_in_a_process_that_has_not_imported_nbkit(failures, name):
 
 
 if __name__ == "__main__":
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler
     found = {}
     for name in CHECKS:
         # A fork for each pickle, so that torch is imported only once.
