@@ -46,10 +46,13 @@ def _mend(
     """One command. Shards have no second copy, so only the past can mend them."""
     sound = [rank for rank, each in inventories.items() if not each.spoiled]
     is_split = any(each.split for each in inventories.values())
-    if not sound or (is_split and (len(sound) < len(inventories) or len(set(steps.values())) > 1)):
+    shards_differ = is_split and (len(sound) < len(inventories) or len(set(steps.values())) > 1)
+    has_replicas = any(each.replicas for each in inventories.values())
+    if not sound or (shards_differ and (rewind or not has_replicas)):
         return f"To be exact, run {rewind}." if rewind else "To be exact, load a checkpoint."
     best = max(sound, key=lambda rank: (steps.get(rank, 0), rank not in at_fault, -rank))
-    return f"To make all ranks like rank {best}, run group.align({best})."
+    shards = " For a sharded model, load a checkpoint." if shards_differ else ""
+    return f"To make all ranks like rank {best}, run group.align({best}).{shards}"
 
 
 def _inconsistencies(inventories: Mapping[int, Inventory], steps: Mapping[int, int]) -> list[str]:

@@ -85,7 +85,7 @@ torch.distributed.barrier()
 assert rank == 0"""
     message = str(failure(group, code, RankError))
     assert words in message
-    assert message.endswith({"ddp": "run group.align(0).", "fsdp": "load a checkpoint."}[kind])
+    assert {"ddp": "run group.align(0).", "fsdp": "load a checkpoint."}[kind] in message
 
 
 @pytest.mark.parametrize("zero", [False, True])

@@ -199,3 +199,11 @@ def test_a_run_without_boundaries_says_where_it_is(kernel):
     assert "busy" in kernel.run("group").text
     kernel.run("group.interrupt()")
     kernel.until(lambda: "Stopped" in background.text)
+
+
+def test_a_paused_run_ends_with_its_ranks(ranks):
+    run = begin(ranks)
+    waiting = ranks.submit(abs, 1)
+    ranks.restart()
+    assert {type(each.exception(60)) for each in (run, waiting)} == {nbkit.errors.GroupClosedError}
+    assert "ready" in repr(ranks)
