@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import math
 import os
 import signal
 import sys
@@ -24,6 +25,16 @@ PRELUDE = "import torch, nbkit\nfrom tests.mixing import on_ranks\nfrom tests.pa
 TRAIN = "on_ranks.train(run, lambda: rate * scale, lambda: last"
 ranks, moments = st.sampled_from([0, 1]), st.sampled_from([0, 0.01, 0.02, 0.05])
 factors, names = st.sampled_from([1.0, 0.5, 0.25, 1.5]), st.sampled_from("ab")
+VISITS = "look", "error", "deadlock", "snapshot", "checkpoint", "compare"
+MOVES = {}
+
+
+def move(**arguments):
+    def register(method):
+        MOVES[method.__name__] = arguments
+        return method
+
+    return register
 
 
 class Notebook:
@@ -65,8 +76,9 @@ class State(NamedTuple):
 
 
 class Mixed(RuleBasedStateMachine):
-    def __init__(self, notebook):
+    def __init__(self, notebook, moves):
         super().__init__()
+        self.deck = [*MOVES] * math.ceil(moves / len(MOVES))
         self.notebook, self.kind = notebook, next(notebook.kinds)
         self.run, self.value = notebook.run, notebook.value
         self.rate, self.snapshots, self.saved = 0.01, {}, None
@@ -100,24 +112,30 @@ class Mixed(RuleBasedStateMachine):
     def go_back(self, name):
         self.state = self.snapshots[name]
 
-    @rule(steps=st.integers(1, 3))
+    @rule(data=st.data())
+    def next_move(self, data):
+        """From a deck. Given a rule for each, Hypothesis repeats a few moves and may never make others."""
+        self.deck.remove(name := data.draw(st.sampled_from(tuple(self.deck))))
+        getattr(self, name)(**data.draw(st.fixed_dictionaries(MOVES[name])))
+
+    @move(steps=st.integers(1, 3))
     def train(self, steps):
         self.count("train")
         self.run(f"%%ranks\nlast = {len(self.state.rates) + steps}\n{TRAIN})")
         self.reach(len(self.state.rates) + steps)
 
-    @rule(where=st.sampled_from(["forward", "backward"]), rank=ranks)
+    @move(where=st.sampled_from(["forward", "backward"]), rank=ranks)
     def fail(self, where, rank):
         self.count("error")
         cell = self.run(f"%%ranks\nruns.faulty_step(0, {where!r}, {rank})", raises="RankError")
         assert "variables are intact" in cell.traceback
 
-    @rule(rank=ranks)
+    @move(rank=ranks)
     def deadlock(self, rank):
         self.count("deadlock")
         self.run(f"%%ranks\nif rank == {rank}: run.train(0)", raises="DeadlockError")
 
-    @rule(moment=moments)
+    @move(moment=moments)
     def interrupt(self, moment):
         self.count("interrupt")
         self.start_background(10**6)
@@ -128,7 +146,7 @@ class Mixed(RuleBasedStateMachine):
             return self.begin()
         self.reach(self.steps())
 
-    @rule(rank=ranks, moment=st.none() | moments, how=st.sampled_from([signal.SIGKILL, signal.SIGSEGV]))
+    @move(rank=ranks, moment=st.none() | moments, how=st.sampled_from([signal.SIGKILL, signal.SIGSEGV]))
     def kill_a_rank(self, rank, moment, how):
         self.count("kill")
         pid = self.value("group.pids")[rank]
@@ -140,26 +158,26 @@ class Mixed(RuleBasedStateMachine):
         self.run("group.recover()" if self.snapshots else "group.restart()")
         self.go_back(next(reversed(self.snapshots))) if self.snapshots else self.begin()
 
-    @rule(factor=factors)
+    @move(factor=factors)
     def push(self, factor):
         self.count("push")
         self.run(f"group.push(scale={factor})")
         self.state = self.state._replace(scale=factor)
 
-    @rule(factor=factors)
+    @move(factor=factors)
     def edit_the_notebook(self, factor):
         self.count("edit")
         self.rate = 0.01 * factor
         self.run(f"rate = {self.rate}")
 
-    @rule(name=names)
+    @move(name=names)
     def snapshot(self, name):
         self.count("snapshot")
         assert self.value(f"dict(group.snapshot({name!r}).skipped)") == {}
         self.snapshots.pop(name, None)
         self.snapshots[name] = self.state
 
-    @rule(latest=st.booleans())
+    @move(latest=st.booleans())
     def restore(self, latest):
         if not self.snapshots:
             self.snapshot("a")
@@ -169,8 +187,8 @@ class Mixed(RuleBasedStateMachine):
         self.run(f"group.restore({name!r})")
         self.go_back(name)
 
-    @rule(moment=moments, factor=factors, data=st.data())
-    def pause(self, moment, factor, data):
+    @move(moment=moments, factor=factors, visited=st.lists(st.sampled_from(VISITS), min_size=1, max_size=2))
+    def pause(self, moment, factor, visited):
         self.count("pause")
         self.start_background(10**6)
         time.sleep(moment)
@@ -184,7 +202,7 @@ class Mixed(RuleBasedStateMachine):
             "checkpoint": self.save,
             "compare": self.same_weights_as_one_process,
         }
-        for visit in data.draw(st.lists(st.sampled_from(list(visits)), min_size=1, max_size=2)):
+        for visit in visited:
             visits[visit]()
         self.push(factor)
         self.run(f"group.push(last={len(self.state.rates) + 2}); group.resume()")
@@ -195,7 +213,7 @@ class Mixed(RuleBasedStateMachine):
         self.run("%%ranks\nnbkit.save_checkpoint('checkpoint', **run.state);")
         self.saved = self.state.rates
 
-    @rule()
+    @move()
     def checkpoint(self):
         """Load the last one, and save the next."""
         self.count("checkpoint")
@@ -205,7 +223,7 @@ class Mixed(RuleBasedStateMachine):
         self.train(1)
         self.save()
 
-    @rule(moment=moments)
+    @move(moment=moments)
     def attach(self, moment):
         """A kernel takes seconds to start, so this is the rarest move."""
         if self.notebook.moves["attach"] * 50 > self.notebook.moves.total():
@@ -240,4 +258,4 @@ def mix(notebook, *, examples, moves, number=0):
         derandomize=False,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(number)(lambda: Mixed(notebook)), settings=options)
+    run_state_machine_as_test(seed(number)(lambda: Mixed(notebook, moves)), settings=options)
