@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -25,6 +27,13 @@ def own_lingering_groups(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NBKIT_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """nbkit searches the heap for some objects. Here it holds each library that any test has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def shared_group(size, purpose="shared"):
