@@ -135,3 +135,19 @@ def test_a_device_side_assert_is_reported_as_lost_state():
                 "import torch; torch.ones(2, device=device)[torch.tensor([5], device=device)].item()"
             )
         assert not group.alive
+
+
+@pytest.mark.parametrize("kind", ["DDP", "FSDP"])
+def test_a_snapshot_returns_to_the_card_also_on_fresh_ranks(cards, kind):
+    from nbkit.doctor import training as doctor
+
+    group, _ = cards
+    group.run(doctor.begin, kind, 2)
+    group.snapshot("trained")
+    group.run(doctor.train, 2)
+    expected = group.run(doctor.weights)[0]
+    for go_back in (group.restore, group.recover):
+        go_back()
+        assert all(group.run(lambda: next(doctor.current_run().model.parameters()).is_cuda))
+        group.run(doctor.train, 2)
+        torch.testing.assert_close(group.run(doctor.weights)[0], expected, atol=0, rtol=0)

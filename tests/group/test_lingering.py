@@ -225,3 +225,14 @@ def test_the_journal_keeps_the_newest_output_and_each_calls_end():
     assert kept.dropped == 36 * 65536
     kept.mark_seen(serial)
     assert [each.news for each in kept.missed()[0]] == [[]]
+
+
+def test_a_start_that_loses_its_kernel_is_given_up(tmp_path):
+    code = "import nbkit; nbkit.start(2, launcher='manual', address='127.0.0.1', linger=600)"
+    env = os.environ | {"NBKIT_JOIN_DIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, env=env) as owner:
+        assert b"Run this once" in owner.stdout.readline()
+        assert records.records()
+        owner.kill()
+    eventually(lambda: not records.records())
+    assert not list(tmp_path.glob(".nbkit-join*"))

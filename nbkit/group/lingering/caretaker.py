@@ -85,7 +85,7 @@ class Caretaker:
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._recipe: Recipe | None = None
         self._home: LocalHome | None = None
-        self._brief_pause = False
+        self._brief_pause = self._starting = False
         self._wanted_at = time.monotonic()
 
     def serve(self, connection: socket.socket, pid: int) -> NoReturn:
@@ -186,6 +186,10 @@ class Caretaker:
         finally:
             kernel.errands.close()
             kernel.news.close()
+            if self._starting and not (self._driver and self._driver.health.shelf.snapshots):
+                os.kill(
+                    os.getpid(), signal.SIGTERM
+                )  # there is nothing to keep, and a launcher may never come
             if driver := self._driver:
                 driver.ask(driver.health.living, Adopt(0), timeout=0)
             self._go_on_alone()
@@ -194,7 +198,7 @@ class Caretaker:
 
     def _assign(self, kernel: _Kernel, envelope: Envelope) -> None:
         reply = functools.partial(self._reply, kernel, envelope)
-        if isinstance(envelope.content, errands.StartRanks | errands.EndRanks):
+        if isinstance(envelope.content, errands.StartRanks | errands.EndRanks | errands.Greet):
             self._chores.put(reply)
         elif isinstance(envelope.content, errands.Ask):
             _aside(reply)
@@ -254,7 +258,11 @@ class Caretaker:
                 errand.recipe,
                 LocalHome(errand.recipe, functools.partial(_Driver, self)),
             )
-        return self._home.start()
+        self._starting = True
+        try:
+            return self._home.start()
+        finally:
+            self._starting = False
 
     def _handle(self, driver: LocalDriver, event: events.Wish) -> list[Tell]:
         """An order arrives as a copy each time, and the controller knows orders by identity."""
