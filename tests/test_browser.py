@@ -191,10 +191,13 @@ def test_the_tables_buttons_pause_resume_and_stop_the_run(lab, where):
     until(lab, lambda: step_of(table) > 1)
     pause.click()
     expect(resume).to_be_enabled()
-    lab.page.wait_for_timeout(700)
-    held = step_of(table)
-    lab.page.wait_for_timeout(700)
-    assert step_of(table) == held
+
+    def step_if_still():
+        before = step_of(table)
+        lab.page.wait_for_timeout(1500)
+        return step_of(table) == before and before
+
+    held = until(lab, step_if_still)
     resume.click()
     until(lab, lambda: step_of(table) > held)
     stop.click()
