@@ -199,3 +199,16 @@ def test_timed_snapshots_lose_no_step_and_warn_of_a_model_they_cannot_see(capsys
 
         ranks.run(train_a_local_model)
         assert "timed snapshots cannot see the model" in capsys.readouterr().err
+
+        ranks.snapshot("end")
+        ranks.restore("start")
+        kill(ranks)
+        ranks.recover()
+        assert ranks.pull("seen") == [0, 0]  # and not the future that was given up
+
+        ranks.restore("end")
+        ranks.restart()
+        ranks.execute("pass")
+        assert "step 14 is kept, as 'timed, before the restart'" in capsys.readouterr().err
+        ranks.restore("timed, before the restart")
+        assert ranks.pull("state()") == expected

@@ -18,7 +18,15 @@ from nbkit.group.controller.state import Attempt, Death, Health, Phase
 from nbkit.group.controller.stopping import Stop
 from nbkit.group.controller.store import Meeting, Store
 from nbkit.group.protocol import holds, messages
-from nbkit.group.protocol.jobs import Connect, Debug, Execute, Push, Reconnect, Resume, Run, TakeSnapshot
+from nbkit.group.protocol.jobs import (
+    Connect,
+    Debug,
+    Execute,
+    Reconnect,
+    Resume,
+    TakeSnapshot,
+    runs_for_keeps,
+)
 from nbkit.group.protocol.messages import Answer, Done, Interrupt, Release, Work
 from nbkit.group.protocol.shipment import Shipment
 
@@ -302,6 +310,7 @@ class Controller:
             if not self._pending:
                 self.health.pids = [done.value for _, done in sorted(attempt.outcomes.items())]
                 self.health.shelf.postpone(self._now)
+                self.health.shelf.is_orphaned = True
                 self._end(attempt, None)
             return
         self._break(f"The ranks failed to start. {losses.RESTART}")
@@ -358,7 +367,7 @@ class Controller:
         return False
 
     def _is_a_run(self, attempt: Attempt) -> bool:
-        return _runs_for_keeps(attempt.order.job) and not self.held and self.health.whole
+        return runs_for_keeps(attempt.order.job) and not self.held and self.health.whole
 
     def _parking(self, attempt: Attempt) -> None:
         if self._pending:
@@ -428,10 +437,8 @@ class Controller:
         return self.health.shelf.numbers + ([self._saving.job.number] if self._saving else [])
 
     def _succeed(self, attempt: Attempt) -> None:
-        changes = (
-            _runs_for_keeps(attempt.order.job) or isinstance(attempt.order.job, Push)
-        ) and not self.held
-        if changes and self._now >= self.health.shelf.due_at and self.health.whole and not attempt.must_stop:
+        is_due = self.health.shelf.is_due_after(attempt.order.job, self._now)
+        if is_due and self.health.whole and not (self.held or attempt.must_stop):
             self._stop = self._repair = None
             self._begin_saving(TIMED)
         else:
@@ -599,7 +606,3 @@ class Controller:
         attempt = self.attempt or self.held
         follows = attempt.order if attempt and attempt.followed else None
         self._out.append(Tell(follows or (self.queue[0] if self.queue else None), news))
-
-
-def _runs_for_keeps(job: object) -> bool:
-    return isinstance(job, Execute) or (isinstance(job, Run) and not job.is_trial)

@@ -3,16 +3,17 @@
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nbkit.display import format_bytes, rank_label
 from nbkit.display.ranks import ranks_by_value
 from nbkit.errors import GroupError
-from nbkit.group.protocol.jobs import TakeSnapshot
+from nbkit.group.protocol.jobs import Job, Push, Restore, TakeSnapshot, runs_for_keeps
 from nbkit.group.protocol.messages import Done, Kept
 
 TIMED = "timed"
 """The name of the snapshot that ``snapshot_every`` takes."""
+ORPHANED = "timed, before the restart"
 _MOST_SKIPPED = 6
 _RETRY_S = 10.0
 
@@ -49,6 +50,8 @@ class Shelf:
     """Whether there were some, which ended with a host."""
     due_at: float = math.inf
     taken: int = 0
+    is_orphaned: bool = False
+    """Whether the ranks are fresh ones, which owe nothing to any snapshot."""
     _unnamed: int = 0
     _said: set[str] = field(default_factory=set)
     _identity: int = field(default_factory=lambda: secrets.randbits(62))
@@ -66,6 +69,13 @@ class Shelf:
         self.lost |= bool(self.snapshots)
         self.snapshots = {}
 
+    def is_due_after(self, job: Job, now: float) -> bool:
+        """Whether a timed one should follow a job that has ended well."""
+        if isinstance(job, Restore):  # after a rewind, the latest is of a future that was given up
+            self.is_orphaned = False
+            return self.every is not None and self.numbers[-1:] != [job.number]
+        return now >= self.due_at and (runs_for_keeps(job) or isinstance(job, Push))
+
     def postpone(self, now: float, least_s: float = 0.0) -> None:
         self.due_at = math.inf if self.every is None else now + max(self.every, least_s)
 
@@ -81,13 +91,23 @@ class Shelf:
         }
         step = max(part.step for part in parts.values()) or max(part.items for part in parts.values())
         nbytes = sum(part.nbytes for part in parts.values())
+        spared = self._spare_orphan() if name == TIMED else []
         self.snapshots.pop(name, None)
         self.snapshots[name] = Snapshot(name, nbytes, skipped, step, (self._identity, self.taken))
         self.lost = False
         self._said = {
             topic for topic in self._said if not topic.startswith("!")
         }  # a new failure is news again
-        return self.snapshots[name], self._notes(skipped, list(parts.values()), timed=name == TIMED)
+        return self.snapshots[name], spared + self._notes(skipped, list(parts.values()), timed=name == TIMED)
+
+    def _spare_orphan(self) -> list[str]:
+        """A restart where ``recover`` was meant must not cost the only copy of a model."""
+        is_orphaned, self.is_orphaned = self.is_orphaned, False
+        if not (is_orphaned and (old := self.snapshots.get(TIMED)) and old.step):
+            return []
+        self.snapshots.pop(ORPHANED, None)
+        self.snapshots[ORPHANED] = replace(old, name=ORPHANED)
+        return [f"nbkit: the last ranks' snapshot of step {old.step} is kept, as {ORPHANED!r}."]
 
     def is_news(self, topic: str) -> bool:
         """True the first time only."""

@@ -108,3 +108,7 @@ class Resume(Record):
 Job = (Run | Execute | Push | Pull | Align | Debug | TakeSnapshot | Restore | Resume) | (
     Connect | Disconnect | Reconnect | TakeInventory
 )
+
+
+def runs_for_keeps(job: object) -> bool:
+    return isinstance(job, Execute) or (isinstance(job, Run) and not job.is_trial)
