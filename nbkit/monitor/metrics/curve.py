@@ -34,19 +34,21 @@ class Curve:
         width, last = self.width, int(slots.max())
         while last >= width * MAX_POINTS:
             width *= 2
-        buckets = slots.astype(np.int64) // width
-        parts = np.array([weights, weights * values, weights * steps])
-        changes = buckets[1:] - buckets[:-1]
-        if len(changes) and changes.min() < 0:
-            order = buckets.argsort()
-            buckets, parts, values = buckets[order], parts[:, order], values[order]
-            changes = buckets[1:] - buckets[:-1]
-        starts = np.concatenate([[0], changes.nonzero()[0] + 1])
-        sums, floors = self._widened(width)._padded(last // width + 1)
+        buckets = slots.astype(np.int64) >> (width.bit_length() - 1)
+        edges = (buckets[1:] != buckets[:-1]).nonzero()[0]
+        starts = np.zeros(len(edges) + 1, np.intp)
+        np.add(edges, 1, out=starts[1:])
         touched = buckets[starts]
-        sums[:, touched] += np.add.reduceat(parts, starts, axis=1)
-        extremes = np.minimum.reduceat(values, starts), -np.maximum.reduceat(values, starts)
-        floors[:, touched] = np.minimum(floors[:, touched], extremes)
+        if len(edges) and (touched[1:] < touched[:-1]).any():
+            order = buckets.argsort()
+            return self.extended(steps[order], values[order], weights[order], slots[order])
+        sums, floors = self._widened(width)._padded(last // width + 1)
+        first, final = int(touched[0]), int(touched[-1])
+        where = slice(first, final + 1) if final - first == len(edges) else touched  # a slice is much quicker
+        for row, part in enumerate((weights, weights * values, weights * steps)):
+            sums[row, where] += np.add.reduceat(part, starts)
+        floors[0, where] = np.minimum(floors[0, where], np.minimum.reduceat(values, starts))
+        floors[1, where] = np.minimum(floors[1, where], -np.maximum.reduceat(values, starts))
         return Curve(width, sums, floors)
 
     def thinned(self, points: int) -> "Curve":

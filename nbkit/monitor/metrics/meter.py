@@ -222,10 +222,9 @@ class SmoothedValue:
 
     def _absorb(self, values: Floats, weights: Floats, steps: Floats) -> None:
         self._recent.extend(values[-(self._recent.maxlen or 0) :].tolist())
-        with np.errstate(all="ignore"):
-            self._count += float(weights.sum())
-            self._total += float((values * weights).sum())
-        (self._diverted or self._track).absorb(values, weights, steps)
+        added = (self._diverted or self._track).absorb(values, weights, steps)
+        self._count += added.samples
+        self._total += added.total
 
     def _own_totals(self, *, wait: bool = True) -> tuple[float, float]:
         self._fold(wait=wait)

@@ -14,7 +14,7 @@ from nbkit.monitor.metrics.charts import CHARTS_SHOWN, Choices, draw_charts, qua
 from nbkit.monitor.metrics.record import Logged
 
 # Charts are drawn once a second, or less often if that would take more than this share of a core.
-_CHART_INTERVAL_S, _CHART_SHARE, _LONGEST_WAIT_S = 1.0, 0.003, 5.0
+_CHART_INTERVAL_S, _CHART_SHARE, _LONGEST_WAIT_S = 1.0, 0.0025, 5.0
 
 
 class Charted(Layout, Interactive):

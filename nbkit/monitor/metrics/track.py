@@ -58,7 +58,8 @@ class Track:
         self.nonfinite: tuple[int, float, int] | None = None
         self.bad_steps: tuple[int, ...] = ()
 
-    def absorb(self, values: Floats, weights: Floats, steps: Floats, slots: Floats | None = None) -> None:
+    def absorb(self, values: Floats, weights: Floats, steps: Floats, slots: Floats | None = None) -> Share:
+        """Returns what these values add up to."""
         self.recent.extend(values[-(self.recent.maxlen or 0) :].tolist())
         with np.errstate(all="ignore"):
             samples, total = float(weights.sum()), float((values * weights).sum())
@@ -72,6 +73,7 @@ class Track:
                 values, weights, steps = values[finite], weights[finite], steps[finite]
                 slots = None if slots is None else slots[finite]
             self.curve = self.curve.extended(steps, values, weights, slots)
+        return Share(samples, total)
 
     def reading(self) -> Reading:
         latest = self.recent[-1] if self.recent else math.nan
