@@ -15,6 +15,7 @@ from nbkit.monitor.metrics.record import Logged, Readings, by_metric
 CHARTS_SHOWN = 12
 _FEW_POINTS = 24
 _FAULTS_SHOWN = 3
+_EXPLODED = 1e6
 
 
 class Choices(NamedTuple):
@@ -80,7 +81,8 @@ def draw_charts(runs: Sequence[Logged], choices: Choices, *, saved: bool = True)
                 marks.append(Mark(bad, f"NaN or inf in {label}"))
         faults = {step for source in own for step, _ in source.run.faults}
         marks.append(Mark(sorted(faults), "fault", is_fault=True))
-        charts.append(chart(title, traces, marks, steps, log=choices.log, saved=saved))
+        log = choices.log or _has_exploded(traces)
+        charts.append(chart(title, traces, marks, steps, log=log, saved=saved))
     hidden = [f"{len(known) - len(titles)} of {len(known)} metrics"] * (len(titles) < len(known))
     hidden += [f"{crowded} lines, as a chart has at most {len(COLOURS)}"] * bool(crowded)
     notes = [line for run in runs for line in _faults(run, f" of {run.name}" * (len(runs) > 1))]
@@ -100,6 +102,15 @@ def _trace(source: _Source, label: str, colour: str, smoothing: float) -> Trace:
     dots = len(steps) <= _FEW_POINTS or any(reading.by_loop for reading in source.readings.values())
     band = (ranks[0], ranks[1]) if ranks else None
     return Trace(label, colour, steps, values, (low, high), band, 0 if dots else smoothing, dots)
+
+
+def _has_exploded(traces: Sequence[Trace]) -> bool:
+    """On a linear scale, one run that diverged would flatten all others."""
+    lines = [trace for trace in traces if len(trace.steps)]
+    if not lines or min(trace.reach[0].min() for trace in lines) <= 0:
+        return False
+    first = max(trace.reach[1][0] for trace in lines)
+    return bool(max(trace.reach[1].max() for trace in lines) / _EXPLODED > first)
 
 
 def _faults(run: Logged, whose: str) -> list[str]:

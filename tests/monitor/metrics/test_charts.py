@@ -146,3 +146,10 @@ def test_a_curve_keeps_each_buckets_mean_and_extremes_in_any_order(entries, cut)
     buckets = [values[steps // curve.width == each] for each in np.unique(steps // curve.width)]
     assert curve.points()[1] == pytest.approx([each.mean() for each in buckets], abs=1e-9)
     assert np.array(curve.extremes()).T.tolist() == [[each.min(), each.max()] for each in buckets]
+
+
+def test_a_run_that_diverged_does_not_flatten_the_others():
+    healthy = [[1 / step for step in range(1, 50)]]
+    assert "log scale" not in drawn(history(healthy=healthy))
+    assert "log scale" in drawn(history(healthy=healthy, diverged=[[1.0, 0.5, 1e12]]))
+    assert "log scale" not in drawn(history(healthy=healthy, signed=[[1.0, -0.5, 1e12]]))
