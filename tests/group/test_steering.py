@@ -13,6 +13,7 @@ SET_UP = """
 import itertools, os, random, time, torch, torch.distributed as dist, nbkit
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 def set_up(kind):
     global model, optimizer, ema, loader, step, last
@@ -46,6 +47,7 @@ LOOKS = [
     "model.eval(); sample = model(torch.randn(4, 6)); random.random()",
     "model(torch.randn(4, 6)).sum().backward()",
     "with ema.applied(): model(torch.randn(4, 6))",
+    "checkpoint(nn.Dropout(), nn.Parameter(torch.randn(4)), use_reentrant=True).sum().backward()",
     "torch.manual_seed(5); [model(x) for x in loader]",
     "optimizer.zero_grad(); model(torch.ones(4, 6)); assert rank; dist.barrier()",
     "model(torch.randn(4, 6)).sum().backward() if rank else None",
@@ -77,7 +79,7 @@ def weights(group):
 @pytest.mark.parametrize(("kind", "loop"), [("ddp", "loader"), ("fsdp", "log"), ("ddp", "bare")])
 def test_a_run_that_was_looked_at_ends_as_one_that_was_not(ranks, kind, loop, tmp_path):
     run = begin(ranks, kind, loop)
-    for look, error in zip(LOOKS, [None, None, None, None, RankError, DeadlockError], strict=True):
+    for look, error in zip(LOOKS, [None, None, None, None, None, RankError, DeadlockError], strict=True):
         ranks.resume()
         ranks.pause()
         assert len(set(ranks.pull("step"))) == 1
@@ -95,6 +97,29 @@ def test_a_run_that_was_looked_at_ends_as_one_that_was_not(ranks, kind, loop, tm
     looked_at = weights(ranks)
     ranks.execute(f"set_up({kind!r}); last = {last}; train({loop!r})")
     assert weights(ranks) == looked_at
+
+
+def test_a_look_at_a_batch_does_not_move_persistent_workers(ranks):
+    workers = "loader = nbkit.distributed.data_loader(loader.dataset, 2, **options)"
+    ranks.execute(f"options = dict(num_workers=1, persistent_workers=True); set_up('ddp'); {workers}")
+    run = ranks.submit(lambda: __import__("__main__").train("loader"))
+    ranks.pause()
+    ranks.execute("samples = list(loader); last = step + 4")
+    ranks.resume()
+    run.result(60)
+    looked_at, last = weights(ranks), ranks.pull("last", rank=0)
+    ranks.execute(f"set_up('ddp'); {workers}; last = {last}; train('loader'); del loader")
+    assert weights(ranks) == looked_at
+
+
+def test_a_seed_stays_through_a_fork_of_the_random_state(ranks):
+    run = begin(ranks)
+    ranks.execute("nbkit.seed_everything(3, by_rank=True)\nwith torch.random.fork_rng(): torch.rand(1)")
+    ranks.execute("last = step + 1")
+    ranks.resume()
+    run.result(60)
+    ranks.execute("drawn = random.random(); nbkit.seed_everything(3, by_rank=True); random.random();")
+    assert ranks.pull("drawn == random.random()") == [True, True]
 
 
 def test_what_is_set_on_purpose_stays(ranks):

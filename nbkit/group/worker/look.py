@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from nbkit._torch import images
 from nbkit._torch.compiler import DYNAMO
+from nbkit._torch.loaders import workers_set_aside
 from nbkit._torch.modules import own_buffers, own_parameters
 from nbkit.distributed.loader import RankLoader
 from nbkit.parallel import Heap
@@ -32,6 +34,13 @@ _SEEDERS = (
     (torch, "seed manual_seed set_rng_state"),
     (torch.random, "seed manual_seed set_rng_state"),
     (torch.cuda, "manual_seed manual_seed_all set_rng_state set_rng_state_all"),
+)
+_READERS = (
+    (random, "getstate"),
+    (np.random, "get_state"),
+    (torch, "get_rng_state"),
+    (torch.random, "get_rng_state"),
+    (torch.cuda, "get_rng_state get_rng_state_all"),
 )
 
 
@@ -55,14 +64,18 @@ class Look:
             for owner, name in adapter.between_steps(module)
         ]
         self._random, self._seeded = get_random_state(), b""
+        self._seeded_when_read: dict[int, bytes] = {}  # by the hash of a generator's state
         self._ran = False
         self._sums, self._first_buffers = _sums(self._own), self._saved_buffers()
         self._buffers: list[tuple[nn.Module, str, _Saved]] = []
         self._weights: list[tuple[torch.Tensor, tuple[int, int]]] = []
         self._patches = contextlib.ExitStack()
-        for owner, names in _SEEDERS:
-            for name in names.split():
-                self._patch(owner, name, self._noting_seed(getattr(owner, name)))
+        for loader in heap.instances(DataLoader):
+            self._patches.enter_context(workers_set_aside(loader))
+        for functions, noting in ((_SEEDERS, self._noting_seed), (_READERS, self._noting_read)):
+            for owner, names in functions:
+                for name in names.split():
+                    self._patch(owner, name, noting(getattr(owner, name)))
         self._patch(nn.Module, "__call__", self._noting_run(nn.Module.__call__))
 
     def end(self) -> None:
@@ -105,11 +118,25 @@ class Look:
         setattr(owner, name, replacement)
 
     def _noting_seed(self, seed: Callable[..., Any]) -> Callable[..., Any]:
+        """Going back to a state that was read, as ``fork_rng`` and checkpointed layers do, sets nothing."""
+
         @functools.wraps(seed)
         def noted(*args: Any, **kwargs: Any) -> Any:
             result = seed(*args, **kwargs)
-            self._seeded = _fingerprint()
+            reads, self._seeded_when_read = self._seeded_when_read, {}  # a fingerprint's own do not count
+            earlier = reads.get(_hash(args[0])) if args and "state" in seed.__name__ else None
+            self._seeded = _fingerprint() if earlier is None else earlier
+            self._seeded_when_read = reads
             return result
+
+        return noted
+
+    def _noting_read(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(read)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            state = read(*args, **kwargs)
+            self._seeded_when_read[_hash(state)] = self._seeded
+            return state
 
         return noted
 
@@ -172,6 +199,12 @@ def _fingerprint(state: dict[str, Any] | None = None) -> bytes:
     return pickle.dumps(
         [each.tolist() if isinstance(each, torch.Tensor) else each for each in state.values()]
     )
+
+
+def _hash(state: Any) -> int:
+    """Of one generator's state, or of a list of them."""
+    parts = state if isinstance(state, list | tuple) else [state]
+    return hash(str([each.tolist() if hasattr(each, "tolist") else each for each in parts]))
 
 
 def _say(what: str) -> None:

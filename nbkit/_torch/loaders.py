@@ -1,0 +1,19 @@
+"""The iterator that a ``DataLoader`` with persistent workers keeps between its passes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def workers_set_aside(loader: Any) -> Iterator[None]:
+    """Passes in the block get workers of their own. Otherwise each would rewind the pass that is open."""
+    attributes = vars(loader)
+    if "_iterator" not in attributes:
+        yield
+        return
+    own, attributes["_iterator"] = attributes["_iterator"], None
+    try:
+        yield
+    finally:
+        attributes["_iterator"] = own
