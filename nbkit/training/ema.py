@@ -29,6 +29,8 @@ class EMA:
     0.25
     """
 
+    _own: Sequence[torch.Tensor] = ()  # the model's weights, while it has the averaged ones
+
     def __init__(
         self, model: nn.Module, decay: float | Sequence[float] = 0.999, *, trainable_only: bool = False
     ) -> None:
@@ -100,7 +102,7 @@ class EMA:
             weights = self._weights()
             own = [weight.clone() for weight in weights]
         try:
-            self._is_applied = True
+            self._own, self._is_applied = own, True
             _copy_all(weights, self._averages[self.decays[0] if decay is None else decay])
             yield self.model
         except BaseException:
@@ -118,7 +120,12 @@ class EMA:
         # FSDP may have moved a shard to new storage during its first forward pass.
         parameters = named_parameters(self.model)
         _copy_all([parameters[name] for name in self._keys.values()], own)
-        self._is_applied = False
+        self._own, self._is_applied = (), False
+
+    def _after_restore(self) -> None:
+        """A snapshot that was taken within ``applied`` does not hold the block that would end it."""
+        if self._own:
+            self._give_back(self._own)
 
     def state_dict(self) -> dict[str, Any]:
         """The number of updates, and under each decay the averages by parameter name."""

@@ -119,6 +119,15 @@ def test_the_notebooks_data_is_not_copied_and_its_edits_still_arrive(ranks, note
             assert torch.equal(weight, start + 1)
 
 
+def test_a_lazy_layer_goes_back_to_having_no_weights(ranks):
+    ranks.restart()
+    ranks.execute("import torch; nn = torch.nn; lazy = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())")
+    assert not ranks.snapshot().skipped
+    first = ranks.pull("lazy(torch.rand(4, 3)).tolist(), list(lazy.state_dict())")
+    ranks.restore()
+    assert ranks.pull("lazy(torch.rand(4, 3)).tolist(), list(lazy.state_dict())") == first
+
+
 def test_one_that_would_not_fit_is_refused_and_the_last_stays(ranks):
     ranks.execute("n = 1")
     ranks.snapshot("small")
@@ -212,3 +221,49 @@ def test_timed_snapshots_lose_no_step_and_warn_of_a_model_they_cannot_see(capsys
         assert "step 14 is kept, as 'timed, before the restart'" in capsys.readouterr().err
         ranks.restore("timed, before the restart")
         assert ranks.pull("state()") == expected
+
+
+VALIDATED = """
+import os, torch, nbkit
+torch.manual_seed(0)
+model = nbkit.wrap_fsdp(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)))
+optimizer, ema, epoch = torch.optim.SGD(model.parameters(), lr=0.1), nbkit.EMA(model), 0
+loader, held_out = (nbkit.distributed.data_loader(torch.randn(12, 2), 2, shuffle=s) for s in (True, False))
+
+def validate(die):
+    with ema.applied(), torch.no_grad():
+        for number, x in enumerate(held_out):
+            model(x)
+            if die and number == 2:
+                os._exit(1)
+
+def train(die):
+    global epoch
+    while epoch < 2:
+        for x in loader:
+            model(x).square().mean().backward()
+            optimizer.step(); optimizer.zero_grad(); ema.update()
+        validate(die)
+        epoch += 1
+"""
+
+
+def test_deaths_in_validation_cost_no_weights_and_add_no_epoch():
+    state = "model(torch.ones(2)).tolist(), ema.updates"
+    options = {"devices": "cpu", "start_method": "forkserver", "snapshot_every": 0}
+    with nbkit.start(2, name="validated", **options) as group:
+
+        def die_in(code):
+            with pytest.raises(RankDiedError):
+                group.execute(code)
+            group.recover()
+
+        group.execute(VALIDATED + "train(False)")
+        expected = group.pull(state)
+        die_in("validate(True)")
+        assert group.pull(state) == expected
+        group.execute(VALIDATED)
+        die_in("train(True)")
+        die_in("train(True)")
+        group.execute("train(False)")
+        assert group.pull(state) == expected

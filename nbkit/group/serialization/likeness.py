@@ -105,6 +105,9 @@ class LikenessPickler(ValuePickler):
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if (finished := finished_tensor(tensor)) is not tensor:
             return same, (finished,)
+        if type(tensor) in (nn.UninitializedParameter, nn.UninitializedBuffer):
+            blank = tensor.requires_grad, tensor.device, tensor.dtype
+            return type(tensor), blank, vars(tensor), None, None, revival.fill
         make: Any
         with images.unobserved_by_subclasses():
             if is_dtensor(tensor):

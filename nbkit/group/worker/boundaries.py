@@ -47,6 +47,8 @@ class Progress:
     steps: int = 0
     steps_claimed: int = 0
     """As of the last gap that completed a step."""
+    ends_an_epoch: bool = False
+    """Whether a training run went on with an empty pass, so that what follows is the rest of that epoch."""
     since_gap: Counter[int] = field(default_factory=Counter)
     """Optimizer steps by site."""
 
@@ -120,7 +122,8 @@ class Boundaries:
                 join(progress)
             progress.items = item = item + 1
             # A validation pass within a step, or one of several batches that make up a step, completes none.
-            whole = progress.steps > max(steps_before, progress.steps_claimed) or not progress.steps
+            trains = progress.steps or progress.ends_an_epoch
+            whole = progress.steps > max(steps_before, progress.steps_claimed) or not trains
             if whole:
                 progress.steps_claimed = progress.steps
             steps_before = progress.steps
@@ -133,6 +136,8 @@ class Boundaries:
             join(progress)
         try:
             yield gap
+            if joined and not item and self.steps_taken:
+                joined.ends_an_epoch = True
         finally:
             if joined:
                 joined.open_loops -= 1
