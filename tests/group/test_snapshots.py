@@ -267,3 +267,17 @@ def test_deaths_in_validation_cost_no_weights_and_add_no_epoch():
         die_in("train(True)")
         group.execute("train(False)")
         assert group.pull(state) == expected
+
+
+def test_no_timed_snapshot_splits_the_batches_of_a_first_step():
+    options = {"devices": "cpu", "start_method": "forkserver", "snapshot_every": 0}
+    with nbkit.start(2, name="accumulating", **options) as group:
+        group.execute(SET_UP)
+        with pytest.raises(RankDiedError):
+            group.execute(
+                "for i, x in enumerate(loader):\n"
+                "    model(x).sum().backward()\n"
+                "    if i == 2: training.fail('hard exit')"
+            )
+        group.recover()
+        assert group.pull("loader.state_dict()['samples']") == [0, 0]

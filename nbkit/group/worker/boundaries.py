@@ -21,6 +21,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbkit._torch.images import is_leaf
 from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import TORCH
 from nbkit.distributed.boundary import watch_loops
@@ -28,9 +29,12 @@ from nbkit.distributed.unbroken import is_unbroken
 from nbkit.group.protocol import holds
 from nbkit.group.protocol.holds import Position, Positions
 from nbkit.group.protocol.ledger import Ledger
+from nbkit.parallel import Heap
+from nbkit.tensors.dtypes import is_distributed
 
 _WORKER = os.path.dirname(__file__) + os.sep
 _STEPS_IN_ONE_ITEM = 32  # with more, the items are epochs, or their loop has been put aside
+_ITEMS_IN_ONE_STEP = 256  # with more, the gradients are left over from another call
 
 
 @dataclass
@@ -49,6 +53,8 @@ class Progress:
     """As of the last gap that completed a step."""
     ends_an_epoch: bool = False
     """Whether a training run went on with an empty pass, so that what follows is the rest of that epoch."""
+    has_gradients: bool | None = None
+    """Whether an optimizer had any, when a hold first found the call without a step."""
     since_gap: Counter[int] = field(default_factory=Counter)
     """Optimizer steps by site."""
 
@@ -130,7 +136,7 @@ class Boundaries:
             progress.since_gap.clear()
             progress.positions[site] = number, item
             if self._hold and not self._stop_tracing:
-                self._arrive(site, (number, item), whole)
+                self._arrive(site, (number, item), whole and not self._is_in_first_step(progress))
 
         if progress := self._counting():
             join(progress)
@@ -141,6 +147,14 @@ class Boundaries:
         finally:
             if joined:
                 joined.open_loops -= 1
+
+    def _is_in_first_step(self, progress: Progress) -> bool:
+        """A call that has taken no step yet may be adding up the gradients for one."""
+        if progress.steps or progress.items > _ITEMS_IN_ONE_STEP or not torch.is_grad_enabled():
+            return False
+        if progress.has_gradients is None and self._is_held():
+            progress.has_gradients = any(map(_may_have_gradients, Heap().instances(torch.optim.Optimizer)))
+        return bool(progress.has_gradients)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if torch.compiler.is_compiling():
@@ -207,6 +221,12 @@ class Boundaries:
                 self._news.get()
         finally:
             self.waiting = False
+
+
+def _may_have_gradients(optimizer: Any) -> bool:
+    """FSDP may hold them where they cannot be seen. An optimizer whose making failed has no groups."""
+    weights = (p for group in vars(optimizer).get("param_groups", ()) for p in group["params"])
+    return any(is_distributed(p) or (is_leaf(p) and p.grad is not None) for p in weights)
 
 
 def _callers(frame: FrameType | None) -> list[FrameType]:
