@@ -167,15 +167,17 @@ def test_one_trace_holds_all_ranks_on_one_clock(group, tmp_path, name):
     data = (tmp_path / name).read_bytes()
     events = json.loads(gzip.decompress(data) if name.endswith("gz") else data)["traceEvents"]
     assert {e["args"]["name"][:6] for e in events if e["name"] == "process_name"} == {"rank 0", "rank 1"}
-    sends, receives, waits = (
-        [e for e in events if (e["name"], e["pid"]) == key]
-        for key in [("gloo:send", 0), ("gloo:recv", 1), ("waiting for rank 0", 1)]
-    )
+
+    def named(name, rank):
+        return [e for e in events if (e["name"], e["pid"]) == (name, rank)]
+
+    sends, receives = named("gloo:send", 0), named("gloo:recv", 1)
     assert len(sends) == len(receives) == 3
-    assert waits
-    for sent, received in zip(sends, receives, strict=True):
-        assert sent["ts"] <= received["ts"] + received["dur"]
-        assert received["ts"] <= sent["ts"] + sent["dur"]
+    assert named("waiting for rank 0", 1)
+    # A transfer begins with its c10d call. gloo's own event opens later, when the bytes may have arrived.
+    for calls, peers in (named("c10d::send", 0), receives), (named("c10d::recv_", 1), sends):
+        for call, peer in zip(calls, peers, strict=True):
+            assert call["ts"] <= peer["ts"] + peer["dur"]
 
 
 @pytest.mark.parametrize("steps", [True, False])
