@@ -25,9 +25,9 @@ def main() -> int:
     close.add_argument("name", help="the group's name, as `list` shows it")
     options = parser.parse_args()
     if options.command == "list":
-        from nbkit.group.lingering.roll import Roll
+        from nbkit.group.lingering.listing import Listing
 
-        print(Roll().text())
+        print(Listing().text())
         return 0
     if options.command == "close":
         from nbkit.group.lingering.records import record_of

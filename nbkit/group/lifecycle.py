@@ -8,7 +8,7 @@ from nbkit.display import notebook_shell
 from nbkit.errors import GroupError
 from nbkit.group.group import Group
 from nbkit.group.hosts.placement import Devices, checked_env
-from nbkit.group.lingering.line import taken
+from nbkit.group.lingering.connection import taken
 from nbkit.group.lingering.records import records
 from nbkit.group.named import groups
 from nbkit.group.recipe import Recipe

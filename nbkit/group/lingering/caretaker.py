@@ -23,7 +23,7 @@ from nbkit.group.controller.events import Ended, Order, Tell
 from nbkit.group.controller.shelf import Shelf
 from nbkit.group.home import LocalHome
 from nbkit.group.hosts import handshake
-from nbkit.group.lingering import errands, records, roll
+from nbkit.group.lingering import errands, listing, records
 from nbkit.group.lingering.journal import Journal
 from nbkit.group.protocol.link import Roster
 from nbkit.group.protocol.messages import Adopt, Envelope
@@ -159,7 +159,7 @@ class Caretaker:
             note = handshake.read_note(connection)
             if note["want"] != "attach":
                 left = self._seconds_left() if self._recipe else 0
-                return handshake.send_note(connection, roll.row(self._driver, self._kernel_pid(), left))
+                return handshake.send_note(connection, listing.row(self._driver, self._kernel_pid(), left))
             if any(note.get(name) != version for name, version in handshake.versions().items()):
                 return handshake.send_note(connection, {"versions": handshake.versions()})
             if earlier := self.kernel:

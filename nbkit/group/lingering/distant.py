@@ -17,7 +17,7 @@ from nbkit.group.controller.driver import Driver, Standing
 from nbkit.group.controller.events import Ended, Instruction, Order
 from nbkit.group.controller.state import Health, Phase
 from nbkit.group.lingering import errands
-from nbkit.group.lingering.line import Line, LineDown
+from nbkit.group.lingering.connection import Connection, ConnectionLost
 from nbkit.group.lingering.records import record_of
 from nbkit.group.protocol import jobs, messages
 from nbkit.group.protocol.link import Seating
@@ -31,11 +31,11 @@ _GONE = f"The lingering group was closed from outside, or its caretaker process 
 class DistantDriver(Driver):
     """Once it is retired, it acts as the driver of ranks that have ended."""
 
-    def __init__(self, line: Line, seating: Seating, on_frame: Callable[[int, View], None]) -> None:
+    def __init__(self, line: Connection, seating: Seating, on_frame: Callable[[int, View], None]) -> None:
         super().__init__(seating)
         self.orders: dict[int, Order] = {}
         """Those whose end is yet to come."""
-        self._line: Line | None = line
+        self._line: Connection | None = line
         self._on_frame = on_frame
         self._health = pickle.dumps(Health([""] * len(seating.devices)))
 
@@ -100,7 +100,7 @@ class DistantDriver(Driver):
                 self.orders.popitem()[1].mailbox.put(Ended({}, GroupClosedError(why)))
 
     def _run(self, errand: errands.Errand, otherwise: Any) -> Any:
-        with contextlib.suppress(LineDown):
+        with contextlib.suppress(ConnectionLost):
             if line := self._line:
                 return line.run(errand)
         return otherwise
@@ -111,7 +111,7 @@ class DistantHome:
 
     def __init__(self, name: str, recipe: Recipe | None, on_frame: Callable[[int, View], None]) -> None:
         self._name, self._recipe, self._on_frame = name, recipe, on_frame
-        self._line: Line | None = None
+        self._line: Connection | None = None
         self._driver: DistantDriver | None = None
 
     @property
@@ -120,7 +120,7 @@ class DistantHome:
 
     def attach(self) -> tuple[DistantDriver, errands.Welcome]:
         """News waits until ``listen``."""
-        line = self._line = Line.to(record_of(self._name))
+        line = self._line = Connection.to(record_of(self._name))
         welcome: errands.Welcome = line.run(errands.Greet())
         self._recipe, self._driver = welcome.recipe, DistantDriver(line, welcome.seating, self._on_frame)
         return self._driver, welcome
@@ -133,7 +133,7 @@ class DistantHome:
         assert self._recipe
         if self._line is None or self._line.is_down:
             self._retire()
-            self._line = Line.to_new(self._name)
+            self._line = Connection.to_new(self._name)
             self.listen()
         self._line.context = contextvars.copy_context()
         seating = self._line.run(
@@ -144,7 +144,7 @@ class DistantHome:
         return self._driver
 
     def end_ranks(self, *, gently: bool) -> None:
-        with contextlib.suppress(LineDown):
+        with contextlib.suppress(ConnectionLost):
             if self._line:
                 self._line.run(errands.EndRanks(gently))
 
@@ -164,7 +164,7 @@ class DistantHome:
         if driver := self._driver:
             driver.hear(told)
 
-    def _lose(self, line: Line) -> None:
+    def _lose(self, line: Connection) -> None:
         if line is self._line and self._driver:
             self._driver.retire(_GONE)
 

@@ -21,7 +21,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nbkit._torch.images import is_leaf
+from nbkit._torch.exact_copies import is_leaf
 from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import TORCH
 from nbkit.distributed.boundary import watch_loops

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from nbkit._torch import images
+from nbkit._torch import exact_copies
 from nbkit._torch.compiler import DYNAMO
 from nbkit._torch.loaders import workers_set_aside
 from nbkit._torch.modules import own_buffers, own_parameters
@@ -56,7 +56,7 @@ class Look:
         self._loaders = [(loader, loader._bookmark()) for loader in heap.instances(RankLoader)]
         self._own = [p for each in self._modules for p in own_parameters(each).values() if _is_lasting(p)]
         parameters = {id(each): each for each in (*self._own, *heap.instances(nn.Parameter))}
-        self._gradients = [(p, _Saved(p.grad)) for p in parameters.values() if images.is_leaf(p)]
+        self._gradients = [(p, _Saved(p.grad)) for p in parameters.values() if exact_copies.is_leaf(p)]
         self._places = [
             (owner, name, _Saved(getattr(owner, name, None)))
             for module in self._modules
@@ -98,7 +98,7 @@ class Look:
             for adapter in adapters_for(module):
                 adapter.reshard(module)
         for parameter, saved in self._gradients:
-            images.set_gradient(parameter, saved.value())
+            exact_copies.set_gradient(parameter, saved.value())
         for owner, name, saved in self._places:
             if (value := saved.value()) is not None or hasattr(owner, name):
                 setattr(owner, name, value)
@@ -165,13 +165,13 @@ class _Saved:
 
     def __init__(self, value: Any) -> None:
         self._value, self._numbers = value, None
-        if isinstance(value, torch.Tensor) and images.has_numbers(local := to_local(value)):
+        if isinstance(value, torch.Tensor) and exact_copies.has_numbers(local := to_local(value)):
             self._numbers = local.detach().to("cpu", copy=True)
 
     def value(self) -> Any:
         if self._numbers is not None:
             local = to_local(self._value).data
-            fits = local.shape == self._numbers.shape and images.has_numbers(local)
+            fits = local.shape == self._numbers.shape and exact_copies.has_numbers(local)
             if fits and not torch.equal(local.cpu(), self._numbers):  # an expanded one takes no writes
                 with torch.inference_mode(local.is_inference()):
                     local.copy_(self._numbers)
@@ -184,13 +184,15 @@ def _is_lasting(parameter: Any) -> bool:
 
 def _versions(weight: torch.Tensor) -> tuple[int, int]:
     with torch.no_grad():
-        return images.version(weight), images.version(to_local(weight))
+        return exact_copies.version(weight), exact_copies.version(to_local(weight))
 
 
 def _sums(weights: list[torch.Tensor]) -> str:
     """As text, in which NaN equals itself."""
     with torch.no_grad():
-        own = (each for each in map(to_local, weights) if images.has_numbers(each) and each.itemsize > 1)
+        own = (
+            each for each in map(to_local, weights) if exact_copies.has_numbers(each) and each.itemsize > 1
+        )
         return str([each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).item() for each in own])
 
 

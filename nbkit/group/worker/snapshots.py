@@ -16,16 +16,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from nbkit._torch import images, remade_groups
+from nbkit._torch import exact_copies, remade_groups
 from nbkit._torch.internals import MissingInternalError
 from nbkit.display import format_bytes
 from nbkit.distributed.unbroken import unbroken
 from nbkit.group.protocol import jobs, messages, places, sealed
 from nbkit.group.protocol.image import Draft, Image
 from nbkit.group.protocol.shipment import PREDEFINED
-from nbkit.group.serialization import unkept
-from nbkit.group.serialization.likeness import LikenessPickler
-from nbkit.group.serialization.revival import Loading
+from nbkit.group.serialization.snapshots import unkept
+from nbkit.group.serialization.snapshots.loading import Loading
+from nbkit.group.serialization.snapshots.pickler import SnapshotPickler
 from nbkit.group.serialization.units import parameters_of
 from nbkit.group.worker.boundaries import Boundaries, Progress
 from nbkit.group.worker.namespace import Namespace
@@ -66,7 +66,7 @@ class Snapshots:
 
     def take(self, job: jobs.TakeSnapshot, progress: Progress | None) -> messages.Kept:
         """``progress`` is that of the call which is parked, or has just ended."""
-        for internal in images.NEEDED:
+        for internal in exact_copies.NEEDED:
             internal.require()
         if not sealed.AVAILABLE:
             raise MissingInternalError("Snapshots need Linux's memory files. Use save_checkpoint.")
@@ -130,7 +130,7 @@ class Snapshots:
             sorted(self._namespace.submodules),
             {name: (label, linecache.getlines(name)) for name, label in places.labels.items()},
             flags().values,
-            images.hooks_made(),
+            exact_copies.hooks_made(),
             get_random_state(),
             [],
         )
@@ -142,7 +142,7 @@ class Snapshots:
                 import_module(name)
         for filename in preface.sources.keys() - places.labels.keys():
             self._namespace.register(filename, *preface.sources[filename])
-        images.skip_hook_ids(preface.hooks_made)
+        exact_copies.skip_hook_ids(preface.hooks_made)
 
     def _make_room(self, image: Image, preface: _Preface) -> bool:
         """The new is loaded beside the old, so that a failure costs nothing, unless the GPU has no room."""
@@ -156,13 +156,13 @@ class Snapshots:
         gc.collect()
         return True
 
-    def _pickled_variables(self) -> tuple[LikenessPickler, dict[str, str], list[str]]:
+    def _pickled_variables(self) -> tuple[SnapshotPickler, dict[str, str], list[str]]:
         """Also the reasons for what was skipped, and the variables that were left out as a whole."""
         names = self._namespace.names
         variables = {n: v for n, v in list(names.items()) if not (n.startswith("__") or n in PREDEFINED)}
         everything, omitted, skipped = set(variables), dict[int, Any](), dict[str, str]()
         while True:
-            pickler = LikenessPickler(omitted)
+            pickler = SnapshotPickler(omitted)
             try:
                 pickler.dump((variables, self._namespace.keeper.pinned))
             except Exception:
@@ -188,7 +188,7 @@ def _failures(variables: Mapping[str, Any], omitted: Mapping[int, Any]) -> dict[
     found = {}
     for name, value in variables.items():
         try:
-            LikenessPickler(omitted).dump(value)
+            SnapshotPickler(omitted).dump(value)
         except RecursionError:
             found[name] = "it is nested too deeply"
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The functions that a likeness calls as it loads."""
+"""The functions that a snapshot's pickle calls as it loads."""
 
 import functools
 import io
@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from nbkit._torch import images
+from nbkit._torch import exact_copies
 from nbkit._torch.storages import resizable_storage
-from nbkit.group.serialization import definitions, unkept
+from nbkit.group.serialization import definitions
+from nbkit.group.serialization.snapshots import unkept
 from nbkit.parallel.adapter import adapters_for
 
 
@@ -111,12 +112,12 @@ def fill_shared(_: Any, state: tuple[str, dict[type, dict[str, Any]]]) -> None:
 
 def fill_tensor(tensor: torch.Tensor, state: tuple[dict[str, Any], Any]) -> None:
     vars(tensor).update(state[0])
-    with images.unobserved_by_subclasses():
-        images.set_autograd_state(tensor, *state[1])
+    with exact_copies.unobserved_by_subclasses():
+        exact_copies.set_autograd_state(tensor, *state[1])
 
 
 def fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
-    images.set_mesh_state(mesh, state, process_group)
+    exact_copies.set_mesh_state(mesh, state, process_group)
 
 
 def fill_if_new(definition: Any, state: tuple[int, Any, Any]) -> None:

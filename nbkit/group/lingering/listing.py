@@ -40,7 +40,7 @@ def _memory() -> tuple[int, int]:
     return psutil.Process().memory_info().rss, gpu
 
 
-class Roll(Layout):
+class Listing(Layout):
     """This user's lingering groups on this host."""
 
     def __init__(self) -> None:

@@ -20,18 +20,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from nbkit._torch import images
+from nbkit._torch import exact_copies
 from nbkit._torch.dtensor import finished_tensor
 from nbkit._torch.modules import is_parametrized_class
-from nbkit.group.serialization import definitions, revival, unkept, views
+from nbkit.group.serialization import definitions, views
 from nbkit.group.serialization.pickler import ValuePickler, same
+from nbkit.group.serialization.snapshots import loading, unkept
 from nbkit.parallel.adapter import Reduction, adapters_for
 from nbkit.tensors.dtypes import is_dtensor
 
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
 
-class LikenessPickler(ValuePickler):
+class SnapshotPickler(ValuePickler):
     """Leaves out the objects with the ids in ``omitted``, and lists in ``refusing`` any more that it must."""
 
     def __init__(self, omitted: Mapping[int, Any]) -> None:
@@ -70,25 +71,25 @@ class LikenessPickler(ValuePickler):
             return reduction
         if name := _shared_attributes(value):
             return (
-                revival.sharing,
+                loading.sharing,
                 (kind, name),
                 (name, _shared_states(kind, name)),
                 None,
                 None,
-                revival.fill_shared,
+                loading.fill_shared,
             )
         if (state := _exact_state(value)) is not None:
-            hooked = issubclass(kind, Optimizer) and images.calls_step_hooks(kind)
+            hooked = issubclass(kind, Optimizer) and exact_copies.calls_step_hooks(kind)
             return (
-                images.new_hooked_optimizer if hooked else object.__new__,
+                exact_copies.new_hooked_optimizer if hooked else object.__new__,
                 (kind,),
                 state,
                 None,
                 None,
-                revival.fill,
+                loading.fill,
             )
         if issubclass(kind, torch.fx.GraphModule):  # it is traced again from its code
-            return revival.with_notes, (
+            return loading.with_notes, (
                 *value.__reduce__(),
                 [_shapes_only(node.meta) for node in value.graph.nodes],
             )
@@ -100,47 +101,47 @@ class LikenessPickler(ValuePickler):
         except pickle.PicklingError:
             if "__wrapped__" not in vars(value):  # as around the forward of Accelerate's mixed precision
                 raise
-            return object.__new__, (kind,), vars(value), None, None, revival.fill
+            return object.__new__, (kind,), vars(value), None, None, loading.fill
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if (finished := finished_tensor(tensor)) is not tensor:
             return same, (finished,)
         if type(tensor) in (nn.UninitializedParameter, nn.UninitializedBuffer):
             blank = tensor.requires_grad, tensor.device, tensor.dtype
-            return type(tensor), blank, vars(tensor), None, None, revival.fill
+            return type(tensor), blank, vars(tensor), None, None, loading.fill
         make: Any
-        with images.unobserved_by_subclasses():
+        with exact_copies.unobserved_by_subclasses():
             if is_dtensor(tensor):
-                make, (args, attributes) = images.new_dtensor, images.dtensor_parts(tensor)
-            elif images.has_own_storage(tensor):
+                make, (args, attributes) = exact_copies.new_dtensor, exact_copies.dtensor_parts(tensor)
+            elif exact_copies.has_own_storage(tensor):
                 layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-                make, attributes = images.over_storage, vars(tensor)
+                make, attributes = exact_copies.over_storage, vars(tensor)
                 args = type(tensor), tensor.untyped_storage(), tensor.dtype, *layout
             elif type(tensor) in (torch.Tensor, nn.Parameter):
                 return super()._reduce_tensor(tensor)
             else:
                 (make, args), attributes = tensor.__reduce_ex__(5), {}
-            autograd = images.autograd_state(tensor)
+            autograd = exact_copies.autograd_state(tensor)
         if not (attributes or autograd[0] or autograd[1] is not None or autograd[2]):
             return make, args
         for adapter in adapters_for(tensor) if attributes else ():
             attributes = adapter.kept_state(tensor, attributes)
-        return make, args, (attributes, autograd), None, None, revival.fill_tensor
+        return make, args, (attributes, autograd), None, None, loading.fill_tensor
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Reduction:
         if storage.device.type == "meta":
             raise TypeError("it has no memory")
         if storage.device.type != "cpu":
             self.on_device.append(storage)
-            return revival.device_storage, (len(self.on_device) - 1, str(storage.device))
+            return loading.device_storage, (len(self.on_device) - 1, str(storage.device))
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        return revival.host_storage, (
+        return loading.host_storage, (
             views.tensor_memory(whole),
             torch.cuda.is_initialized() and whole.is_pinned(),
         )
 
     def _reduce_definition(self, value: Any) -> Any:
-        if value.__module__ == revival.__name__:
+        if value.__module__ == loading.__name__:
             return NotImplemented
         home = None if isinstance(value, type) else sys.modules.get(value.__globals__.get("__name__"))
         if home and vars(home) is value.__globals__:  # cloudpickle would take a millisecond to say as much
@@ -165,7 +166,7 @@ class LikenessPickler(ValuePickler):
             (token, set_state, state),
             None,
             None,
-            revival.fill_if_new,
+            loading.fill_if_new,
         )
 
 
@@ -181,24 +182,24 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
     if kind is types.CellType:
         return definitions.reduce_cell(value)
     if kind is types.MethodType:
-        return revival.bound_method, (value.__self__, value.__func__)
+        return loading.bound_method, (value.__self__, value.__func__)
     if kind is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType):
         home, name = sys.modules.get(value.__module__), value.__name__  # pybind11's pass for methods
         return (getattr, (home, name)) if getattr(home, name, None) is value else None
-    if operator := images.operator_name(value):
-        return images.operator_named, (operator,)
+    if operator := exact_copies.operator_name(value):
+        return exact_copies.operator_named, (operator,)
     if kind is weakref.ReferenceType:
-        return revival.weak_reference, (value(),)
+        return loading.weak_reference, (value(),)
     if kind in _WEAK_MAPPINGS:
         return kind, (), None, None, iter(list(value.items()))
     if issubclass(kind, dist.ProcessGroup):
-        return revival.process_group, (value.group_name,)
+        return loading.process_group, (value.group_name,)
     if issubclass(kind, DeviceMesh):
-        return object.__new__, (kind,), images.mesh_state(value), None, None, revival.fill_mesh
+        return object.__new__, (kind,), exact_copies.mesh_state(value), None, None, loading.fill_mesh
     if issubclass(kind, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         torch.jit.save(value, file := io.BytesIO())
         is_module = issubclass(kind, nn.Module)
-        return revival.scripted, (file.getvalue(), value.state_dict(keep_vars=True) if is_module else {})
+        return loading.scripted, (file.getvalue(), value.state_dict(keep_vars=True) if is_module else {})
     if kind is torch.fx.Node:
         return kind.__new__, (kind,), value.__getstate__() | {"meta": _shapes_only(value.meta)}
     if issubclass(kind, torch.Stream | torch.cuda.Stream) and value.device.type == "cuda":
@@ -206,7 +207,7 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
         return (
             (torch.cuda.default_stream, ())
             if is_default
-            else (revival.stream, (getattr(value, "priority", 0),))
+            else (loading.stream, (getattr(value, "priority", 0),))
         )
     if issubclass(kind, torch.Event | torch.cuda.Event):
         return kind, ()  # all that it waited for is done by now
@@ -216,7 +217,7 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
                 return getattr, (sys, name)
         raise TypeError("cannot pickle a file")  # cloudpickle would read it, and bring back a StringIO
     if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
-        return kind.__new__, (kind, *value.args), vars(value), None, None, revival.fill
+        return kind.__new__, (kind, *value.args), vars(value), None, None, loading.fill
     return None
 
 
@@ -277,7 +278,7 @@ def _guarded(value: Any, reduction: Any) -> Any:
     if hasattr(type(value), "_snapshot_state"):
         state = value._snapshot_state()
     if set_state or type(value).__module__.startswith("torch"):  # no model could do without one of those
-        return make, args, state, items, pairs, set_state or revival.set_state
+        return make, args, state, items, pairs, set_state or loading.set_state
     if not (items or pairs) and (make is not copyreg.__newobj__ or len(reduction[1]) > 1):  # type: ignore[attr-defined]
-        make, args = revival.make_or_not, (unkept.described(value), make, args)
-    return make, args, state, items, pairs, revival.set_state_or_not
+        make, args = loading.make_or_not, (unkept.described(value), make, args)
+    return make, args, state, items, pairs, loading.set_state_or_not

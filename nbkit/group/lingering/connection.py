@@ -22,11 +22,11 @@ from nbkit.group.protocol.wire import Channel, encode
 _SHOWN_WITHIN_S = 0.5  # from the arrival of news until a front end has it
 
 
-class LineDown(GroupError):
+class ConnectionLost(GroupError):
     """The caretaker has ended."""
 
 
-class Line:
+class Connection:
     """Any thread may run an errand."""
 
     def __init__(self, record: GroupRecord, connection: socket.socket, news: socket.socket) -> None:
@@ -39,7 +39,7 @@ class Line:
         _aside(self._take_replies)
 
     @classmethod
-    def to_new(cls, name: str) -> "Line":
+    def to_new(cls, name: str) -> "Connection":
         """Start a caretaker."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -72,7 +72,7 @@ class Line:
         return line
 
     @classmethod
-    def to(cls, record: GroupRecord) -> "Line":
+    def to(cls, record: GroupRecord) -> "Connection":
         connection, reply = record.call("attach")
         if theirs := reply.get("versions"):
             name, ours = next((n, v) for n, v in handshake.versions().items() if theirs.get(n) != v)
@@ -93,7 +93,7 @@ class Line:
                     return value
                 if not self.is_down:
                     raise value
-        raise LineDown(f"The process that kept the group {self.record.name!r} has ended.")
+        raise ConnectionLost(f"The process that kept the group {self.record.name!r} has ended.")
 
     def listen(self, hear: Callable[[errands.Told], None], down: Callable[[], None], serial: int) -> None:
         """Pass on the news after this ``serial`` from a thread, and say when there will be no more."""
@@ -130,7 +130,7 @@ class Line:
         down()
 
     def _acknowledge(self) -> None:
-        with contextlib.suppress(LineDown):
+        with contextlib.suppress(ConnectionLost):
             while self._unseen.wait():
                 self._unseen.clear()
                 serial = self._serial

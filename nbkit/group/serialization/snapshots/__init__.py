@@ -1,0 +1,1 @@
+"""Pickling a rank for a snapshot, and loading it again."""
