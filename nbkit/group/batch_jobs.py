@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from nbkit.display import notebook_shell
-from nbkit.errors import GroupError
+from nbkit.errors import GroupClosedError, GroupError
 from nbkit.group.controller.future import BackgroundCall
 from nbkit.group.output.job_log import is_batch_job
 
@@ -59,6 +59,11 @@ def _finish() -> None:
                 raise GroupError("The notebook ends with its run paused. Resume it, or group.interrupt() it.")
         del _calls[0]
         if call.state == "failed" and not call.was_asked:
+            if isinstance(call.exception(), GroupClosedError):
+                raise GroupError(
+                    "The group was closed while its background run went on. Leave close() out, or wait for "
+                    "the run first, with group.futures[-1].result()."
+                )
             call.result()
 
 

@@ -281,3 +281,9 @@ def test_no_timed_snapshot_splits_the_batches_of_a_first_step():
             )
         group.recover()
         assert group.pull("loader.state_dict()['samples']") == [0, 0]
+
+
+def test_a_writable_memory_map_is_named_as_not_rewound(ranks, tmp_path):
+    ranks.execute(f"import numpy; scores = numpy.memmap('{tmp_path}/%d' % rank, mode='w+', shape=4)")
+    assert "not rewound" in ranks.snapshot().skipped["scores"]
+    ranks.execute("del scores")

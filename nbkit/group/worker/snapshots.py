@@ -8,11 +8,12 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -75,6 +76,7 @@ class Snapshots:
         preface = self._preface()
         with _at_ease():
             pickler, skipped, preface.left_out = self._pickled_variables()
+            skipped |= _writable_maps(self._namespace.names, pickler.met.values())
             optimizers = [each for each in pickler.met.values() if issubclass(type(each), Optimizer)]
             taken = [(each, self._boundaries.steps_taken.get(each, 0)) for each in optimizers]
             stepped = list(progress.optimizers) if progress else []
@@ -194,6 +196,13 @@ def _failures(variables: Mapping[str, Any], omitted: Mapping[int, Any]) -> dict[
         except Exception as error:
             found[name] = str(error)[:200]
     return found
+
+
+def _writable_maps(names: Mapping[str, Any], met: Iterable[Any]) -> dict[str, str]:
+    maps = [each for each in met if type(each) is np.memmap and each.mode in ("r+", "w+") and each.filename]
+    known_as = {id(value): name for name, value in list(names.items())} if maps else {}
+    reason = "a writable memory map, whose file is not rewound"
+    return {known_as.get(id(each), f"(a map of {each.filename})"): reason for each in maps}
 
 
 def _is_doubtful(value: Any) -> bool:
