@@ -71,7 +71,8 @@ def simulated(size):
         args = server.getsockname(), size, key, pickle.dumps(view)
         multiprocessing.get_context("spawn").Process(target=impersonate, args=args).start()
         links = [RemoteRank(server.accept()[0], {"host": f"node{rank // 8}"}) for rank in range(size)]
-    return Group("simulated", SimpleNamespace(start=lambda: Roster(links, "gloo", lambda: None)))
+    roster = Roster(links, "gloo", lambda: None)
+    return Group("simulated", SimpleNamespace(start=lambda vaults: roster, linger=None, snapshot_every=None))
 
 
 def work(logging=False):
