@@ -9,6 +9,7 @@ from torch import nn
 
 from nbkit._torch.flat_shard import Cut, FlatShard
 from nbkit._torch.internals import members, needs
+from nbkit._torch.modules import tree
 
 WRAPPED_CHILD = "_fsdp_wrapped_module"
 FLAT_PARAMETER = "_flat_param"
@@ -61,10 +62,19 @@ def is_flattened(value: Any) -> bool:
             return True
         # Without use_orig_params, a module keeps a view of memory that is freed between passes.
         return value._is_view() and "_is_flat_param" in vars(value._base)
-    return vars(value).get("_fsdp_use_orig_params") is False or any(
-        parameter is not None and "_fsdp_flattened" in vars(parameter)
-        for parameter in vars(value).get("_parameters", {}).values()
-    )
+    return _holds_flattened(vars(value))
+
+
+def _holds_flattened(state: dict[str, Any]) -> bool:
+    for parameter in state.get("_parameters", {}).values():
+        if parameter is not None and "_fsdp_flattened" in parameter.__dict__:
+            return True
+    return state.get("_fsdp_use_orig_params") is False
+
+
+def is_untouched(model: nn.Module, wrapper: type) -> bool:
+    """Whether no part is a wrapper, or inside one. Every summary asks, so it is one quick pass."""
+    return not any(isinstance(module, wrapper) or _holds_flattened(module.__dict__) for module in tree(model))
 
 
 def _handle(wrapper: Any) -> Any:

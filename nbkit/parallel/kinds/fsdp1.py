@@ -120,10 +120,12 @@ def _is_inside_a_wrapper(module: nn.Module) -> bool:
 def _unflatten(model: nn.Module, *, writable: bool) -> nn.Module:
     """A copy of the module tree without wrappers, with flat shards for parameters."""
     wrapper = _wrapper_class()
+    if fsdp1.is_untouched(model, wrapper):
+        return model
     if _is_inside_a_wrapper(model):
         wrappers = Heap().instances(wrapper)
-    elif not (wrappers := [module for module in model.modules() if isinstance(module, wrapper)]):
-        return model
+    else:
+        wrappers = [module for module in model.modules() if isinstance(module, wrapper)]
     shards: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
     for each in _flattened(wrappers):
         for module, name in each.places:
