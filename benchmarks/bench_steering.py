@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import statistics
 import tempfile
 import time
@@ -100,18 +101,20 @@ def snapshots(group, folder):
     report("recover, against restart and restore", ours / apart, f"{ours:.2f} s, {apart:.2f} s", at_most=1.2)
 
 
-def timed_snapshots(plain):
-    """Two groups take turns. The idle one's clock runs on, so each turn of 30 s has one snapshot."""
-    with nbkit.start(2, devices="cpu", name="timed", snapshot_every=30) as timed:
-        timed.execute(STATE)
-        steps = round(29 / (plain.pull("train(4)")[0] / 4))
-        ratios = []
-        for _ in range(4):
-            code, taken = f"train({steps});", timed._driver.health.shelf.taken
-            without, with_ = medians(
-                1, without=lambda c=code: plain.execute(c), with_=lambda c=code: timed.execute(c)
-            )
-            ratios.append(1 + (with_ / without - 1) / (timed._driver.health.shelf.taken - taken))
+def timed_snapshots():
+    """Turns of 30 s, with a snapshot in the middle or with none. Two groups would differ by more than that."""
+    with nbkit.start(2, devices="cpu", name="timed", snapshot_every=30) as group:
+        group.execute(STATE)
+        shelf, steps = group._driver.health.shelf, round(30 / (group.pull("train(4)")[0] / 4))
+
+        def turn(snapshots):
+            shelf.due_at, taken = time.monotonic() + (15 if snapshots else math.inf), shelf.taken
+            [seconds] = medians(1, train=lambda: group.execute(f"train({steps});"))
+            assert shelf.taken == taken + snapshots
+            return seconds
+
+        turns = [turn(number % 2) for number in range(13)]
+    ratios = [2 * turns[at] / (turns[at - 1] + turns[at + 1]) for at in range(1, 13, 2)]
     detail = f"turns of {steps} steps: {', '.join(f'{each:.3f}' for each in ratios)}"
     report("training with a snapshot every 30 s", statistics.median(ratios), detail, at_most=1.03)
 
@@ -140,5 +143,5 @@ def pauses(group):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, nbkit.start(2, devices="cpu") as ranks:
         snapshots(ranks, scratch)
-        timed_snapshots(ranks)
+        timed_snapshots()
         pauses(ranks)
