@@ -102,7 +102,7 @@ def snapshots(group, folder):
 
 
 def timed_snapshots():
-    """Turns of 30 s, with a snapshot in the middle or with none. Two groups would differ by more than that."""
+    """Turns of 30 s, with a snapshot in the middle or with none. Two groups would differ anyway."""
     with nbkit.start(2, devices="cpu", name="timed", snapshot_every=30) as group:
         group.execute(STATE)
         shelf, steps = group._driver.health.shelf, round(30 / (group.pull("train(4)")[0] / 4))
