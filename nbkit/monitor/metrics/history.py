@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PathLike = str | os.PathLike[str]
+# A metric as it was logged: in which validation loop, if any, and under what name.
+_Source = tuple[str | None, str]
 _FAULTS_KEPT = 100
 # How far ranks may start apart, and how far one may trail the others, and still be taken for one run.
 _SKEW_S = 1.0
@@ -55,6 +57,21 @@ def history_with(records: Iterable[Record]) -> "MetricHistory | None":
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
+def _labels(sources: Iterable[_Source]) -> dict[_Source, str]:
+    """Training keeps its names. A validation whose name is taken puts its loop's before it.
+
+    >>> list(_labels([("val", "loss"), ("val", "top1"), (None, "loss")]).values())
+    ['loss', 'val loss', 'top1']
+    """
+    taken: dict[str, _Source] = {}
+    for source in sorted(dict.fromkeys(sources), key=lambda source: source[0] is not None):
+        validation, label = source
+        while label in taken:
+            label = f"{validation} {label}"
+        taken[label] = source
+    return {source: label for label, source in taken.items()}
+
+
 class MetricHistory(Layout):
     """The latest ``max_runs`` runs, by name or position. ``group.metrics`` is one.
 
@@ -82,23 +99,26 @@ class MetricHistory(Layout):
     @classmethod
     def read(cls, *paths: PathLike) -> "MetricHistory":
         """Load files that ``MetricLogger(log_file=...)`` wrote, for example after a crash."""
-        meters: dict[str, dict[int, dict[str, SmoothedValue]]] = {}
+        meters: dict[str, dict[int, dict[_Source, SmoothedValue]]] = {}
         last_step: dict[tuple[str, int], int] = {}
         for path in paths:
-            for run, rank, step, weight, values in read_records(os.fspath(path)):
+            for run, rank, step, weight, validation, values in read_records(os.fspath(path)):
                 own = meters.setdefault(run, {}).setdefault(rank, {})
                 last_step[run, rank] = max(step, last_step.get((run, rank), 0))
                 for name, value in values.items():
-                    if name not in own:
-                        own[name] = SmoothedValue()
-                    own[name]._push(value, weight, step)
+                    if (validation, name) not in own:
+                        own[validation, name] = SmoothedValue()
+                    own[validation, name]._push(value, weight, step)
         history = cls(max_runs=max(len(meters), 100))
         for run, by_rank in meters.items():
             entry = history._new_entry(run)
+            labels = _labels(source for own in by_rank.values() for source in own)
             for rank, own in by_rank.items():
-                for meter in own.values():
+                readings = {}
+                for (validation, name), meter in own.items():
                     meter._fold()
-                readings = {name: meter._track.reading() for name, meter in own.items()}
+                    held_out = (validation, name) if validation else None
+                    readings[labels[validation, name]] = meter._track.reading()._replace(held_out=held_out)
                 entry.frames[rank] = Record(rank, run, run, last_step[run, rank] + 1, readings)
         return history
 

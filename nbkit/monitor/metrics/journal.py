@@ -8,21 +8,34 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkit import storage
 from nbkit.display.live import at_cell_end
 from nbkit.display.muting import is_muted
 from nbkit.distributed import get_rank, get_world_size
+from nbkit.monitor.metrics.headers import is_held_out
 from nbkit.monitor.metrics.log_files import LocalFile, RemoteFile, remote_file
 from nbkit.monitor.metrics.scalars import Readback, Scalar
 
 OnLog = Callable[[dict[str, Any]], object]
 
-FIELDS = ("step", "rank", "run", "timestamp", "n")
+_VALIDATION = "validation_loop"
+FIELDS = ("step", "rank", "run", "timestamp", "n", _VALIDATION)
 _ESCAPE = "metrics/"
 #: Room for some hundred thousand metrics in one update. A line is parsed whole, at many times its size.
 MAX_LINE = 2**24
+
+
+class Logline(NamedTuple):
+    """One line of a log. ``validation`` names the validation loop that it comes from, if any."""
+
+    run: str
+    rank: int
+    step: int
+    weight: float
+    validation: str | None
+    values: dict[str, float]
 
 
 def _field(name: str) -> str:
@@ -44,12 +57,16 @@ class Journal:
         self._file: LocalFile | RemoteFile | None = None
         self._waiting: deque[tuple[dict[str, Any], list[str], Readback]] = deque()
 
-    def record(self, run: str, step: int, values: dict[str, Scalar], weight: float = 1) -> None:
+    def record(
+        self, run: str, step: int, values: dict[str, Scalar], weight: float, validation: str | None
+    ) -> None:
         if is_muted():
             return
         fields = {"step": step, "rank": get_rank(), "run": run, "timestamp": round(time.time(), 3)}
         if weight != 1:
             fields["n"] = weight
+        if validation:
+            fields[_VALIDATION] = validation
         self._waiting.append((fields, [*map(_field, values)], Readback([*values.values()])))
         self.drain(wait=False)
         if self._waiting or isinstance(self._file, RemoteFile):
@@ -88,8 +105,8 @@ class Journal:
         self._file.flush()  # so that a wrong URL fails in the first step
 
 
-def read_records(path: str) -> Iterator[tuple[str, int, int, float, dict[str, float]]]:
-    """The run, rank, step, weight and values of each line. Damaged lines are skipped with a warning."""
+def read_records(path: str) -> Iterator[Logline]:
+    """The lines of a log. Damaged ones are skipped with a warning."""
     damaged, good = [], 0
     with storage.open_file(path, "rb") as file:
         start = file.read(2)
@@ -122,13 +139,19 @@ def read_records(path: str) -> Iterator[tuple[str, int, int, float, dict[str, fl
         )
 
 
-def _parse(record: dict[str, Any]) -> tuple[str, int, int, float, dict[str, float]]:
+def _parse(record: dict[str, Any]) -> Logline:
     step, weight = int(record["step"]), float(record.get("n", 1))
     if not 0 <= step < 2**53 or not 0 <= weight < math.inf:
         raise ValueError(record)
+    validation = record.get(_VALIDATION)
+    if not (isinstance(validation, str) and is_held_out(validation)):
+        # In the logs of version 0.1, it can only be a metric.
+        record, validation = {_ESCAPE + _VALIDATION: validation} | record, None
     values = {
         name.removeprefix(_ESCAPE) if name.removeprefix(_ESCAPE) in FIELDS else name: float(value)
         for name, value in record.items()
         if name not in FIELDS and value is not None
     }
-    return str(record.get("run", "run")), int(record.get("rank", 0)), step, weight, values
+    return Logline(
+        str(record.get("run", "run")), int(record.get("rank", 0)), step, weight, validation, values
+    )

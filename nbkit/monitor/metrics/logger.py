@@ -288,7 +288,8 @@ class MetricLogger(Layout):
 
     def _announce(self, values: dict[str, Scalar], weight: float) -> None:
         if self._journal is not None and values:
-            self._journal.record(self._name or "run", self._clock.step, values, weight)
+            validation = self._loop.validation if self._loop else None
+            self._journal.record(self._name or "run", self._clock.step, values, weight, validation)
         if self._loop is None and self._table_key is not None:
             self._changed_outside_loop(self._table_key)
 

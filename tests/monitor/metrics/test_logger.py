@@ -209,6 +209,29 @@ os.kill(os.getpid(), 9)
     assert run.averages == pytest.approx({"loss": 24.5, "step": -1, "odd": math.nan, "later": 7}, nan_ok=True)
 
 
+@pytest.mark.parametrize("loops", [("train", "val", "test"), ("val", "train", "test")])
+def test_a_log_read_back_keeps_validation_out_of_training(sink, tmp_path, loops):
+    levels = {"train": 1, "val": 10, "test": 100}
+    log = MetricLogger(log_file=tmp_path / "log", name="run")
+    for epoch in range(2):
+        for loop in loops:
+            for _ in log.log_every(range(3), header=f"{loop} {epoch}"):
+                log.update(loss=levels[loop] + epoch, top1=0.5 if loop == "val" else None)
+    (run,) = MetricHistory.read(tmp_path / "log")
+    assert run.averages == {"loss": 1.5, "val loss": 10.5, "top1": 0.5, "test loss": 100.5}
+    assert run.averages == log.history[0].averages
+    assert run["loss"].values.tolist() == [1, 1, 1, 2, 2, 2]
+
+
+def test_a_metric_may_be_named_like_the_field_for_validation(sink, tmp_path):
+    (tmp_path / "log").write_text('{"step": 0, "run": "val", "validation_loop": 2, "loss": 1}\n')
+    log = MetricLogger(log_file=tmp_path / "log")
+    for _ in log.log_every(range(1), header="val"):
+        log.update(validation_loop=4)
+    (run,) = MetricHistory.read(tmp_path / "log")
+    assert run.averages == {"validation_loop": 2, "loss": 1, "val validation_loop": 4}
+
+
 def test_a_version_1_log_always_opens():
     train, evaluation = MetricHistory.read(Path(__file__).with_name("log_v1.jsonl"))
     assert (train.name, train.ranks, train.steps) == ("train", [0, 1], 2)
