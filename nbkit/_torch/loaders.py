@@ -5,6 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 
+def without_workers(loader: Any) -> dict[str, Any]:
+    """The attributes for a copy of a loader, whose next pass starts workers of its own."""
+    return vars(loader) | {"_iterator": None}
+
+
 @contextlib.contextmanager
 def workers_set_aside(loader: Any) -> Iterator[None]:
     """Passes in the block get workers of their own. Otherwise each would rewind the pass that is open."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from nbkit._torch.loaders import without_workers
 from nbkit.distributed.boundary import loop_gaps
 from nbkit.distributed.identity import get_rank, get_world_size
 
@@ -127,7 +128,7 @@ class RankLoader(DataLoader[T]):
         plan = copy.copy(self.batch_sampler)
         if self._open and plan.shuffle:
             plan.epoch, plan.skip = self._reached
-        return vars(self) | {"batch_sampler": plan, "_open": 0, "_iterator": None}
+        return without_workers(self) | {"batch_sampler": plan, "_open": 0}
 
     def _bookmark(self) -> tuple[Any, ...]:
         return self._begun, self._reached, self.batch_sampler.epoch, self.batch_sampler.skip

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from nbkit._torch import exact_copies
 from nbkit._torch.dtensor import finished_tensor
+from nbkit._torch.loaders import without_workers
 from nbkit._torch.modules import is_parametrized_class
 from nbkit.group.serialization import definitions, views
 from nbkit.group.serialization.pickler import ValuePickler, same
@@ -257,7 +258,7 @@ def _exact_state(value: Any) -> dict[str, Any] | None:
     if issubclass(kind, Optimizer | torch.amp.GradScaler) or hasattr(kind, "_after_restore"):
         state = dict(vars(value))
     elif issubclass(kind, DataLoader):
-        state = vars(value) | {"_iterator": None}  # persistent workers start again
+        state = without_workers(value)
     elif issubclass(kind, nn.Module) and kind.__reduce__ is object.__reduce__:
         getters = (cls for cls in kind.__mro__ if "__getstate__" in vars(cls))
         if next(cls for cls in getters if not is_parametrized_class(cls)) is nn.Module:
