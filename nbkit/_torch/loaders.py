@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def without_workers(loader: Any) -> dict[str, Any]:
+def without_workers(loader: object) -> dict[str, Any]:
     """The attributes for a copy of a loader, whose next pass starts workers of its own."""
-    return vars(loader) | {"_iterator": None}
+    return dict(vars(loader), _iterator=None)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,7 @@ from nbkit.training.gradients import grad_norm
 from nbkit.training.parameters import add_weight_decay, count_parameters, parameters_to_buffers, requires_grad
 from nbkit.training.schedules import CosineWarmup
 from nbkit.training.topk import accuracy
-from nbkit.training.weight_loading import load_weights
-from nbkit.training.weight_saving import save_weights
-from nbkit.training.weights import full_state_dict, rename_keys
+from nbkit.training.weights import full_state_dict, load_weights, rename_keys, save_weights
 
 __all__ = [
     "EMA",

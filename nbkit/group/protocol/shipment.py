@@ -27,7 +27,7 @@ class Changes(Record):
     """Whether ``%autoreload`` watches all modules, and the names that it skips."""
     editions: dict[str, int]
     """The classes that were edited, with a hash of their new code."""
-    looks: dict[str, dict[str, bytes]]
+    output_settings: dict[str, dict[str, bytes]]
     """Pickled settings of matplotlib, pandas and numpy, by library and name."""
 
 

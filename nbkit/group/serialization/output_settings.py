@@ -12,7 +12,7 @@ import cloudpickle
 
 from nbkit._torch.late_import import when_imported
 
-Looks = dict[str, dict[str, bytes]]
+OutputSettings = dict[str, dict[str, bytes]]
 """Pickled settings, by library and name."""
 
 # A rank draws inline, whatever the kernel does.
@@ -48,21 +48,21 @@ _LIBRARIES = {
 }
 
 
-class LookWatcher:
+class SettingsWatcher:
     """The kernel's side. It imports no library that the notebook has not."""
 
     def __init__(self) -> None:
         self._seen: dict[str, dict[str, Any]] = {}
 
-    def changes(self) -> Looks:
-        looks: Looks = {}
+    def changes(self) -> OutputSettings:
+        by_library: OutputSettings = {}
         for name, library in _LIBRARIES.items():
             if (module := sys.modules.get(name)) is not None:
                 # Neither a library that is half imported nor one with other internals may cost the call.
                 with contextlib.suppress(AttributeError, ValueError):
                     if changed := self._changed(name, library, module):
-                        looks[name] = changed
-        return looks
+                        by_library[name] = changed
+        return by_library
 
     def _changed(self, name: str, library: _Library, module: Any) -> dict[str, bytes]:
         now, seen = library.current(module), self._seen.get(name)
@@ -95,12 +95,12 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-_waiting: Looks = {}
+_waiting: OutputSettings = {}
 
 
-def follow_looks(looks: Looks) -> None:
+def follow_settings(by_library: OutputSettings) -> None:
     """The rank's side. A library that it has not imported gets its settings when it does."""
-    for name, settings in looks.items():
+    for name, settings in by_library.items():
         if name not in _waiting and name not in sys.modules:
             when_imported(name, functools.partial(_apply, name))
         _waiting.setdefault(name, {}).update(settings)

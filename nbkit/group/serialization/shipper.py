@@ -22,9 +22,9 @@ from nbkit.group.serialization.blame import Refusal, culprit
 from nbkit.group.serialization.definitions import NOTEBOOK, is_named_in
 from nbkit.group.serialization.hashing import Hasher
 from nbkit.group.serialization.hidden import HiddenEdits
-from nbkit.group.serialization.holdings import Holdings, HoldingsByRank, Origins, Sent, out_of_date
 from nbkit.group.serialization.needs import Needs
 from nbkit.group.serialization.outbound import Everything, NotebookPickler, Survey, survey
+from nbkit.group.serialization.sent_values import Holdings, HoldingsByRank, Origins, Sent, out_of_date
 from nbkit.group.serialization.surroundings import Surroundings
 from nbkit.group.serialization.units import HOLDERS, Units, parameters_of
 

@@ -14,7 +14,7 @@ import torch
 from nbkit.display import notebook_shell
 from nbkit.group.protocol.shipment import Changes
 from nbkit.group.serialization.editions import edition
-from nbkit.group.serialization.looks import LookWatcher
+from nbkit.group.serialization.output_settings import SettingsWatcher
 
 # Variables that describe one process or one job, and so are never copied to running ranks.
 _PER_RANK = re.compile(
@@ -58,7 +58,7 @@ class Surroundings:
         self._dtype = torch.float32
         self._log_format: tuple[int, str | None] = logging.WARNING, None
         self._autoreload: tuple[bool, list[str]] = False, []
-        self._new_modules, self._looks = NewModules(), LookWatcher()
+        self._new_modules, self._output_settings = NewModules(), SettingsWatcher()
         self._local: dict[str, tuple[Any, float | None, int]] = {}  # spec, autoreload's time, first edition
         self._classes: dict[str, tuple[type, int]] = {}
 
@@ -91,7 +91,7 @@ class Surroundings:
             log_format if log_format != self._log_format else None,
             autoreload if autoreload != self._autoreload else None,
             self._edited_classes(),
-            self._looks.changes(),
+            self._output_settings.changes(),
         )
         if not any(news):
             return None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nbkit.group.protocol.shipment import Changes
-from nbkit.group.serialization.looks import follow_looks
+from nbkit.group.serialization.output_settings import follow_settings
 from nbkit.group.serialization.surroundings import NewModules, installed_folders
 
 
@@ -35,7 +35,7 @@ def follow(changes: Changes) -> None:
         sys.path[:] = changes.path + [entry for entry in sys.path if entry.startswith(installed_folders())]
         sys.path[:] = dict.fromkeys(sys.path)
     importlib.invalidate_caches()
-    follow_looks(changes.looks)
+    follow_settings(changes.output_settings)
 
 
 class Reloader:

@@ -22,7 +22,7 @@ from nbkit.training.checkpoint.assembly import Assembly, Entry, outline_of
 from nbkit.training.checkpoint.folder import Folder
 from nbkit.training.checkpoint.save import RANDOM_STATE, finish_background_save
 from nbkit.training.checkpoint.values import decode, unshared
-from nbkit.training.weight_files import write_state
+from nbkit.training.weights.files import write_state
 
 
 def load_checkpoint(

@@ -14,8 +14,8 @@ from nbkit.parallel import as_module, clean_name, is_spread
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
 from nbkit.training.checkpoint.agreement import alone, roll_call, together
 from nbkit.training.meta import allocate, first_values
-from nbkit.training.weight_files import Source, Stored, open_weights
-from nbkit.training.weights import clean_state_dict
+from nbkit.training.weights.files import Source, Stored, open_weights
+from nbkit.training.weights.state_dicts import clean_state_dict
 
 _EXTRA_STATE = "_extra_state"
 

@@ -15,8 +15,8 @@ from nbkit.parallel import as_module
 from nbkit.tensors.dtypes import to_full
 from nbkit.tensors.shards import fingerprint, holders
 from nbkit.training.checkpoint.agreement import roll_call, together
-from nbkit.training.weight_files import write_state
-from nbkit.training.weights import clean_state_dict
+from nbkit.training.weights.files import write_state
+from nbkit.training.weights.state_dicts import clean_state_dict
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 

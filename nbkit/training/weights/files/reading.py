@@ -14,8 +14,8 @@ import torch
 
 from nbkit import storage
 from nbkit.errors import CheckpointError
-from nbkit.training.weight_files.finding import find_files
-from nbkit.training.weight_files.writing import is_safetensors
+from nbkit.training.weights.files.finding import find_files
+from nbkit.training.weights.files.writing import is_safetensors
 
 Source = Mapping[str, Any] | storage.PathLike
 
