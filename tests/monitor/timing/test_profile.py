@@ -8,6 +8,7 @@ import re
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -138,6 +139,41 @@ def send_late():
 
 def test_waiting_for_a_transfer_is_seen(group):
     assert re.match(r"rank 1 waits \d+% of the time for rank 0,", group.run(send_late)[0].finding)
+
+
+def late_beyond_a_stretch(how):
+    """Recording stops on the last rank while the others already wait for it."""
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2] if how == "in pairs" else None
+    first_s = 0.6 if rank == last else 1000
+    with mock.patch.multiple(recorder, FIRST_S=first_s, MOST_STRETCHES=0), profile() as result:
+        for _ in range(100 * (rank == last)):
+            time.sleep(0.012)
+        if how != "transfer":
+            dist.all_reduce(torch.ones(1), group=pair)
+        elif rank:
+            dist.send(torch.ones(1), 0)
+        else:
+            dist.recv(torch.ones(1), 1)
+    dist.barrier()
+    if pair:
+        dist.destroy_process_group(pair)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("ranks", "how", "who", "slow"),
+    [
+        ("group", "together", "rank 0 waits", 1),
+        ("group", "transfer", "rank 0 waits", 1),
+        ("group4", "together", "ranks 0-2 wait", 3),
+        ("group4", "in pairs", "rank 2 waits", 3),
+    ],
+)
+def test_a_rank_that_joins_after_its_recording_stopped_was_waited_for(request, ranks, how, who, slow):
+    result = request.getfixturevalue(ranks).run(late_beyond_a_stretch, how)[0]
+    assert re.match(rf"{who} \d+% of the time for rank {slow},", result.finding)
+    assert "Sampled" in result.text()
 
 
 def on_rank_zero_only():

@@ -71,6 +71,7 @@ class Lane:
     """A row for each event that an export shows: start, end, name and track."""
     untraced: int
     on_gpu: bool
+    groups: frozenset[str]
 
 
 class _Samples:
@@ -137,6 +138,7 @@ def lane_of(recording: Recording, rank: int, world_size: int, shift: int) -> Lan
         np.array(traced, dtype=np.int64).reshape(-1, 4),
         len(events) - len(longest),
         bool(kernels),
+        recording.groups,
     )
 
 

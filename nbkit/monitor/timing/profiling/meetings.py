@@ -1,5 +1,7 @@
 """Finding each collective in the other ranks' lanes, and so whom a rank was waiting for."""
 
+import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -36,7 +38,36 @@ def waits_by_rank(lanes: Sequence[Lane]) -> dict[int, list[Wait]]:
             for rank, exchange in meeting.items():
                 if rank != last:
                     waits[rank].append(Wait(exchange.start, min(meeting[last].start, exchange.end), last))
+    for rank, wait in _cut_short(lanes):
+        waits[rank].append(wait)
     return {rank: sorted(found, reverse=True) for rank, found in waits.items()}
+
+
+def _cut_short(lanes: Sequence[Lane]) -> Iterator[tuple[int, Wait]]:
+    """A peer that had not joined when it stopped recording has no event to show, and was waited for."""
+    by_rank = {lane.rank: lane for lane in lanes}
+    cuts = sorted((end, lane.rank) for lane in lanes for _, end in lane.stretches if end != lane.end)
+
+    @functools.cache
+    def joined(rank: int, peer: int, name: str, groups: frozenset[str]) -> set[Exchange]:
+        ours, theirs = (
+            [each for each in by_rank[whose].exchanges if each.name == wanted and each.groups & groups]
+            for whose, wanted in ((rank, name), (peer, _OPPOSITE.get(name, name)))
+        )
+        return {ours[index] for index, _ in _pairs(ours, theirs)}
+
+    for lane in lanes:
+        for exchange in lane.exchanges:
+            start, end, name, groups = exchange
+            within = cuts[bisect.bisect(cuts, (start,)) : bisect.bisect(cuts, (end,))]
+            if not within or not groups or name == "send":
+                continue
+            peers = {other.rank for other in lanes if other is not lane and groups <= other.groups}
+            if name in _OPPOSITE and len(peers) > 1:  # the transfer may be with any of them
+                continue
+            for cut, peer in within:
+                if peer in peers and exchange not in joined(lane.rank, peer, name, groups):
+                    yield lane.rank, Wait(start, cut, peer)
 
 
 def _collectives(by_rank: dict[int, list[Exchange]]) -> Iterator[dict[int, Exchange]]:

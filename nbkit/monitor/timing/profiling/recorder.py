@@ -51,6 +51,8 @@ class Recording(NamedTuple):
     events: list[Event]
     samples: list[Sample]
     thread: int
+    groups: frozenset[str] = frozenset()
+    """The process groups that the rank is in."""
 
 
 class Recorder:
@@ -109,7 +111,10 @@ class Recorder:
             events = [event for event in self._kineto.stop() if event.start >= self._edges[0]]
         self._samples.append(Sample(end, "", False, self._groups_used()))
         stretches = list(zip(self._edges[::2], [*self._edges[1::2], end], strict=False))
-        return Recording(self._edges[0], end, stretches, events, self._samples, self._thread.native_id or 0)
+        thread = self._thread.native_id or 0
+        return Recording(
+            self._edges[0], end, stretches, events, self._samples, thread, frozenset(self._issued)
+        )
 
     def _after_step(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and threading.current_thread() is self._thread:
