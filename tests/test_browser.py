@@ -324,10 +324,12 @@ gauges.MemoryView("Memory", rows)"""),
     for output, text in zip(outputs, ["smoothing", "smoothing", "Reset peaks", "reserved"], strict=True):
         shows(output, text)
         assert output.evaluate(CUT_OFF) == [], text
-    used, whole = (
-        each.bounding_box()["width"]
-        for each in outputs[2].locator(".nbkit-bar:visible").first.locator("xpath=.|*[1]").all()[::-1]
-    )
+    # In one go, since each redraw replaces the bars.
+    used, whole = outputs[2].evaluate("""area => {
+        const bar = [...area.querySelectorAll('.nbkit-bar')]
+            .find(each => each.checkVisibility({visibilityProperty: true}));
+        return [bar.firstElementChild, bar].map(each => each.getBoundingClientRect().width);
+    }""")
     assert used > whole / 8
     lab.do("dashboard.stop()")
 
