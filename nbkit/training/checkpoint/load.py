@@ -16,8 +16,8 @@ from nbkit.runtime.seeds import set_random_state
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.nested import leaves
 from nbkit.tensors.shards import shard_groups
+from nbkit.training.agreement import alone, roll_call, together
 from nbkit.training.checkpoint import objects
-from nbkit.training.checkpoint.agreement import alone, roll_call, together
 from nbkit.training.checkpoint.assembly import Assembly, Entry, outline_of
 from nbkit.training.checkpoint.folder import Folder
 from nbkit.training.checkpoint.save import RANDOM_STATE, finish_background_save

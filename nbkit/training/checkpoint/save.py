@@ -19,8 +19,8 @@ from nbkit.errors import CheckpointError
 from nbkit.parallel import as_module, view_of, without_adapter
 from nbkit.runtime.seeds import get_random_state
 from nbkit.tensors.shards import fingerprint, holders, reduced
+from nbkit.training.agreement import Gather, StoreGather, roll_call, together
 from nbkit.training.checkpoint import folder, objects
-from nbkit.training.checkpoint.agreement import Gather, StoreGather, roll_call, together
 from nbkit.training.checkpoint.assembly import joined_shares, outline_of
 from nbkit.training.checkpoint.values import encode, rename_tensors
 

@@ -12,7 +12,7 @@ from nbkit.distributed import all_gather, get_device
 from nbkit.errors import CheckpointError
 from nbkit.parallel import as_module, clean_name, is_spread
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
-from nbkit.training.checkpoint.agreement import alone, roll_call, together
+from nbkit.training.agreement import alone, roll_call, together
 from nbkit.training.meta import allocate, first_values
 from nbkit.training.weights.files import Source, Stored, open_weights
 from nbkit.training.weights.state_dicts import clean_state_dict

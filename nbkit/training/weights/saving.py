@@ -14,7 +14,7 @@ from nbkit.errors import CheckpointError
 from nbkit.parallel import as_module
 from nbkit.tensors.dtypes import to_full
 from nbkit.tensors.shards import fingerprint, holders
-from nbkit.training.checkpoint.agreement import roll_call, together
+from nbkit.training.agreement import roll_call, together
 from nbkit.training.weights.files import write_state
 from nbkit.training.weights.state_dicts import clean_state_dict
 
