@@ -33,13 +33,13 @@ LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory
 	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
 	tests/training/test_checkpoint.py
 
-.PHONY: lab test quick lint unit unit-group unit-rest unit-quick nbval compat colab lowest notebooks bench
+.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu nbval compat colab lowest notebooks bench
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
 
 test: $(STAMP)
-	@$(MAKE) $(TOGETHER) unit nbval lint
+	@$(MAKE) $(TOGETHER) unit gpu nbval lint
 
 quick: $(STAMP)
 	@$(MAKE) $(TOGETHER) unit-quick lint
@@ -56,10 +56,14 @@ unit-group: $(STAMP)
 	$(BIN)/pytest $(GROUP_TESTS) $(LABELLED)
 
 unit-rest: $(STAMP)
-	$(BIN)/pytest $(addprefix --ignore=,$(GROUP_TESTS)) $(LABELLED)
+	$(BIN)/pytest $(addprefix --ignore=,$(GROUP_TESTS) tests/gpu) $(LABELLED)
 
 unit-quick: $(STAMP)
 	$(BIN)/pytest --quiet $(QUICK_TESTS)
+
+# On a real GPU if there is one, and otherwise on the stand-in.
+gpu: $(STAMP)
+	$(BIN)/python -m tests.stand_in -m pytest -m gpu $(LABELLED)
 
 nbval: $(STAMP)
 	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks $(LABELLED)

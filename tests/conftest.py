@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import nbkit
+from tests import stand_in
 from tests.kernel import Kernel
 
 
@@ -19,6 +20,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif (mark := item.get_closest_marker("real_gpu")) and stand_in.IS_ACTIVE:
+            item.add_marker(pytest.mark.skip(reason=f"needs a real GPU, for {mark.args[0]}"))
+        elif item.get_closest_marker("stand_in") and not stand_in.IS_ACTIVE:
+            item.add_marker(pytest.mark.skip(reason="needs the stand-in device"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,7 @@ from nbkit.monitor import memory_holders, profile, watch_layers
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.real_gpu("CUPTI")
 def test_kernels_are_timed_on_the_card_and_named_by_their_operation():
     matrix = torch.ones(4096, 4096, device="cuda")
     matrix @ matrix

@@ -92,6 +92,7 @@ def test_a_fault_before_a_new_groups_first_collective_is_repaired(cards):
     group.execute("torch.distributed.all_reduce(x.fill_(1), group=pair); assert x.item() == world_size")
 
 
+@pytest.mark.real_gpu("CUDA graphs")
 def test_a_graph_that_holds_a_collective_does_not_hold_up_a_repair(cards):
     group, backend = cards
     if backend != "nccl" or group.size == 1:
