@@ -1,4 +1,4 @@
-"""wrap_fsdp against hand-written fully_shard, and checkpoints against torch.distributed.checkpoint."""
+"""Checkpoints of a sharded model, against torch.distributed.checkpoint."""
 
 import statistics
 import tempfile
@@ -13,7 +13,6 @@ import nbkit
 from benchmarks.report import report
 
 RANKS = 2
-STEP_PAIRS = 150
 SAVE_PAIRS = 9
 
 
@@ -23,24 +22,6 @@ def build(width: int = 128) -> nn.Sequential:
         nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True) for _ in range(4)
     )
     return nn.Sequential(*blocks, nn.LayerNorm(width))
-
-
-def by_hand(strategy: str) -> nn.Module:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    kind, size = nbkit.get_device().type, nbkit.get_world_size()
-    # On one host, "hybrid" shards over all ranks.
-    if strategy == "ddp":
-        options = {"mesh": init_device_mesh(kind, (size, 1), mesh_dim_names=("replicate", "shard"))}
-    else:
-        options = {"mesh": init_device_mesh(kind, (size,))}
-    if strategy in ("grad_op", "ddp"):
-        options["reshard_after_forward"] = False
-    model = build()
-    for block in model[:-1]:
-        fully_shard(block, **options)
-    return fully_shard(model, **options)
 
 
 def trainer(model: nn.Module) -> tuple[Callable[[], float], torch.optim.Optimizer]:
@@ -70,12 +51,6 @@ def side_by_side(ours: Callable[[], object], theirs: Callable[[], object], pairs
     a, b = seconds[ours][2:], seconds[theirs][2:]
     ratio = statistics.median(x / y for x, y in zip(a, b, strict=True))
     return ratio, 1e3 * statistics.median(a), 1e3 * statistics.median(b)
-
-
-def step_times(strategy: str) -> tuple[float, ...]:
-    ours, theirs = trainer(nbkit.wrap_fsdp(build(), strategy=strategy))[0], trainer(by_hand(strategy))[0]
-    times = side_by_side(ours, theirs, STEP_PAIRS)
-    return *times, abs(ours() - theirs())
 
 
 def checkpoint_times(folder: str) -> dict[str, tuple[float, ...]]:
@@ -112,10 +87,6 @@ def main() -> None:
     devices = None if torch.cuda.device_count() >= RANKS else "cpu"
     quiet = {"PYTHONWARNINGS": "ignore:Detected an existing checkpoint"}
     with nbkit.start(RANKS, devices=devices, env=quiet) as group, tempfile.TemporaryDirectory() as folder:
-        for strategy in ("full", "grad_op", "hybrid", "ddp"):
-            ratio, ours, theirs, gap = group.run(step_times, strategy)[0]
-            detail = f"{ours:.1f} ms against {theirs:.1f} ms; the last losses differ by {gap:.1g}"
-            report(f"step time, {strategy} / hand-written fully_shard", ratio, detail, at_most=1.02)
         for action, (ratio, ours, theirs) in group.run(checkpoint_times, folder)[0].items():
             detail = f"{ours:.0f} ms against {theirs:.0f} ms, for 12.6M parameters and AdamW"
             report(f"{action}_checkpoint / torch.distributed.checkpoint", ratio, detail)

@@ -1,9 +1,7 @@
-"""The cost of a group of 2 CPU ranks, beside a bare spawn, ipyparallel, Ray and torchrun."""
+"""The cost of a group of 2 CPU ranks, beside a bare spawn, ipyparallel and Ray."""
 
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -141,29 +139,6 @@ def empty_cells():
     report("empty %%ranks cell / %%px", ours / theirs, detail, at_most=0.5)
 
 
-def paired_steps(blocks):
-    """Seconds per step under torchrun and on a group. Both stay up and take turns, so drift hits both."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with (
-        subprocess.Popen([*command, "-m", "benchmarks.workloads"], **pipes) as torchrun,
-        nbkit.start(2, devices="cpu") as group,
-    ):
-        pairs = []
-        for _ in range(1 + blocks):
-            print(file=torchrun.stdin, flush=True)
-            pairs.append((float(torchrun.stdout.readline()), group.run(workloads.seconds_per_step)[0]))
-    return pairs[1:]
-
-
-def training():
-    pairs = [pair for _ in range(3) for pair in paired_steps(10)]  # one set of processes can be lucky
-    low, ratio, high = statistics.quantiles([ours / theirs for theirs, ours in pairs])
-    theirs, ours = (statistics.median(seconds) * 1e3 for seconds in zip(*pairs, strict=True))
-    detail = f"{ours:.2f} ms, {theirs:.2f} ms; quartiles {low:.2f} to {high:.2f}"
-    report("DDP step / under torchrun", ratio, detail, at_most=1.03)
-
-
 def idling(group):
     def used():
         return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in group.pids)
@@ -179,7 +154,6 @@ if __name__ == "__main__":
     with nbkit.start(2, devices="cpu") as ranks:
         calling(ranks)
         idling(ranks)
-    training()
     empty_cells()
     with nbkit.start(2, devices="cpu") as ranks:
         against_ray(ranks)

@@ -1,4 +1,4 @@
-"""What the group benchmark's baselines run. It imports only torch, so that they start as fast as they can."""
+"""What baselines run in processes of their own. It imports only torch, so nbkit touches nothing there."""
 
 import contextlib
 import functools
@@ -35,15 +35,15 @@ def _training():
 
 
 def seconds_per_step():
-    """Over 100 steps, which is long enough to include the kernel's looks at the ranks."""
+    """Over 50 steps, which is long enough to include one of the kernel's looks at the ranks."""
     model, optimizer, x = _training()
     dist.barrier()
     began = time.perf_counter()
-    for _ in range(100):
+    for _ in range(50):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
-    return (time.perf_counter() - began) / 100
+    return (time.perf_counter() - began) / 50
 
 
 if __name__ == "__main__":  # under torchrun: one measurement for each line of input

@@ -1,7 +1,7 @@
 """Standing between FSDP2 and its collectives. Only the objects of the given modules are changed."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _STATE = """_pre_forward _post_forward _pre_backward _pre_forward_hook_handle _p
     _register_pre_backward_hook _register_root_post_backward_final_callback _lazy_init _mp_policy"""
 _GROUP = """unshard reshard post_backward finalize_backward use_training_state _to_sharded _sharded_state
     _orig_dtype _reduce_dtype _partial_reduce_output reduce_grads all_reduce_grads reshard_after_backward
-    _reshard_after_forward wait_for_unshard"""
+    _reshard_after_forward wait_for_unshard pre_backward"""
 _PARAMETER = """all_gather_inputs init_all_gather_outputs init_unsharded_param free_unsharded_param
     sharded_state accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed orig_dtype reduce_dtype
     mesh_info padded_sharded_param_size _param_fqn"""
@@ -31,6 +31,7 @@ _NEEDED = (
     needs(
         "torch",
         """_C._current_graph_task_id _C._are_functorch_transforms_active autograd._get_sequence_nr
+        _C._len_torch_dispatch_stack
         autograd.Variable._execution_engine Tensor._base""",
         lost=_LOST,
     ),
@@ -66,15 +67,28 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def unobserved() -> AbstractContextManager[Any]:
-    """Hides bookkeeping from whatever is watching tensor operations, such as ``check_determinism``."""
-    from torch.utils._python_dispatch import _disable_current_modes
+@functools.cache
+def _undecorated(kind: type, name: str) -> Callable[..., Any]:
+    """One of FSDP's methods, without the wrapper that keeps ``torch.compile`` out of it.
 
-    return _disable_current_modes()
+    FSDP builds that wrapper anew at each call, which takes longer than all of nbkit's work for a unit.
+    Whoever calls the result must keep the compiler out, with a wrapper that is built once.
+    """
+    method = getattr(kind, name)
+    is_wrapped = method.__code__.co_qualname.startswith(("_dynamo_disable.", "disable_if_config_true."))
+    return method.__wrapped__ if is_wrapped else method  # type: ignore[no-any-return]
+
+
+def _call(owner: Any, name: str, *args: Any) -> Any:
+    kind: type = type(owner)
+    return _undecorated(kind, name)(owner, *args)
 
 
 class Unit:
-    """A sharded module whose hooks have been removed, so that its owner enters and leaves it by hand."""
+    """A sharded module whose hooks have been removed, so that its owner enters and leaves it by hand.
+
+    The owner does that under ``torch.compiler.disable``, and so too ends a backward pass in ``Weights``.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -97,17 +111,17 @@ class Unit:
 
     def enter(self, args: Any, kwargs: Any) -> Any:
         """Gather the weights, and return the arguments to run with."""
-        arguments = self._state._pre_forward(self.module, args, kwargs)
+        arguments = _call(self._state, "_pre_forward", self.module, args, kwargs)
         # When backward recomputes a unit for the second time, older torches take it for still gathered.
         if self.weights is not None and not self.weights.is_whole:
             self.weights.gather()
         return arguments
 
     def leave(self, output: Any) -> Any:
-        return self._state._post_forward(self.module, (), output)
+        return _call(self._state, "_post_forward", self.module, (), output)
 
     def enter_backward(self) -> None:
-        self._state._pre_backward(None)
+        _call(self._state, "_pre_backward", None)
 
     def finish_after_backward(self) -> None:
         """Have FSDP reduce what is left of the whole model's gradients when this backward pass ends."""
@@ -124,10 +138,11 @@ class Weights:
         self.pinned = False
         self._group, self._parameters = group, group.fsdp_params
         self._unshard, self._reshard = group.unshard, group.reshard
-        self._post_backward, self._to_sharded = group.post_backward, group._to_sharded
+        self._to_sharded = group._to_sharded
         self._states = type(group._training_state)
         self._trainable_when_shown: list[bool] = []
         group.reshard, group._to_sharded = self._reshard_unless_pinned, self._hide
+        group.pre_backward = functools.partial(_call, group, "pre_backward")
 
     def intercept(self, before_gather: Callable[[], None], reduce: Callable[[], None]) -> None:
         """Hear of each gather before it starts, and be called in place of the end of the unit's backward."""
@@ -182,8 +197,8 @@ class Weights:
                 parameter.init_unsharded_param()
                 parameter.free_unsharded_param()
 
-    def first_overwritten(self) -> str | None:
-        """Which parameter's whole copy no longer holds this rank's shard, if any. It waits for the GPU."""
+    def overwritten(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter's name, and a flag on its device: whether the whole copy differs from the shard."""
         for parameter in self._parameters:
             shard, whole = (
                 getattr(tensor, "_local_tensor", tensor).detach()
@@ -191,10 +206,8 @@ class Weights:
             )
             if type(shard) is type(whole) is torch.Tensor and shard.numel():
                 start = parameter.mesh_info.shard_mesh_rank * parameter.padded_sharded_param_size[0]
-                here, there = shard.to(whole), whole[start : start + len(shard)]
-                if not torch.equal(here, there) and not here.isnan().any():
-                    return str(parameter._param_fqn)
-        return None
+                here, there = shard.to(whole, non_blocking=True), whole[start : start + len(shard)]
+                yield str(parameter._param_fqn), (here != there).any() & ~here.isnan().any()
 
     def gather(self) -> None:
         self._group.unshard()
@@ -228,7 +241,7 @@ class Weights:
         """Free the whole weights and reduce these gradients, with zeros for those that this rank lacks."""
         if chosen := [self._parameters[position] for position in positions]:
             self._prepare(chosen)
-        self._post_backward()
+        _call(self._group, "post_backward")
 
     def _prepare(self, chosen: list[Any]) -> None:
         if len(dtypes := {parameter.orig_dtype for parameter in chosen}) > 1:

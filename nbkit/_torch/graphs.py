@@ -32,6 +32,11 @@ def watch_captures() -> None:
     kind.capture_begin, kind.capture_end = capture_begin, capture_end
 
 
+def hold_collectives() -> bool:
+    """Whether any living graph has captured a collective."""
+    return bool(_communicating)
+
+
 def reset_captures() -> None:
     """Call it before an abort. Such a graph could never run again, and now says so when it is replayed."""
     graphs = list(_communicating)

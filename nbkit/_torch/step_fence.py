@@ -2,48 +2,78 @@
 
 The host runs ahead of NCCL. If a peer fails, a step that is already queued behind the unanswered collective
 applies half-reduced gradients as soon as that is aborted. So a step is not queued until they have arrived.
+That drains the GPU's queue, so only a step that follows a collective waits.
 """
 
+import functools
 import time
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from nbkit._torch import graphs
+from nbkit._torch.backends import collectives_so_far
 
 RELEASED = "nbkit released this rank from waiting for the others"
 _PATIENCE_S = 0.7
 
 
 class StepFence:
-    """A hook before every optimizer's step, ``active`` only with several NCCL ranks."""
+    """A hook before every optimizer's step. It does nothing until it is activated, for several NCCL ranks."""
 
     def __init__(self) -> None:
-        self.active = False
-        self.runs_ahead = False
-        """The user's choice of speed: steps are queued at once, and a spoiled one is only reported."""
         self.breached = False
-        self._aborted = False
+        """Whether a step was queued behind a collective that had to be aborted."""
+        self._active = self._runs_ahead = self._aborted = False
+        self._waits_on_work = 0
+        self._traffic_at_last_wait: tuple[int, int] | None = None
         self._event: Any = None
         register_optimizer_step_pre_hook(self._before_step)
+
+    def activate(self, *, runs_ahead: bool) -> None:
+        """``runs_ahead`` is the user's choice of speed: a step never waits, and a spoiled one is reported."""
+        self._active, self._runs_ahead = True, runs_ahead
+        self._traffic_at_last_wait = self._traffic()
+        wait = dist.Work.wait
+
+        @functools.wraps(wait)
+        def counted(work: Any, *args: Any, **options: Any) -> Any:
+            self._waits_on_work += 1
+            return wait(work, *args, **options)
+
+        dist.Work.wait = counted  # type: ignore[method-assign, assignment]
+
+    def _traffic(self) -> tuple[int, int]:
+        """It changes whenever later kernels come to depend on another rank.
+
+        NCCL counts no send or recv, and an asynchronous collective may be waited for long after it began.
+        Both show as a call of ``wait``.
+        """
+        return collectives_so_far(), self._waits_on_work
 
     def begin_call(self) -> None:
         self._aborted = False
 
     def _before_step(self, *_: Any) -> None:
-        if not self.active or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+        if not self._active or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
             return
-        event = torch.cuda.current_stream().record_event()
-        if self.runs_ahead:
-            self._event = event
-        # Not event.synchronize(): an abort needs the driver, in which this thread would then be waiting.
-        while not (self.runs_ahead or self._aborted or event.query()):
-            time.sleep(0)
+        # The replay of a graph is not counted, so it may have happened at any time.
+        if (traffic := self._traffic()) != self._traffic_at_last_wait or graphs.hold_collectives():
+            event = torch.cuda.current_stream().record_event()
+            if self._runs_ahead:
+                self._event = event
+            # Not event.synchronize(): an abort needs the driver, in which this thread would then be waiting.
+            while not (self._runs_ahead or self._aborted or event.query()):
+                time.sleep(0)
+            self._traffic_at_last_wait = traffic
         if self._aborted:  # an abort ends the wait just as an answer does
             raise RuntimeError(RELEASED)
 
     def before_abort(self) -> None:
         """Refuse further steps in this call. Give a queued one time to get its gradients, or note it."""
-        self._aborted = True
+        self._aborted, self._traffic_at_last_wait = True, None  # new connections count from zero
         event, self._event = self._event, None
         deadline = time.monotonic() + _PATIENCE_S
         while event is not None and not event.query() and time.monotonic() < deadline:

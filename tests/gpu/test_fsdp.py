@@ -8,17 +8,9 @@ from tests.training.models import seeded_net, train
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module")
-def cards():
-    with nbkit.start(
-        devices=[0, min(1, torch.cuda.device_count() - 1)], backend="nccl", name="gpus"
-    ) as group:
-        yield group
-
-
 @pytest.mark.parametrize("options", [{}, {"strategy": "ddp"}, {"cpu_offload": True}], ids=str)
-def test_training_on_gpus_matches_one_process(cards, options):
-    losses, *_ = cards.run(trained, **options)[0]
-    whole = cards.run(lambda: nbkit.wrap_fsdp(seeded_net(), **options))[0]
+def test_training_on_gpus_matches_one_process(pair, options):
+    losses, *_ = pair.run(trained, **options)[0]
+    whole = pair.run(lambda: nbkit.wrap_fsdp(seeded_net(), **options))[0]
     assert losses == pytest.approx(train(seeded_net(), 5), abs=1e-4)
     torch.testing.assert_close(whole.state_dict(), seeded_net().state_dict())

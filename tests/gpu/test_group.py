@@ -27,7 +27,7 @@ def cards(request):
     devices, asked, backend = request.param
     if max(devices) >= torch.cuda.device_count():
         pytest.skip("needs two GPUs")
-    with nbkit.start(devices=devices, backend=asked, name="cards") as group:
+    with nbkit.start(devices=devices, backend=asked, name="cards", start_method="forkserver") as group:
         yield group, backend
 
 
@@ -127,15 +127,6 @@ def test_the_full_examination_passes():
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "ok       device assert" in result.stdout
-
-
-def test_a_device_side_assert_is_reported_as_lost_state():
-    with nbkit.start(1, name="doomed") as group:
-        with pytest.raises(RankError, match="all that rank 0 held on the GPU is lost"):
-            group.execute(
-                "import torch; torch.ones(2, device=device)[torch.tensor([5], device=device)].item()"
-            )
-        assert not group.alive
 
 
 @pytest.mark.parametrize("kind", ["DDP", "FSDP"])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from nbkit.display.ranks import joined
-from nbkit.group.protocol.ledger import ANY_SOURCE, Account, Ledger, Status
+from nbkit.group.protocol.ledger import ANY_SOURCE, Account, Ledger, Status, is_host_group_of
 
 
 @dataclass
@@ -26,8 +26,16 @@ class Scene:
                 self._groups.setdefault(f"{name}/{account.members[:1]}", {})[rank] = account
 
     def verdict(self, earlier: "Scene | None" = None) -> str | None:
-        """What is certainly wrong, or None. A cycle counts only if it was the same in the earlier scene."""
-        return self._mismatch() or self._unanswered() or self._stray_transfer() or self._cycle(earlier)
+        """What is certainly wrong, or None. Ranks that all run must be as in the earlier scene."""
+        found = self._mismatch() or self._unanswered() or self._stray_transfer()
+        if found or earlier is None:
+            return found
+        stalled = {
+            rank
+            for rank, status in self.running.items()
+            if rank in earlier.running and earlier.running[rank].ledger == status.ledger
+        }
+        return self._unmet_ballot(stalled) or self._cycle(stalled)
 
     @functools.cached_property
     def waiting(self) -> dict[int, set[int]]:
@@ -162,14 +170,24 @@ class Scene:
             return {peer for peer, account in accounts.items() if account.count < detail}
         return {detail} if (rank, kind, {detail}) in self._open_transfers(accounts) else set()
 
-    def _cycle(self, earlier: "Scene | None") -> str | None:
-        if earlier is None:
-            return None
-        needs = {
-            rank: self._blocked_on(rank)
-            for rank, status in self.running.items()
-            if rank in earlier.running and earlier.running[rank].ledger == status.ledger
-        }
+    def _unmet_ballot(self, stalled: set[int]) -> str | None:
+        """A sharded model's ballots go by the host, but on all ranks in one order with its collectives."""
+        for rank in sorted(stalled):
+            ledger = self.running[rank].ledger
+            for name, account in ledger.accounts.items():
+                if ledger.last and is_host_group_of(ledger.last[0], name):
+                    key = f"{name}/{account.members[:1]}"
+                    for peer in sorted(self._blocked_on(rank) & stalled & self._groups[key].keys()):
+                        if self._groups[key][peer].count > account.count:
+                            return (
+                                f"the ranks' collectives do not match: rank {rank} is in a pass of a sharded "
+                                f"model{self._where(rank)}; rank {peer} called "
+                                f"{self._operation(peer, key, account.count + 1)}{self._where(peer)}."
+                            )
+        return None
+
+    def _cycle(self, stalled: set[int]) -> str | None:
+        needs = {rank: self._blocked_on(rank) for rank in stalled}
         # Peel off every rank whose wait could end. Whoever is left waits for a finished or stuck rank.
         stuck = set(needs)
         while free := {rank for rank in stuck if not needs[rank] & (stuck | self.finished.keys())}:

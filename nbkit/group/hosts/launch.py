@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from nbkit.distributed.addresses import listening_address
 from nbkit.errors import GroupError
 from nbkit.group.hosts import cleanup, placement
-from nbkit.group.hosts.addresses import listening_address
 from nbkit.group.hosts.hub import RemoteRoster
 from nbkit.group.hosts.launcher import Launcher
 from nbkit.group.hosts.lobby import Lobby

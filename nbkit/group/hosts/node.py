@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.distributed import get_rank
+from nbkit.distributed.addresses import interface_of
 from nbkit.group.hosts import handshake, placement
-from nbkit.group.hosts.addresses import interface_of
 from nbkit.group.hosts.hub import Hub, follow_hub
 from nbkit.group.hosts.process import LocalRank
 from nbkit.group.hosts.vault import Vault

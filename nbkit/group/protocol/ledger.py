@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from nbkit._torch.remade_groups import is_host_group_of as is_host_group_of
 from nbkit._torch.traffic import ANY_SOURCE as ANY_SOURCE
 
 

@@ -231,12 +231,12 @@ class Worker:
             set_determinism(**job.determinism)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        self._control.fence.active = "nccl" in job.backend and self._size > 1
-        self._control.fence.runs_ahead = os.environ.get("NBKIT_RUN_AHEAD") == "1"
         self._control.votes.open(job.board, self._rank)
         torch.seed()  # children of a fork server would all draw the same numbers
         np.random.seed()
         connections.connect(self._store, job.backend, self._rank, self._size, self._device)
+        if "nccl" in job.backend and self._size > 1:
+            self._control.fence.activate(runs_ahead=os.environ.get("NBKIT_RUN_AHEAD") == "1")
         keep_default_group(job.backend)
         declare_supervised()
         return self._control.pid

@@ -11,8 +11,8 @@ import numpy as np
 
 from nbkit.monitor.metrics.curve import Floats
 from nbkit.monitor.metrics.meter import SmoothedValue
-from nbkit.monitor.metrics.scalars import Scalar
 from nbkit.monitor.metrics.track import Track
+from nbkit.tensors.readback import Scalar
 
 # Below this many updates, numpy's overhead outweighs its speed.
 _FEW = 32

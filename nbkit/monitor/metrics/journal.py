@@ -16,7 +16,7 @@ from nbkit.display.muting import is_muted
 from nbkit.distributed import get_rank, get_world_size
 from nbkit.monitor.metrics.headers import is_held_out
 from nbkit.monitor.metrics.log_files import LocalFile, RemoteFile, remote_file
-from nbkit.monitor.metrics.scalars import Readback, Scalar
+from nbkit.tensors.readback import Readback, Scalar
 
 OnLog = Callable[[dict[str, Any]], object]
 

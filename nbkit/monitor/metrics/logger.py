@@ -28,10 +28,11 @@ from nbkit.monitor.metrics.lines import progress_line, total_line
 from nbkit.monitor.metrics.loop import LiveTable, Loop, kernel_remote, running_loops
 from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_weight
 from nbkit.monitor.metrics.record import Pass, by_metric
-from nbkit.monitor.metrics.scalars import Scalar, as_scalar
+from nbkit.monitor.metrics.scalars import as_scalar
 from nbkit.monitor.metrics.succession import Trainer, earlier_epochs, run_of_validator
 from nbkit.monitor.metrics.table import alerts
 from nbkit.monitor.metrics.track import Track
+from nbkit.tensors.readback import Scalar
 
 T = TypeVar("T")
 

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from nbkit.distributed import all_gather, is_initialized
 from nbkit.monitor.metrics.curve import Curve, Floats
-from nbkit.monitor.metrics.scalars import Readback, Scalar, as_scalar
+from nbkit.monitor.metrics.scalars import as_scalar
 from nbkit.monitor.metrics.track import Track, over
+from nbkit.tensors.readback import Readback, Scalar
 
 # Values are queued, and folded in by numpy this many at a time.
 BATCH = 1024

@@ -1,8 +1,12 @@
 """Noticing a forward pass that writes to its weights. It sees copies, so what it writes would be lost."""
 
+from collections import deque
+
 import torch
 
-from nbkit._torch.fsdp_units import Weights, unobserved
+from nbkit._torch.autograd import unseen
+from nbkit._torch.fsdp_units import Weights
+from nbkit.tensors.readback import Readback
 
 _LONGEST_GAP = 256
 
@@ -10,30 +14,41 @@ _LONGEST_GAP = 256
 class Audit:
     """Compares the copies with the shards, since a write through ``.data`` leaves no other trace.
 
-    That takes time, so it is done in a model's first passes and then ever more rarely.
+    That takes time, so it is done in a model's first passes and then ever more rarely. The host does not wait
+    for a GPU's answer, so there a write is reported at the end of a later pass.
     """
 
     def __init__(self) -> None:
         self._passes = self._due = 0
-        self._overwritten: str | None = None
+        self._overwritten: list[tuple[str, torch.Tensor]] = []
+        self._awaited: deque[tuple[tuple[str, ...], Readback]] = deque()
 
     def begin(self) -> None:
-        self._overwritten = None
+        self._overwritten = []
 
     def inspect(self, weights: Weights | None) -> None:
         """Look at a unit that has just run."""
-        if self._passes >= self._due and weights is not None and weights.is_whole and not self._overwritten:
-            with unobserved(), torch.no_grad():
-                self._overwritten = weights.first_overwritten()
+        if self._passes >= self._due and weights is not None and weights.is_whole:
+            with unseen(), torch.no_grad():
+                self._overwritten += weights.overwritten()
 
     def conclude(self) -> None:
-        """End a pass. One that raises is not counted, so the next is looked at too."""
+        """End a pass, and raise if a write has come to light. The next pass is then looked at too."""
         if self._overwritten:
-            raise RuntimeError(
-                f"{self._overwritten} was written to during a forward pass, or just after one. A sharded "
-                "model shows temporary copies then, so the change would be lost. Make it after "
-                "optimizer.step() or before wrap_fsdp, or keep that tensor in a buffer."
-            )
+            names, flags = zip(*self._overwritten, strict=True)
+            with unseen():
+                self._awaited.append((names, Readback(flags)))
+            self._overwritten = []
+        while self._awaited and self._awaited[0][1].ready():
+            names, answer = self._awaited.popleft()
+            if 1 in (written := answer.result()):
+                self._awaited.clear()
+                self._due = self._passes
+                raise RuntimeError(
+                    f"{names[written.index(1)]} was written to during a forward pass, or just after one. A "
+                    "sharded model shows temporary copies then, so the change would be lost. Make it after "
+                    "optimizer.step() or before wrap_fsdp, or keep that tensor in a buffer."
+                )
         if self._passes >= self._due:
             self._due = self._passes + min(self._passes // 2 + 1, _LONGEST_GAP)
         self._passes += 1

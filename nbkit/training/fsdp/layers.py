@@ -44,9 +44,10 @@ class _Hooks:
         """Backward can come to a layer from a loss that the unit has kept, or a hook has taken from it."""
         if torch.compiler.is_compiling() or not (self._unit.running and torch.is_grad_enabled()):
             return
-        outputs = output if type(output) is tuple else (output,)
-        for tensor in [base_of(each) for each in outputs if isinstance(each, torch.Tensor)]:
-            if made_since(tensor, self._passes.entered_at):
+        for each in output if type(output) is tuple else (output,):
+            if isinstance(each, torch.Tensor) and made_since(
+                tensor := base_of(each), self._passes.entered_at
+            ):
                 tensor.grad_fn.register_prehook(self._need_weights)  # type: ignore[union-attr]
 
     def _need_weights(self, _: object) -> None:

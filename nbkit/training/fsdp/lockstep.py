@@ -1,24 +1,23 @@
 """Keeping FSDP's collectives paired when the ranks take different ways through a model."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
-from nbkit._torch.fsdp_units import unobserved
-from nbkit.distributed import get_device, get_rank
-from nbkit.distributed.collectives import wire_device
-
-Flags = npt.NDArray[np.uint8]
+from nbkit._torch.autograd import unseen
+from nbkit._torch.remade_groups import host_group
+from nbkit.distributed import get_rank
+from nbkit.distributed.addresses import let_gloo_cross_hosts
 
 _MAX_PATIENCE = 64
-# A ballot's first flags. Then come a gather and a reduction for each unit, and a flag for each parameter.
-_FORWARD, _BACKWARD, _UNEVEN, _HEADER = range(4)
+# A ballot is a set of bits. These come first, then a gather and a reduction for each unit, and then a bit
+# for each parameter.
+_FORWARD, _BACKWARD, _UNEVEN = 1, 2, 4
+_HEADER = 3
 
 
 class Turn(NamedTuple):
@@ -64,7 +63,9 @@ class Lockstep:
         *,
         backward: bool,
     ) -> None:
-        self._groups, self._serve, self._backward = groups, serve, backward
+        let_gloo_cross_hosts()
+        self._groups = list(map(host_group, groups))  # a ballot on a GPU would make the host wait for it
+        self._serve, self._backward = serve, backward
         self._units = len(sizes)
         self._starts = list(accumulate(sizes, initial=_HEADER + 2 * len(sizes)))
         self._habits: dict[Hashable, _Habit] = {}
@@ -110,22 +111,20 @@ class Lockstep:
         self._habit.learn(self._turns, uneven)
         return uneven
 
-    def on_any_rank(self, flags: Flags) -> Flags:
-        with unobserved():
+    def on_any_rank(self, bits: int) -> int:
+        """The bits that any rank has set. There may be as many as a ballot has."""
+        size = self._starts[-1] // 8 + 1
+        with unseen():
             for group in self._groups:
-                device = wire_device(get_device(), group)
-                if device.type == "cpu":
-                    # Gloo can end a process whose all_reduce meets one of another size. This is a kind of
-                    # collective that a rank which is elsewhere, by mistake, is unlikely to be in.
-                    copies = np.tile(flags, (group.size(), 1))
-                    received = np.empty_like(copies)
-                    dist.all_to_all_single(torch.from_numpy(received), torch.from_numpy(copies), group=group)
-                    flags = received.max(axis=0)
-                else:
-                    wire = torch.from_numpy(flags).to(device)
-                    dist.all_reduce(wire, dist.ReduceOp.MAX, group=group)
-                    flags = wire.cpu().numpy()
-        return flags
+                # Gloo can end a process whose all_reduce meets one of another size. This is a kind of
+                # collective that a rank which is elsewhere, by mistake, is unlikely to be in.
+                sent = bytearray(bits.to_bytes(size) * group.size())
+                received = bytearray(len(sent))
+                output, own = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
+                dist.all_to_all_single(output, own, group=group)
+                for start in range(0, len(received), size):
+                    bits |= int.from_bytes(received[start : start + size])
+        return bits
 
     def _serve_plan(self) -> None:
         for turn in self._plan[len(self._turns) :]:
@@ -142,24 +141,27 @@ class Lockstep:
         return _HEADER + 2 * place + bool(turn.gradients)
 
     def _vote(self, wanted: Turn | None) -> tuple[Turn | None, bool]:
-        ballot = np.zeros(self._starts[-1], np.uint8)
-        ballot[_BACKWARD if self._backward else _FORWARD] = 1
-        ballot[_UNEVEN] = self._uneven
+        ballot = (_BACKWARD if self._backward else _FORWARD) | (_UNEVEN if self._uneven else 0)
         if wanted is not None:
-            ballot[self._flag(wanted)] = 1
-            ballot[self._starts[wanted.unit] :][list(wanted.gradients)] = 1
+            ballot |= 1 << self._flag(wanted)
+            ballot |= sum(1 << position for position in wanted.gradients) << self._starts[wanted.unit]
         result = self.on_any_rank(ballot)
-        if result[_FORWARD] and result[_BACKWARD]:
+        if result & _FORWARD and result & _BACKWARD:
             here, there = ("backward", "forward") if self._backward else ("forward", "backward")
             raise RuntimeError(
                 f"Rank {get_rank()} is in a {here} pass of a sharded model while another is in a {there} "
                 "pass. Every rank must call the model, and backward, equally often. Move what differs by "
                 "rank into forward, or into a method that is named in wrap_fsdp(methods=...)."
             )
-        asked = result[_HEADER : self._starts[0]].nonzero()[0]
-        if not len(asked):
-            return None, bool(result[_UNEVEN])
-        place, reduces = divmod(int(asked[0]), 2)
+        uneven = bool(result & _UNEVEN)
+        if not result >> _HEADER:
+            return None, uneven
+        place, reduces = divmod(next(_set_bits(result, _HEADER, self._starts[0])), 2)
         unit = self._units - 1 - place if self._backward else place
-        gradients = result[self._starts[unit] : self._starts[unit + 1]].nonzero()[0]
-        return Turn(unit, tuple(map(int, gradients)) if reduces else ()), bool(result[_UNEVEN])
+        gradients = _set_bits(result, self._starts[unit], self._starts[unit + 1]) if reduces else ()
+        return Turn(unit, tuple(gradients)), uneven
+
+
+def _set_bits(bits: int, start: int, end: int) -> Iterator[int]:
+    """Which bits of a range are set, counted from its start."""
+    return (place - start for place in range(start, end) if bits >> place & 1)

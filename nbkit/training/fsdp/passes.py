@@ -1,15 +1,16 @@
 """A sharded model's forward and backward passes, from the first unit entered to the last one left."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from nbkit._torch import fsdp_units
+from nbkit._torch.autograd import unseen
 from nbkit._torch.fsdp2 import abandon_pass, on_reset
 from nbkit._torch.fsdp_units import Unit, autograd_clock, base_of, made_since
 from nbkit.tensors.nested import map_tensors
@@ -44,7 +45,9 @@ class Passes:
         """What enters this model in registries, which a snapshot does not hold."""
         self.ranks: int = mesh.size()
         self.has_inner_dtensors = any(s.device_mesh.ndim > mesh.ndim for w in self.weights for s in w.shards)  # type: ignore[attr-defined]
-        self.enter, self.leave = torch.compiler.disable(self._enter), torch.compiler.disable(self._leave)
+        self.enter, self.leave, self.reach, reduce, self._finish_backward = map(
+            torch.compiler.disable, (self._enter, self._leave, self._reach, self._reduce, self._end_backward)
+        )
         self._shards: int = mesh.size(mesh.ndim - 1)
         sizes = [len(weights) for weights in self.weights]
         # Only shards are gathered, so a replica may run forward by itself.
@@ -61,7 +64,7 @@ class Passes:
         self._padded: set[tuple[int, int]] = set()
 
         for index, weights in enumerate(self.weights):
-            weights.intercept(partial(self._before_gather, index), partial(self._reduce, index))
+            weights.intercept(partial(self._before_gather, index), partial(reduce, index))
         for unit in self.units:
             self._hook(unit)
         on_reset(modules[0], self._reset)
@@ -146,8 +149,10 @@ class Passes:
         self._audit.begin()
 
     def _start(self) -> None:
+        # Weakly, since the garbage collector cannot follow a cycle through a tensor's hook.
+        on_gradient = partial(_begin_backward_of, weakref.ref(self))
         # What is made here is used in training too, even if the first pass is for inference.
-        with torch.inference_mode(False), torch.no_grad(), fsdp_units.unobserved():
+        with torch.inference_mode(False), torch.no_grad(), unseen():
             self.units[0].start()
             for weights in self.weights:
                 weights.make_wholes(self._shards)
@@ -156,7 +161,7 @@ class Passes:
                     if whole.is_floating_point() or whole.is_complex():
                         # A loss can reach a weight without passing through any output.
                         trainable, whole.requires_grad = whole.requires_grad, True
-                        whole.register_post_accumulate_grad_hook(lambda _: self._begin_backward())
+                        whole.register_post_accumulate_grad_hook(on_gradient)
                         whole.requires_grad = trainable
         self._started = True
 
@@ -170,11 +175,11 @@ class Passes:
         new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
         for tensor in new.values():
             tensor.register_hook(partial(self.reach, call.unit))
-        unseen = torch.is_grad_enabled() and autograd_clock() > call.clock and not (new and complete)
+        hidden = torch.is_grad_enabled() and autograd_clock() > call.clock and not (new and complete)
         holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
-        if call.unit.weights is not None and (unseen or holds_weights):
+        if call.unit.weights is not None and (hidden or holds_weights):
             call.unit.weights.pinned = True
-        return output, torch.is_grad_enabled() and (bool(new) or unseen)
+        return output, torch.is_grad_enabled() and (bool(new) or hidden)
 
     def _apart_from_weights(self, tensor: torch.Tensor) -> torch.Tensor:
         # A parameter that is returned under no_grad can still be trained by what is done with it later.
@@ -190,7 +195,7 @@ class Passes:
             elif weights.is_whole:
                 weights.release()
 
-    def reach(self, unit: Unit, *_: object) -> None:
+    def _reach(self, unit: Unit, *_: object) -> None:
         """Gather a unit again, as backward comes to it."""
         self._begin_backward()
         unit.enter_backward()
@@ -205,7 +210,7 @@ class Passes:
             weights.pinned |= self._builds_graph
         self._backward.begin(tuple(weights.syncing for weights in self.weights))
         self.units[0].finish_after_backward()
-        fsdp_units.after_backward(self._end_backward)
+        fsdp_units.after_backward(self._finish_backward)
 
     def _before_gather(self, index: int) -> None:
         if self._shards > 1 and (self._in_backward or self._calls):
@@ -263,9 +268,10 @@ class Passes:
     def _drop_padding(self) -> None:
         """An optimizer skips a gradient of None, but takes zeros for a step: decay and momentum would act."""
         everything = [(i, position) for i, unit in enumerate(self.weights) for position in range(len(unit))]
-        used = self._backward.on_any_rank(np.array([each in self._used for each in everything], np.uint8))
-        for (index, position), was_used in zip(everything, used, strict=True):
-            if not was_used and (index, position) in self._padded:
+        own = sum(1 << bit for bit, each in enumerate(everything) if each in self._used)
+        used = self._backward.on_any_rank(own)
+        for bit, (index, position) in enumerate(everything):
+            if not used >> bit & 1 and (index, position) in self._padded:
                 self.weights[index].shards[position].grad = None
 
     def _abandon(self) -> None:
@@ -284,6 +290,11 @@ class Passes:
         if on_all_ranks:
             self._forward.forget()
             self._backward.forget()
+
+
+def _begin_backward_of(reference: "weakref.ref[Passes]", _: object) -> None:
+    if passes := reference():
+        passes._begin_backward()
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

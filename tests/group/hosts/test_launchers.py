@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.group.conftest import eventually, is_running
-from tests.group.hosts.network import Network
+from tests.group.hosts.network import ADDRESSES, Network
 from tests.group.test_batch_jobs import write_notebook
 from tests.kernel import Kernel
 from tests.programs import require
@@ -188,3 +188,21 @@ def test_the_notebooks_function_runs_as_a_script(network, slurm, single_host, la
     (line,) = [line for line in result.stdout.splitlines() if line.startswith("losses")] or [result.stderr]
     assert line.startswith("losses"), line
     assert ast.literal_eval(line.removeprefix("losses ")) == single_host
+
+
+def test_gloo_is_given_an_interface_where_a_hosts_name_resolves_to_loopback(network, tmp_path):
+    """As on Debian. wrap_fsdp needs gloo beside NCCL, in a job that may never have used it."""
+    debian = Network(tmp_path)
+    debian.hosts_file.write_text("127.0.0.1 localhost\n127.0.1.1 node1 node2\n")
+    code = (
+        "import nbkit; from nbkit.distributed.addresses import let_gloo_cross_hosts\n"
+        "let_gloo_cross_hosts(); nbkit.init_distributed(timeout=60); print(nbkit.distributed.all_gather(1))"
+    )
+    job = os.environ | CPU | {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES["node1"]}
+    ranks = [
+        subprocess.Popen(
+            [*debian.on(host), sys.executable, "-c", code], env=job | {"RANK": rank}, stdout=subprocess.PIPE
+        )
+        for rank, host in (("0", "node1"), ("1", "node2"))
+    ]
+    assert [rank.communicate()[0] for rank in ranks] == [b"[1, 1]\n"] * 2

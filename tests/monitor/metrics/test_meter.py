@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from nbkit import MetricLogger, SmoothedValue
 from nbkit.monitor.metrics import scalars
+from nbkit.tensors import readback
 
 
 @given(st.lists(st.tuples(st.floats(-1e6, 1e6), st.integers(1, 64)), min_size=1), st.integers(1, 8))
@@ -122,7 +123,7 @@ def test_values_on_an_accelerator_are_waited_for_only_when_read(monkeypatch, sin
             Event.done = True
 
     monkeypatch.setattr(scalars, "is_on_accelerator", lambda tensor: True)
-    monkeypatch.setattr(scalars, "start_copy", lambda tensor: (tensor, Event()))
+    monkeypatch.setattr(readback, "start_copy", lambda tensor: (tensor, Event()))
     records, loss = [], torch.zeros(())
     log = MetricLogger(on_log=records.append)
     for step in log.log_every(range(1500)):

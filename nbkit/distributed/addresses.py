@@ -1,6 +1,7 @@
 """Choosing the network interface that a group uses."""
 
 import contextlib
+import os
 import socket
 
 import psutil
@@ -38,3 +39,15 @@ def listening_address(choice: str | None) -> str:
         listed = ", ".join(f"{name} ({addresses[0]})" for name, addresses in interfaces.items() if addresses)
         raise ValueError(f"address={choice!r} does not belong to this host. Choose from: {listed}.")
     return named
+
+
+def let_gloo_cross_hosts() -> None:
+    """In a job on several hosts, name an interface for gloo unless the user has.
+
+    gloo listens where the host's name resolves to, which is often loopback. NCCL looks further, so a job that
+    has only used NCCL may never have needed the variable.
+    """
+    env = os.environ
+    is_one_host = env.get("LOCAL_WORLD_SIZE") == env.get("WORLD_SIZE")
+    if not (is_one_host or "GLOO_SOCKET_IFNAME" in env) and (name := interface_of(listening_address(None))):
+        env["GLOO_SOCKET_IFNAME"] = name

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+import nbkit
+
+
+def two_ranks(name, **options):
+    """Over NCCL, on two cards if there are two."""
+    devices = [0, min(1, torch.cuda.device_count() - 1)]
+    return nbkit.start(devices=devices, backend="nccl", name=name, start_method="forkserver", **options)
+
+
+@pytest.fixture(scope="session")
+def mortal_pair():
+    with two_ranks("pair") as group:
+        yield group
+
+
+@pytest.fixture
+def pair(mortal_pair):
+    """Two NCCL ranks that all tests share, and that a test may kill."""
+    if not mortal_pair.alive:
+        mortal_pair.restart()
+    return mortal_pair
