@@ -1,5 +1,6 @@
 """Connecting a rank's process groups, proving that they work, and connecting them again after a fault."""
 
+import functools
 from typing import Any
 
 import torch
@@ -18,10 +19,16 @@ def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch
 def check(device: torch.device, group: Any = None) -> None:
     """Prove with a known sum that a group works."""
     size = dist.get_world_size(group)
-    total = torch.full((1,), dist.get_rank(group) + 1, dtype=torch.int64, device=device)
+    total = _scratch(device).fill_(dist.get_rank(group) + 1)
     dist.all_reduce(total, group=group)
     if total.item() != size * (size + 1) // 2:
         raise RuntimeError(f"A test all_reduce gave {total.item()}, not {size * (size + 1) // 2}.")
+
+
+@functools.cache
+def _scratch(device: torch.device) -> torch.Tensor:
+    """Made at the start and kept, since a repair may find the card full."""
+    return torch.empty(1, dtype=torch.int64, device=device)
 
 
 def connect_now(device: torch.device, group: Any) -> None:
@@ -33,6 +40,7 @@ def connect_now(device: torch.device, group: Any) -> None:
         store, keys = c10d.store_of(group), [f"nbkit/met/{rank}" for rank in range(group.size())]
         store.set(keys[group.rank()], "here")
         store.wait(keys)
+        torch.cuda.empty_cache()
         check(device, group)
 
 

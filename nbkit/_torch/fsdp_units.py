@@ -1,6 +1,7 @@
 """Standing between FSDP2 and its collectives. Only the objects of the given modules are changed."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ _STATE = """_pre_forward _post_forward _pre_backward _pre_forward_hook_handle _p
     _register_pre_backward_hook _register_root_post_backward_final_callback _lazy_init _mp_policy"""
 _GROUP = """unshard reshard post_backward finalize_backward use_training_state _to_sharded _sharded_state
     _orig_dtype _reduce_dtype _partial_reduce_output reduce_grads all_reduce_grads reshard_after_backward
-    _reshard_after_forward wait_for_unshard pre_backward"""
+    _reshard_after_forward wait_for_unshard pre_backward _register_post_backward_hook"""
 _PARAMETER = """all_gather_inputs init_all_gather_outputs init_unsharded_param free_unsharded_param
     sharded_state accumulate_unsharded_grad_if_needed to_accumulated_grad_if_needed orig_dtype reduce_dtype
     mesh_info padded_sharded_param_size _param_fqn"""
@@ -84,6 +85,11 @@ def _call(owner: Any, name: str, *args: Any) -> Any:
     return _undecorated(kind, name)(owner, *args)
 
 
+def _hook_inputs_weakly(group: Any, args: Any, kwargs: Any) -> Any:
+    """FSDP's node in the graph would hold the model, which is then never freed if a layer keeps a loss."""
+    return type(group)._register_post_backward_hook(weakref.proxy(group), args, kwargs)
+
+
 class Unit:
     """A sharded module whose hooks have been removed, so that its owner enters and leaves it by hand.
 
@@ -143,6 +149,7 @@ class Weights:
         self._trainable_when_shown: list[bool] = []
         group.reshard, group._to_sharded = self._reshard_unless_pinned, self._hide
         group.pre_backward = functools.partial(_call, group, "pre_backward")
+        group._register_post_backward_hook = functools.partial(_hook_inputs_weakly, group)
 
     def intercept(self, before_gather: Callable[[], None], reduce: Callable[[], None]) -> None:
         """Hear of each gather before it starts, and be called in place of the end of the unit's backward."""

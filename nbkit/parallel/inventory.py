@@ -83,11 +83,11 @@ def _position(value: Any) -> str | None:
 
 
 def _checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """Exact: sums of their bits. On the host, since the GPU may just have run out of memory."""
+    """Exact: sums of their bits. On the host and in small pieces, since memory may just have run out."""
     sums = []
     for tensor in tensors:
         if not is_dtensor(tensor):
             data = tensor.detach().cpu().reshape(-1)
             bits = data.view({1: torch.int8, 2: torch.int16}.get(data.element_size(), torch.int32))
-            sums += [int(chunk.sum(dtype=torch.int64)) for chunk in bits.split(1 << 24)]
+            sums += [int(chunk.sum(dtype=torch.int64)) for chunk in bits.split(1 << 20)]
     return hash(tuple(sums))

@@ -1,6 +1,7 @@
 """How much more host memory this process can take before the system ends something."""
 
 import contextlib
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,14 @@ _LAYOUTS = {
 def host_headroom() -> int:
     """In bytes. A container or a Slurm job has a limit of its own, below what the host has free."""
     return max(0, min([int(psutil.virtual_memory().available), *_below_limits()]))
+
+
+def untouched_pages(nbytes: int) -> mmap.mmap | None:
+    """Memory that takes no RAM but counts against this process's limits, or None if they do not allow it."""
+    try:
+        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except (OSError, MemoryError):
+        return None
 
 
 def _below_limits() -> Iterator[int]:

@@ -12,6 +12,9 @@ from torch.nn.functional import mse_loss
 
 import nbkit
 
+DEVICE = torch.device("cpu")
+"""The GPU tests set it on their ranks."""
+
 
 class Trap(torch.autograd.Function):
     """Springs what ``planted`` holds, in the forward or the backward pass."""
@@ -47,11 +50,11 @@ def plain_model(seed=0):
     """Only the last layer's sizes do not divide evenly, so that tensor parallelism can split the others."""
     torch.manual_seed(seed)
     sizes = [(6, 8), (8, 12), (12, 8), (8, 3)]
-    return nn.Sequential(*(layer for size in sizes for layer in (nn.Linear(*size), Squash())))
+    return nn.Sequential(*(layer for size in sizes for layer in (nn.Linear(*size), Squash()))).to(DEVICE)
 
 
 def batch(number):
-    x = torch.randn(16, 6, generator=torch.Generator().manual_seed(number))
+    x = torch.randn(16, 6, generator=torch.Generator().manual_seed(number)).to(DEVICE)
     return x, x[:, :3].sin()
 
 
@@ -118,6 +121,11 @@ class FSDP2(DataParallel):
         return model
 
 
+class WrapFSDP(DataParallel):
+    def spread(self, model):
+        return nbkit.wrap_fsdp(model, blocks=nn.Linear)
+
+
 class FSDP1(DataParallel):
     def options(self):
         return {}
@@ -125,7 +133,7 @@ class FSDP1(DataParallel):
     def spread(self, model):
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        options = {"device_id": torch.device("cpu"), **self.options()}
+        options = {"device_id": DEVICE, **self.options()}
         for index in (2, 4):
             model[index] = FullyShardedDataParallel(model[index], **options)
         return FullyShardedDataParallel(model, **options)
@@ -142,7 +150,7 @@ class TensorParallel(Plain):
     def spread(self, model):
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-        mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = dist.device_mesh.init_device_mesh(DEVICE.type, (dist.get_world_size(),))
         return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 
 
@@ -163,7 +171,7 @@ class GPipe(Plain):
         places, length = range(group.rank(), count, group.size()), len(model) // count
         self.parts = [self.part(model[place * length : (place + 1) * length]) for place in places]
         stages = [
-            pipelining.PipelineStage(part, place, count, torch.device("cpu"), group=group)
+            pipelining.PipelineStage(part, place, count, DEVICE, group=group)
             for part, place in zip(self.parts, places, strict=True)
         ]
         return getattr(pipelining, self.schedule)(stages if stages[1:] else stages[0], 4, loss_fn=mse_loss)
@@ -193,7 +201,7 @@ class Traced(GPipe):
         from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
 
         pipe = pipeline(model, (batch(0)[0][:4],), split_spec={"4": SplitPoint.BEGINNING})
-        stage = pipe.build_stage(dist.get_rank(), torch.device("cpu"))
+        stage = pipe.build_stage(dist.get_rank(), DEVICE)
         self.group, self.parts = dist.group.WORLD, [stage.submod]
         return ScheduleGPipe(stage, 4, loss_fn=mse_loss)
 
@@ -202,7 +210,7 @@ class ShardedStages(Renumbered):
     """Two stages, each sharded over two ranks."""
 
     def pipeline_group(self):
-        self.mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "data"))
+        self.mesh = dist.device_mesh.init_device_mesh(DEVICE.type, (2, 2), mesh_dim_names=("stage", "data"))
         return self.mesh.get_group("stage")
 
     def part(self, layers):
@@ -219,7 +227,7 @@ class Hybrid(FSDP1):
         from torch.distributed.fsdp import ShardingStrategy
 
         if not hasattr(self, "mesh"):
-            self.mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2))
+            self.mesh = dist.device_mesh.init_device_mesh(DEVICE.type, (2, 2))
         groups = self.mesh.get_group(1), self.mesh.get_group(0)
         return {
             "sharding_strategy": ShardingStrategy.HYBRID_SHARD,

@@ -26,7 +26,11 @@ from nbkit.group.worker.failure import failure_of
 from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.ledger import Bookkeeper
 from nbkit.group.worker.namespace import Namespace
+from nbkit.group.worker.reserve import Reserve
 from nbkit.group.worker.votes import Votes
+from nbkit.runtime.headroom import untouched_pages
+
+_THREAD_BYTES = 16 << 20
 
 
 class Control:
@@ -41,6 +45,7 @@ class Control:
         self.votes = Votes(self.books.ledger, lambda: self._released)
         self.interrupts = Interrupts(lambda optimizer: self.votes.cast(parallel.step_peers(optimizer)))
         self.boundaries = Boundaries(self.channel.send, self.books.ledger, park)
+        self.reserve = Reserve()
         self.pid = os.getpid()
         self._namespace, self._device = namespace, device
         self._requests = Requests()
@@ -108,6 +113,7 @@ class Control:
             case messages.AskStatus(call):
                 _aside(lambda: self.channel.send(messages.Sighting(call, self._status())))
             case messages.Release(call):
+                self.reserve.release_for_control()
                 _aside(self.release, call)
             case messages.HoldSteps(call):
                 with self._stopping:
@@ -123,6 +129,7 @@ class Control:
             case holds.HoldAt() | holds.GoOn() | holds.Park():
                 self.boundaries.hear(message)
             case messages.Interrupt(call):
+                self.reserve.release_for_control()
                 with self._stopping:
                     if call > self._finished:
                         self.interrupts.request()
@@ -153,12 +160,17 @@ class Control:
     def _status(self) -> Status | None:
         frames = _main_frames()
         # A half-made process group raises; the owner waits for an answer before it asks again.
-        with self._groups, contextlib.suppress(Exception):
-            ledger = self.books.ledger()
-            if not self.books.transferring:
-                # The flight recorder takes milliseconds to read, so a rank that is making progress is spared.
-                recorded = c10d.recorded_collectives() if ledger.counts == self._last_counts else {}
-                self._last_counts = ledger.counts
+        with contextlib.suppress(Exception):
+            with self._groups:
+                ledger, connected_by = self.books.ledger(), self._connected_by
+            if self.books.transferring:
+                return None
+            # The flight recorder takes milliseconds to read, so a rank that is making progress is spared.
+            # It asks the driver about its events, which may not answer until an abort: so not under the lock.
+            is_stalled = ledger.counts == self._last_counts and not self._released
+            recorded = c10d.recorded_collectives() if is_stalled else {}
+            self._last_counts = ledger.counts
+            if connected_by == self._connected_by:
                 waits_in_store = bool(self._requests.waiting(StoreCall))
                 status = Status(
                     ledger, recorded, places.place(frames), places.blocking_call(frames), waits_in_store
@@ -173,4 +185,8 @@ def _main_frames() -> list[places.Frame]:
 
 
 def _aside(function: Callable[..., None], *args: Any) -> None:
-    threading.Thread(target=function, args=args, daemon=True).start()
+    """Where memory is short it runs at once: Python waits for good for a thread that fails to get going."""
+    if untouched_pages(_THREAD_BYTES):
+        threading.Thread(target=function, args=args, daemon=True).start()
+    else:
+        function(*args)

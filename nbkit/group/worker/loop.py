@@ -31,6 +31,7 @@ from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import failure_of
 from nbkit.group.worker.look import Look, default_modes
 from nbkit.group.worker.namespace import Namespace
+from nbkit.group.worker.reserve import LEAST_FOR_REPAIR
 from nbkit.group.worker.snapshots import Snapshots
 from nbkit.group.worker.store import OwnersStore
 from nbkit.group.worker.streams import flush_c_output
@@ -100,6 +101,7 @@ class Worker:
         control, progress, accumulated = self._control, self._control.boundaries.progress, self._accumulated
         assert progress
         control.interrupts.armed, self._parked, self._last_progress = False, True, progress
+        control.reserve.release()
         done = Done(self._call, positions=control.boundaries.end_call(), parked=True)
         with self._displays.set_aside(), loader.passes_set_aside(), default_modes(self._device):
             control.finish(self._closing(done, is_users=True))
@@ -110,6 +112,7 @@ class Worker:
         self._begin_call(work)
         self._end_look()
         control.boundaries.resume(progress, work.hold)
+        control.reserve.hold()
         control.interrupts.arm()
         if work.job.stop:
             raise KeyboardInterrupt
@@ -149,11 +152,13 @@ class Worker:
                 interrupts.arm()
                 if is_users:
                     self._namespace.load()
+                    self._control.reserve.hold()
                 interrupts.check()
                 done.value = self._do(work.job, work.call, everyone=not work.absent)
                 self._namespace.note_edited_classes()
             finally:
                 interrupts.armed = False
+                self._control.reserve.release()
             self._control.votes.end_call(None)
         except BaseException as error:
             interrupts.armed = False
@@ -163,7 +168,9 @@ class Worker:
             failure.device_lost = connections.device_is_lost(self._device)
             if is_users:
                 self._error = error
-                failure.holders = largest_holders(error, self._namespace.names, self._device)
+                failure.holders = largest_holders(
+                    error, self._namespace.names, self._device, LEAST_FOR_REPAIR
+                )
                 failure.scaler_was_reset = parallel.drop_scaler_steps()
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child

@@ -1,6 +1,7 @@
 """Following variables to the memory that they keep alive. It reads no value and makes no collective."""
 
 import gc
+import itertools
 import types
 import warnings
 from collections import deque
@@ -15,6 +16,7 @@ from nbkit._torch.autograd import inner_tensors, packed_in, saved_by
 from nbkit._torch.modules import children_of, own_parameters, tree
 from nbkit._torch.tensors import base_of
 from nbkit.parallel import Heap
+from nbkit.runtime.headroom import untouched_pages
 
 PARAMETERS, GRADIENTS, BUFFERS, STATE = "parameters", "gradients", "buffers", "optimizer state"
 TENSORS, ARRAYS, GRAPH, RESULT, FAILED = "tensors", "arrays", "graph", "old cell result", "last error"
@@ -57,7 +59,9 @@ class Trail(NamedTuple):
 class Census:
     """Who holds each block. Walk from the variables first, and from leftovers afterwards."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare_bytes: int = 0) -> None:
+        """A walk raises ``MemoryError`` once the process's limits leave less than ``spare_bytes``."""
+        self._spare_bytes, self._visits = spare_bytes, itertools.count()
         self._claims: dict[Block, list[Trail]] = {}
         self._seen: dict[int, Any] = {}  # holds them, so that no id is used twice
         self._queue: deque[tuple[Any, Trail]] = deque()
@@ -70,6 +74,12 @@ class Census:
         self._queue.extend(roots)
         with warnings.catch_warnings(action="ignore"):
             while self._queue or self._graphs:
+                if (
+                    self._spare_bytes
+                    and not next(self._visits) % 1024
+                    and not untouched_pages(self._spare_bytes)
+                ):
+                    raise MemoryError
                 self._visit(*(self._queue or self._graphs).popleft())
 
     def has_met(self, value: Any) -> bool:

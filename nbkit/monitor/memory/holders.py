@@ -121,8 +121,10 @@ def memory_holders() -> MemoryHolders:
     return holders
 
 
-def holders_in(namespaces: Sequence[Mapping[str, Any]], error: BaseException | None) -> MemoryHolders:
-    shell, count = notebook_shell(), Census()
+def holders_in(
+    namespaces: Sequence[Mapping[str, Any]], error: BaseException | None, spare_bytes: int = 0
+) -> MemoryHolders:
+    shell, count = notebook_shell(), Census(spare_bytes)
     variables, results = [], []
     for namespace in {id(each): each for each in namespaces}.values():
         count.avoid(namespace)
@@ -187,14 +189,16 @@ def failed_allocation(error: BaseException | None) -> BaseException | None:
     return found
 
 
-def largest_holders(error: BaseException, namespace: Mapping[str, Any], device: torch.device) -> str:
-    """The three largest in words, if this error ran out of memory. It never raises."""
+def largest_holders(
+    error: BaseException, namespace: Mapping[str, Any], device: torch.device, spare_bytes: int = 0
+) -> str:
+    """The three largest in words, if memory ran out and there is enough to count them. It never raises."""
     try:
         if (cause := failed_allocation(error)) is None:
             return ""
         on_host = isinstance(cause, MemoryError) or re.search("CPUAllocator|bad_alloc", str(cause))
         full = "cpu" if on_host else str(device)
-        rows = [row for row in holders_in([namespace], error).rows if row.device == full][:3]
+        rows = [row for row in holders_in([namespace], error, spare_bytes).rows if row.device == full][:3]
     except Exception:  # counting needs memory too
         return ""
     return "; ".join(f"{row.described()}, {format_bytes(row.nbytes)}" for row in rows)

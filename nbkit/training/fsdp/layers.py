@@ -1,5 +1,7 @@
 """Hooks on the layers within a unit, for when one is reached by a way that does not pass the unit's own."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +50,7 @@ class _Hooks:
             if isinstance(each, torch.Tensor) and made_since(
                 tensor := base_of(each), self._passes.entered_at
             ):
-                tensor.grad_fn.register_prehook(self._need_weights)  # type: ignore[union-attr]
+                tensor.grad_fn.register_prehook(partial(_Hooks._need_weights, weakref.proxy(self)))  # type: ignore[union-attr]
 
     def _need_weights(self, _: object) -> None:
         if not self.weights.is_whole:

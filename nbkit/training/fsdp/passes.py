@@ -173,8 +173,11 @@ class Passes:
             tensors, complete = tensors_within(output)
         # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
         new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
+        # The garbage collector cannot follow a cycle through a graph, and a layer may keep a loss. So only
+        # the hooks on the outermost output keep the model alive.
+        owners = (weakref.proxy(self), weakref.proxy(call.unit)) if self._calls else (self, call.unit)
         for tensor in new.values():
-            tensor.register_hook(partial(self.reach, call.unit))
+            tensor.register_hook(partial(_reach_unit, *owners))
         hidden = torch.is_grad_enabled() and autograd_clock() > call.clock and not (new and complete)
         holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
         if call.unit.weights is not None and (hidden or holds_weights):
@@ -195,7 +198,7 @@ class Passes:
             elif weights.is_whole:
                 weights.release()
 
-    def _reach(self, unit: Unit, *_: object) -> None:
+    def _reach(self, unit: Unit) -> None:
         """Gather a unit again, as backward comes to it."""
         self._begin_backward()
         unit.enter_backward()
@@ -290,6 +293,10 @@ class Passes:
         if on_all_ranks:
             self._forward.forget()
             self._backward.forget()
+
+
+def _reach_unit(passes: Passes, unit: Unit, _: object) -> None:
+    passes.reach(unit)
 
 
 def _begin_backward_of(reference: "weakref.ref[Passes]", _: object) -> None:

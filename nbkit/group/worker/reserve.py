@@ -1,0 +1,36 @@
+"""Memory that the user's code cannot fill, so that a rank which has run out can still report and repair."""
+
+import mmap
+
+from nbkit.runtime.headroom import untouched_pages
+
+_FOR_CONTROL, _FOR_REPAIR = 32 << 20, 224 << 20
+_SLACK = 2 << 20
+LEAST_FOR_REPAIR = 160 << 20
+"""What the report of an error must leave. Memory that it has used may never leave the allocator again."""
+
+
+class Reserve:
+    """Held while the user's code runs. It takes no RAM, and helps under a limit such as ``ulimit -v``."""
+
+    def __init__(self) -> None:
+        self._for_control: mmap.mmap | None = None
+        self._for_repair: mmap.mmap | None = None
+
+    def hold(self) -> None:
+        """Before the user's code. Near the limit, it leaves room for a cell that deletes something."""
+        slack = _as_much_as_fits(_SLACK)
+        self._for_control = self._for_control or _as_much_as_fits(_FOR_CONTROL)
+        self._for_repair = self._for_repair or _as_much_as_fits(_FOR_REPAIR)
+        del slack
+
+    def release_for_control(self) -> None:
+        """Enough for a few threads. The user's code may still be running, and may take it."""
+        self._for_control = None
+
+    def release(self) -> None:
+        self._for_control = self._for_repair = None
+
+
+def _as_much_as_fits(most: int) -> mmap.mmap | None:
+    return next(filter(None, map(untouched_pages, range(most, 0, -_SLACK))), None)

@@ -1,0 +1,43 @@
+"""A CPU rank that has filled its memory limit with small pieces, so that nothing at all is left."""
+
+import resource
+import sys
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from nbkit.errors import RankError
+from tests.group import training
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+
+
+def limit_memory(kind):
+    used = psutil.Process().memory_info()
+    resource.setrlimit(kind, ((used.data if kind == resource.RLIMIT_DATA else used.vms) + (64 << 20), -1))
+    sys.modules["__main__"].kept = []
+
+
+def leak_graphs(ranks):
+    net, x = training.make_model(), torch.ones(4, 6)
+    while dist.get_rank() in ranks:
+        sys.modules["__main__"].kept.append(net(x).mean())
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("kind", "wrapper"), [(resource.RLIMIT_DATA, "ddp"), (resource.RLIMIT_AS, "fsdp")])
+def test_the_group_is_repaired_and_trains_on(victim, kind, wrapper):
+    victim.run(training.set_up, wrapper)
+    victim.run(training.step, 0)
+    victim.run(limit_memory, kind)
+    try:
+        for ranks in ([1], [1], [0, 1]):
+            with pytest.raises(RankError, match=r"(?s)(alloc|Memory).*variables are intact"):
+                victim.run(leak_graphs, ranks)
+        victim.execute("del kept")
+        victim.run(training.step, 1)
+        torch.testing.assert_close(victim.pull("model", rank=0).state_dict(), training.reference(2))
+    finally:
+        victim.restart()
