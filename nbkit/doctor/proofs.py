@@ -17,9 +17,10 @@ import torch.distributed as dist
 import nbkit
 from nbkit.display import format_bytes, format_duration
 from nbkit.display.muting import muted
-from nbkit.doctor import answers, collectives, readings, step_cost, training
+from nbkit.doctor import answers, collectives, compiled, readings, step_cost, training
 from nbkit.doctor.report import Check, Problem, Skipped
 from nbkit.errors import DeadlockError, RankDiedError, RankError
+from nbkit.group.hosts.placement import REPAIR_SETTINGS
 
 _KINDS = "DDP", "FSDP"
 _TOLERANCE = 1e-5
@@ -42,6 +43,7 @@ class Proofs:
             "error": self._error,
             "out of memory": self._out_of_memory,
             "deadlock": self._deadlock,
+            "compiled model": self._compiled_model,
             "interrupt": self._interrupt,
             "checkpoint": self._checkpoint,
             "rewind": self._rewind,
@@ -125,6 +127,18 @@ class Proofs:
     def _out_of_memory(self) -> str:
         return self._survives(
             lambda: self.group.submit(training.step_with, training.run_out_of_memory), RankError, "memory"
+        )
+
+    def _compiled_model(self) -> str:
+        backend = self.group.run(compiled.begin)[0]
+        began = time.monotonic()
+        _expect(self.group.submit(compiled.fail_behind_a_collective).exception(), RankError, "was repaired")
+        seconds = time.monotonic() - began
+        if not all(self.group.run(compiled.gives_the_same_again)):
+            raise Problem("after the repair, the compiled model gives another result")
+        return (
+            f"repaired within {seconds:.1f} s, with {compiled.LAYERS:,} layers compiled by {backend} to run "
+            "behind the unanswered collective"
         )
 
     def _deadlock(self) -> str:
@@ -240,12 +254,13 @@ class Proofs:
         return f"under DDP and FSDP, a NaN is found {expected}"
 
     def _step_cost(self) -> str:
+        users = {name: os.environ.get(name) for name in REPAIR_SETTINGS}
         with tempfile.TemporaryDirectory() as folder:
-            here, plain = self.group.run(step_cost.compare, f"{folder}/store")[0]
-        fence = ", the wait before optimizer.step() included" if self._gpus else ""
-        return (
-            f"a DDP step takes {format_duration(here)}, and {format_duration(plain)} in plain processes: "
-            f"{here / plain - 1:+.1%}{fence}"
+            times = self.group.run(step_cost.compare, f"{folder}/store", users)[0]
+        return "; ".join(
+            f"{kind} takes {format_duration(here)}, and {format_duration(plain)} in plain processes: "
+            f"{here / plain - 1:+.1%}"
+            for kind, (here, plain) in times.items()
         )
 
     def _device_assert(self) -> str:

@@ -1,30 +1,31 @@
-"""On a rank: the time of a DDP step here, and in a twin process in which nbkit has touched nothing."""
+"""On a rank: the time of a step here, and in a twin process in which nbkit has touched nothing."""
 
+import os
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import nbkit
 from nbkit.distributed import get_device, get_rank, get_world_size
 
-_ROUNDS, _STEPS = 7, 10
+_ROUNDS, _STEPS = 7, 8
+_LEAST_STEP_S, _WIDTHS = 0.015, (256, 512, 1024, 2048, 4096)
 _TWIN = f"import sys, {__name__} as cost; cost.serve_as_twin(*sys.argv[1:])"
 
 
 class _Loop:
     """A training loop that never waits for the GPU of its own accord."""
 
-    def __init__(self) -> None:
-        device = get_device()
-        width, batch = (2048, 512) if device.type == "cuda" else (256, 128)
-        layers = nn.Sequential(*(nn.Linear(width, width) for _ in range(4))).to(device)
-        self._model = nn.parallel.DistributedDataParallel(layers)
-        self._optimizer = torch.optim.AdamW(layers.parameters(), lr=1e-5)
-        self._x = torch.randn(batch, width, device=device)
+    def __init__(self, kind: str, width: int) -> None:
+        self._model = _spread(nn.Sequential(*(nn.Linear(width, width) for _ in range(4))), kind)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-5)
+        self._x = torch.randn(width // 2, width, device=get_device())
         self.seconds_per_step()
 
     def seconds_per_step(self) -> float:
@@ -39,28 +40,72 @@ class _Loop:
         return (time.perf_counter() - began) / _STEPS
 
 
-def compare(meeting_file: str) -> tuple[float, float]:
-    """The median seconds of a step here and in the twin, which take turns."""
-    command = [sys.executable, "-c", _TWIN, str(dist.get_backend()), meeting_file]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as twin:
+def _spread(layers: nn.Sequential, kind: str) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard
+
+    layers.to(device := get_device())
+    if kind == "DDP":
+        return nn.parallel.DistributedDataParallel(layers)
+    if kind == "wrap_fsdp":
+        return nbkit.wrap_fsdp(layers, blocks=nn.Linear)
+    mesh = dist.device_mesh.init_device_mesh(device.type, (get_world_size(),))
+    for module in (*layers, layers):
+        fully_shard(module, mesh=mesh)
+    return layers
+
+
+def _fitting_width() -> int:
+    """The least at which a step on these devices is long enough to resemble a real one."""
+    for width in _WIDTHS:
+        if nbkit.all_reduce_mean(_Loop("DDP", width).seconds_per_step()) >= _LEAST_STEP_S:
+            break
+    return width
+
+
+def twins_environment(users: Mapping[str, str | None]) -> dict[str, str]:
+    """This rank's, but with the user's own values for nbkit's settings. None is for one that is unset."""
+    variables = {**os.environ, **users}
+    if "NCCL_HOSTID" in os.environ:  # ranks that share a card cannot do without this one
+        variables["NCCL_NVLS_ENABLE"] = "0"
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def compare(meeting_file: str, users: Mapping[str, str | None]) -> dict[str, tuple[float, float]]:
+    """For each kind of step, its median seconds here and in the twin, which take turns."""
+    command = [
+        sys.executable,
+        "-c",
+        _TWIN,
+        str(dist.get_backend()),
+        meeting_file,
+        str(width := _fitting_width()),
+    ]
+    pipe, times = subprocess.PIPE, {}
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=twins_environment(users)) as twin:
         assert twin.stdout
-        loop, here, there = _Loop(), [], []
-        for _ in range(_ROUNDS):
-            print(file=twin.stdin, flush=True)
-            answer = next((line for line in twin.stdout if line.startswith("seconds ")), None)
-            if answer is None:
-                raise RuntimeError(f"The plain twin process exited with status {twin.wait()}.")
-            there.append(float(answer.split()[1]))
-            here.append(loop.seconds_per_step())
+        for name, ours, theirs in (
+            ("a DDP step", "DDP", "DDP"),
+            ("an FSDP step", "wrap_fsdp", "fully_shard"),
+        ):
+            loop, here, there = _Loop(ours, width), [], []
+            for _ in range(_ROUNDS):
+                print(theirs, file=twin.stdin, flush=True)
+                answer = next((line for line in twin.stdout if line.startswith("seconds ")), None)
+                if answer is None:
+                    raise RuntimeError(f"The plain twin process exited with status {twin.wait()}.")
+                there.append(float(answer.split()[1]))
+                here.append(loop.seconds_per_step())
+            times[name] = statistics.median(here), statistics.median(there)
         twin.communicate()
-    return statistics.median(here), statistics.median(there)
+    return times
 
 
-def serve_as_twin(backend: str, meeting_file: str) -> None:
+def serve_as_twin(backend: str, meeting_file: str, width: str) -> None:
     if get_device().type == "cuda":
         torch.cuda.set_device(get_device())
     dist.init_process_group(backend, f"file://{meeting_file}", rank=get_rank(), world_size=get_world_size())
-    loop = _Loop()
-    for _ in sys.stdin:
-        print("seconds", loop.seconds_per_step(), flush=True)
+    loops: dict[str, _Loop] = {}
+    for kind in map(str.strip, sys.stdin):
+        loops[kind] = loops.get(kind) or _Loop(kind, int(width))
+        print("seconds", loops[kind].seconds_per_step(), flush=True)
     dist.destroy_process_group()

@@ -8,8 +8,9 @@ from unittest import mock
 
 import pytest
 
-from nbkit.doctor import machine, report
+from nbkit.doctor import machine, report, step_cost
 from nbkit.doctor.proofs import Proofs
+from nbkit.group.hosts.placement import REPAIR_SETTINGS
 from nbkit.parallel.adapter import all_adapters
 from tests.group.conftest import eventually, is_running
 from tests.without import NOTEBOOK_AND_MEDIA, environment_without
@@ -51,7 +52,19 @@ def test_the_full_examination_passes_without_jupyter_or_media_packages(tmp_path)
     }
     assert [check.name for check in Proofs().checks()] == list(found)[6:]
     assert "GB/s" in found["collectives"][1]
-    assert re.search(r"[+-][\d.]+%", found["step cost"][1])
+    assert re.fullmatch(r"a DDP step .* [+-][\d.]+%; an FSDP step .* [+-][\d.]+%", found["step cost"][1])
+
+
+def test_the_twin_has_none_of_nbkits_settings_but_all_of_the_users(group):
+    users = dict.fromkeys(REPAIR_SETTINGS) | {"TORCH_NCCL_ENABLE_MONITORING": "1"}
+    twins = group.run(step_cost.twins_environment, users)[0]
+    settings = {
+        name: twins[name] for name in twins if re.match(r"(TORCH_)?NCCL|TORCH_FR|TORCHINDUCTOR_USE", name)
+    }
+    assert settings == {
+        "TORCH_NCCL_ENABLE_MONITORING": "1",
+        "NCCL_SOCKET_IFNAME": twins["GLOO_SOCKET_IFNAME"],
+    }
 
 
 def forget_to_reset_models():

@@ -1,14 +1,13 @@
 """The CUDA and NCCL paths."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
 
 import nbkit
 from nbkit.errors import DeadlockError, RankError
+from tests import stand_in
+from tests.doctor.test_doctor import doctor, rows
 from tests.group import training
 
 pytestmark = pytest.mark.gpu
@@ -122,24 +121,27 @@ def test_a_split_group_works(cards):
 
 
 def test_the_full_examination_passes():
-    result = subprocess.run(
-        [sys.executable, "-m", "nbkit", "doctor", "--full"], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "ok       device assert" in result.stdout
+    result = doctor("--full")
+    verdicts = {name: verdict for name, (verdict, _) in rows(result.stdout).items()}
+    problems = [name for name, verdict in verdicts.items() if verdict == "PROBLEM"]
+    # The stand-in has no CUPTI, and the doctor must notice.
+    assert problems == ["profile"] * stand_in.IS_ACTIVE, result.stdout + result.stderr
+    assert ("needs CUPTI" in result.stdout) == stand_in.IS_ACTIVE
+    assert verdicts["device assert"] == verdicts["restart"] == "ok"
+    assert result.returncode == len(problems)
 
 
 @pytest.mark.parametrize("kind", ["DDP", "FSDP"])
 def test_a_snapshot_returns_to_the_card_also_on_fresh_ranks(cards, kind):
-    from nbkit.doctor import training as doctor
+    from nbkit.doctor import training as run
 
     group, _ = cards
-    group.run(doctor.begin, kind, 2)
+    group.run(run.begin, kind, 2)
     group.snapshot("trained")
-    group.run(doctor.train, 2)
-    expected = group.run(doctor.weights)[0]
+    group.run(run.train, 2)
+    expected = group.run(run.weights)[0]
     for go_back in (group.restore, group.recover):
         go_back()
-        assert all(group.run(lambda: next(doctor.current_run().model.parameters()).is_cuda))
-        group.run(doctor.train, 2)
-        torch.testing.assert_close(group.run(doctor.weights)[0], expected, atol=0, rtol=0)
+        assert all(group.run(lambda: next(run.current_run().model.parameters()).is_cuda))
+        group.run(run.train, 2)
+        torch.testing.assert_close(group.run(run.weights)[0], expected, atol=0, rtol=0)

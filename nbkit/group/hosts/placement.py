@@ -23,6 +23,23 @@ _STALE = (
     "MASTER_PORT",
     "NBKIT_DEVICE",
 )
+_REPAIR_DEFAULTS = {
+    "TORCH_FR_BUFFER_SIZE": "128",
+    "NCCL_RUNTIME_CONNECT": "0",  # or each algorithm connects at its first use, where no abort reaches
+    "NCCL_NVLS_ENABLE": "0",  # communicators that use it are not known to abort safely
+    # That launcher holds the GIL while it waits for room in the GPU's queue, so no abort could begin.
+    "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
+}
+# NCCL's watchdog must leave a failed rank alive, for nbkit to abort and reconnect.
+_WATCHDOG_OFF = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",  # or it sleeps a minute on a peer's abort, blocking ours
+}
+REPAIR_SETTINGS = *_REPAIR_DEFAULTS, *_WATCHDOG_OFF
+"""The variables in which a rank differs from one of torchrun's, for the sake of repairs."""
 _SHARING_NOTE = (
     "nbkit: NCCL on a shared GPU is for testing. Its ranks talk over sockets and take turns on the card, so "
     "its timings mean nothing."
@@ -49,12 +66,23 @@ def plural(count: int, noun: str) -> str:
 
 def visible_gpus(env: Mapping[str, str]) -> int:
     """How many GPUs a rank will see. Counting makes no CUDA context."""
-    count = torch.cuda.device_count()
-    if count and "CUDA_VISIBLE_DEVICES" in env:
-        return len(
-            [name for name in env["CUDA_VISIBLE_DEVICES"].split(",") if name.strip() not in ("", "-1")]
-        )
-    return count
+    count, variables = torch.cuda.device_count(), {**os.environ, **env}
+    if not (count and env.keys() & _masks()):
+        return count
+    listed = {
+        mask: sum(name.strip() not in ("", "-1") for name in variables[mask].split(","))
+        for mask in _masks()
+        if mask in variables
+    }
+    if "HIP_VISIBLE_DEVICES" in listed:
+        listed.pop("CUDA_VISIBLE_DEVICES", None)
+    return min(listed.values())
+
+
+def _masks() -> tuple[str, ...]:
+    """The variables that hide GPUs. On ROCm, HIP's overrules CUDA's, and chooses among what ROCR's leaves."""
+    on_rocm = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if torch.version.hip else ()
+    return "CUDA_VISIBLE_DEVICES", *on_rocm
 
 
 def choose_devices(nprocs: int | None, devices: Devices, gpus: int) -> tuple[list[str], str | None]:
@@ -101,7 +129,7 @@ def _device_name(device: object, gpus: int) -> str:
     if int(index) >= gpus:
         raise ValueError(
             f"There is no GPU {index}: {plural(gpus, 'GPU')} can be seen. "
-            'Check CUDA_VISIBLE_DEVICES, or pass devices="cpu".'
+            f'Check {" and ".join(_masks())}, or pass devices="cpu".'
         )
     return f"cuda:{int(index)}"
 
@@ -170,9 +198,7 @@ def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]
     defaults = {
         "PYTHONHASHSEED": "0",
         "OMP_NUM_THREADS": (share := str(max(1, _cores() // seat.sharing_cores))),
-        "TORCH_FR_BUFFER_SIZE": "128",
-        "NCCL_RUNTIME_CONNECT": "0",  # or each algorithm connects at its first use, where no abort reaches
-        "NCCL_NVLS_ENABLE": "0",  # communicators that use it are not known to abort safely
+        **_REPAIR_DEFAULTS,
     }
     assigned = {
         "RANK": seat.rank,
@@ -190,15 +216,10 @@ def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "NBKIT_DEVICE": seat.device,
-        # NCCL's watchdog must leave a failed rank alive, for nbkit to abort and reconnect.
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0,
-        "TORCH_NCCL_RETHROW_CUDA_ERRORS": 0,
-        "TORCH_NCCL_ENABLE_MONITORING": 0,
-        "TORCH_NCCL_DUMP_ON_TIMEOUT": 0,
-        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1,  # or it sleeps a minute on a peer's abort, blocking ours
+        **_WATCHDOG_OFF,
     }
     if seat.device == "cpu":
-        assigned["CUDA_VISIBLE_DEVICES"] = ""
+        assigned |= dict.fromkeys(_masks(), "")
     variables = defaults | clean_environment() | {name: str(value) for name, value in assigned.items()}
     variables |= env
     if not variables["OMP_NUM_THREADS"].split(",")[0].strip().lstrip("0").isdecimal():

@@ -36,9 +36,9 @@ def memory_of(tensor: torch.Tensor) -> Any:
 def room(size: int) -> Any:
     """New tensor memory. Where Linux allows it a large piece gets huge pages, as numpy's arrays do."""
     memory = memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
-    if size >= HUGE_BYTES and hasattr(mmap, "MADVHUGEPAGE"):
+    if size >= HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -ctypes.addressof(memory) % mmap.PAGESIZE
-        _libc.madvise(ctypes.byref(memory, skip), ctypes.c_size_t(size - skip), mmap.MADVHUGEPAGE)
+        _libc.madvise(ctypes.byref(memory, skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)
     return memory
 
 

@@ -174,10 +174,12 @@ class Passes:
         # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
         new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
         # The garbage collector cannot follow a cycle through a graph, and a layer may keep a loss. So only
-        # the hooks on the outermost output keep the model alive.
-        owners = (weakref.proxy(self), weakref.proxy(call.unit)) if self._calls else (self, call.unit)
+        # the outermost output keeps the model alive, and only until backward has come to it.
+        hook = partial(
+            _reach_unit, weakref.proxy(self), weakref.proxy(call.unit), [] if self._calls else [self]
+        )
         for tensor in new.values():
-            tensor.register_hook(partial(_reach_unit, *owners))
+            tensor.register_hook(hook)
         hidden = torch.is_grad_enabled() and autograd_clock() > call.clock and not (new and complete)
         holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
         if call.unit.weights is not None and (hidden or holds_weights):
@@ -295,8 +297,9 @@ class Passes:
             self._backward.forget()
 
 
-def _reach_unit(passes: Passes, unit: Unit, _: object) -> None:
+def _reach_unit(passes: Passes, unit: Unit, kept_alive: list[Passes], _: object) -> None:
     passes.reach(unit)
+    kept_alive.clear()
 
 
 def _begin_backward_of(reference: "weakref.ref[Passes]", _: object) -> None:

@@ -100,3 +100,24 @@ def test_threads_are_the_users_number_or_a_share_of_the_cores(monkeypatch, users
 def test_tasks_that_a_launcher_bound_to_their_own_cores_keep_them_all():
     _, starts = seated([("node", "")] * 4 + [("other", "")], cores=[0b11, 0b11, 0b100, 0b1000, 0b11])
     assert [start.seat.sharing_cores for start in starts] == [2, 2, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("inherited", "env", "count"),
+    [
+        ({}, {}, 8),
+        ({}, {"HIP_VISIBLE_DEVICES": "2,3"}, 2),
+        ({}, {"ROCR_VISIBLE_DEVICES": "1,2,3"}, 3),
+        ({}, {"CUDA_VISIBLE_DEVICES": "1"}, 1),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, {"HIP_VISIBLE_DEVICES": "2,3"}, 2),
+        ({"HIP_VISIBLE_DEVICES": "2,3"}, {"CUDA_VISIBLE_DEVICES": "0"}, 2),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6"}, {"HIP_VISIBLE_DEVICES": "0"}, 1),
+    ],
+)
+def test_rocms_variables_hide_gpus_too(monkeypatch, inherited, env, count):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(os, "environ", inherited)
+    assert placement.visible_gpus(env) == count
+    on_cpu = placement.rank_environment(Seat(0, 1, 0, 1, 0, 1, "cpu", 1), ("127.0.0.1", 1), {})
+    assert on_cpu["HIP_VISIBLE_DEVICES"] == on_cpu["CUDA_VISIBLE_DEVICES"] == ""
