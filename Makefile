@@ -25,6 +25,7 @@ LABELLED = 2>&1 | sed -u 's/^/[$@] /'
 GROUP_TESTS := tests/group tests/mixing
 QUICK_TESTS := nbkit $(addprefix tests/,display tensors monitor/metrics test_public_api.py) \
 	$(addprefix tests/group/,controller protocol hosts/test_placement.py test_values.py)
+PORTABLE_TESTS := $(addprefix tests/group/test_,not_linux.py recovery.py whole_steps.py snapshots.py batch_size.py)
 
 OLDEST_TORCH := pip 'pytorch=2.10=cpu_generic*'
 TEST_TOOLS := hypothesis nbval pytest-timeout
@@ -33,13 +34,13 @@ LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory
 	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
 	tests/training/test_checkpoint.py
 
-.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu nbval compat colab lowest notebooks bench
+.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu portable nbval compat colab lowest notebooks bench
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
 
 test: $(STAMP)
-	@$(MAKE) $(TOGETHER) unit gpu nbval lint
+	@$(MAKE) $(TOGETHER) unit gpu nbval portable lint
 
 quick: $(STAMP)
 	@$(MAKE) $(TOGETHER) unit-quick lint
@@ -64,6 +65,10 @@ unit-quick: $(STAMP)
 # On a real GPU if there is one, and otherwise on the stand-in.
 gpu: $(STAMP)
 	$(BIN)/python -m tests.stand_in -m pytest -m gpu $(LABELLED)
+
+# The paths that nbkit takes on macOS.
+portable: $(STAMP)
+	PYTHONPATH=$(abspath tests/not_linux) $(BIN)/pytest $(PORTABLE_TESTS) $(LABELLED)
 
 nbval: $(STAMP)
 	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks $(LABELLED)

@@ -4,8 +4,12 @@ import pytest
 import torch
 
 import nbkit
+from nbkit.group.protocol import sealed
 from tests import stand_in
 from tests.kernel import Kernel
+
+IS_LINUX = sealed.IN_MEMORY
+"""False too under `make portable`."""
 
 
 def pytest_configure(config):
@@ -24,6 +28,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"needs a real GPU, for {mark.args[0]}"))
         elif item.get_closest_marker("stand_in") and not stand_in.IS_ACTIVE:
             item.add_marker(pytest.mark.skip(reason="needs the stand-in device"))
+        elif (mark := item.get_closest_marker("linux")) and not IS_LINUX:
+            item.add_marker(pytest.mark.skip(reason=f"needs Linux, for {mark.args[0]}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

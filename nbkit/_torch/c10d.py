@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store as Store
 
-from nbkit._torch import graphs, internals
+from nbkit._torch import graphs, internals, waits
 from nbkit._torch.backends import (
     COUNTERS,
     NATIVE,
@@ -100,6 +100,16 @@ def route_calls(routes: Mapping[str, Callable[..., Any]]) -> None:
     for method, route in routes.items():
         if original := getattr(dist.ProcessGroup, method, None):
             setattr(dist.ProcessGroup, method, routed(route, original))
+
+
+def make_waits_releasable() -> None:
+    """Those for gloo that ``release`` could not end otherwise."""
+    route_calls({"recv_anysource": waits.issue})
+    if not waits.CAN_BREAK_GLOO:
+        route_calls(
+            dict.fromkeys([*COLLECTIVES, "send", "recv"], waits.issue) | {"monitored_barrier": waits.call}
+        )
+        waits.end_collectives_in_place()
 
 
 def lengthen_default_timeouts() -> None:
@@ -192,20 +202,27 @@ def forget_recorded_collectives() -> None:
 def release() -> None:
     """Break every connection, so that blocked collectives raise. Safe from a side thread."""
     backends = [backend for group in process_groups().values() for backend, _ in backends_of(group)]
+    waits.release()
     for backend in filter(is_gloo, backends):
-        # gloo's abort() does nothing, but a wait that times out closes all of the group's connections.
-        # A peer that is already gone refuses the recv instead, so each peer is tried.
-        for peer in range(backend.size()):
-            if peer != backend.rank():
-                with contextlib.suppress(RuntimeError):
-                    probe = torch.empty(1, device="cpu")
-                    backend.recv([probe], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        (_break_gloo if waits.CAN_BREAK_GLOO else waits.abandon)(backend)
     if nccl := list(filter(is_nccl, backends)):
         with contextlib.suppress(RuntimeError):  # the GPU may be lost
             graphs.reset_captures()
         # All at once, since an abort can wait for a kernel that another group has left hanging.
         with ThreadPoolExecutor(len(nccl)) as pool:
             list(pool.map(lambda backend: backend.abort(), nccl))
+
+
+def _break_gloo(backend: Any) -> None:
+    """Its abort() does nothing, but a wait that times out closes all of its connections.
+
+    A peer that is already gone refuses the recv instead, so each peer is tried.
+    """
+    for peer in range(backend.size()):
+        if peer != backend.rank():
+            with contextlib.suppress(RuntimeError):
+                probe = torch.empty(1, device="cpu")
+                backend.recv([probe], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def reconnect(group: Any, prefix: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbkit._torch import c10d, graphs
+from nbkit._torch import c10d, graphs, waits
 
 
 def connect(store: c10d.Store, backend: str, rank: int, size: int, device: torch.device) -> None:
@@ -69,3 +69,4 @@ def reconnect(keep: list[str], groups_made: int, prefix: str) -> None:
         else:
             dist.destroy_process_group(group)
     c10d.set_groups_made(groups_made)
+    waits.begin_anew()

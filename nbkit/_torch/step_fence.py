@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbkit._torch import graphs
 from nbkit._torch.backends import collectives_so_far
+from nbkit._torch.waits import RELEASED
 
-RELEASED = "nbkit released this rank from waiting for the others"
 _PATIENCE_S = 0.7
 
 

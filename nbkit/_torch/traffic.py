@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from nbkit._torch import c10d
-from nbkit._torch.any_source import AnySourceWork
 
 ANY_SOURCE = -1
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
@@ -87,8 +86,7 @@ class Traffic:
         self.last = group.group_name, "send" if kind == "send" else "recv", peer
         if not c10d.counts_transfers(group, tensors[0].device):
             return original(group, tensors, *args)
-        work = self._uncounted(original, group, tensors, *args)
-        return AnySourceWork(work) if kind == "any" else work
+        return self._uncounted(original, group, tensors, *args)
 
     def _uncounted(self, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.transferring += 1

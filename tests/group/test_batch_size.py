@@ -123,6 +123,7 @@ def pretend_free(nbytes):
     trial.host_headroom = (lambda: nbytes) if nbytes else host_headroom
 
 
+@pytest.mark.linux("limits on memory")
 def test_on_the_cpu_it_stays_within_the_free_memory(searcher, shown):
     """The host would grant each of these. A rank's share is 400 MiB, of which three quarters may be used."""
     searcher.run(pretend_free, 800 * MIB)

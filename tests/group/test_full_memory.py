@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nbkit.errors import RankError
 from tests.group import training
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+pytestmark = pytest.mark.linux("limits on memory")
 
 
 def limit_memory(kind):

@@ -227,6 +227,7 @@ def test_subgroups_keep_working_and_keep_their_names(victim):
     victim.restart()
 
 
+@pytest.mark.linux("closing the old connections")
 def test_repairs_leak_no_descriptor_or_thread(victim):
     def usage():
         return [(psutil.Process(pid).num_fds(), psutil.Process(pid).num_threads()) for pid in victim.pids]

@@ -102,6 +102,7 @@ def test_what_cannot_be_kept_is_listed_said_once_and_left_alone(ranks, capsys, t
         ranks.execute("box['file'].write('lost')")
 
 
+@pytest.mark.linux("memory files")
 def test_the_notebooks_data_is_not_copied_and_its_edits_still_arrive(ranks, notebook):
     ranks.restart()
     notebook(data=torch.ones(1 << 22), rate=1, net=torch.nn.Linear(2, 1, bias=False))

@@ -76,9 +76,9 @@ def _serve(invitation: handshake.Invitation) -> int:
         threading.Thread(target=duty, args=(kernel, done), daemon=True).start()
     seat, deliver = start.seat, _Post(kernel, start)
     hub = None
-    if sealed.AVAILABLE and seat.local_rank == 0:
+    if sealed.IN_MEMORY and seat.local_rank == 0:
         hub = Hub(start.hub, seat.local_size - 1, invitation.secret)
-    elif sealed.AVAILABLE:
+    elif sealed.IN_MEMORY:
         following = start.hub, seat.rank, invitation.secret, lambda: kernel.send(Attached()), deliver
         threading.Thread(target=follow_hub, args=following, daemon=True).start()
     # The relay outlives a rank that dies: launchers end the whole job when one task fails,

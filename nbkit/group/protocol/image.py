@@ -50,7 +50,8 @@ class Image:
             raise OSError("The snapshot could not arrive, as this rank has too many open files. Close some.")
         memory, done = room(extent.size), 0
         while done < extent.size:
-            done += os.preadv(descriptor, [memoryview(memory).cast("B")[done:]], extent.offset + done)
+            part = memoryview(memory).cast("B")[done:][: sealed.MOST_AT_ONCE]
+            done += os.preadv(descriptor, [part], extent.offset + done)
         return memory
 
 

@@ -87,7 +87,7 @@ class Parcel:
         A file is given back only as a whole, so large regions get their own. Still, files are few.
         """
         total = sum(map(len, self.regions))
-        if total < SEALED_FROM or not sealed.AVAILABLE:
+        if total < SEALED_FROM or not sealed.IN_MEMORY:
             return
         capacity = max(_LEAST_FILE, total // _FILES_WANTED)
         layouts: list[list[tuple[int, int]]] = []  # for each file, its regions and their offsets

@@ -1,14 +1,16 @@
 """Sealed memory: bytes written once to a memory file, which every reader on the host maps copy-on-write.
 
 Such a file is not in ``/dev/shm`` and has no name. Its memory returns when the last descriptor is closed and
-the last mapping dropped, also after a SIGKILL.
+the last mapping dropped, also after a SIGKILL. Only Linux has memory files. Elsewhere a temporary file that
+has no name stands in, and is not sealed.
 """
 
 import ctypes
 import fcntl
 import mmap
 import os
-import sys
+import platform
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
@@ -16,7 +18,9 @@ from typing import Any, cast
 
 # Python's own mmap keeps a descriptor open for as long as the mapping lives, and conda's has no memfd_create.
 _libc = ctypes.CDLL(None, use_errno=True)
-AVAILABLE = sys.platform == "linux" and hasattr(_libc, "memfd_create")
+IN_MEMORY = platform.system() == "Linux" and hasattr(_libc, "memfd_create")
+MOST_AT_ONCE = 1 << 30
+"""macOS refuses to read or write 2 GiB in one call."""
 _CLOSE_ON_EXEC, _ALLOW_SEALING, _ADD_SEALS, _ALL_SEALS = 1, 2, 1033, 15
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [
@@ -81,7 +85,10 @@ class SealedFile:
     @classmethod
     def empty(cls, name: str, size: int) -> "SealedFile":
         """Zeros, not yet sealed."""
-        if (descriptor := _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+        if not IN_MEMORY:
+            with tempfile.TemporaryFile(prefix=name) as nameless:
+                descriptor = os.dup(nameless.fileno())
+        elif (descriptor := _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
             raise OSError(number := ctypes.get_errno(), os.strerror(number))
         file = cls(descriptor, size)
         os.ftruncate(descriptor, size)
@@ -95,8 +102,9 @@ class SealedFile:
         for offset, buffer in parts:
             view, written = memoryview(buffer), 0
             while written < len(view):
-                written += os.pwrite(descriptor, view[written:], offset + written)
-        fcntl.fcntl(descriptor, _ADD_SEALS, _ALL_SEALS)
+                written += os.pwrite(descriptor, view[written:][:MOST_AT_ONCE], offset + written)
+        if IN_MEMORY:
+            fcntl.fcntl(descriptor, _ADD_SEALS, _ALL_SEALS)
         return file
 
     def map(self) -> Any:

@@ -5,6 +5,6 @@ from nbkit.group.protocol import sealed
 WORDS_PER_RANK = 64
 
 
-def new_board(size: int) -> sealed.SealedFile | None:
+def new_board(size: int) -> sealed.SealedFile:
     """It travels as a sealed file does, but stays open to writing."""
-    return sealed.SealedFile.empty("votes", 8 * WORDS_PER_RANK * size) if sealed.AVAILABLE else None
+    return sealed.SealedFile.empty("votes", 8 * WORDS_PER_RANK * size)

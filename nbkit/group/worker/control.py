@@ -14,7 +14,8 @@ import torch
 
 from nbkit import parallel
 from nbkit._torch import c10d
-from nbkit._torch.step_fence import RELEASED, StepFence
+from nbkit._torch.step_fence import StepFence
+from nbkit._torch.waits import RELEASED
 from nbkit.group.protocol import holds, messages, places
 from nbkit.group.protocol.ledger import Status
 from nbkit.group.protocol.messages import Deposit, Meet, Output, Prompt, StoreCall

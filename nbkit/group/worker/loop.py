@@ -65,6 +65,7 @@ class Worker:
         debugger.connect_prompts(self._control.ask, self._rank)
         teach_multiprocessing()
         set_arrival_device(self._device)
+        c10d.make_waits_releasable()
         c10d.lengthen_default_timeouts()
         c10d.after_new_group(functools.partial(connections.connect_now, self._device))
         # It is the right one: a rank's device is set before its first collective.

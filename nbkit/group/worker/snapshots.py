@@ -18,7 +18,6 @@ import torch
 from torch.optim import Optimizer
 
 from nbkit._torch import exact_copies, remade_groups
-from nbkit._torch.internals import MissingInternalError
 from nbkit.display import format_bytes
 from nbkit.distributed.unbroken import unbroken
 from nbkit.group.protocol import jobs, messages, places, sealed
@@ -69,8 +68,6 @@ class Snapshots:
         """``progress`` is that of the call which is parked, or has just ended."""
         for internal in exact_copies.NEEDED:
             internal.require()
-        if not sealed.AVAILABLE:
-            raise MissingInternalError("Snapshots need Linux's memory files. Use save_checkpoint.")
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         preface = self._preface()

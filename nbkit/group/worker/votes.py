@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nbkit._torch.step_fence import RELEASED
+from nbkit._torch.waits import RELEASED
 from nbkit.group.protocol.ledger import Ledger, Status
 from nbkit.group.protocol.sealed import SealedFile
 from nbkit.group.protocol.votes import WORDS_PER_RANK

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import platform
 import resource
 import sys
 import time
@@ -27,6 +28,7 @@ from nbkit.runtime.headroom import host_headroom
 # Of a CPU rank's share of the free memory. The search closes in on the first, and so keeps clear of the
 # second, where a small allocation of any thread could fail.
 _FITS, _REFUSED = 0.75, 0.9
+_HAS_LIMITS = platform.system() == "Linux"  # macOS enforces none on memory
 
 
 class DoesNotFit(MemoryError):
@@ -52,7 +54,8 @@ def try_size(step: Callable[[int], object], size: int, unkept: Collection[str]) 
         share = _share_of_host()
         barrier()  # all have measured before any allocates
         try:
-            with track_memory() as used, contextlib.nullcontext() if on_gpu else _capped(_REFUSED * share):
+            cap = _capped(_REFUSED * share) if _HAS_LIMITS and not on_gpu else contextlib.nullcontext()
+            with track_memory() as used, cap:
                 for _ in range(2):
                     began = time.perf_counter()
                     step(size)
@@ -68,6 +71,8 @@ def try_size(step: Callable[[int], object], size: int, unkept: Collection[str]) 
 def _share_of_host() -> float:
     """The bytes that this rank can still take, if its neighbours take as many."""
     share, used = host_headroom() / int(os.environ.get("LOCAL_WORLD_SIZE", 1)), psutil.Process().memory_info()
+    if not _HAS_LIMITS:
+        return share
     for kind, taken in ((resource.RLIMIT_DATA, used.data), (resource.RLIMIT_AS, used.vms)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             share = min(share, max(limit - taken, 0))
