@@ -34,7 +34,7 @@ LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory
 	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
 	tests/training/test_checkpoint.py
 
-.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu portable nbval compat colab lowest notebooks bench
+.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu gpu-coverage portable nbval compat colab lowest notebooks bench
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
@@ -65,6 +65,10 @@ unit-quick: $(STAMP)
 # On a real GPU if there is one, and otherwise on the stand-in.
 gpu: $(STAMP)
 	$(BIN)/python -m tests.stand_in -m pytest -m gpu $(LABELLED)
+
+gpu-coverage: $(STAMP)
+	$(BIN)/python -m tests.stand_in -m coverage run -m pytest -m gpu
+	$(BIN)/python -m tests.stand_in.unreached
 
 # The paths that nbkit takes on macOS.
 portable: $(STAMP)

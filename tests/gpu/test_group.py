@@ -1,11 +1,16 @@
 """The CUDA and NCCL paths."""
 
+import queue
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import nbkit
+from nbkit.distributed import all_gather
 from nbkit.errors import DeadlockError, RankError
+from nbkit.group.lingering import listing
 from tests import stand_in
 from tests.doctor.test_doctor import doctor, rows
 from tests.group import training
@@ -145,3 +150,38 @@ def test_a_snapshot_returns_to_the_card_also_on_fresh_ranks(cards, kind):
         assert all(group.run(lambda: next(run.current_run().model.parameters()).is_cuda))
         group.run(run.train, 2)
         torch.testing.assert_close(group.run(run.weights)[0], expected, atol=0, rtol=0)
+
+
+def test_gathered_objects_bring_their_tensors_by_way_of_the_host(pair):
+    gathered = pair.run(lambda: [each["x"].is_cpu for each in all_gather({"x": torch.ones(1).cuda()})])
+    assert gathered == [[True, True]] * 2
+
+
+def device_in_a_callback():
+    import ipywidgets
+
+    from nbkit.group.protocol.widgets import WidgetEvent
+    from nbkit.group.worker import widgets
+
+    slider, seen = ipywidgets.IntSlider(), queue.SimpleQueue()
+    slider.observe(lambda _: seen.put(torch.empty(1, device="cuda").device), "value")
+    widgets._Input({"id": slider}).take(WidgetEvent("update", "id", {"value": 3}))
+    return seen.get(timeout=30) == nbkit.get_device()
+
+
+def test_a_widgets_callback_runs_on_the_ranks_card(pair):
+    pytest.importorskip("ipywidgets")
+    assert pair.run(device_in_a_callback) == [True, True]
+
+
+def test_ranks_that_join_through_a_launcher_take_a_card_each():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--no-python"]
+    with nbkit.start(2, launcher=torchrun, address="127.0.0.1", name="joined") as group:
+        assert group.run(lambda: (str(nbkit.get_device()), dist.get_backend())) == [
+            ("cuda:0", "nccl"),
+            ("cuda:1", "nccl"),
+        ]
+        assert group.run(listing._memory)[0][1] == group.run(torch.cuda.memory_reserved)[0] > 0

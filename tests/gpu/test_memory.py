@@ -90,3 +90,16 @@ def test_neither_a_restore_nor_a_fault_leaves_anything(pair, kind):
         with pytest.raises(RankError, match="planted"):
             pair.run(runs.faulty_step, 2, "backward", 1)
     assert pair.run(allocated_without_a_run) == before
+
+
+@pytest.mark.stand_in
+def test_a_restore_makes_room_on_a_full_card(pair):
+    pair.run(training.begin, "DDP", 2)
+    pair.execute("import torch; large = torch.full([2**22], 7, device=device)")
+    pair.snapshot()
+    with pytest.raises(RankError, match="out of memory"):
+        pair.run(fill_the_card)
+    pair.restore()
+    pair.run(training.train, 2)
+    assert pair.pull("large.min().item(), 'kept' in globals()") == [(7, False)] * 2
+    torch.testing.assert_close(pair.run(training.weights)[0], training.right_weights(4, 2))

@@ -1,13 +1,16 @@
 """What needs a card but no group."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
 
-from nbkit import MetricLogger, video_grid
-from nbkit.monitor import memory_stats, track_memory
+from nbkit import MetricLogger, set_determinism, video_grid
+from nbkit.monitor import memory_stats, profile_range, track_memory
 from nbkit.monitor.memory import gauges
+from nbkit.runtime import register_resolvers
 from nbkit.tensors import sample_binary, sample_gaussian, sample_gumbel, sample_topk, to
 
 pytestmark = pytest.mark.gpu
@@ -56,3 +59,33 @@ def test_gpu_peaks_nest_and_leave_the_cache():
     assert (outer.extra_bytes, inner.extra_bytes) == (64 * MIB, 16 * MIB)
     assert memory_stats("cuda").reserved_bytes >= 64 * MIB
     assert gauges.sample(torch.device("cuda", 0)).card.used_bytes >= 64 * MIB
+
+
+def test_a_script_that_picked_another_card_is_measured_there():
+    code = """import torch, nbkit.monitor
+kept = torch.empty(2**20, device=f"cuda:{torch.cuda.device_count() - 1}")
+assert nbkit.monitor.memory.usage.device_in_use() == kept.device
+assert nbkit.monitor.memory_stats("cuda").device == "cuda:0"
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_named_range_is_ended_by_an_error_too():
+    with pytest.raises(KeyError), profile_range("step"):
+        raise KeyError
+    assert torch.cuda.nvtx.range_push("next") <= 0  # its depth, or less where no profiler listens
+    torch.cuda.nvtx.range_pop()
+
+
+@pytest.mark.filterwarnings("ignore:This comes too late for the ranks")
+def test_determinism_that_comes_after_cuda_warns(monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    torch.cuda.init()
+    with pytest.warns(UserWarning, match="CUDA is already in use"), set_determinism():
+        pass
+
+
+def test_a_config_can_choose_by_the_cards_memory():
+    omegaconf = pytest.importorskip("omegaconf")
+    register_resolvers()
+    assert omegaconf.OmegaConf.create({"size": "${by_gpu_memory:{0: cpu, 2: gpu, 9999: huge}}"}).size == "gpu"

@@ -99,6 +99,7 @@ class Control:
 
     def serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        sys.settrace(None)  # in Python 3.11 a traced thread can spin for good while a signal is pending
         with contextlib.suppress(EOFError, OSError):
             while True:
                 self._obey(self.channel.receive())

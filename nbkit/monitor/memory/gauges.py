@@ -201,7 +201,7 @@ def _row(
         return [who, *[""] * 6]
     on_cpu, bare_card = now.device == "cpu", now.allocated_bytes is None
     busy = "unavailable" if gauge.utilisation is None else f"{gauge.utilisation:.0%}"
-    timeline = sparkline(gauge.timeline, pixels=100, limits=(0, max(gauge.timeline, default=0)))
+    timeline = sparkline(gauge.timeline, pixels=100, limits=(0, 1.3 * max(gauge.timeline, default=0)))
     used = Cell("" if bare_card else size(now.allocated_bytes), "strong")
     return [
         who,
@@ -231,7 +231,7 @@ def _stacked_bar(now: Sample, total: int | None) -> Cell:
     layers = (
         layer(None if now.device == "cpu" else now.card.used_bytes, f"background-color:{_EVERYONE}")
         + layer(now.reserved_bytes, f"background-color:{_RESERVED}")
-        + layer(now.used_bytes, f"background-color:{ACCENT}")
+        + layer(now.allocated_bytes, f"background-color:{ACCENT}")
         + layer(now.peak_bytes, f"border-right:2px solid {_PEAK}")
     )
     frame = "display:inline-block;position:relative;vertical-align:middle;width:100px;height:12px"

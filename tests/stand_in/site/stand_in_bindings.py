@@ -39,7 +39,6 @@ def initialize():
         raise RuntimeError("No CUDA GPUs are available")
     torch.cuda.default_generators = tuple(map(device.default_generator, range(count)))
     torch.cuda._get_device_properties = properties
-    torch.cuda.nvtx._nvtx = SimpleNamespace(rangePushA=lambda name: 0, rangePop=lambda: 0)
     torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = staticmethod(new_storage), resize_storage
 
 
@@ -98,6 +97,10 @@ def add_cuda():
     vars(C).update({f"_cuda_{name}": function for name, function in cuda.items()})
     C._has_cuda, C._CudaStreamBase, C._CudaEventBase = True, StreamBase, EventBase
     C._CUDAGraph, C._graph_pool_handle = type("_CUDAGraph", (), {}), None  # nothing can be captured
+    ranges = []
+    C._nvtx = SimpleNamespace(
+        rangePushA=lambda name: ranges.append(name) or len(ranges) - 1, rangePop=ranges.pop
+    )
     C._cudart = SimpleNamespace(cudaMemGetInfo=C._accelerator_getMemoryInfo)
     C._nccl_version, C._nccl_version_suffix = lambda: 0, lambda: b""
 
