@@ -4,11 +4,17 @@ A single step varies by a tenth, and one set of processes or models can be lucky
 take many short turns in a shuffled order, over many sets. Each set gives one ratio of total times, which
 counts rare stalls too, and the interval comes from how the sets differ. The baseline runs twice, as a
 control: its ratio to itself shows how small a difference the method can tell from none.
+
+On few cores, gloo's threads take the core from each other in the middle of a message, which adds a quarter to
+an FSDP step and doubles its spread. So all contenders run under Linux's batch policy, where threads that wake
+wait their turn. nbkit's share of a step is then larger.
 """
 
 import contextlib
 import functools
+import gc
 import math
+import os
 import random
 import statistics
 import subprocess
@@ -25,7 +31,7 @@ from benchmarks.report import report
 
 SETS = 16
 STUDENTS_T = 2.13  # for a 95% interval from 16 sets
-DDP_TURNS, FSDP_TURNS = 24, 60
+DDP_TURNS, FSDP_TURNS = 16, 60
 TARGET = 1.02
 
 
@@ -106,12 +112,14 @@ def fsdp_set(strategy, seed):
     """On the ranks. All three models must end with the same loss."""
     models = nbkit.wrap_fsdp(build(), strategy=strategy), by_hand(strategy), by_hand(strategy)
     steps = [trainer(model)[0] for model in models]
+    gc.collect()  # the last set's models
     seconds = total_seconds([functools.partial(timed, step) for step in steps], FSDP_TURNS, seed)
     torch.testing.assert_close(steps[0](), steps[1]())
     return seconds
 
 
 def main():
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # children inherit it
     report_sets("DDP step / under torchrun", [ddp_set(seed) for seed in range(SETS)])
     with nbkit.start(2, devices="cpu") as group:
         for strategy in ("full", "grad_op", "ddp"):  # on one host, "hybrid" is "full"

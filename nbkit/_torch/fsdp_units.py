@@ -2,12 +2,14 @@
 
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from nbkit._torch.autograd import unseen
 from nbkit._torch.fsdp2 import fsdp_parts
 from nbkit._torch.internals import members, needs
 
@@ -17,7 +19,8 @@ _LOST = (
     "that returns plain tensors"
 )
 _STATE = """_pre_forward _post_forward _pre_backward _pre_forward_hook_handle _post_forward_hook_handle
-    _register_pre_backward_hook _register_root_post_backward_final_callback _lazy_init _mp_policy"""
+    _register_pre_backward_hook _register_root_post_backward_final_callback _lazy_init _mp_policy
+    _root_post_backward_final_callback"""
 _GROUP = """unshard reshard post_backward finalize_backward use_training_state _to_sharded _sharded_state
     _orig_dtype _reduce_dtype _partial_reduce_output reduce_grads all_reduce_grads reshard_after_backward
     _reshard_after_forward wait_for_unshard pre_backward _register_post_backward_hook"""
@@ -32,7 +35,7 @@ _NEEDED = (
     needs(
         "torch",
         """_C._current_graph_task_id _C._are_functorch_transforms_active autograd._get_sequence_nr
-        _C._len_torch_dispatch_stack
+        _C._len_torch_dispatch_stack Tensor._backward_hooks autograd.graph.Node._register_hook_dict
         autograd.Variable._execution_engine Tensor._base""",
         lost=_LOST,
     ),
@@ -61,6 +64,21 @@ def autograd_clock() -> int:
 def made_since(tensor: torch.Tensor, clock: int) -> bool:
     """Whether autograd has recorded how a tensor was made, since ``autograd_clock`` read ``clock``."""
     return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= clock
+
+
+class NodeHook:
+    """A callback to run before any number of autograd nodes. ``register_prehook`` takes ten times as long."""
+
+    def __init__(self, callback: Callable[[object], None]) -> None:
+        with unseen(), torch.inference_mode(False):
+            self._carrier = torch.empty(0, device="cpu", requires_grad=True)
+        self._carrier._backward_hooks = OrderedDict({0: callback})
+
+    def attach(self, tensor: torch.Tensor, clock: int) -> None:
+        """To the node that made a tensor, or what it is a view of, if that was after ``clock``."""
+        node = (tensor if (base := tensor._base) is None else base).grad_fn
+        if node is not None and node._sequence_nr() >= clock:
+            node._register_hook_dict(self._carrier)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -114,6 +132,10 @@ class Unit:
     def start(self) -> None:
         """Make this the root. Otherwise the first unit to run takes itself for it."""
         self._state._lazy_init()
+        self._state._root_post_backward_final_callback = torch.compiler.disable(self._end_backward)
+
+    def _end_backward(self) -> None:
+        _call(self._state, "_root_post_backward_final_callback")
 
     def enter(self, args: Any, kwargs: Any) -> Any:
         """Gather the weights, and return the arguments to run with."""
@@ -214,7 +236,8 @@ class Weights:
             if type(shard) is type(whole) is torch.Tensor and shard.numel():
                 start = parameter.mesh_info.shard_mesh_rank * parameter.padded_sharded_param_size[0]
                 here, there = shard.to(whole, non_blocking=True), whole[start : start + len(shard)]
-                yield str(parameter._param_fqn), (here != there).any() & ~here.isnan().any()
+                if not (here.is_cpu and torch.equal(here, there)):  # which on a GPU would wait
+                    yield str(parameter._param_fqn), (here != there).any() & ~here.isnan().any()
 
     def gather(self) -> None:
         self._group.unshard()

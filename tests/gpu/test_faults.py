@@ -1,5 +1,6 @@
 """What a fault does to NCCL ranks: steps behind an aborted collective, new groups, and a lost device."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +43,31 @@ def test_a_step_behind_an_aborted_collective_is_not_taken(pair):
     assert pair.run(weight) == [0, 0]
     assert caught.value.ranks == (1,)
     assert "optimizer step" not in str(caught.value)
+
+
+def step_on_regardless():
+    with contextlib.suppress(KeyboardInterrupt):
+        reduce_and_step(failing_rank=1)
+    torch.optim.SGD([run.weight], lr=1).step()
+
+
+def test_nor_is_one_after_a_swallowed_interrupt(pair):
+    with pytest.raises(RankError, match="rank 1 raised AssertionError"):
+        pair.run(step_on_regardless)
+    assert pair.run(weight) == [0, 0]
+
+
+def fail_in_a_batch():
+    with dist.distributed_c10d._coalescing_manager():
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        raise KeyError("typo")
+
+
+def test_an_error_in_a_batch_of_collectives_does_not_swallow_later_ones(pair):
+    with pytest.raises(RankError, match="typo"):
+        pair.run(fail_in_a_batch)
+    pair.run(reduce_and_step)
+    assert pair.run(weight) == [-2, -2]
 
 
 def test_running_ahead_reports_the_step_that_was_spoiled():

@@ -18,6 +18,12 @@ from tests.parallel.test_table import ROWS
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def cards_left_empty(pair):
+    yield
+    pair.execute("import torch; globals().pop('kept', None); torch.cuda.empty_cache()")
+
+
 def fill_the_card():
     """To the last block of torch's allocator, and to the last segment that the card could give it."""
     kept, size = vars(sys.modules["__main__"]).setdefault("kept", []), 1 << 36

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 
-from nbkit import MetricLogger, set_determinism, video_grid
+from nbkit import MetricLogger, set_determinism, start, video_grid
 from nbkit.monitor import memory_stats, profile_range, track_memory
 from nbkit.monitor.memory import gauges
-from nbkit.runtime import register_resolvers
+from nbkit.runtime import register_resolvers, set_numa_affinity
 from nbkit.tensors import sample_binary, sample_gaussian, sample_gumbel, sample_topk, to
 
 pytestmark = pytest.mark.gpu
@@ -89,3 +89,17 @@ def test_a_config_can_choose_by_the_cards_memory():
     omegaconf = pytest.importorskip("omegaconf")
     register_resolvers()
     assert omegaconf.OmegaConf.create({"size": "${by_gpu_memory:{0: cpu, 2: gpu, 9999: huge}}"}).size == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: start(devices=[0, 64]), "There is no GPU 64"),
+        (lambda: start(devices=["gpu0"]), "'gpu0' is not a device"),
+        (lambda: start(devices=[0, "cpu"], backend="nccl"), "needs a separate GPU"),
+        (lambda: set_numa_affinity(64), "There is no cuda:64"),
+    ],
+)
+def test_a_card_that_is_not_there_is_refused(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()

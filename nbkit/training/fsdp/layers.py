@@ -8,10 +8,13 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from nbkit._torch.fsdp_units import Unit, Weights, base_of, in_backward, made_since
+from nbkit._torch.fsdp_units import NodeHook, Unit, Weights, in_backward
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.training.fsdp.passes import Passes
 from nbkit.training.fsdp.ungathered import refuse
+
+# Kept apart from the model, so that no snapshot holds them. They must not keep the model alive either.
+_node_hooks: "weakref.WeakKeyDictionary[_Hooks, NodeHook]" = weakref.WeakKeyDictionary()
 
 
 def hook_layers(passes: Passes) -> None:
@@ -46,11 +49,11 @@ class _Hooks:
         """Backward can come to a layer from a loss that the unit has kept, or a hook has taken from it."""
         if torch.compiler.is_compiling() or not (self._unit.running and torch.is_grad_enabled()):
             return
+        if (hook := _node_hooks.get(self)) is None:
+            hook = _node_hooks[self] = NodeHook(partial(_Hooks._need_weights, weakref.proxy(self)))
         for each in output if type(output) is tuple else (output,):
-            if isinstance(each, torch.Tensor) and made_since(
-                tensor := base_of(each), self._passes.entered_at
-            ):
-                tensor.grad_fn.register_prehook(partial(_Hooks._need_weights, weakref.proxy(self)))  # type: ignore[union-attr]
+            if isinstance(each, torch.Tensor):
+                hook.attach(each, self._passes.entered_at)
 
     def _need_weights(self, _: object) -> None:
         if not self.weights.is_whole:

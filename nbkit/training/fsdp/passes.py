@@ -303,7 +303,7 @@ def _reach_unit(passes: Passes, unit: Unit, kept_alive: list[Passes], _: object)
 
 
 def _begin_backward_of(reference: "weakref.ref[Passes]", _: object) -> None:
-    if passes := reference():
+    if (passes := reference()) and not passes._in_backward:
         passes._begin_backward()
 
 
