@@ -1,6 +1,6 @@
-"""Objects pickled by version 0.1 load, hold their values and go on working.
+"""Objects pickled by earlier releases load, hold their values and go on working.
 
-The files in pickles_0dfc33e were made by that commit. Never make them again.
+The files in each pickles_COMMIT folder were made by that commit. Never make them again.
 """
 
 import json
@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 
-PICKLES = Path(__file__).with_name("pickles_0dfc33e")
+TESTS = Path(__file__).parent
+PICKLES = sorted(str(path.relative_to(TESTS)) for path in TESTS.glob("pickles_*/*.pickle"))
 CHECKS = {}
 
 
@@ -208,7 +209,7 @@ def page(view):
 def failure_of(name):
     try:
         assert not [module for module in sys.modules if module.startswith("nbkit")]
-        CHECKS[name](pickle.loads((PICKLES / f"{name}.pickle").read_bytes()))
+        CHECKS[Path(name).stem](pickle.loads((TESTS / name).read_bytes()))
     except Exception:
         return traceback.format_exc()
     return ""
@@ -217,11 +218,11 @@ def failure_of(name):
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     report = tmp_path_factory.mktemp("pickles") / "failures.json"
-    subprocess.run([sys.executable, "-m", __name__, report], check=True, cwd=PICKLES.parents[1])
+    subprocess.run([sys.executable, "-m", __name__, report], check=True, cwd=TESTS.parent)
     return json.loads(report.read_text())
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in PICKLES.glob("*.pickle")))
+@pytest.mark.parametrize("name", PICKLES)
 def test_it_works_in_a_process_that_has_not_imported_nbkit(failures, name):
     assert not failures[name], failures[name]
 
@@ -229,7 +230,7 @@ def test_it_works_in_a_process_that_has_not_imported_nbkit(failures, name):
 if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler
     found = {}
-    for name in CHECKS:
+    for name in PICKLES:
         # A fork for each pickle, so that torch is imported only once.
         with ProcessPoolExecutor(1, get_context("fork")) as process:
             found[name] = process.submit(failure_of, name).result()
