@@ -32,17 +32,18 @@ from benchmarks.report import report
 SETS = 16
 STUDENTS_T = 2.13  # for a 95% interval from 16 sets
 DDP_TURNS, FSDP_TURNS = 16, 60
+FSDP_WARM_UP = 12  # wrap_fsdp checks half of its first passes for written weights, and later one in 256
 TARGET = 1.02
 
 
-def total_seconds(contenders, turns, seed):
-    """Each contender returns the seconds of one turn. The first two turns are a warm-up."""
+def total_seconds(contenders, turns, seed, warm_up=2):
+    """Each contender returns the seconds of one turn. The turns of the warm-up do not count."""
     order, totals, shuffle = (
         list(range(len(contenders))),
         [0.0] * len(contenders),
         random.Random(seed).shuffle,
     )
-    for turn in range(-2, turns):
+    for turn in range(-warm_up, turns):
         shuffle(order)
         for index in order:
             totals[index] += contenders[index]() * (turn >= 0)
@@ -113,7 +114,9 @@ def fsdp_set(strategy, seed):
     models = nbkit.wrap_fsdp(build(), strategy=strategy), by_hand(strategy), by_hand(strategy)
     steps = [trainer(model)[0] for model in models]
     gc.collect()  # the last set's models
-    seconds = total_seconds([functools.partial(timed, step) for step in steps], FSDP_TURNS, seed)
+    seconds = total_seconds(
+        [functools.partial(timed, step) for step in steps], FSDP_TURNS, seed, FSDP_WARM_UP
+    )
     torch.testing.assert_close(steps[0](), steps[1]())
     return seconds
 

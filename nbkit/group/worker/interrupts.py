@@ -19,7 +19,13 @@ from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import DELICATE, TORCH
 from nbkit.distributed.unbroken import is_unbroken
 
-_NBKIT_DELICATE = ("group/protocol/wire.py", "group/worker/votes.py", "_torch/traffic.py", "_torch/waits.py")
+_NBKIT_DELICATE = (
+    "group/protocol/wire.py",
+    "group/worker/votes.py",
+    "distributed/unanimity.py",
+    "_torch/traffic.py",
+    "_torch/waits.py",
+)
 _IMPORT_PATIENCE_S = 20.0
 _RETRY_S = 0.003
 

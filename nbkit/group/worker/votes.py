@@ -13,13 +13,14 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from nbkit._torch.waits import RELEASED
+from nbkit.distributed import unanimity
 from nbkit.group.protocol.ledger import Ledger, Status
 from nbkit.group.protocol.sealed import SealedFile
 from nbkit.group.protocol.votes import WORDS_PER_RANK
 
 _PATIENCE_S = 60.0  # for a peer that neither comes, fails nor communicates
 _SPIN_S = 0.01
-_PLACE, _BLOCKED, _COUNTS = 0, 1, 2  # a rank's words; the counts are of collectives, by process group
+_PLACE, _BLOCKED, _BALLOT, _COUNTS = range(4)  # a rank's words; the counts are of collectives, by group
 
 
 class _State(enum.IntEnum):
@@ -45,10 +46,17 @@ class Votes:
         if board and board.descriptor is not None:
             self._board = memoryview(mmap.mmap(board.descriptor, board.size)).cast("q")
             self._own = rank * WORDS_PER_RANK
+            unanimity.board = unanimity.Board(self._board[_BALLOT::WORDS_PER_RANK], rank, self._check_release)
+
+    def _check_release(self) -> None:
+        if self._is_released():
+            raise RuntimeError(RELEASED)
 
     def begin_call(self, call: int, absent: Collection[int]) -> None:
         self._call, self._steps, self._absent = call, 0, absent
         self._post(_State.RUNNING)
+        if unanimity.board:
+            unanimity.board.begin_call(call)
 
     def end_call(self, error: BaseException | None) -> None:
         stopped = isinstance(error, KeyboardInterrupt)

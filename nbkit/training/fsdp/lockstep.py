@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from nbkit._torch.autograd import unseen
 from nbkit._torch.remade_groups import host_group
-from nbkit.distributed import get_rank
+from nbkit.distributed import get_rank, get_world_size
 from nbkit.distributed.addresses import let_gloo_cross_hosts
+from nbkit.distributed.unanimity import is_unanimous
 
 _MAX_PATIENCE = 64
 # A ballot is a set of bits. These come first, then a gather and a reduction for each unit, and then a bit
@@ -65,6 +66,7 @@ class Lockstep:
     ) -> None:
         let_gloo_cross_hosts()
         self._groups = list(map(host_group, groups))  # a ballot on a GPU would make the host wait for it
+        self._spans_all_ranks = [group.size() for group in groups] == [get_world_size()]
         self._serve, self._backward = serve, backward
         self._units = len(sizes)
         self._starts = list(accumulate(sizes, initial=_HEADER + 2 * len(sizes)))
@@ -145,7 +147,7 @@ class Lockstep:
         if wanted is not None:
             ballot |= 1 << self._flag(wanted)
             ballot |= sum(1 << position for position in wanted.gradients) << self._starts[wanted.unit]
-        result = self.on_any_rank(ballot)
+        result = ballot if self._spans_all_ranks and is_unanimous(ballot) else self.on_any_rank(ballot)
         if result & _FORWARD and result & _BACKWARD:
             here, there = ("backward", "forward") if self._backward else ("forward", "backward")
             raise RuntimeError(

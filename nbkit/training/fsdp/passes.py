@@ -168,9 +168,10 @@ class Passes:
     def _watch_output(self, call: _Call, output: Any) -> tuple[Any, bool]:
         """Have backward gather the unit again when it reaches the output. Also says whether it can."""
         tensors, complete = tensors_within(output)
-        if any(id(base_of(tensor)) in self._whole_ids for tensor in tensors):
+        if holds_weights := any(id(base_of(tensor)) in self._whole_ids for tensor in tensors):
             output = map_result(self._apart_from_weights, output)
             tensors, complete = tensors_within(output)
+            holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
         # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
         new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
         # The garbage collector cannot follow a cycle through a graph, and a layer may keep a loss. So only
@@ -181,7 +182,6 @@ class Passes:
         for tensor in new.values():
             tensor.register_hook(hook)
         hidden = torch.is_grad_enabled() and autograd_clock() > call.clock and not (new and complete)
-        holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
         if call.unit.weights is not None and (hidden or holds_weights):
             call.unit.weights.pinned = True
         return output, torch.is_grad_enabled() and (bool(new) or hidden)

@@ -3,6 +3,7 @@
 import random
 from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbkit
+from nbkit.distributed import unanimity
 from nbkit.errors import RankError
 from nbkit.training import full_state_dict
 from tests.distributed.test_collectives import count_collectives
@@ -126,10 +128,11 @@ def collectives_in_each_step():
     ours, theirs = nbkit.wrap_fsdp(Routed()), Routed()
     for module in (*theirs.blocks, theirs):
         fully_shard(module, mesh=ours.stem.weight.device_mesh)
-    return [
-        [count_collectives(partial(fit, model, wandering, [0], [0]))[1] for _ in range(4)][2:]
-        for model in (ours, theirs)
-    ]
+    with mock.patch.object(unanimity, "board", None):  # so that every vote is a collective
+        return [
+            [count_collectives(partial(fit, model, wandering, [0], [0]))[1] for _ in range(4)][2:]
+            for model in (ours, theirs)
+        ]
 
 
 def test_a_model_that_repeats_itself_votes_once_in_each_direction(group):
