@@ -36,7 +36,7 @@ _NEEDED = (
         "torch",
         """_C._current_graph_task_id _C._are_functorch_transforms_active autograd._get_sequence_nr
         _C._len_torch_dispatch_stack Tensor._backward_hooks autograd.graph.Node._register_hook_dict
-        autograd.Variable._execution_engine Tensor._base""",
+        _C._autograd._get_current_graph_task_keep_graph autograd.Variable._execution_engine Tensor._base""",
         lost=_LOST,
     ),
 )
@@ -49,6 +49,11 @@ def can_take_over() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass leaves its graph for another."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -14,10 +14,14 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbkit._torch import graphs
-from nbkit._torch.backends import collectives_so_far
+from nbkit._torch.backends import NATIVE, collectives_so_far
+from nbkit._torch.internals import needs
 from nbkit._torch.waits import RELEASED
 
 _PATIENCE_S = 0.7
+_REGISTRY = needs(
+    NATIVE, "_get_work_registry_size", lost="under NCCL, every optimizer step waits for the GPU"
+)
 
 
 class StepFence:
@@ -26,7 +30,7 @@ class StepFence:
     def __init__(self) -> None:
         self.breached = False
         """Whether a step was queued behind a collective that had to be aborted."""
-        self._active = self._runs_ahead = self._aborted = False
+        self._active = self._runs_ahead = self._aborted = self._has_futures = False
         self._waits_on_work = 0
         self._traffic_at_last_wait: tuple[int, int] | None = None
         self._event: Any = None
@@ -36,14 +40,19 @@ class StepFence:
         """``runs_ahead`` is the user's choice of speed: a step never waits, and a spoiled one is reported."""
         self._active, self._runs_ahead = True, runs_ahead
         self._traffic_at_last_wait = self._traffic()
-        wait = dist.Work.wait
+        wait, get_future = dist.Work.wait, dist.Work.get_future
 
         @functools.wraps(wait)
         def counted(work: Any, *args: Any, **options: Any) -> Any:
             self._waits_on_work += 1
             return wait(work, *args, **options)
 
-        dist.Work.wait = counted  # type: ignore[method-assign, assignment]
+        @functools.wraps(get_future)
+        def noted(work: Any) -> Any:
+            self._has_futures = True
+            return get_future(work)
+
+        dist.Work.wait, dist.Work.get_future = counted, noted  # type: ignore[method-assign, assignment]
 
     def _traffic(self) -> tuple[int, int]:
         """It changes whenever later kernels come to depend on another rank.
@@ -53,8 +62,17 @@ class StepFence:
         """
         return collectives_so_far(), self._waits_on_work
 
+    def _may_wait_unseen(self) -> bool:
+        """Whether kernels may yet come to depend on a collective with no trace in ``_traffic``.
+
+        They do through a future, or a functional collective that is still open.
+        """
+        if self._has_futures or not _REGISTRY.check():
+            return True
+        return bool(torch._C._distributed_c10d._get_work_registry_size())
+
     def begin_call(self) -> None:
-        self._aborted = False
+        self._aborted = self._has_futures = False
 
     def _before_step(self, *_: Any) -> None:
         if not self._active or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
@@ -67,7 +85,7 @@ class StepFence:
             # Not event.synchronize(): an abort needs the driver, in which this thread would then be waiting.
             while not (self._runs_ahead or self._aborted or event.query()):
                 time.sleep(0)
-            self._traffic_at_last_wait = traffic
+            self._traffic_at_last_wait = None if self._may_wait_unseen() else traffic
         if self._aborted:  # an abort ends the wait just as an answer does
             raise RuntimeError(RELEASED)
 

@@ -94,17 +94,19 @@ def test_groups_connect_when_they_are_made_and_when_they_are_repaired(pair):
     assert pair.run(collectives_issued) == [[1], [1, 0]]
 
 
-def call_the_model_unevenly():
-    model = nbkit.wrap_fsdp(seeded_net())
+def call_the_model_unevenly(direction):
+    model, tokens = nbkit.wrap_fsdp(seeded_net()), torch.tensor([1], device="cuda")
+    loss = model(tokens).sum()
     if dist.get_rank() == 0:
-        model(torch.tensor([1], device="cuda"))
+        model(tokens) if direction == "forward" else loss.backward()
     dist.all_reduce(total := torch.ones(1, device="cuda"))
     total.item()
 
 
-def test_a_ballot_on_the_host_that_meets_a_collective_on_the_device_is_a_deadlock(pair):
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_ballot_on_the_host_that_meets_a_collective_on_the_device_is_a_deadlock(pair, direction):
     with pytest.raises(DeadlockError, match=r"rank 0 .* a sharded model.* rank 1 .*all_reduce"):
-        pair.run(call_the_model_unevenly)
+        pair.run(call_the_model_unevenly, direction)
     pair.run(reduce_and_step)
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 
 import nbkit
@@ -91,21 +92,32 @@ def test_optimizers_that_follow_the_same_collective_share_a_wait(cards):
     assert cards.run(waits_of_two_optimizers) == [1, 1]
 
 
+def begin(communication, tensor):
+    """Returns what ends it."""
+    if communication == "a late wait":
+        return dist.all_reduce(tensor, async_op=True).wait
+    if communication == "a future":
+        return dist.all_reduce(tensor, async_op=True).get_future().wait
+    if communication == "a functional collective":
+        return functional.all_reduce(tensor, "sum", dist.group.WORLD).wait
+    return lambda: (dist.send if dist.get_rank() else dist.recv)(tensor, 1 - dist.get_rank())
+
+
 def waits_after(communication):
     weight = torch.zeros(1, device="cuda")
     weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight])
-    begun = dist.all_reduce(weight.grad, async_op=True)
+    end = begin(communication, torch.ones_like(weight))
     optimizer.step()
-    if communication == "a late wait":
-        begun.wait()
-    else:
-        (dist.send if dist.get_rank() else dist.recv)(weight.grad, 1 - dist.get_rank())
+    end()
+    weight.grad.add_(1)
     before = host_waits()
     optimizer.step()
     return host_waits() - before
 
 
-@pytest.mark.parametrize("communication", ["a late wait", "a transfer"])
+@pytest.mark.parametrize(
+    "communication", ["a late wait", "a future", "a functional collective", "a transfer"]
+)
 def test_a_step_also_waits_after_what_nccl_does_not_count(cards, communication):
     assert cards.run(waits_after, communication) == [1, 1]
 

@@ -1,6 +1,7 @@
 """Reading the ranks' ledgers: is this wait certain never to end, or is somebody only slow?"""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -173,16 +174,21 @@ class Scene:
     def _unmet_ballot(self, stalled: set[int]) -> str | None:
         """A sharded model's ballots go by the host, but on all ranks in one order with its collectives."""
         for rank in sorted(stalled):
-            ledger = self.running[rank].ledger
-            for name, account in ledger.accounts.items():
-                if ledger.last and is_host_group_of(ledger.last[0], name):
-                    key = f"{name}/{account.members[:1]}"
-                    for peer in sorted(self._blocked_on(rank) & stalled & self._groups[key].keys()):
-                        if self._groups[key][peer].count > account.count:
+            accounts = self.running[rank].ledger.accounts
+            for host, name in itertools.permutations(accounts, 2):
+                if is_host_group_of(host, name):
+                    host_key, key = (f"{each}/{accounts[each].members[:1]}" for each in (host, name))
+                    ballots, others = self._groups[host_key], self._groups[key]
+                    for peer in sorted(stalled & ballots.keys() & others.keys()):
+                        # A ballot always blocks, also on autograd's thread, whose stack is not looked at.
+                        if (
+                            ballots[peer].count < ballots[rank].count
+                            and others[peer].count > others[rank].count
+                        ):
                             return (
                                 f"the ranks' collectives do not match: rank {rank} is in a pass of a sharded "
                                 f"model{self._where(rank)}; rank {peer} called "
-                                f"{self._operation(peer, key, account.count + 1)}{self._where(peer)}."
+                                f"{self._operation(peer, key, others[rank].count + 1)}{self._where(peer)}."
                             )
         return None
 

@@ -14,6 +14,7 @@ from nbkit.distributed.user_code import labels as labels
 Frame = tuple[str, int, str]  # file name, line, function
 
 _MOST_FRAMES = 12
+_BENEATH_A_COLLECTIVE = "c10d_logger.py", "_ops.py", "threading.py", "_base.py", "weakref.py", "weakrefset.py"
 _CELL_FILE = re.compile(r"(<ranks-\d+>|/[^\s\"']*/ipykernel_\d+/\d+\.py)(?::(\d+)(?=:))?")
 
 
@@ -73,7 +74,7 @@ def blocking_call(frames: Sequence[Frame]) -> str | None:
     for filename, _, function in reversed(frames):
         if filename.endswith("distributed_c10d.py"):
             name = function
-        elif not is_ours(filename) and not filename.endswith(("c10d_logger.py", "threading.py", "_base.py")):
+        elif not is_ours(filename) and not filename.endswith(_BENEATH_A_COLLECTIVE):
             break
     return name
 

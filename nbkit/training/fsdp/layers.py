@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from nbkit._torch.fsdp_units import NodeHook, Unit, Weights, in_backward
 from nbkit.tensors.dtypes import is_dtensor
-from nbkit.training.fsdp.passes import Passes
+from nbkit.training.fsdp.passes import Passes, alive
 from nbkit.training.fsdp.ungathered import refuse
 
 # Kept apart from the model, so that no snapshot holds them. They must not keep the model alive either.
@@ -50,11 +50,12 @@ class _Hooks:
         if torch.compiler.is_compiling() or not (self._unit.running and torch.is_grad_enabled()):
             return
         if (hook := _node_hooks.get(self)) is None:
-            hook = _node_hooks[self] = NodeHook(partial(_Hooks._need_weights, weakref.proxy(self)))
+            hook = _node_hooks[self] = NodeHook(partial(_Hooks._need_weights, weakref.ref(self)))
         for each in output if type(output) is tuple else (output,):
             if isinstance(each, torch.Tensor):
                 hook.attach(each, self._passes.entered_at)
 
-    def _need_weights(self, _: object) -> None:
-        if not self.weights.is_whole:
-            self._passes.reach(self._unit)
+    @staticmethod
+    def _need_weights(reference: "weakref.ref[_Hooks]", _: object) -> None:
+        if not (hooks := alive(reference)).weights.is_whole:
+            hooks._passes.reach(hooks._unit)

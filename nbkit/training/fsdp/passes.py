@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +18,8 @@ from nbkit.training.fsdp.audit import Audit
 from nbkit.training.fsdp.lockstep import Lockstep, Turn
 from nbkit.training.fsdp.meshes import groups_of
 from nbkit.training.fsdp.outputs import map_result, tensors_within
+
+T = TypeVar("T")
 
 
 class _Call(NamedTuple):
@@ -175,9 +177,9 @@ class Passes:
         # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
         new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
         # The garbage collector cannot follow a cycle through a graph, and a layer may keep a loss. So only
-        # the outermost output keeps the model alive, and only until backward has come to it.
+        # the outermost output keeps the model alive, and only until backward has freed its graph.
         hook = partial(
-            _reach_unit, weakref.proxy(self), weakref.proxy(call.unit), [] if self._calls else [self]
+            _reach_output, weakref.ref(self), weakref.ref(call.unit), [] if self._calls else [self]
         )
         for tensor in new.values():
             tensor.register_hook(hook)
@@ -297,9 +299,22 @@ class Passes:
             self._backward.forget()
 
 
-def _reach_unit(passes: Passes, unit: Unit, kept_alive: list[Passes], _: object) -> None:
-    passes.reach(unit)
-    kept_alive.clear()
+def alive(reference: "weakref.ref[T]") -> T:
+    """A part of the model, for a hook in a graph."""
+    if (part := reference()) is None:
+        raise RuntimeError(
+            "The sharded model that made this tensor has been deleted, so backward cannot gather its "
+            "weights. Keep the model in a variable until after backward."
+        )
+    return part
+
+
+def _reach_output(
+    passes: "weakref.ref[Passes]", unit: "weakref.ref[Unit]", kept: list[Passes], _: object
+) -> None:
+    alive(passes).reach(alive(unit))
+    if not fsdp_units.keeps_graph():
+        kept.clear()
 
 
 def _begin_backward_of(reference: "weakref.ref[Passes]", _: object) -> None:

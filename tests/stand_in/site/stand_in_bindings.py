@@ -79,7 +79,7 @@ def add_cuda():
         "getDevice": device.current_device,
         "setDevice": set_device,
         "exchangeDevice": device.exchange_device,
-        "maybeExchangeDevice": device.exchange_device,
+        "maybeExchangeDevice": lambda index: device.exchange_device(index),
         "hasPrimaryContext": device.has_context,
         "getCurrentStream": current_stream,
         "getCurrentRawStream": lambda index: current_stream(index)[0],
