@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from nbkit._torch.fsdp_units import Unit
-from nbkit.training.fsdp.passes import Passes
+from nbkit.training.fsdp.passes import Passes, alive
 from nbkit.training.fsdp.ungathered import explain
 
 COMMON = (
@@ -48,7 +49,8 @@ def open_entries(passes: Passes, names: tuple[str, ...]) -> None:
             members["zero_grad"] = _zero_grad(passes, root.module)
         if members:
             # FSDP gave the module a class that it shares with others. Methods on a copy of that class are
-            # left behind with it when the model is sent elsewhere, which attributes would not be.
+            # left behind with it when the model is sent elsewhere, which attributes would not be. They hold
+            # the model weakly, since caches, such as the compiler's, keep classes for good.
             shared = type(unit.module)
             unit.module.__class__ = type(shared.__name__, shared.__bases__, {**vars(shared), **members})
     for name in wanted:
@@ -81,21 +83,21 @@ def _own_methods(model: nn.Module) -> list[str]:
 
 def _explaining(passes: Passes, name: str) -> Callable[..., Any]:
     """A method of the model that gathers nothing, and says so if it turns out to need weights."""
-    shared = type(passes.units[0].module)
+    shared, model = type(passes.units[0].module), weakref.ref(passes)
 
     @functools.wraps(getattr(shared, name))
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return getattr(shared, name)(module, *args, **kwargs)
         except RuntimeError as error:
-            explain(passes, error)
+            explain(alive(model), error)
             raise
 
     return method
 
 
 def _entry(passes: Passes, unit: Unit, name: str) -> Callable[..., Any]:
-    shared = type(unit.module)
+    shared, model, own_unit = type(unit.module), weakref.ref(passes), weakref.ref(unit)
 
     def original(module: nn.Module) -> Any:
         # Looked up at each call, so that an edited class takes effect.
@@ -106,14 +108,14 @@ def _entry(passes: Passes, unit: Unit, name: str) -> Callable[..., Any]:
         try:
             return original(module)(*args, **kwargs)
         except RuntimeError as error:
-            explain(passes, error)
+            explain(alive(model), error)
             raise
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def as_a_pass(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        output = None
+        output, passes = None, alive(model)
         try:
-            args, kwargs = passes.enter(unit, args, kwargs, name)
+            args, kwargs = passes.enter(alive(own_unit), args, kwargs, name)
             output = run(module, args, kwargs)
         finally:
             output = passes.leave(output, name)
@@ -121,7 +123,8 @@ def _entry(passes: Passes, unit: Unit, name: str) -> Callable[..., Any]:
 
     @functools.wraps(original(unit.module).__func__)
     def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if unit.running or module is not unit.module:
+        unit = own_unit()
+        if unit is None or unit.running or module is not unit.module:
             return run(module, args, kwargs)
         return as_a_pass(module, args, kwargs)
 
@@ -140,13 +143,15 @@ def _hook_part(passes: Passes, unit: Unit, part: nn.Module) -> None:
 
 
 def _zero_grad(passes: Passes, model: nn.Module) -> Callable[..., None]:
-    shared = type(model)
+    shared, reference = type(model), weakref.ref(passes)
 
     @functools.wraps(shared.zero_grad)
     def zero_grad(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         shared.zero_grad(module, *args, **kwargs)
         # Between forward and backward the module shows whole copies, but the gradients are the shards'.
-        hidden = [shard for weights in passes.weights if weights.is_whole for shard in weights.shards]
+        hidden = [
+            shard for weights in alive(reference).weights if weights.is_whole for shard in weights.shards
+        ]
         nn.ParameterList(hidden).zero_grad(*args, **kwargs)
 
     return zero_grad

@@ -300,7 +300,7 @@ class Passes:
 
 
 def alive(reference: "weakref.ref[T]") -> T:
-    """A part of the model, for a hook in a graph."""
+    """A part of the model, for code that holds it weakly."""
     if (part := reference()) is None:
         raise RuntimeError(
             "The sharded model that made this tensor has been deleted, so backward cannot gather its "

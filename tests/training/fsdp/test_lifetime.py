@@ -44,3 +44,15 @@ def go_back_from_a_feature():
 
 def test_backward_into_a_deleted_model_says_what_to_do(group):
     group.run(go_back_from_a_feature)
+
+
+def is_freed_after_compiling():
+    model = nbkit.wrap_fsdp(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+    torch.compile(model, backend="eager")(torch.ones(2)).sum().backward()
+    kind, model = type(model), weakref.ref(model)
+    gc.collect()
+    return model() is None, kind.__name__
+
+
+def test_neither_the_compiler_nor_its_class_keeps_a_model(group):
+    assert group.run(is_freed_after_compiling) == [(True, "FSDPSequential")] * 2
