@@ -34,7 +34,7 @@ def test_the_group_is_repaired_and_trains_on(victim, kind, wrapper):
     victim.run(limit_memory, kind)
     try:
         for ranks in ([1], [1], [0, 1]):
-            with pytest.raises(RankError, match=r"(?s)(alloc|Memory).*variables are intact"):
+            with pytest.raises(RankError, match=r"(?s)(alloc|Memory|enforce fail a\n).*variables are intact"):
                 victim.run(leak_graphs, ranks)
         victim.execute("del kept")
         victim.run(training.step, 1)

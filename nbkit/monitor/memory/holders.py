@@ -21,7 +21,8 @@ _CELL_RESULT = re.compile(r"_{1,3}|_\d+|Out|_oh")
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|CUDA (error: )?out of memory"
     r"|Cuda failure \d* ?'out of memory'|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_\w*ALLOC(ATION)?_FAILED"
-    r"|could not create a memory\b",
+    r"|could not create a memory\b"
+    r"|^\[enforce fail a$",  # all that is left of the CPU allocator's message when there is no room for it
 )
 _ADVICE = {
     census.GRAPH: "Store loss.item() or a detached tensor, and evaluate under torch.no_grad().",
@@ -196,7 +197,9 @@ def largest_holders(
     try:
         if (cause := failed_allocation(error)) is None:
             return ""
-        on_host = isinstance(cause, MemoryError) or re.search("CPUAllocator|bad_alloc", str(cause))
+        on_host = isinstance(cause, MemoryError) or re.search(
+            "CPUAllocator|bad_alloc|enforce fail", str(cause)
+        )
         full = "cpu" if on_host else str(device)
         rows = [row for row in holders_in([namespace], error, spare_bytes).rows if row.device == full][:3]
     except Exception:  # counting needs memory too
