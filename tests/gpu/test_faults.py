@@ -123,3 +123,12 @@ def test_a_lost_device_is_not_called_intact(pair):
     assert "intact" not in str(caught.value)
     assert not pair.alive
     assert pair.pull("kept", rank=0) == 7
+
+
+def test_a_device_side_assert_is_reported_as_lost_state():
+    with nbkit.start(1, name="doomed") as group:
+        with pytest.raises(RankError, match="all that rank 0 held on the GPU is lost"):
+            group.execute(
+                "import torch; torch.ones(2, device=device)[torch.tensor([5], device=device)].item()"
+            )
+        assert not group.alive

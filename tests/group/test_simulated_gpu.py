@@ -1,4 +1,4 @@
-"""What the stand-in GPU lacks, simulated on gloo ranks: CUDA graphs, and batches of transfers."""
+"""What the stand-in GPU lacks or cannot single out, simulated on the CPU."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -6,7 +6,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from nbkit._torch import c10d, graphs
+from nbkit._torch import c10d, connections, graphs
+from nbkit.parallel import inventory
 
 
 def test_a_batch_of_transfers_does_not_stand_for_the_collective_before_it():
@@ -51,3 +52,34 @@ def graphs_at_the_abort():
 def test_only_graphs_that_hold_collectives_are_reset_before_an_abort(group, capsys):
     assert group.run(graphs_at_the_abort) == [[(7, True, False), (7, True, True)]] * 2
     assert "Capture them again" in capsys.readouterr().err
+
+
+def order_of_reconnecting():
+    calls = mock.Mock()
+    with (
+        mock.patch.object(torch.cuda, "empty_cache", calls.empty_cache),
+        mock.patch.object(c10d, "reconnect", calls.reconnect),
+    ):
+        connections.reconnect(list(c10d.process_groups()), c10d.groups_made(), "test")
+    return [name for name, *_ in calls.mock_calls[:2]]
+
+
+def test_the_cache_is_emptied_before_nccl_needs_memory(group):
+    assert group.run(order_of_reconnecting) == [["empty_cache", "reconnect"]] * 2
+
+
+class OnAFullCard(torch.Tensor):
+    """It can be copied to the host, but whatever would allocate beside it fails."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function.__name__ in ("sum", "reshape", "contiguous", "clone"):
+            raise torch.OutOfMemoryError
+        result = super().__torch_function__(function, types, args, kwargs)
+        return result.as_subclass(torch.Tensor) if function.__name__ == "cpu" else result
+
+
+def test_comparing_replicas_needs_no_memory_on_the_card():
+    weights = torch.rand(3, 4).t()
+    assert inventory._checksum([weights.as_subclass(OnAFullCard)]) == inventory._checksum([weights])
+    assert inventory._checksum([weights]) != inventory._checksum([weights + 1e-3])
