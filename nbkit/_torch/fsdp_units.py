@@ -81,9 +81,8 @@ class NodeHook:
 
     def attach(self, tensor: torch.Tensor, clock: int) -> None:
         """To the node that made a tensor, or what it is a view of, if that was after ``clock``."""
-        node = (tensor if (base := tensor._base) is None else base).grad_fn
-        if node is not None and node._sequence_nr() >= clock:
-            node._register_hook_dict(self._carrier)
+        if made_since(base := base_of(tensor), clock):
+            base.grad_fn._register_hook_dict(self._carrier)  # type: ignore[union-attr]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

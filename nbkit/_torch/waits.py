@@ -55,6 +55,9 @@ class _Era:
         threading.Thread(target=run, name="nbkit-wait", daemon=True).start()
         return done
 
+    def run(self, function: Callable[[], Any]) -> Any:
+        return self.result_of(self.start(function))
+
     def result_of(self, done: Future[Any]) -> Any:
         wait([done, self.released], return_when=FIRST_COMPLETED)
         if not done.done():
@@ -92,7 +95,7 @@ def issue(method: Callable[..., Any], group: Any, /, *args: Any, **options: Any)
 def call(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Call something that waits for other ranks by itself."""
     _era.refuse_if_released()
-    return _era.result_of(_era.start(functools.partial(function, *args, **options)))
+    return _era.run(functools.partial(function, *args, **options))
 
 
 @functools.cache
@@ -103,7 +106,7 @@ def _replace_waits() -> None:
     def wait(work: Any, *args: Any, **options: Any) -> Any:
         if (era := _eras.get(work)) is None or work.is_completed():
             return wait_for(work, *args, **options)
-        return era.result_of(era.start(functools.partial(wait_for, work, *args, **options)))
+        return era.run(functools.partial(wait_for, work, *args, **options))
 
     def get_future(work: Any) -> Any:
         future = future_of(work)
@@ -134,7 +137,7 @@ def _run_to_the_end(operation: Any, keys: Any, *args: Any, **options: Any) -> An
     result = operation.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **options)
     if not (_caller.is_python or keys.has(torch.DispatchKey.Meta)):
         work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-        era.result_of(era.start(work.wait))
+        era.run(work.wait)
     return result
 
 

@@ -2,6 +2,10 @@ import pytest
 import torch
 
 import nbkit
+from tests.group.hosts.network import TORCHRUN
+
+_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN_PAIR = [*TORCHRUN, "--nproc-per-node=2", *_LOOPBACK]
 
 
 def two_ranks(name, **options):

@@ -1,7 +1,6 @@
 """The CUDA and NCCL paths."""
 
 import queue
-import sys
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from nbkit.errors import DeadlockError, RankError
 from nbkit.group.lingering import listing
 from tests import stand_in
 from tests.doctor.test_doctor import doctor, rows
+from tests.gpu.conftest import TORCHRUN_PAIR
 from tests.group import training
 
 pytestmark = pytest.mark.gpu
@@ -177,8 +177,7 @@ def test_a_widgets_callback_runs_on_the_ranks_card(pair):
 def test_ranks_that_join_through_a_launcher_take_a_card_each():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--no-python"]
+    torchrun = [*TORCHRUN_PAIR, "--no-python"]
     with nbkit.start(2, launcher=torchrun, address="127.0.0.1", name="joined") as group:
         assert group.run(lambda: (str(nbkit.get_device()), dist.get_backend())) == [
             ("cuda:0", "nccl"),

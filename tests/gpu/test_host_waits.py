@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -12,6 +11,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 
 import nbkit
+from tests.gpu.conftest import TORCHRUN_PAIR
 from tests.stand_in import host_waits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.stand_in]
@@ -138,9 +138,7 @@ def test_generating_never_waits(cards, kind):
 
 
 def test_under_torchrun_wrap_fsdp_never_waits():
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run([*TORCHRUN_PAIR, "-m", __name__], capture_output=True, text=True)
     assert result.stdout.count("waits: {} 0") == 2, result.stdout + result.stderr
 
 

@@ -23,8 +23,7 @@ class Scene:
         self._groups: dict[str, dict[int, Account]] = {}
         for rank, ledger in sorted(self._ledgers.items()):
             for name, account in ledger.accounts.items():
-                # Sibling groups made with split_group can share a name.
-                self._groups.setdefault(f"{name}/{account.members[:1]}", {})[rank] = account
+                self._groups.setdefault(_key(name, ledger), {})[rank] = account
 
     def verdict(self, earlier: "Scene | None" = None) -> str | None:
         """What is certainly wrong, or None. Ranks that all run must be as in the earlier scene."""
@@ -166,7 +165,7 @@ class Scene:
         name, kind, detail = status.ledger.last
         if name not in status.ledger.accounts:
             return set()
-        accounts = self._groups[f"{name}/{status.ledger.accounts[name].members[:1]}"]
+        accounts = self._groups[_key(name, status.ledger)]
         if kind == "collective":
             return {peer for peer, account in accounts.items() if account.count < detail}
         return {detail} if (rank, kind, {detail}) in self._open_transfers(accounts) else set()
@@ -174,22 +173,20 @@ class Scene:
     def _unmet_ballot(self, stalled: set[int]) -> str | None:
         """A sharded model's ballots go by the host, but on all ranks in one order with its collectives."""
         for rank in sorted(stalled):
-            accounts = self.running[rank].ledger.accounts
-            for host, name in itertools.permutations(accounts, 2):
-                if is_host_group_of(host, name):
-                    host_key, key = (f"{each}/{accounts[each].members[:1]}" for each in (host, name))
-                    ballots, others = self._groups[host_key], self._groups[key]
-                    for peer in sorted(stalled & ballots.keys() & others.keys()):
-                        # A ballot always blocks, also on autograd's thread, whose stack is not looked at.
-                        if (
-                            ballots[peer].count < ballots[rank].count
-                            and others[peer].count > others[rank].count
-                        ):
-                            return (
-                                f"the ranks' collectives do not match: rank {rank} is in a pass of a sharded "
-                                f"model{self._where(rank)}; rank {peer} called "
-                                f"{self._operation(peer, key, others[rank].count + 1)}{self._where(peer)}."
-                            )
+            ledger = self.running[rank].ledger
+            for host, name in itertools.permutations(ledger.accounts, 2):
+                if not is_host_group_of(host, name):
+                    continue
+                key = _key(name, ledger)
+                ballots, others = self._groups[_key(host, ledger)], self._groups[key]
+                for peer in sorted(stalled & ballots.keys() & others.keys()):
+                    # A ballot always blocks, also on autograd's thread, whose stack is not looked at.
+                    if ballots[peer].count < ballots[rank].count and others[peer].count > others[rank].count:
+                        return (
+                            f"the ranks' collectives do not match: rank {rank} is in a pass of a sharded "
+                            f"model{self._where(rank)}; rank {peer} called "
+                            f"{self._operation(peer, key, others[rank].count + 1)}{self._where(peer)}."
+                        )
         return None
 
     def _cycle(self, stalled: set[int]) -> str | None:
@@ -204,3 +201,8 @@ class Scene:
         if gone := sorted(self.finished.keys() & {peer for rank in stuck for peer in needs[rank]}):
             return self._without(said, gone)
         return f"the ranks wait for each other: {joined(said)}."
+
+
+def _key(name: str, ledger: Ledger) -> str:
+    """What tells a process group apart. Sibling groups made with split_group can share a name."""
+    return f"{name}/{ledger.accounts[name].members[:1]}"
