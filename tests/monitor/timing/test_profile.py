@@ -22,6 +22,7 @@ from nbkit._torch.kineto import Event, Kineto
 from nbkit.distributed import roll_call
 from nbkit.monitor import Profile, profile
 from nbkit.monitor.timing.profiling import recorder
+from nbkit.monitor.timing.profiling.breakdown import Clock
 from nbkit.monitor.timing.profiling.lanes import lane_of
 from nbkit.monitor.timing.profiling.recorder import Recording, Sample
 
@@ -235,6 +236,14 @@ def test_a_long_block_is_sampled_and_says_so(sink, monkeypatch, tmp_path, steps)
     assert names.count("recorded") > 2
     assert "Sampled" in result.text()
     assert sum(result.ranks[0][1:]) == pytest.approx(result.seconds)
+
+
+def test_a_moment_in_which_two_ranks_stretches_happen_to_overlap_stands_for_no_gap():
+    def lane(*stretches):
+        return mock.Mock(start=0, end=6000, stretches=list(stretches))
+
+    early, late = lane((0, 1470), (2970, 4220), (5000, 5200)), lane((0, 2975), (4210, 4400), (5010, 5100))
+    assert Clock([early, late]).stretches == [(0, 1470), (5010, 5100)]
 
 
 def test_a_flood_of_tiny_operations_is_cut_short(sink, monkeypatch):

@@ -1,5 +1,6 @@
 """The figures of a profile, from all its lanes, and the sentence that sums them up."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,20 +43,26 @@ class Operation(NamedTuple):
     mean_seconds: float
 
 
+def _recorded_together(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The overlaps of two ranks' stretches, where each is longer than the time between their beginnings.
+
+    If one rank stops recording as the other starts, that moment of overlap must not stand for a whole gap.
+    """
+    return [(max(a, c), min(b, d)) for a, b in ours for c, d in theirs if abs(a - c) < min(b, d) - max(a, c)]
+
+
 class Clock:
     """The stretches that all ranks recorded. Each but the first also stands for the gap before it."""
 
     def __init__(self, lanes: Sequence[Lane]) -> None:
         self.start, end = min(lane.start for lane in lanes), max(lane.end for lane in lanes)
         self.seconds = (end - self.start) / 1e9
-        shared = [(self.start, end)]
-        for lane in lanes:
-            # Before and after its own block, a rank is idle.
-            own = [
-                (self.start if a == lane.start else a, end if b == lane.end else b) for a, b in lane.stretches
-            ]
-            shared = [(max(a, c), min(b, d)) for a, b in shared for c, d in own if max(a, c) < min(b, d)]
-        self.stretches = shared
+        # Before and after its own block, a rank is idle.
+        by_rank = [
+            [(self.start if a == lane.start else a, end if b == lane.end else b) for a, b in lane.stretches]
+            for lane in lanes
+        ]
+        self.stretches = shared = functools.reduce(_recorded_together, by_rank)
         self._edges = (np.array(shared).reshape(-1) - self.start) / 1e9
         self._recorded = np.repeat(np.cumsum([0, *((b - a) / 1e9 for a, b in shared)]), 2)[1:-1]
         self._weighted = np.repeat([0, *self._edges[1:-1:2], self.seconds], 2)[1:-1]

@@ -6,11 +6,14 @@ import time
 
 import psutil
 
-_FASTEST = 400e6  # bytes a second: four times what the tiniest operations were seen to fill
+_FASTEST = 400e6  # bytes for a second of CPU time: four times what the tiniest operations were seen to fill
 
 
 class Growth:
-    """The process's slow growth. Events take some 200 bytes each, whereas tensors come and go in leaps."""
+    """The process's slow growth. Events take some 200 bytes each, whereas tensors come and go in leaps.
+
+    Speed is measured in CPU time. By the clock, a tensor on a busy machine would grow as slowly as events do.
+    """
 
     def __init__(self) -> None:
         with contextlib.suppress(AttributeError, OSError):
@@ -20,11 +23,11 @@ class Growth:
 
     def restart(self) -> None:
         self._first = self._last = self._process.memory_info().rss
-        self._when, self._crept = time.monotonic(), 0
+        self._when, self._crept = time.process_time(), 0
 
     def nbytes(self) -> int:
         """Since the restart. It must be asked every few milliseconds."""
-        now, resident = time.monotonic(), self._process.memory_info().rss
+        now, resident = time.process_time(), self._process.memory_info().rss
         if abs(resident - self._last) <= _FASTEST * (now - self._when):
             self._crept += resident - self._last
         self._when, self._last = now, resident
