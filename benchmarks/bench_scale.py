@@ -16,10 +16,11 @@ from benchmarks.report import report
 from nbkit.display import set_sink
 from nbkit.group import Group
 from nbkit.group.hosts.remote import RemoteRank
-from nbkit.group.protocol.jobs import Connect, Run
-from nbkit.group.protocol.ledger import Account, Ledger
-from nbkit.group.protocol.link import Roster
-from nbkit.group.protocol.messages import Dismiss, Done, Frame, Work
+from nbkit.group.protocol.comm_log import CommLog, GroupCommLog
+from nbkit.group.protocol.jobs import CallFunction, Connect
+from nbkit.group.protocol.link import RankLinks
+from nbkit.group.protocol.messages import Done, Frame, Shutdown, Work
+from nbkit.group.protocol.tls import Identity
 from nbkit.group.protocol.wire import Channel
 
 CALLS = 30
@@ -42,25 +43,24 @@ class Screen:
         pass
 
 
-def impersonate(address, size, key, frame):
+def impersonate(address, identity, size, key, frame):
     selector = selectors.DefaultSelector()
     for _ in range(size):
-        channel = Channel(socket.create_connection(address))
-        channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        channel = Channel(identity.secure(socket.create_connection(address), as_server=False))
         selector.register(channel.socket, selectors.EVENT_READ, channel)
-    ledger = Ledger({"0": Account(tuple(range(size)))}, 1)
+    comm_log = CommLog({"0": GroupCommLog(tuple(range(size)))}, 1)
     while selector.get_map():
         for ready, _ in selector.select():
             match ready.data.receive():
-                case Dismiss():
+                case Shutdown():
                     selector.unregister(ready.fileobj)
                     ready.data.close()
                 case Work(call, job):
-                    if isinstance(job, Run) and job.keywords == ["logging"]:
+                    if isinstance(job, CallFunction) and job.keywords == ["logging"]:
                         ready.data.send(Frame(key, frame, False))
                         ready.data.send(Frame(key, frame, True))
-                    # As on a real rank, these calls add nothing to the ledger.
-                    ready.data.send(Done(call, ledger=ledger if isinstance(job, Connect) else None))
+                    # As on a real rank, these calls add nothing to the comm log.
+                    ready.data.send(Done(call, comm_log=comm_log if isinstance(job, Connect) else None))
 
 
 def simulated(size):
@@ -68,11 +68,16 @@ def simulated(size):
     log_some()
     key, view = screen.last
     with socket.create_server(("127.0.0.1", 0), backlog=size) as server:
-        args = server.getsockname(), size, key, pickle.dumps(view)
+        args = server.getsockname(), (identity := Identity.generate()), size, key, pickle.dumps(view)
         multiprocessing.get_context("spawn").Process(target=impersonate, args=args).start()
-        links = [RemoteRank(server.accept()[0], {"host": f"node{rank // 8}"}) for rank in range(size)]
-    roster = Roster(links, "gloo", lambda: None)
-    return Group("simulated", SimpleNamespace(start=lambda vaults: roster, linger=None, snapshot_every=None))
+        links = [
+            RemoteRank(identity.secure(server.accept()[0], as_server=True), {"host": f"node{rank // 8}"})
+            for rank in range(size)
+        ]
+    rank_links = RankLinks(links, "gloo", lambda: None)
+    return Group(
+        "simulated", SimpleNamespace(start=lambda stores: rank_links, linger=None, snapshot_every=None)
+    )
 
 
 def work(logging=False):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import nbkit
 from benchmarks.report import report
 from nbkit.errors import DeadlockError, RankDiedError, RankError
-from nbkit.group.lingering import records
+from nbkit.group.daemon import records
 from tests.group import training
 from tests.mixing.machine import Notebook, mix
 
@@ -101,10 +101,10 @@ def under_fire(group, chance, landed):
     doing["restore"] = group.restore
     what, how = chance.choice(list(doing)), chance.choice([signal.SIGKILL, signal.SIGSEGV, None])
     with ThreadPoolExecutor(1) as pool:
-        shelf = group._driver.health.shelf
-        taken, call = shelf.taken, pool.submit(doing[what])
+        index = group._owner.state().health.snapshot_index
+        taken, call = index.taken, pool.submit(doing[what])
         while not call.done() and (
-            group._driver.controller.is_idle or (what == "training" and shelf.taken < taken + 3)
+            group._owner.state().is_idle or (what == "training" and index.taken < taken + 3)
         ):
             time.sleep(0.001)
         time.sleep(chance.random() * (0.3 if what == "training" else 0.03))

@@ -105,12 +105,12 @@ def timed_snapshots():
     """Turns of 30 s, with a snapshot in the middle or with none. Two groups would differ anyway."""
     with nbkit.start(2, devices="cpu", name="timed", snapshot_every=30) as group:
         group.execute(STATE)
-        shelf, steps = group._driver.health.shelf, round(30 / (group.pull("train(4)")[0] / 4))
+        index, steps = group._owner.state().health.snapshot_index, round(30 / (group.pull("train(4)")[0] / 4))
 
         def turn(snapshots):
-            shelf.due_at, taken = time.monotonic() + (15 if snapshots else math.inf), shelf.taken
+            index.due_at, taken = time.monotonic() + (15 if snapshots else math.inf), index.taken
             [seconds] = medians(1, train=lambda: group.execute(f"train({steps});"))
-            assert shelf.taken == taken + snapshots
+            assert index.taken == taken + snapshots
             return seconds
 
         turns = [turn(number % 2) for number in range(13)]

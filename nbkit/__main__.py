@@ -25,12 +25,12 @@ def main() -> int:
     close.add_argument("name", help="the group's name, as `list` shows it")
     options = parser.parse_args()
     if options.command == "list":
-        from nbkit.group.lingering.listing import Listing
+        from nbkit.group.daemon.listing import GroupListing
 
-        print(Listing().text())
+        print(GroupListing().text())
         return 0
     if options.command == "close":
-        from nbkit.group.lingering.records import record_of
+        from nbkit.group.daemon.records import record_of
 
         try:
             record_of(options.name).end()
@@ -45,9 +45,9 @@ def main() -> int:
     if options.nprocs < 1:
         parser.error(f"--nprocs must be 1 or more, not {options.nprocs}")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # each rank's lifeline ends it with this process
-    from nbkit.group.hosts import node
+    from nbkit.group.hosts import relay
 
-    return node.join(options.file.expanduser(), options.nprocs)
+    return relay.join(options.file.expanduser(), options.nprocs)
 
 
 if __name__ == "__main__":

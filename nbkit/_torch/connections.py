@@ -63,10 +63,10 @@ def device_is_lost(device: torch.device) -> bool:
 def reconnect(keep: list[str], groups_made: int, prefix: str) -> None:
     """Connect the named groups again, and drop those that only some of their members had made."""
     torch.cuda.empty_cache()  # NCCL allocates outside torch's cache, which may have filled the card
-    for name, group in c10d.process_groups().items():
-        if name in keep:
-            c10d.reconnect(group, prefix)
-        else:
-            dist.destroy_process_group(group)
-    c10d.set_groups_made(groups_made)
-    waits.begin_anew()
+    with waits.reconnecting():
+        for name, group in c10d.process_groups().items():
+            if name in keep:
+                c10d.reconnect(group, prefix)
+            else:
+                dist.destroy_process_group(group)
+        c10d.set_groups_made(groups_made)

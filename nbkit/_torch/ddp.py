@@ -107,7 +107,6 @@ def restore_reducer(wrapper: Any) -> None:
     wrapper._has_rebuilt_buckets = False
     if builtin_hook:
         wrapper._register_builtin_comm_hook(getattr(native.BuiltinCommHookType, builtin_hook))
-    wrappers.add(wrapper)
 
 
 def on_no_sync(callback: Callable[[], None]) -> None:
@@ -122,19 +121,3 @@ def on_no_sync(callback: Callable[[], None]) -> None:
         return no_sync(model)
 
     DistributedDataParallel.no_sync = watched  # type: ignore[method-assign, assignment]
-
-
-wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-"""Those made since ``note_wrappers``. Searching the heap would be too slow for each new optimizer."""
-
-
-def note_wrappers(callback: Callable[[], None]) -> None:
-    initialize = DistributedDataParallel.__init__
-
-    @functools.wraps(initialize)
-    def noted(wrapper: Any, *args: Any, **options: Any) -> None:
-        initialize(wrapper, *args, **options)
-        wrappers.add(wrapper)
-        callback()
-
-    DistributedDataParallel.__init__ = noted  # type: ignore[method-assign, assignment]

@@ -3,8 +3,7 @@
 import sys
 from typing import Any
 
-import torch
-
+from nbkit._torch.instances import loaded_class
 from nbkit._torch.internals import needs
 
 needs(
@@ -33,6 +32,6 @@ def release_mask(buffer: Any) -> None:
         buffer.release_mask()
 
 
-def is_sharded_tensor(cls: type) -> bool:
-    """Whether this is the ``ShardedTensor`` that came before DTensor."""
-    return issubclass(cls, torch.Tensor) and cls.__module__.startswith("torch.distributed._shard")
+def sharded_tensor_class() -> Any:
+    """The ``ShardedTensor`` that came before DTensor, or ``()`` if it has not been imported."""
+    return loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensorBase")

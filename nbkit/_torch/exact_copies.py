@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from nbkit._torch.instances import new_instance
 from nbkit._torch.internals import members, needs
 
 _LOST = "snapshots cannot be taken"
@@ -107,8 +108,8 @@ def calls_step_hooks(cls: Any) -> bool:
 
 
 def new_hooked_optimizer(cls: Any) -> Any:
-    """An empty one."""
-    optimizer = object.__new__(cls)
+    """Create an optimizer without calling ``__init__``, whose class runs the step hooks."""
+    optimizer = new_instance(cls)
     optimizer._patch_step_function()
     return optimizer
 

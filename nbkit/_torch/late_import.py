@@ -8,8 +8,11 @@ from typing import Any
 
 
 def when_imported(name: str, callback: Callable[[], object]) -> None:
-    """Call back when this module has been imported. If it already is, that will be never."""
-    sys.meta_path.insert(0, _Watcher(name, callback))
+    """Call back when this module has been imported, or now if it already is."""
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))
 
 
 class _Watcher:

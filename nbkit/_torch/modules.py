@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
+from nbkit._torch.instances import new_instance
 from nbkit._torch.internals import members, needs
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -159,7 +160,7 @@ def is_parametrized_class(cls: type) -> bool:
 def new_parametrized(cls: type[nn.Module], names: list[str]) -> nn.Module:
     """An empty module, of a new subclass in which these names are computed by their parametrizations."""
     _PARAMETRIZE.require()
-    module = object.__new__(cls)
+    module: nn.Module = new_instance(cls)
     parametrize._inject_new_class(module)
     for name in names:
         parametrize._inject_property(module, name)

@@ -1,6 +1,7 @@
-"""The insides of ``GradScaler`` and ``ZeroRedundancyOptimizer``."""
+"""The insides of ``GradScaler`` and ``ZeroRedundancyOptimizer``, and of steps that autograd or dynamo run."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +20,22 @@ _ZERO = needs(
 _BACKWARD = needs(
     "torch._C", "_current_graph_task_id", lost="optimizers that step within a backward pass are slower"
 )
+
+
+_UNCOMPILED = needs("torch", "_disable_dynamo", lost="a compiled optimizer step is not voted on")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def outside_compiled_code(function: Function) -> Function:
+    """As ``torch.compiler.disable``, which would import dynamo at once. This does so at the first call."""
+    return getattr(torch, _UNCOMPILED.names[0], lambda same: same)(function)  # type: ignore[no-any-return]
+
+
+def when_traced(function: Function) -> Function:
+    """Have dynamo call a function while it traces, as ``assume_constant_result`` does after importing it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def unfinished_steps(scaler: Any) -> dict[int, Any]:

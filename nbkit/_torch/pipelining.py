@@ -1,17 +1,15 @@
 """The insides of the stages and schedules of ``torch.distributed.pipelining``."""
 
-import functools
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from nbkit._torch.instances import living, loaded_class, track_when_imported
 from nbkit._torch.internals import members, needs
-from nbkit._torch.late_import import when_imported
 
 _STAGES = "torch.distributed.pipelining.stage"
 _SCHEDULES = "torch.distributed.pipelining.schedules"
+_CLASSES = {_STAGES: ["_PipelineStageBase"], _SCHEDULES: ["PipelineScheduleSingle", "PipelineScheduleMulti"]}
 _LOST = "a pipeline cannot be reset after a fault"
 _NEEDED = (
     needs(_STAGES, members("_PipelineStageBase", "fwd_cache bwd_cache backward_state dw_runner"), lost=_LOST),
@@ -25,24 +23,19 @@ _NEEDED = (
         lost=_LOST,
     ),
 )
-_STEPS = needs(
-    _SCHEDULES,
-    "PipelineScheduleSingle.step PipelineScheduleMulti.step PipelineScheduleSingle._has_backward",
-    lost="after an error in one stage's backward pass, the later stages may take an optimizer step alone",
-)
 _QUEUES = ("_internal_losses", "fwd_recv_ops", "bwd_recv_ops", "unshard_ops", "unsharded_stages")
 
 
 def is_stage(cls: type) -> bool:
-    return _descends_from(cls, _STAGES, "PipelineStage", "_PipelineStageBase")
+    return _is_from(_STAGES, cls)
 
 
 def is_schedule(cls: type) -> bool:
-    return _descends_from(cls, _SCHEDULES, "PipelineScheduleSingle", "PipelineScheduleMulti")
+    return _is_from(_SCHEDULES, cls)
 
 
-def _descends_from(cls: type, module: str, *names: str) -> bool:
-    return any(getattr(sys.modules.get(module), name, None) in cls.__mro__ for name in names)
+def _is_from(module: str, cls: type) -> bool:
+    return any(loaded_class(module, name) in cls.__mro__ for name in _CLASSES[module])
 
 
 def stages_of(value: Any) -> list[Any]:
@@ -54,30 +47,20 @@ def stages_of(value: Any) -> list[Any]:
     return [state["_stage"]] if "_stage" in state else list(state.get("_stages", ()))
 
 
-def after_training_steps(callback: Callable[[Any], None]) -> None:
-    """Call back with a schedule's process group, whenever this rank has ended a step with a backward pass."""
+def track() -> None:
+    """Register stages and schedules as they are made, once the user has imported them."""
+    for module, names in _CLASSES.items():
+        track_when_imported(module, *names)
 
-    def followed(step: Any) -> Any:
-        @functools.wraps(step)
-        def step_then_call_back(schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = step(schedule, *args, **kwargs)
-            if schedule._has_backward:
-                callback(stages_of(schedule)[0].group)
-            return result
 
-        return step_then_call_back
-
-    def patch() -> None:
-        schedules = sys.modules[_SCHEDULES]
-        for cls in (
-            (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti) if _STEPS.check() else ()
-        ):
-            cls.step = followed(cls.step)
-
-    if _SCHEDULES in sys.modules:
-        patch()
-    else:
-        when_imported(_SCHEDULES, patch)
+def stages_and_schedules() -> list[Any]:
+    """Every living stage and schedule."""
+    return [
+        each
+        for module, names in _CLASSES.items()
+        for name in names
+        for each in living(loaded_class(module, name))
+    ]
 
 
 def abandon_step(value: Any) -> None:

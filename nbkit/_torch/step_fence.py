@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbkit._torch import graphs
 from nbkit._torch.backends import NATIVE, collectives_so_far
@@ -25,7 +24,7 @@ _REGISTRY = needs(
 
 
 class StepFence:
-    """A hook before every optimizer's step. It does nothing until it is activated, for several NCCL ranks."""
+    """The wait before an optimizer's step. It does nothing until it is activated, for several NCCL ranks."""
 
     def __init__(self) -> None:
         self.breached = False
@@ -34,7 +33,6 @@ class StepFence:
         self._waits_on_work = 0
         self._traffic_at_last_wait: tuple[int, int] | None = None
         self._event: Any = None
-        register_optimizer_step_pre_hook(self._before_step)
 
     def activate(self, *, runs_ahead: bool) -> None:
         """``runs_ahead`` is the user's choice of speed: a step never waits, and a spoiled one is reported."""
@@ -74,8 +72,9 @@ class StepFence:
     def begin_call(self) -> None:
         self._aborted = self._has_futures = False
 
-    def _before_step(self, *_: Any) -> None:
-        if not self._active or torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+    def wait(self) -> None:
+        """Return once the collectives so far have ended on the GPU, or raise if they were aborted."""
+        if not self._active or torch.cuda.is_current_stream_capturing():
             return
         # The replay of a graph is not counted, so it may have happened at any time.
         if (traffic := self._traffic()) != self._traffic_at_last_wait or graphs.hold_collectives():

@@ -19,7 +19,7 @@ class Book:
 
     def __init__(self) -> None:
         self.recent: deque[tuple[int, tuple[Any, ...]]] = deque(maxlen=32)
-        self.numbers = self.signatures = self.counted_transfers = 0
+        self.numbers = self.signatures = self.transfers = self.counted_transfers = 0
         self.sent: Counter[int] = Counter()
         self.received: Counter[int] = Counter()
 
@@ -83,6 +83,7 @@ class Traffic:
         peer = ANY_SOURCE if kind == "any" else members[args[0]]
         # Booked first: NCCL blocks inside a first transfer until the peer makes the matching one.
         (book.sent if kind == "send" else book.received)[peer] += 1
+        book.transfers += 1
         self.last = group.group_name, "send" if kind == "send" else "recv", peer
         if not c10d.counts_transfers(group, tensors[0].device):
             return original(group, tensors, *args)

@@ -4,11 +4,12 @@ On Linux a repair breaks gloo's connections, which ends every wait but that of a
 other systems gloo runs on libuv, where nothing ends a wait, not even a peer's death. So there all come here.
 """
 
+import contextlib
 import functools
 import platform
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
@@ -153,17 +154,28 @@ def release() -> None:
         _era.released.set_result(None)
 
 
+def is_released() -> bool:
+    """Whether this rank's connections have been broken, and not yet made again."""
+    return _era.released.done()
+
+
+def refuse_if_released() -> None:
+    _era.refuse_if_released()
+
+
 def abandon(backend: Any) -> None:
     """Its threads may be stuck, and its destructor would wait for them."""
     _for_good.append(backend)
 
 
-def begin_anew() -> None:
-    """Call it once all ranks have new connections, and so add nothing to the old ones.
+@contextlib.contextmanager
+def reconnecting() -> Iterator[None]:
+    """Spans the making of new connections, after which no rank adds anything to the old ones.
 
     A collective that all had begun still ends there, and must not write to its tensors during a later call.
     """
     global _era
     old, _era = _era, _Era()
+    yield
     if not CAN_BREAK_GLOO:
         wait(old.abandoned, _SETTLING_S + old.largest_bytes / _SLOWEST_BYTES_PER_S)

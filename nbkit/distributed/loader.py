@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from nbkit._torch.loaders import without_workers
-from nbkit.distributed.boundary import loop_gaps
 from nbkit.distributed.identity import get_rank, get_world_size
+from nbkit.distributed.step_hooks import loop_boundaries
 
 T = TypeVar("T")
 Place = tuple[tuple[int, ...], int]
@@ -123,7 +123,7 @@ class RankLoader(DataLoader[T]):
         finally:
             self._open -= 1
 
-    def _snapshot_state(self) -> dict[str, Any]:
+    def _resumable_attributes(self) -> dict[str, Any]:
         """A snapshot holds no iterator, so the next pass must go on where an open one is."""
         plan = copy.copy(self.batch_sampler)
         if self._open and plan.shuffle:
@@ -148,7 +148,7 @@ class RankLoader(DataLoader[T]):
         self._reached = epoch, skip
         if plan.shuffle:  # one for evaluation starts again, since half of a score would be a wrong one
             _unfinished.add(self)
-        with loop_gaps() as gap:
+        with loop_boundaries() as gap:
             for step, batch in enumerate(super().__iter__(), 1):
                 # The plan has been read by now. A pass that is abandoned still counts as an epoch.
                 plan.epoch, plan.skip = epoch + 1, 0

@@ -18,7 +18,7 @@ import psutil
 
 from nbkit.display import notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
-from nbkit.group.controller.future import BackgroundCall
+from nbkit.group.future import BackgroundCall
 from nbkit.group.output.job_log import is_batch_job
 
 _MOST_PARENTS, _MOST_NOTEBOOKS = 3, 100

@@ -10,18 +10,19 @@ from typing import Any
 from nbkit.display import notebook_shell
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.group import batch_jobs
-from nbkit.group.controller import events, losses, reports
-from nbkit.group.controller.calls import Listener, follow, stop_button
-from nbkit.group.controller.driver import Driver
-from nbkit.group.controller.future import BackgroundCall
+from nbkit.group.codec.needs import Needs, cell_needs
+from nbkit.group.controller import events, reports
+from nbkit.group.controller.state import GroupState
+from nbkit.group.following import Listener, follow, stop_button
+from nbkit.group.future import BackgroundCall
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
+from nbkit.group.owner import Owner
 from nbkit.group.protocol import jobs
-from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.protocol.payload import Payload
 from nbkit.group.selection import Ranks, select_ranks
-from nbkit.group.serialization.needs import Needs, cell_needs
-from nbkit.group.serialization.shipper import Shipper
+from nbkit.group.sync.sender import NamespaceSender
 from nbkit.monitor import Profile
 
 _WAITING = (
@@ -33,29 +34,27 @@ _WAITING = (
 class Caller:
     """The part of a ``Group`` on which all its methods stand."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, owner: Owner) -> None:
+        self.name, self._owner = owner.name, owner
         self.futures: list[Future[Any]] = []
         """Of the calls that ``attach`` found, or the latest background call and those it waited behind."""
         self._cell_numbers = itertools.count(1)
-        self._packing = threading.Lock()  # shipments build on each other, so they must queue in this order
+        self._packing = threading.Lock()  # deltas build on each other, so they must queue in this order
         self._closed: str | None = None
-        self._shipper = Shipper(0)
+        self._sender = NamespaceSender(0)
 
-    def _take_on(self, driver: Driver) -> None:
+    def _take_on_ranks(self) -> None:
+        """Begin to serve the ranks that the owner has just started, or that were attached to."""
         with self._packing:
-            self._driver = driver
-            self._listener, self._shipper = (
-                Listener(driver),
-                Shipper(len(driver.seating.devices), self._shipper),
-            )
+            self._listener = Listener(self._owner)
+            self._sender = NamespaceSender(len(self._owner.layout.devices), self._sender)
 
     def _pause(self, *, brief: bool) -> None:
         self._check_open()
         with stop_button() as mailbox:
-            waiter = events.Order(jobs.Resume(), {}, mailbox=mailbox)
-            self._driver.handle(events.PauseWanted(waiter, brief))
-            if error := follow(self._driver, waiter, CellOutput(Console(), [])).error:
+            waiter = events.Request(jobs.Resume(), {}, mailbox=mailbox)
+            self._owner.handle(events.PauseRequested(waiter, brief))
+            if error := follow(self._owner, waiter, CellOutput(Console(), [])).error:
                 raise error
 
     def _check_open(self) -> None:
@@ -64,23 +63,25 @@ class Caller:
                 f"The group {self.name!r} {self._closed}. Use the one that nbkit.start returns."
             )
 
-    def _ranks(self, choice: Ranks) -> list[int]:
+    def _ranks(self, choice: Ranks, state: GroupState | None = None) -> list[int]:
         """The chosen ranks, if they can work."""
         self._check_open()
-        ranks = select_ranks(choice, len(self._shipper.owned))
-        if refusal := losses.refusal(self._driver.health, ranks, by_number=choice is not None):
+        ranks = select_ranks(choice, len(self._sender.owned))
+        if refusal := reports.refusal(
+            (state or self._owner.state()).health, ranks, by_number=choice is not None
+        ):
             raise refusal
         return ranks
 
     def _function(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[jobs.Run, Needs]:
+    ) -> tuple[jobs.CallFunction, Needs]:
         if not callable(fn):
             raise TypeError(f"{fn!r:.80} is not a function. To run source code, use group.execute.")
         values = {f"<{getattr(fn, '__name__', 'function')}>": fn}
         values |= {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-        parcel, needs = self._shipper.pack_arguments(values)
-        return jobs.Run(parcel, list(kwargs)), needs
+        payload, needs = self._sender.pack_arguments(values)
+        return jobs.CallFunction(payload, list(kwargs)), needs
 
     def _execute(
         self,
@@ -97,7 +98,7 @@ class Caller:
 
         job = jobs.Execute(code, f"<ranks-{next(self._cell_numbers)}>", label, profiled)
         try:
-            needs = cell_needs(code, job.filename, self._shipper.namespace)
+            needs = cell_needs(code, job.filename, self._sender.namespace)
         except SyntaxError:
             needs = Needs()  # the ranks report it like any other error
         if background:
@@ -109,15 +110,15 @@ class Caller:
     ) -> dict[int, Any]:
         """Do a job, and return each rank's value. Without ``needs``, nothing of the notebook goes along."""
         with stop_button() as mailbox:
-            driver, order, output = self._submit(choice, job, needs, mailbox, background=False, waits=waits)
-            return self._values(follow(driver, order, output))
+            request, output = self._submit(choice, job, needs, mailbox, background=False, waits=waits)
+            return self._values(follow(self._owner, request, output))
 
     def _call_later(
         self, choice: Ranks, job: jobs.Job, needs: Needs, convert: Callable[[dict[int, Any]], Any]
     ) -> "Future[Any]":
         with stop_button() as mailbox:
-            driver, order, output = self._submit(choice, job, needs, mailbox, background=True, waits=True)
-            call = BackgroundCall(driver, order, output, lambda ended: convert(self._values(ended)))
+            request, output = self._submit(choice, job, needs, mailbox, background=True, waits=True)
+            call = BackgroundCall(self._owner, request, output, lambda ended: convert(self._values(ended)))
             self.futures = [*(each for each in self.futures if not each.done()), call]
             batch_jobs.watch(call)
             return call
@@ -131,11 +132,11 @@ class Caller:
         *,
         background: bool,
         waits: bool,
-    ) -> tuple[Driver, events.Order, CellOutput]:
+    ) -> tuple[events.Request, CellOutput]:
         with self._packing:
-            driver, ranks = self._driver, self._ranks(choice)
-            standing, number = driver.controller, next(events.order_numbers)
-            busy, visit = standing.busy, standing.paused and not background
+            ranks = self._ranks(choice, state := self._owner.state())
+            number = next(events.request_numbers)
+            busy, visit = state.busy, state.paused and not background
             if busy and not waits:
                 raise GroupError(
                     f"The group {self.name!r} is busy with an earlier call, so nothing was sent. Wait for "
@@ -144,29 +145,29 @@ class Caller:
                 )
             output = CellOutput(BackgroundConsole() if background and notebook_shell() else Console(), ranks)
             self._settle()
-            self._shipper.note_waiting(standing.waiting, None if visit or standing.is_idle else number)
-            pack = self._shipper.pack_visit if visit else self._shipper.pack
-            shipments = pack(needs, ranks) if needs else {}
+            self._sender.note_waiting(state.waiting, None if visit or state.is_idle else number)
+            pack = self._sender.pack_visit if visit else self._sender.pack
+            deltas = pack(needs, ranks) if needs else {}
             if busy and not background:
                 output.note(_WAITING)
             if background:  # the notebook goes on, and may write to a small tensor before it has been sent
-                parcels = [getattr(job, "parcel", None), *(each.variables for each in shipments.values())]
-                for parcel in filter(None, parcels):
-                    parcel.freeze()
-            while self._shipper.notes:
-                output.note(self._shipper.notes.pop(0))
+                payloads = [getattr(job, "parcel", None), *(each.variables for each in deltas.values())]
+                for payload in filter(None, payloads):
+                    payload.freeze()
+            while self._sender.notes:
+                output.note(self._sender.notes.pop(0))
             self._listener.context = contextvars.copy_context()
-            order = events.Order(
-                job, shipments or {tuple(ranks): None}, choice is not None, mailbox, number, visit, background
+            request = events.Request(
+                job, deltas or {tuple(ranks): None}, choice is not None, mailbox, number, visit, background
             )
-            driver.handle(events.Submitted(order, pressed=not mailbox.empty()))
-        return driver, order, output
+            self._owner.handle(events.Submitted(request, interrupted=not mailbox.empty()))
+        return request, output
 
     def _settle(self) -> None:
-        for receipts in self._driver.take_receipts():
-            self._shipper.settle(receipts)
+        for receipts in self._owner.take_receipts():
+            self._sender.settle(receipts)
 
-    def _values(self, ended: events.Ended) -> dict[int, Any]:
+    def _values(self, ended: events.Finished) -> dict[int, Any]:
         with self._packing:
             self._settle()
         if ended.error:
@@ -176,4 +177,4 @@ class Caller:
 
 
 def results(values: dict[int, Any]) -> list[Any]:
-    return [each.load() if isinstance(each, Parcel) else each for _, each in sorted(values.items())]
+    return [each.load() if isinstance(each, Payload) else each for _, each in sorted(values.items())]

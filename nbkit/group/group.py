@@ -1,7 +1,6 @@
 """The handle on a group of ranks."""
 
 import contextlib
-import functools
 import itertools
 import os
 import pickle
@@ -16,28 +15,27 @@ from nbkit.display import View
 from nbkit.errors import GroupError
 from nbkit.group import batch_jobs, batch_size
 from nbkit.group.caller import Caller, results
+from nbkit.group.codec.blame import Refusal
+from nbkit.group.codec.definitions import NOTEBOOK
+from nbkit.group.codec.needs import Needs, expression_needs
+from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.controller import events, reports
-from nbkit.group.controller.driver import LocalDriver
 from nbkit.group.controller.machine import STUCK_S
-from nbkit.group.controller.shelf import TIMED, Snapshot
 from nbkit.group.controller.state import Phase
-from nbkit.group.home import Home, LocalHome
-from nbkit.group.lingering.arrival import take_up
-from nbkit.group.lingering.distant import DistantHome
+from nbkit.group.daemon.attach import show_missed
+from nbkit.group.daemon.client import DaemonClient
+from nbkit.group.options import StartOptions
+from nbkit.group.owner import LocalOwner
 from nbkit.group.protocol import jobs
+from nbkit.group.protocol.board import new_shared_board
+from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.messages import Adopt, Probe
-from nbkit.group.protocol.shipment import PREDEFINED
-from nbkit.group.protocol.votes import new_board
-from nbkit.group.recipe import Recipe
+from nbkit.group.protocol.messages import Probe, SwitchNotebook
 from nbkit.group.selection import Ranks
-from nbkit.group.serialization.blame import Refusal
-from nbkit.group.serialization.definitions import NOTEBOOK
-from nbkit.group.serialization.needs import Needs, expression_needs
-from nbkit.group.serialization.pickler import ValuePickler
-from nbkit.group.serialization.shipper import Shipper
+from nbkit.group.snapshot.index import TIMED, Snapshot
 from nbkit.group.snapshots import Snapshots
 from nbkit.group.status import GroupStatus, Stacks
+from nbkit.group.sync.sender import NamespaceSender
 from nbkit.runtime.switches import determinism_settings, running_groups
 
 if TYPE_CHECKING:
@@ -53,46 +51,43 @@ class Group(Caller):
     As a context manager it closes on exit, and as a cell's last expression it shows its status.
     """
 
-    def __init__(self, name: str, recipe: Recipe | None) -> None:
-        """Without a recipe, it attaches to the group of that name that lingers."""
-        super().__init__(name)
-        self._owner = os.getpid()
+    def __init__(self, name: str, options: StartOptions | None) -> None:
+        """Without ``options``, it attaches to the lingering group of that name."""
+        is_local = options is not None and options.linger is None
+        super().__init__((LocalOwner if is_local else DaemonClient)(name, self._observe))
+        self._pid = os.getpid()
         self._metrics: MetricHistory | None = None
         self._metrics_lock = threading.Lock()
-        self._home: Home
-        self._is_inherited = recipe is None
-        if recipe is None:
+        self._is_inherited = options is None
+        if options is None:
             self._attach()
             return
-        if recipe.linger is None:
-            self._home = LocalHome(recipe, functools.partial(LocalDriver, name, self._observe))
-        else:
-            self._home = DistantHome(name, recipe, self._observe)
+        self._options = options
         try:
             self._start()
         except BaseException:
-            self._home.close()
+            self._owner.close()
             raise
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return len(self._driver.seating.devices)
+        return len(self._owner.layout.devices)
 
     @property
     def pids(self) -> list[int]:
         """Each rank's process id, on its own host."""
-        return list(self._driver.health.pids)
+        return list(self._owner.state().health.pids)
 
     @property
     def hosts(self) -> list[str]:
         """Each rank's host name."""
-        return list(self._driver.health.hosts)
+        return list(self._owner.state().health.hosts)
 
     @property
     def alive(self) -> bool:
         """Whether every rank is there and connected."""
-        return self._driver.health.whole
+        return self._owner.state().health.whole
 
     @property
     def closed(self) -> bool:
@@ -112,7 +107,7 @@ class Group(Caller):
     @property
     def snapshots(self) -> Snapshots:
         """The snapshots by name. It displays itself, and ``del group.snapshots[name]`` frees one."""
-        return Snapshots(lambda: self._driver)
+        return Snapshots(self._owner)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call ``fn(*args, **kwargs)`` on every rank, and return the results by rank."""
@@ -134,27 +129,27 @@ class Group(Caller):
         """Assign copies of values on every rank, replacing any that the ranks assigned."""
         if reserved := PREDEFINED & values.keys():
             raise ValueError(f"`{min(reserved)}` is predefined on each rank. Push it under another name.")
-        parcel, needs = self._shipper.pack_arguments(values)
-        parameters = self._shipper.parameter_tokens(values)
-        self._call(None, jobs.Push(parcel, list(values), parameters), needs)
+        payload, needs = self._sender.pack_arguments(values)
+        parameters = self._sender.parameter_tokens(values)
+        self._call(None, jobs.Push(payload, list(values), parameters), needs)
 
     def pull(self, name: str, *, rank: int | None = None) -> Any:
         """A copy of a variable, or of any expression's value, from one rank, or a list of them by rank.
 
         Tensors arrive on the CPU, sharded ones whole, and a model that is spread as the plain model.
         """
-        needs, senders = expression_needs(name, self._shipper.namespace), self._ranks(rank)
+        needs, senders = expression_needs(name, self._sender.namespace), self._ranks(rank)
         if rank is not None and len(senders) > 1:
             raise ValueError(f"rank={rank!r} names several ranks. Give one, or leave it out to get all.")
-        parcels = self._call(rank, jobs.Pull(name.strip(), senders, len(senders) < self.size), needs)
-        if parcels[senders[0]] is None:
+        payloads = self._call(rank, jobs.Pull(name.strip(), senders, len(senders) < self.size), needs)
+        if payloads[senders[0]] is None:
             if not self.alive:
                 raise GroupError(
                     f"`{name}` is sharded over ranks that can no longer reach each other, so it is lost. "
                     "Run group.restart() and load a checkpoint."
                 )
-            parcels = self._call(None, jobs.Pull(name.strip(), senders, False), needs)
-        values = [parcels[sender].load() for sender in senders]
+            payloads = self._call(None, jobs.Pull(name.strip(), senders, False), needs)
+        values = [payloads[sender].load() for sender in senders]
         return values if rank is None else values[0]
 
     def probe(self, fn: Callable[..., Any], /, *args: Any, timeout: float = 2.0) -> list[Any]:
@@ -163,19 +158,19 @@ class Group(Caller):
         It must be quick and make no collective. A rank that is dead, or too slow, gives None.
         """
         self._check_open()
-        driver = self._driver
-        answers = driver.ask(driver.health.living, Probe(ValuePickler().pack((fn, args))), timeout)
+        owner = self._owner
+        answers = owner.ask(owner.state().health.living, Probe(ValuePickler().pack((fn, args))), timeout)
         if failures := {rank: answer for rank, answer in answers.items() if isinstance(answer, Failure)}:
             raise reports.with_cause(reports.rank_error(failures, "Nothing else was affected."))
         return [answers[rank].load() if rank in answers else None for rank in range(self.size)]
 
     def interrupt(self) -> None:
         """Stop the call that is running, keeping all state. If a rank is stuck, a second call ends it."""
-        driver, began = self._driver, time.monotonic()
-        followed = driver.controller.followed[:1]
-        driver.press()
-        while followed and followed[0] in driver.controller.followed:
-            patience = _REPAIR_PATIENCE_S if driver.controller.phase is Phase.REPAIRING else STUCK_S + 0.3
+        owner, began = self._owner, time.monotonic()
+        followed = owner.state().followed[:1]
+        owner.handle(events.Interrupt())
+        while followed and followed[0] in owner.state().followed:
+            patience = _REPAIR_PATIENCE_S if owner.state().phase is Phase.REPAIRING else STUCK_S + 0.3
             if time.monotonic() > began + patience:
                 break
             time.sleep(0.005)
@@ -190,12 +185,12 @@ class Group(Caller):
     def resume(self) -> None:
         """Let a paused run go on. What looking at it has changed is put back: see docs/steering.md."""
         self._check_open()
-        self._driver.handle(events.ResumeWanted())
+        self._owner.handle(events.ResumeRequested())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[Self]:
         """``pause`` for a block, and ``resume`` after it whatever happens, unless it was paused already."""
-        was_paused = self._driver.controller.paused
+        was_paused = self._owner.state().paused
         try:
             if not was_paused:
                 self._pause(brief=True)
@@ -220,12 +215,12 @@ class Group(Caller):
         """Go back to a snapshot, by default the latest, on all ranks or on none. It can be done again."""
         self._check_open()
         number = self.snapshots._chosen(snapshot)._key[1]
-        if self._driver.controller.paused:
+        if self._owner.state().paused:
             raise GroupError(
                 "The paused run would go on with the objects that it holds, so nothing was restored. Stop it "
                 "first, with group.interrupt()."
             )
-        self._call(None, jobs.Restore(number, NOTEBOOK, self._shipper.origins()), Needs())
+        self._call(None, jobs.Restore(number, NOTEBOOK, self._sender.origins()), Needs())
         batch_jobs.forgive(self.futures)
 
     def recover(self) -> None:
@@ -262,7 +257,7 @@ class Group(Caller):
             job.is_trial = True
             return results(self._call(None, job, needs))
 
-        if self._driver.controller.paused:
+        if self._owner.state().paused:
             raise GroupError(
                 "A paused run cannot be rewound, so no size was tried. Stop it with group.interrupt()."
             )
@@ -271,12 +266,12 @@ class Group(Caller):
     def stacks(self) -> Stacks:
         """Where each rank is right now: a mapping from rank to text, which displays itself."""
         self._check_open()
-        return Stacks(self._driver)
+        return Stacks(self._owner)
 
     def debug(self, rank: int | None = None) -> None:
         """Open pdb where the last call failed, by default on the rank that caused it."""
         self._check_open()
-        failed = self._driver.health.failed
+        failed = self._owner.state().health.failed
         if rank is None and failed:
             rank = failed[0]
         if rank not in failed:
@@ -314,62 +309,65 @@ class Group(Caller):
 
     @property
     def _lingers(self) -> bool:
-        return isinstance(self._home, DistantHome) and self._home.is_connected
+        return isinstance(self._owner, DaemonClient) and self._owner.is_connected
 
     def _status(self) -> View:
-        return GroupStatus(self.name, self._driver, closed=self.closed)
+        return GroupStatus(self.name, self._owner, closed=self.closed)
 
     def _close(self, reason: str) -> None:
-        if self._closed is None and os.getpid() == self._owner:
+        if self._closed is None and os.getpid() == self._pid:
             self._closed = reason
             running_groups.discard(self.name)
-            self._home.close()
+            self._owner.close()
             self.futures = []
-            self._shipper = Shipper(self.size)  # lets go of the notebook's values
+            self._sender = NamespaceSender(self.size)  # lets go of the notebook's values
 
     def _observe(self, rank: int, view: View) -> None:
         self.metrics.observe(rank, view)
 
     def _leave(self) -> None:
         """This process is ending. A group that lingers goes on without it."""
-        if self._closed is None and os.getpid() == self._owner:
+        if self._closed is None and os.getpid() == self._pid:
             self._closed = "was left"
             if not (self._lingers or all(each.done() for each in self.futures)):
                 words = (
                     f"nbkit: a background call of the group {self.name!r} was cut off by this process's end."
                 )
                 print(words, "Wait for its result(), or start with linger=.", file=sys.__stderr__, flush=True)
-            self._home.leave()
+            self._owner.leave()
 
     def _attach(self) -> None:
-        home = self._home = DistantHome(self.name, None, self._observe)
+        owner = self._owner
+        assert isinstance(owner, DaemonClient)
         try:
-            driver, welcome = home.attach()
-            self._metrics = pickle.loads(welcome.metrics)
-            self._take_on(driver)
-            health = driver.health
-            self._shipper.inherit(driver.ask(health.living, Adopt(NOTEBOOK), _ADOPTION_S))
-            self._cell_numbers = itertools.count(1 + welcome.cells)
-            self.futures += take_up(driver, welcome, lambda ended: results(self._values(ended)))
-            home.listen(welcome.serial)
-            if driver.controller.is_idle and (health := driver.health).whole and not health.pids:
-                self._connect()  # the last kernel ended between starting them and this
+            reply = owner.attach()
+            self._options, self._metrics = reply.options, pickle.loads(reply.metrics)
+            self._take_on_ranks()
+            self._sender.inherit(
+                owner.ask(owner.state().health.living, SwitchNotebook(NOTEBOOK), _ADOPTION_S)
+            )
+            self._cell_numbers = itertools.count(1 + reply.cells)
+            self.futures += show_missed(owner, reply, lambda ended: results(self._values(ended)))
+            owner.listen(reply.serial)
+            if (state := owner.state()).is_idle and state.health.whole and not state.health.pids:
+                self._connect()  # the last kernel ended between starting the ranks and connecting them
         except BaseException:
-            home.leave()
+            owner.leave()
             raise
         running_groups.add(self.name)
 
     def _start(self) -> None:
-        self._take_on(self._home.start())
+        self._owner.start_ranks(self._options)
+        self._take_on_ranks()
         self._connect()
 
     def _connect(self) -> None:
-        seating, settings = self._driver.seating, determinism_settings()
+        layout, settings = self._owner.layout, determinism_settings()
         try:
-            board = None if seating.launched else new_board(self.size)
-            self._call(None, jobs.Connect(seating.backend, settings, board), None)
+            board = layout.board if layout.launched else new_shared_board(self.size)
+            self._call(None, jobs.Connect(layout.backend, settings, board), None)
         except BaseException:
-            self._home.end_ranks(gently=False)
+            self._owner.end_ranks(gently=False)
             raise
         running_groups.add(self.name)
         if settings is not None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from nbkit.display import notebook_shell
 from nbkit.errors import GroupError
+from nbkit.group.daemon.connection import taken
+from nbkit.group.daemon.records import records
 from nbkit.group.group import Group
 from nbkit.group.hosts.placement import Devices, checked_env
-from nbkit.group.lingering.connection import taken
-from nbkit.group.lingering.records import records
 from nbkit.group.named import groups
-from nbkit.group.recipe import Recipe
+from nbkit.group.options import StartOptions
 
 
 def start(
@@ -45,9 +45,9 @@ def start(
             unattached for this many seconds.
     """
     places = nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout
-    recipe = Recipe(*places, snapshot_every, linger)
+    options = StartOptions(*places, snapshot_every, linger)
     _make_way(name, lingers=linger is not None)
-    return _opened(name, recipe)
+    return _opened(name, options)
 
 
 def attach(name: str = "default") -> Group:
@@ -65,7 +65,7 @@ def attach(name: str = "default") -> Group:
 def _make_way(name: str, *, lingers: bool) -> None:
     """A lingering group is replaced only by the process that is attached to it, and not while it works."""
     if (earlier := groups.get(name)) and earlier._lingers:
-        if not earlier._driver.controller.is_idle or earlier._is_inherited:
+        if not earlier._owner.state().is_idle or earlier._is_inherited:
             raise GroupError(
                 f"The lingering group {name!r} holds work that starting again would end, so nothing was "
                 f"started. Go on with nbkit.attach({name!r}), or end it with nbkit.attach({name!r}).close()."
@@ -80,12 +80,12 @@ def _make_way(name: str, *, lingers: bool) -> None:
         earlier._close("was replaced by a newer one of that name")
 
 
-def _opened(name: str, recipe: Recipe | None) -> Group:
+def _opened(name: str, options: StartOptions | None) -> Group:
     if shell := notebook_shell():
         from nbkit.group.magics import register
 
         register(shell)
-    group = groups[name] = Group(name, recipe)
+    group = groups[name] = Group(name, options)
     # Registered last, so that it runs before multiprocessing's own handler terminates the ranks.
     atexit.unregister(_leave_all)
     atexit.register(_leave_all)

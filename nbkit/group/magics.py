@@ -14,8 +14,8 @@ from IPython.core.magic import no_var_expand
 from nbkit.display import get_sink
 from nbkit.errors import GroupError
 from nbkit.group.named import find_group
+from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.messages import Attributes
-from nbkit.group.protocol.shipment import PREDEFINED
 from nbkit.group.selection import select_ranks
 
 _OPTION = re.compile(r"\s*(?:(--background|--now|--profile)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
@@ -113,9 +113,9 @@ def _ranks_names(text: str, line: str) -> list[tuple[str, int]]:
     except GroupError:
         return []
     path, start = word[1].split(".")[:-1], word[2]
-    names = set(PREDEFINED).union(*group._shipper.owned)
+    names = set(PREDEFINED).union(*group._sender.owned)
     if path:
-        answers = group._driver.ask(group._driver.health.living[:8], Attributes(path), timeout=0.5)
+        answers = group._owner.ask(group._owner.state().health.living[:8], Attributes(path), timeout=0.5)
         names = {name for answer in answers.values() if isinstance(answer, list) for name in answer}
     found = [name for name in sorted(names) if name.startswith(start) and (start or not name.startswith("_"))]
     return [(name, len(start)) for name in found]

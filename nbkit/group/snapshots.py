@@ -1,19 +1,19 @@
 """``Group.snapshots``."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from nbkit.display import Block, Cell, Layout, Line, Table, format_bytes
 from nbkit.errors import GroupError
 from nbkit.group.controller import events
-from nbkit.group.controller.driver import Driver
-from nbkit.group.controller.shelf import Snapshot
+from nbkit.group.owner import Owner
+from nbkit.group.snapshot.index import Snapshot
 
 
 class Snapshots(Layout, Mapping[str, Snapshot]):
     """A group's snapshots by name, oldest first. ``del`` frees one."""
 
-    def __init__(self, driver: Callable[[], Driver]) -> None:
-        self._driver = driver
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
 
     def __getitem__(self, name: str) -> Snapshot:
         if name not in (snapshots := self._all()):
@@ -21,7 +21,7 @@ class Snapshots(Layout, Mapping[str, Snapshot]):
         return snapshots[name]
 
     def __delitem__(self, name: str) -> None:
-        self._driver().handle(events.Forget(self[name].name))
+        self._owner.handle(events.DeleteSnapshot(self[name].name))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all())
@@ -39,15 +39,19 @@ class Snapshots(Layout, Mapping[str, Snapshot]):
         return [Table(["snapshot", "step", "host memory", "not kept"], rows, "<>><")]
 
     def _all(self) -> dict[str, Snapshot]:
-        return dict(self._driver().health.shelf.snapshots)
+        return dict(self._owner.state().health.snapshot_index.snapshots)
 
     def _chosen(self, snapshot: Snapshot | str | None) -> Snapshot:
         """By default the latest."""
-        shelf = self._driver().health.shelf
+        snapshot_index = self._owner.state().health.snapshot_index
         if snapshot is None:
-            if latest := shelf.latest:
+            if latest := snapshot_index.latest:
                 return latest
-            why = "The snapshots ended with a host that was lost." if shelf.lost else "There is no snapshot."
+            why = (
+                "The snapshots ended with a host that was lost."
+                if snapshot_index.lost
+                else "There is no snapshot."
+            )
             raise GroupError(
                 f"{why} Nothing was changed. Take them with group.snapshot() or start(snapshot_every=). "
                 "For fresh ranks without one, run group.restart()."
@@ -58,7 +62,7 @@ class Snapshots(Layout, Mapping[str, Snapshot]):
             raise TypeError(
                 f"{snapshot!r:.80} is not a snapshot. Pass one, its name, or nothing for the latest."
             )
-        if snapshot not in shelf.snapshots.values():
+        if snapshot not in snapshot_index.snapshots.values():
             raise GroupError(
                 f"{snapshot!r} was deleted or replaced, or is another group's. There are {list(self)}."
             )

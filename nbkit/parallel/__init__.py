@@ -1,9 +1,6 @@
 """The ways of spreading a model over ranks. Each has an adapter in ``kinds``, and other code asks here."""
 
 from nbkit.parallel.adapter import Adapter, view_of
-from nbkit.parallel.aftermath import aftermath
-from nbkit.parallel.heap import Heap
-from nbkit.parallel.inventory import Inventory, take_inventory
 from nbkit.parallel.models import (
     OwnStages,
     abandon_pass,
@@ -21,21 +18,20 @@ from nbkit.parallel.models import (
     unwrap,
 )
 from nbkit.parallel.optimizers import OptimizerView, identity, stepped_parameters
-from nbkit.parallel.steps import drop_scaler_steps, step_peers, watch_steps
+from nbkit.parallel.state import ModelState, State, has_state, state_of
 from nbkit.parallel.unknown import without_adapter
 
 __all__ = [
     "Adapter",
-    "Heap",
-    "Inventory",
+    "ModelState",
     "OptimizerView",
     "OwnStages",
+    "State",
     "abandon_pass",
-    "aftermath",
     "all_stages",
     "as_module",
     "clean_name",
-    "drop_scaler_steps",
+    "has_state",
     "identity",
     "is_piece",
     "is_sharded",
@@ -45,11 +41,9 @@ __all__ = [
     "readable",
     "reshard",
     "stages_in",
-    "step_peers",
+    "state_of",
     "stepped_parameters",
-    "take_inventory",
     "unwrap",
     "view_of",
-    "watch_steps",
     "without_adapter",
 ]

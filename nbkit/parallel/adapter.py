@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from nbkit.parallel.heap import Heap
+from nbkit._torch.instances import search_heap
 from nbkit.parallel.optimizers import OptimizerView
 
 Reduction = tuple[Any, ...]
@@ -50,9 +50,9 @@ class Adapter:
 
     # Repair
 
-    def find(self, heap: Heap) -> list[Any]:
-        """The objects to reset after a fault."""
-        return [value for value in heap.where(self.covers) if self.claims(value)]
+    def find(self) -> list[Any]:
+        """The objects to reset after a fault. ``living`` finds modules and optimizers without this search."""
+        return list(filter(self.claims, search_heap(self.covers)))
 
     def reset(self, value: Any) -> None:
         """Forget a step that was cut short, with its gradients. It must make no collective."""
@@ -67,17 +67,6 @@ class Adapter:
 
     def watch(self, on_accumulating: Callable[[], None]) -> None:
         """Patch torch on a new rank. Call back whenever gradients begin to pile up without a collective."""
-
-    def voters(self, optimizer: Any) -> list[Any]:
-        """Process groups whose members must all reach this optimizer's step before any takes it.
-
-        It is asked once of every optimizer. A backward pass that ends with a collective needs none.
-        """
-        return []
-
-    def sharers(self, parameters: list[torch.Tensor]) -> list[Any]:
-        """Process groups whose members hold replicas or shards of these parameters, and so step them too."""
-        return []
 
     # Naming its state
 

@@ -1,5 +1,6 @@
 """Making the ranks' training objects like one rank's, after a fault has left them apart."""
 
+import functools
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -9,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from nbkit._torch.c10d import members
+from nbkit._torch.instances import living
 from nbkit.distributed.loader import RankLoader
-from nbkit.parallel.adapter import all_adapters, claimants
-from nbkit.parallel.heap import Heap, loaded_class
-from nbkit.parallel.optimizers import settings_of
+from nbkit.parallel.adapter import claimants
+from nbkit.parallel.optimizers import parameters_in, settings_of
+from nbkit.parallel.state import State, names_by_id, spread_objects, training_objects
 from nbkit.tensors import to
 from nbkit.tensors.dtypes import is_dtensor
 
@@ -29,10 +31,10 @@ _Copy = Callable[[int], None]
 """A collective, given the rank to copy from."""
 
 
-def align(names: Mapping[str, Any], source: int) -> list[str]:
-    """A collective. Returns the names of the objects that it had to leave as they were."""
+def align(variables: Mapping[str, Any], source: int) -> list[str]:
+    """Copy rank ``source``'s training state to all ranks. Returns the names of what it had to leave alone."""
     gc.collect()
-    found = list(_objects(Heap(), {id(value): f"`{name}`" for name, value in names.items()}))
+    found = list(_copies(names_by_id(variables)))
     counts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(counts, Counter(key for key, copy in found if copy))
     left = set()
@@ -44,62 +46,57 @@ def align(names: Mapping[str, Any], source: int) -> list[str]:
     return sorted(left)
 
 
-def _objects(heap: Heap, known_as: Mapping[int, str]) -> Iterator[tuple[_Key, _Copy | None]]:
+def _copies(names: Mapping[int, str]) -> Iterator[tuple[_Key, _Copy | None]]:
+    """Each object that must be equal on several ranks, and how to copy it, if that is possible."""
+
     def key(value: Any, group: Any = None, tensors: Any = ()) -> _Key:
-        name = known_as.get(id(value), f"an unnamed {type(value).__name__}")
+        name = names.get(id(value), f"an unnamed {type(value).__name__}")
         return _Key(name, members(group or dist.group.WORLD), str([each.shape for each in tensors]))
 
-    models = [(adapter, value) for adapter in all_adapters() if adapter.label for value in adapter.find(heap)]
-    group_of: dict[int, Any] = {}
+    models, group_of = spread_objects(), dict[int, Any]()
     for adapter, value in models:
         if replicated := adapter.replicated(value):
             group, tensors = replicated[0], [each for each in replicated[1] if not is_dtensor(each)]
             group_of |= dict.fromkeys(map(id, tensors), group)
-            yield key(value, group, tensors), _broadcasting(tensors, group)
-    optimizers = heap.instances(torch.optim.Optimizer)
-    inner = {id(part) for each in optimizers if claimants(each) for part in vars(each).values()}
-    for optimizer in (each for each in optimizers if id(each) not in inner and "param_groups" in vars(each)):
-        parameters = [parameter for each in optimizer.param_groups for parameter in each["params"]]
-        groups = {group_of.get(id(parameter)) for parameter in parameters}
-        if len(groups) == 1 and (group := groups.pop()) and not claimants(optimizer):
-            yield key(optimizer, group, parameters), _loading(optimizer, group)
-        else:  # its state is this rank's own
-            yield key(optimizer), _loading(_Settings(optimizer))
-    for value in heap.instances(RankLoader, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler):
-        yield key(value), _loading(value)
+            yield key(value, group, tensors), functools.partial(_broadcast_tensors, tensors, group)
     is_split = any(adapter.splits for adapter, _ in models)
-    for value in heap.instances(loaded_class("nbkit.training.ema", "EMA")):
-        yield key(value), None if is_split else _loading(value)
+    wrapped = {
+        id(part) for each in living(torch.optim.Optimizer) if claimants(each) for part in vars(each).values()
+    }
+    for state in training_objects():
+        value, copy = state.value, functools.partial(_broadcast_state, state, None)
+        if state.kind == "average":
+            yield key(value), None if is_split else copy
+        elif state.kind in ("scheduler", "scaler") or isinstance(value, RankLoader):
+            yield key(value), copy
+        elif state.kind == "optimizer" and id(value) not in wrapped and (parameters := parameters_in(value)):
+            groups = {group_of.get(id(parameter)) for parameter in parameters}
+            if len(groups) == 1 and (group := groups.pop()) and not claimants(value):
+                yield key(value, group, parameters), functools.partial(_broadcast_state, state, group)
+            else:  # its moments are this rank's own
+                yield key(value), functools.partial(_broadcast_state, _OptimizerSettings(value), None)
 
 
-def _broadcasting(tensors: list[torch.Tensor], group: Any) -> _Copy:
-    def copy(source: int) -> None:
-        for tensor in tensors:
-            dist.broadcast(dense := tensor.detach().contiguous(), source, group)
-            tensor.detach().copy_(dense)
-
-    return copy
+def _broadcast_tensors(tensors: list[torch.Tensor], group: Any, source: int) -> None:
+    for tensor in tensors:
+        dist.broadcast(dense := tensor.detach().contiguous(), source, group)
+        tensor.detach().copy_(dense)
 
 
-def _loading(value: Any, group: Any = None) -> _Copy:
-    def copy(source: int) -> None:
-        box = [to(value.state_dict(), "cpu") if dist.get_rank() == source else None]
-        dist.broadcast_object_list(box, source, group)
-        if dist.get_rank() != source:
-            value.load_state_dict(box[0])
-
-    return copy
+def _broadcast_state(state: State, group: Any, source: int) -> None:
+    with torch.no_grad():
+        box = [to(state.read(), "cpu") if dist.get_rank() == source else None]
+    dist.broadcast_object_list(box, source, group)
+    if dist.get_rank() != source:
+        state.write(box[0])
 
 
-class _Settings:
-    """An optimizer's learning rates and the like."""
+class _OptimizerSettings(State):
+    """Only an optimizer's learning rates and other settings."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._groups = optimizer.param_groups
+    def read(self) -> list[dict[str, Any]]:
+        return list(map(settings_of, self.value.param_groups))
 
-    def state_dict(self) -> list[dict[str, Any]]:
-        return list(map(settings_of, self._groups))
-
-    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        for group, settings in zip(self._groups, state, strict=False):
+    def write(self, state: list[dict[str, Any]]) -> None:
+        for group, settings in zip(self.value.param_groups, state, strict=False):
             group.update(settings)

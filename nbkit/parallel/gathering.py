@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from nbkit._torch.flat_shard import Cut, FlatShard
+from nbkit._torch.instances import new_instance
 from nbkit._torch.modules import is_parametrized_class, new_parametrized
 from nbkit.distributed import all_gather
 from nbkit.parallel.adapter import Reduction, adapters_for
@@ -97,7 +98,7 @@ def _reduce_module(module: nn.Module) -> Reduction:
     made = [adapter.made for adapter in adapters_for(module)]
     cls: Any = own_class(module)
     if not any(map(is_parametrized_class, classes)):
-        return object.__new__, (cls,), cls.__getstate__(module)
+        return new_instance, (cls,), cls.__getstate__(module)
     cls = next(c for c in classes if not is_parametrized_class(c) and not any(test(c) for test in made))
     return new_parametrized, (cls, list(module.get_submodule("parametrizations"))), cls.__getstate__(module)  # type: ignore[call-overload]
 

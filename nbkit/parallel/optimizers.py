@@ -90,3 +90,8 @@ def load_into(optimizer: Any, state: Mapping[str, Any], states: Mapping[Hashable
     """Give an optimizer the settings in ``state``, and these states for its own parameters."""
     groups = [group["params"] for group in optimizer.param_groups]
     optimizer.load_state_dict(pack(groups, list(map(settings_of, state["param_groups"])), states))
+
+
+def parameters_in(optimizer: Any) -> list[Any]:
+    """The tensors that an optimizer steps. A half-made one has none, nor has a wrapper around another."""
+    return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]

@@ -4,24 +4,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from nbkit._torch.dtensor import is_sharded_tensor
+from nbkit._torch.dtensor import sharded_tensor_class
+from nbkit._torch.instances import living
 from nbkit._torch.modules import children_of, tree
 from nbkit.parallel.adapter import claimants
-from nbkit.parallel.heap import Heap
 
 _LIBRARIES = ("colossalai", "deepspeed", "fairscale", "horovod", "megatron", "torch.distributed.optim")
 _HARMLESS = ("deepspeed.ops",)  # fused kernels
 
 
-def _may_lack_adapter(cls: type) -> bool:
-    return issubclass(cls, nn.Module | torch.optim.Optimizer) or is_sharded_tensor(cls)
-
-
 def lacks_adapter(value: object) -> bool:
     """Whether it is from a library that spreads models or holds a process group, and no adapter claims it."""
-    if is_sharded_tensor(type(value)):
+    if issubclass(type(value), sharded_tensor_class()):
         return True
-    if not _may_lack_adapter(type(value)) or isinstance(value, nn.SyncBatchNorm):
+    if not issubclass(type(value), nn.Module | torch.optim.Optimizer) or isinstance(value, nn.SyncBatchNorm):
         return False
     packages = [f"{cls.__module__}." for cls in type(value).__mro__]
     suspect = any(
@@ -39,9 +35,10 @@ def without_adapter(value: object) -> list[str]:
     return sorted({name for child in children for name in without_adapter(child)})
 
 
-def outermost_without_adapter(heap: Heap) -> list[object]:
+def outermost_without_adapter() -> list[object]:
     """All objects that lack an adapter, but for modules within another such."""
-    strangers = list(filter(lacks_adapter, heap.where(_may_lack_adapter)))
+    suspects = nn.Module, torch.optim.Optimizer, sharded_tensor_class()
+    strangers = [each for cls in suspects for each in living(cls) if lacks_adapter(each)]
     modules = [each for each in strangers if isinstance(each, nn.Module)]
     inside = {id(inner) for module in modules for inner in tree(module) if inner is not module}
     return [each for each in strangers if id(each) not in inside]

@@ -9,7 +9,8 @@ from nbkit.display import Block, Cell, Layout, Line, Table, rank_label
 from nbkit.display.ranks import ranks_by_value
 from nbkit.distributed import all_gather
 from nbkit.parallel import clean_name, readable, reshard
-from nbkit.tensors.shards import fingerprint, shard_groups
+from nbkit.tensors.checksum import fingerprint
+from nbkit.tensors.shards import shard_groups
 
 _MAX_ROWS = 20
 

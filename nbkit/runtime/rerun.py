@@ -20,8 +20,8 @@ from nbkit.display import Block, Cell, Layout, Line
 from nbkit.distributed import get_device
 from nbkit.runtime.seeds import get_random_state, set_random_state
 from nbkit.tensors import to_local
+from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.nested import leaves
-from nbkit.tensors.shards import fingerprint
 
 # Memory that nothing has written yet differs between runs, harmlessly. These keep it out of the comparison.
 _ALLOCATES = re.compile(r"aten\.(new_)?empty")

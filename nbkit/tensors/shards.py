@@ -1,7 +1,5 @@
 """Facts about whole tensors, worked out from their shards."""
 
-import ctypes
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,19 +73,3 @@ def combine_shards(
             part = combine(gathered)
         table.index_copy_(0, chosen, part.to(device))
     return table.cpu()
-
-
-def fingerprint(tensor: torch.Tensor) -> tuple[tuple[int, ...], str, int]:
-    """The shape, dtype and a checksum of the bits of this rank's part of a tensor."""
-    local = to_local(tensor.detach())
-    if local.is_nested:
-        return (), str(local.dtype), hash(tuple(fingerprint(part)[2] for part in local.unbind()))
-    dense = local.dequantize() if local.is_quantized else local.to_dense()
-    checksum = 0
-    # FSDP frees the storage under a tensor that keeps its shape.
-    if dense.numel() and not dense.is_meta and dense.untyped_storage().nbytes():
-        flat = dense.resolve_conj().resolve_neg().cpu().contiguous()
-        # Not through .numpy(), after which a storage can never be resized, as FSDP needs.
-        if address := flat.data_ptr():
-            checksum = zlib.crc32((ctypes.c_char * flat.nbytes).from_address(address))
-    return tuple(local.shape), str(local.dtype), checksum

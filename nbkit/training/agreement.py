@@ -1,25 +1,24 @@
-"""Steps that succeed on all ranks or fail on all, so that no rank is left waiting."""
+"""Saving and loading in steps that succeed on all ranks or fail on all, so that no rank is left waiting."""
 
-import pickle
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import product
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+import abc
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 from nbkit.display import rank_label
-from nbkit.distributed import barrier, get_rank
+from nbkit.distributed import all_gather, barrier, get_rank
 from nbkit.distributed.collectives import group_size
 from nbkit.distributed.identity import is_supervised
+from nbkit.distributed.rendezvous import Rendezvous
+from nbkit.distributed.uninterruptible import uninterruptible
 from nbkit.errors import CheckpointError
 
 T = TypeVar("T")
+Report = TypeVar("Report")
 Gather = Callable[[Any], list[Any]]
 
 _ROLL_CALL_S = 30.0
 _BACKGROUND_PATIENCE_S = 1800.0
+_MOST_NAMES, _MOST_PROBLEMS = 4, 10
 
 
 def together(gather: Gather, action: str, step: Callable[[], T]) -> list[T]:
@@ -39,94 +38,94 @@ def together(gather: Gather, action: str, step: Callable[[], T]) -> list[T]:
     return [theirs for theirs, _ in outcomes]
 
 
-def alone(value: Any) -> list[Any]:
-    """Gather from this process only."""
-    return [value]
-
-
-def _wait(condition: Callable[[], object], seconds: float) -> bool:
-    deadline, pause = time.monotonic() + seconds, 0.001
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause)
-        pause = min(pause * 2, 0.1)
-    return True
-
-
-def _store() -> Any:
-    world: Any = dist.group.WORLD
-    return world.get_group_store()
-
-
-def roll_call(function: str, timeout: float | None) -> None:
-    """Wait until all ranks have made the same call. A collective that one never enters would hang."""
-    size = group_size()
-    if size == 1:
-        return
+def require_all_ranks(function: str, timeout: float | None) -> None:
+    """Wait until all ranks have called the same function, before its first collective."""
     if timeout is None and is_supervised():
-        barrier()
-        return
-    store, key, timeout = _store(), f"nbkit/{function}", timeout or _ROLL_CALL_S
-    full = -(-store.add(key, 1) // size) * size
-    if _wait(lambda: store.add(key, 0) >= full, timeout):
-        return
-    present = store.add(key, -1) + 1
-    if present >= full:  # The last rank came just as this one gave up.
-        store.add(key, 1)
-        return
-    raise CheckpointError(
-        f"Rank {get_rank()} called {function}, but not all {size} ranks did within {timeout:g} s. "
-        "Every rank must call it: remove any `if rank == 0` around it. "
-        "If the others are only slow, pass a longer timeout=."
-    )
+        barrier()  # needs no time limit, since the group's owner reports a rank that can never come
+    elif Rendezvous(function).meet(timeout=(timeout := timeout or _ROLL_CALL_S)) is None:
+        raise CheckpointError(
+            f"Rank {get_rank()} called {function}, but not all {group_size()} ranks did within {timeout:g} s. "
+            "Every rank must call it: remove any `if rank == 0` around it. "
+            "If the others are only slow, pass a longer timeout=."
+        )
 
 
-class StoreGather:
-    """Gathers through the group's key-value store, which a background thread may use at any time.
+def background_gather(name: str) -> Gather:
+    """A gather for a background thread, where a collective could pair with one of the training loop's."""
+    rendezvous = Rendezvous(name)
 
-    A collective there could pair with one of the training loop's, and would not survive a group's repair.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name, self._rank, self._size = name, get_rank(), group_size()
-        self._store: Any = _store() if self._size > 1 else dist.HashStore()  # type: ignore[attr-defined]
-        self._sent: list[bytes] = []
-
-    def __call__(self, value: Any) -> list[Any]:
-        self._sent.append(pickle.dumps(value))
-        received: list[bytes] = []
-        if not _wait(lambda: self._exchange(received), _BACKGROUND_PATIENCE_S):
+    def gather(value: Any) -> list[Any]:
+        if (values := rendezvous.meet(value, timeout=_BACKGROUND_PATIENCE_S)) is None:
             raise CheckpointError(
                 f"A background save waited {_BACKGROUND_PATIENCE_S:g} s for other ranks in vain."
             )
-        return [pickle.loads(message) for message in received]
+        return values
 
-    def close(self) -> None:
-        """Sign off. Rank 0 may host the store, so it waits until the others have."""
-        self._sent.append(b"done")
-        with suppress(RuntimeError):  # The store may be gone, or unable to delete.
-            if self._rank != 0:
-                self._store.set(self._key(len(self._sent) - 1, self._rank), self._sent[-1])
-            elif _wait(lambda: self._exchange([]), _ROLL_CALL_S):
-                for turn, rank in product(range(len(self._sent)), range(self._size)):
-                    self._store.delete_key(self._key(turn, rank))
+    return gather
 
-    def _key(self, turn: int, rank: int) -> str:
-        return f"nbkit/{self._name}/{turn}/{rank}"
 
-    def _exchange(self, received: list[bytes]) -> bool:
-        """Add the latest turn's messages to ``received`` if all are there."""
-        keys = [self._key(len(self._sent) - 1, rank) for rank in range(self._size)]
+def listed(names: Iterable[object]) -> str:
+    """The first few names, and how many more there are."""
+    words = list(map(str, names))
+    more = f" and {len(words) - _MOST_NAMES} more" if words[_MOST_NAMES:] else ""
+    return ", ".join(words[:_MOST_NAMES]) + more
+
+
+class Load(abc.ABC, Generic[Report]):
+    """The one path by which files are loaded into living objects: match, agree, prepare, apply.
+
+    Only ``apply`` changes anything, and it begins only once every rank has passed the other three. The ranks
+    work jointly if the objects are sharded or replicated. Otherwise one may load by itself, as into a model
+    for evaluation.
+    """
+
+    function: str
+    """The public function, which all ranks must have called."""
+    source: str
+    """What messages call the files."""
+    misfit_text: str
+    is_joint: bool
+    timeout: float | None = None
+    _has_met = False
+
+    @abc.abstractmethod
+    def match(self) -> Report:
+        """Pair the objects' entries with the files', by their headers. Returns what the other ranks must know."""
+
+    @abc.abstractmethod
+    def agree(self, reports: list[Report]) -> None:
+        """Raise unless the ranks' matches make up one whole."""
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Do everything else that can fail because of the files or the objects."""
+
+    @abc.abstractmethod
+    def apply(self) -> None:
+        """Change the objects. Doing it twice must give the same result."""
+
+    def run(self) -> None:
+        self.agree(together(self._gather, f"load {self.source}", self.match))
+        together(self._gather, f"load {self.source}", self.prepare)
+        with uninterruptible():  # or one rank could keep its old shards while the others load theirs
+            self._gather(None)
+            action = f"finish loading {self.source}, so the model has only some of the new weights"
+            together(self._gather, action, self._apply_to_the_end)
+
+    def misfit(self, *problems: str) -> CheckpointError:
+        lines = "".join(f"\n  {problem}." for problem in problems[:_MOST_PROBLEMS])
+        more = f"\n  There are {len(problems) - _MOST_PROBLEMS} more." if problems[_MOST_PROBLEMS:] else ""
+        return CheckpointError(f"{self.misfit_text}, so nothing was changed:{lines}{more}")
+
+    def _gather(self, value: Any) -> list[Any]:
+        if self.is_joint and not self._has_met:  # not sooner, since ``match`` may find that the load is joint
+            require_all_ranks(self.function, self.timeout)
+            self._has_met = True
+        return all_gather(value) if self.is_joint else [value]
+
+    def _apply_to_the_end(self) -> None:
         try:
-            for turn, message in enumerate(self._sent):
-                if not self._store.check([key := self._key(turn, self._rank)]):
-                    self._store.set(key, message)
-            if self._store.check(keys):
-                received += [self._store.get(key) for key in keys]
-        except dist.DistError:
+            self.apply()
+        except KeyboardInterrupt:  # In a script. The objects would be left half old and half new.
+            self.apply()
             raise
-        except RuntimeError:
-            # While a group is being repaired, its store refuses for a moment, and is then emptied.
-            return False
-        return bool(received)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import nbkit
 from nbkit.distributed import all_gather
 from nbkit.errors import DeadlockError, RankError
-from nbkit.group.lingering import listing
+from nbkit.group.daemon import listing
 from tests import stand_in
 from tests.doctor.test_doctor import doctor, rows
 from tests.gpu.conftest import TORCHRUN_PAIR

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nbkit
-from nbkit.group.protocol.shipment import PREDEFINED
+from nbkit.group.protocol.deltas import PREDEFINED
 
 
 def mlp():

@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 
 import nbkit
 from nbkit.errors import RankError
+from nbkit.group.codec import blame
+from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.protocol import sealed
-from nbkit.group.serialization import blame, shipper
-from nbkit.group.serialization.outbound import survey
-from nbkit.group.serialization.pickler import ValuePickler
-from nbkit.group.worker.snapshots import _FILES_HELD
+from nbkit.group.snapshot.rank import _FILES_HELD
+from nbkit.group.sync import sender
+from nbkit.group.sync.outbound import survey
 from tests.group.conftest import eventually, sealed_files
 
 LARGE = 1 << 20  # float32 values
@@ -241,7 +242,7 @@ def test_any_edit_of_a_long_value_is_noticed(make, edit):
 
 def test_a_slow_check_is_named_once(group, notebook, monkeypatch, capsys):
     notebook.update(corpus=words() * 10, small=[1])
-    monkeypatch.setattr(shipper, "_SLOW_CHECK_S", 0)
+    monkeypatch.setattr(sender, "_SLOW_CHECK_S", 0)
     said = []
     for _ in range(3):
         group.execute("len(corpus), len(small);")

@@ -18,9 +18,9 @@ import pytest
 
 import nbkit
 from nbkit.errors import GroupClosedError, GroupError, RankError
-from nbkit.group.controller.events import Ended, Order, Said
+from nbkit.group.controller.events import Finished, RankOutput, Request
+from nbkit.group.daemon import records, replay
 from nbkit.group.hosts import handshake
-from nbkit.group.lingering import journal, records
 from nbkit.group.protocol import jobs, messages
 from tests.group.conftest import eventually, is_running
 from tests.kernel import Kernel
@@ -211,13 +211,13 @@ def test_a_stale_record_never_ends_a_stranger(runtime):
 
 
 def test_the_journal_keeps_the_newest_output_and_each_calls_end():
-    kept, order = journal.Journal(), Order(jobs.Resume(), {(0,): None})
-    kept.open(order)
-    kept.mark_seen(kept.add(order.number, Said(0, messages.Text("stdout", "shown"))))
+    kept, request = replay.ReplayBuffer(), Request(jobs.Resume(), {(0,): None})
+    kept.open(request)
+    kept.mark_seen(kept.add(request.number, RankOutput(0, messages.Text("stdout", "shown"))))
     for number in range(100):
-        kept.add(order.number, Said(0, messages.Frame("table", b"%d" % number, False)))
-        kept.add(order.number, Said(0, messages.Text("stdout", f"{number:<65536}")))
-    kept.add(order.number, Ended({0: "result"}))
+        kept.add(request.number, RankOutput(0, messages.Frame("table", b"%d" % number, False)))
+        kept.add(request.number, RankOutput(0, messages.Text("stdout", f"{number:<65536}")))
+    kept.add(request.number, Finished({0: "result"}))
     (_, call), serial = kept.missed()
     frame, *prints, end = call.news
     assert (frame.output.pickled, end.values) == (b"99", {0: "result"})

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from nbkit._torch import c10d, connections, graphs
-from nbkit.parallel import inventory
+from nbkit.parallel import recovery
 
 
 def test_a_batch_of_transfers_does_not_stand_for_the_collective_before_it():
@@ -81,5 +81,5 @@ class OnAFullCard(torch.Tensor):
 
 def test_comparing_replicas_needs_no_memory_on_the_card():
     weights = torch.rand(3, 4).t()
-    assert inventory._checksum([weights.as_subclass(OnAFullCard)]) == inventory._checksum([weights])
-    assert inventory._checksum([weights]) != inventory._checksum([weights + 1e-3])
+    assert recovery._checksum([weights.as_subclass(OnAFullCard)]) == recovery._checksum([weights])
+    assert recovery._checksum([weights]) != recovery._checksum([weights + 1e-3])

@@ -111,10 +111,10 @@ def interrupt_a_push_twice(group):
     """Rank 0 is suspended, so the push is blocked."""
 
     def press_twice():
-        eventually(lambda: group._driver.controller.busy)
+        eventually(lambda: group._owner.state().busy)
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(STUCK_S + 0.2)
-        eventually(lambda: 1 in group._driver.controller.attempt.outcomes)
+        eventually(lambda: 1 in group._owner.driver.controller.execution.outcomes)
         os.kill(os.getpid(), signal.SIGINT)
 
     group.push(precious=7)

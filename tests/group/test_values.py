@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbkit.errors import RankError
+from nbkit.group.codec.needs import cell_needs
 from nbkit.group.selection import select_ranks
-from nbkit.group.serialization.needs import cell_needs
 from tests.group import training
 
 DTYPES = [torch.float64, torch.bfloat16, torch.uint8, torch.bool, torch.complex64, torch.int64]

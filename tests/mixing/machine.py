@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from nbkit.group.lingering.records import records
+from nbkit.group.daemon.records import records
 from tests.group.conftest import eventually
 from tests.kernel import Kernel
 from tests.mixing import on_ranks

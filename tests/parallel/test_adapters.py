@@ -11,8 +11,8 @@ from torch.nn.utils import parametrizations
 
 import nbkit
 from nbkit.errors import RankError
-from nbkit.group.serialization import blame
-from nbkit.group.serialization.results import pack_result
+from nbkit.group.codec import blame
+from nbkit.group.codec.results import pack_result
 from nbkit.training import export_checkpoint
 from tests.parallel import runs, striped, striped_adapter
 from tests.parallel.runs import alone, begin, current, faulty_step, train

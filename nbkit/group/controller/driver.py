@@ -1,6 +1,5 @@
 """Running the state machine: threads, a clock and the links. Nothing here needs a kernel."""
 
-import abc
 import concurrent.futures
 import functools
 import logging
@@ -9,19 +8,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from queue import SimpleQueue
-from typing import Any, Protocol, assert_never
+from typing import Any, assert_never
 
 from nbkit.display import View
 from nbkit.group.controller import events
-from nbkit.group.controller.events import Instruction, Mailbox, Order, Send, Settle, Tell
+from nbkit.group.controller.events import ApplyReceipts, Instruction, Notify, Request, Send
 from nbkit.group.controller.machine import Controller
-from nbkit.group.controller.shelf import Shelf
-from nbkit.group.controller.state import Health, Phase
+from nbkit.group.controller.state import Phase
 from nbkit.group.protocol import messages
-from nbkit.group.protocol.link import EXIT_GRACE_S, Roster, Seating
-from nbkit.group.protocol.requests import Requests
-from nbkit.group.protocol.shipment import Receipt
+from nbkit.group.protocol.deltas import Receipt
+from nbkit.group.protocol.link import EXIT_GRACE_S, RankLinks
+from nbkit.group.protocol.replies import PendingReplies
+from nbkit.group.snapshot.index import SnapshotIndex
 
 TICK_S = 0.05
 _MOST_NEWS = 64
@@ -29,92 +27,39 @@ _MOST_UNANSWERED = 16  # queries to a rank that holds the GIL, which would all r
 _log = logging.getLogger("nbkit")
 
 
-class Standing(Protocol):
-    """What may be read of a controller from outside."""
-
-    @property
-    def phase(self) -> Phase: ...
-    @property
-    def busy(self) -> bool: ...
-    @property
-    def paused(self) -> bool: ...
-    @property
-    def waiting(self) -> list[int]: ...
-    @property
-    def followed(self) -> list[int]: ...
-    @property
-    def is_idle(self) -> bool: ...
+def slow_down_flood(backlog: Callable[[], int], size: int) -> None:
+    """Hold a rank's link up while its output piles up unread, but only briefly, since other news follows."""
+    for _ in range(20):
+        if backlog() < _MOST_NEWS + 4 * size:
+            break
+        time.sleep(0.005)
 
 
-class Driver(abc.ABC):
-    """The way to one generation of a group's ranks."""
-
-    def __init__(self, seating: Seating) -> None:
-        self.seating = seating
-        self.between_calls: Mailbox = SimpleQueue()
-
-    @property
-    @abc.abstractmethod
-    def controller(self) -> Standing: ...
-
-    @property
-    @abc.abstractmethod
-    def health(self) -> Health: ...
-
-    @abc.abstractmethod
-    def handle(self, event: events.Event) -> list[Instruction]:
-        """Give the controller an event. Returns the instructions, which have been carried out."""
-
-    @abc.abstractmethod
-    def press(self, order: Order | None = None) -> None:
-        """Interrupt an order, or whichever is running."""
-
-    @abc.abstractmethod
-    def ask(self, ranks: Iterable[int], about: messages.Question, timeout: float) -> dict[int, Any]:
-        """The answers of the control threads that give one in time. Any thread may ask, at any moment."""
-
-    @abc.abstractmethod
-    def take_receipts(self) -> list[dict[int, Receipt]]:
-        """What calls have done to the ranks' names since the last time."""
-
-    def _hold_back(self, backlog: Callable[[], int]) -> None:
-        """A flood slows its rank down rather than filling our memory, but its other news must get through."""
-        for _ in range(20):
-            if backlog() < _MOST_NEWS + 4 * len(self.seating.devices):
-                break
-            time.sleep(0.005)
-
-
-class LocalDriver(Driver):
-    """Feeds a controller from any thread, one event at a time, and carries out its instructions."""
+class Driver:
+    """Feeds the controller of one generation of ranks from any thread, and carries out its instructions."""
 
     def __init__(
-        self, name: str, on_frame: Callable[[int, View], None], roster: Roster, shelf: Shelf
+        self,
+        name: str,
+        rank_links: RankLinks,
+        snapshot_index: SnapshotIndex,
+        on_frame: Callable[[int, View], None],
+        notify: Callable[[Request | None, events.Notification], None],
+        backlog: Callable[[Request | None], int],
     ) -> None:
-        super().__init__(
-            Seating([link.device for link in roster.links], roster.backend, bool(roster.release))
-        )
-        self.roster = roster
-        self._controller = Controller([link.host for link in roster.links], shelf)
-        self._name, self._on_frame = name, on_frame
+        self.rank_links = rank_links
+        self.controller = Controller([link.host for link in rank_links.links], snapshot_index)
+        self._name, self._on_frame, self._notify, self._backlog = name, on_frame, notify, backlog
         self.lock = threading.Lock()
         """Held while the controller changes."""
         self._receipts: deque[dict[int, Receipt]] = deque()
-        self._results: deque[events.Heard] = deque()
+        self._results: deque[events.Received] = deque()
         self._awake = threading.Event()
-        self._queries = [Requests() for _ in roster.links]
-        self._unanswered: list[set[int]] = [set() for _ in roster.links]
+        self._queries = [PendingReplies() for _ in rank_links.links]
+        self._unanswered: list[set[int]] = [set() for _ in rank_links.links]
         threading.Thread(target=self._keep_time, name="nbkit-clock", daemon=True).start()
-        for rank, link in enumerate(roster.links):
+        for rank, link in enumerate(rank_links.links):
             link.listen(functools.partial(self._receive, rank))
-
-    @property
-    def controller(self) -> Controller:
-        return self._controller
-
-    @property
-    def health(self) -> Health:
-        return self._controller.health
 
     def handle(self, event: events.Event) -> list[Instruction]:
         with self.lock:
@@ -139,7 +84,7 @@ class LocalDriver(Driver):
             instructions = self.controller.handle(event, time.monotonic())
         except Exception as error:
             _log.debug("%s: the controller failed on %s", self._name, event, exc_info=True)
-            instructions = self.controller.handle(events.Derailed(error), time.monotonic())
+            instructions = self.controller.handle(events.ControllerFailed(error), time.monotonic())
         after = self.controller.phase
         if _log.isEnabledFor(logging.DEBUG) and (instructions or not isinstance(event, events.Tick)):
             change = before.name if before is after else f"{before.name} -> {after.name}"
@@ -150,17 +95,15 @@ class LocalDriver(Driver):
             self._awake.set()
         return instructions
 
-    def press(self, order: Order | None = None) -> None:
-        self.handle(
-            events.Pressed(order, [r for r, link in enumerate(self.roster.links) if link.transferring])
-        )
-
     def ask(self, ranks: Iterable[int], about: messages.Question, timeout: float) -> dict[int, Any]:
         with ExitStack() as stack:
             futures = {}
             for rank in ranks:
                 number, future = stack.enter_context(self._queries[rank].open(about))
-                if rank not in self.health.deaths and len(self._unanswered[rank]) < _MOST_UNANSWERED:
+                if (
+                    rank not in self.controller.health.deaths
+                    and len(self._unanswered[rank]) < _MOST_UNANSWERED
+                ):
                     futures[rank] = future
                     self._unanswered[rank].add(number)
                     self._carry_out(Send([rank], messages.Query(number, about)))
@@ -176,32 +119,25 @@ class LocalDriver(Driver):
             self.handle(events.Closing())
             self._wait(EXIT_GRACE_S if gently else 0)
         finally:
-            self._carry_out(Send(range(len(self.roster.links)), messages.Kill()))
+            self._carry_out(Send(range(len(self.rank_links.links)), messages.Kill()))
             self._wait(EXIT_GRACE_S)
             self._awake.set()
-            self._carry_out(Tell(None, events.Ended({})))
 
     def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        for link in self.roster.links:
+        for link in self.rank_links.links:
             link.wait(max(0, deadline - time.monotonic()))
 
     def _carry_out(self, instruction: Instruction) -> None:
         match instruction:
             case Send(ranks, message):
-                self.roster.send(ranks, message)
-            case Tell(order, news):
-                self._tell(order, news)
-            case Settle(receipts):
+                self.rank_links.send(ranks, message)
+            case Notify(request, news):
+                self._notify(request, news)
+            case ApplyReceipts(receipts):
                 self._receipts.append(receipts)
             case _:
                 assert_never(instruction)
-
-    def _tell(self, order: Order | None, news: events.News) -> None:
-        (order.mailbox if order else self.between_calls).put(news)
-
-    def _backlog(self, order: Order | None) -> int:
-        return (order.mailbox if order else self.between_calls).qsize()
 
     def _keep_time(self) -> None:
         """Tick while anything goes on. Falling asleep a tick late spares a run of short calls the waking."""
@@ -210,7 +146,7 @@ class LocalDriver(Driver):
             self.handle(events.Tick())
             with self.lock:
                 if self.controller.phase is Phase.IDLE:
-                    if self.health.closed:
+                    if self.controller.health.closed:
                         return
                     self._awake.clear()
             self._catch_up()
@@ -218,21 +154,21 @@ class LocalDriver(Driver):
     def _receive(self, rank: int, message: messages.FromRank) -> None:
         """Runs on the rank's link thread."""
         if isinstance(message, messages.Done):
-            self._results.append(events.Heard(rank, message))
+            self._results.append(events.Received(rank, message))
             self._catch_up()
             return
         if isinstance(message, messages.Answer):
             self._unanswered[rank].discard(message.number)
             self._queries[rank].answer(message.number, message.value)
             return
-        frame = message.about if isinstance(message, messages.Request) else message
+        frame = message.about if isinstance(message, messages.RankRequest) else message
         if isinstance(frame, messages.Frame):
             try:
                 self._on_frame(rank, frame.view)
             except Exception as error:
                 self._receive(rank, messages.Text("stderr", f"nbkit: a view could not be read: {error!r}\n"))
-        for instruction in self.handle(events.Heard(rank, message)):
-            if isinstance(instruction, Tell):
-                self._hold_back(functools.partial(self._backlog, instruction.order))
+        for instruction in self.handle(events.Received(rank, message)):
+            if isinstance(instruction, Notify):
+                slow_down_flood(functools.partial(self._backlog, instruction.request), len(self._queries))
         if isinstance(message, messages.Exit):
             self._queries[rank].answer_all(None)

@@ -3,36 +3,44 @@
 import itertools
 import time
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
 from nbkit.display import rank_label
+from nbkit.group.protocol.deltas import NamespaceDelta, Receipt
 from nbkit.group.protocol.jobs import Job
 from nbkit.group.protocol.messages import FromRank, Output, Prompt, ToRank
 from nbkit.group.protocol.records import Record
-from nbkit.group.protocol.shipment import Receipt, Shipment
 
-order_numbers = itertools.count(time.time_ns())
+request_numbers = itertools.count(time.time_ns())
 """They go on rising from one kernel to the next that attaches."""
 
 
 @dataclass(eq=False, repr=False)
-class Order:
-    """A job for some ranks, with the shipment that each set of them needs first."""
+class Request:
+    """A job for some ranks, with the delta that each set of them needs first."""
 
     job: Job
-    shipments: Mapping[tuple[int, ...], Shipment | None]
+    deltas: Mapping[tuple[int, ...], NamespaceDelta | None]
     by_number: bool = False
     """The user chose these ranks, so a broken group may still serve them."""
     mailbox: "Mailbox" = field(default_factory=SimpleQueue)
-    number: int = field(default_factory=lambda: next(order_numbers))
+    number: int = field(default_factory=lambda: next(request_numbers))
     visit: bool = False
-    """It is for a paused run's ranks, and so goes ahead of the orders that wait for that run to end."""
+    """It is for a paused run's ranks, and so goes ahead of the requests that wait for that run to end."""
     background: bool = False
 
     def __post_init__(self) -> None:
-        self.ranks = [rank for ranks in self.shipments for rank in ranks]
+        self.ranks = [rank for ranks in self.deltas for rank in ranks]
+
+    def __eq__(self, other: object) -> bool:
+        """By number, since a daemon gets a new copy with each event."""
+        return isinstance(other, Request) and self.number == other.number
+
+    def __hash__(self) -> int:
+        return hash(self.number)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"mailbox": None}  # which stays with the kernel
@@ -42,50 +50,50 @@ class Order:
 
 
 class Submitted(Record):
-    """An order joins the queue, unless stop was ``pressed`` while it was being packed."""
+    """A request joins the queue, unless stop was ``interrupted`` while it was being packed."""
 
-    order: Order
-    pressed: bool = False
+    request: Request
+    interrupted: bool = False
 
 
 class Cancelled(Record):
-    """An order is no longer wanted, if it has not begun."""
+    """A request is no longer wanted, if it has not begun."""
 
-    order: Order
+    request: Request
 
 
-class Pressed(Record):
-    """The user interrupts an order, or whichever is running. Some ranks' links may be ``transferring``."""
+class Interrupt(Record):
+    """The user interrupts a request, or whichever is running. Some ranks' links may be ``transferring``."""
 
-    order: Order | None = None
+    request: Request | None = None
     transferring: Collection[int] = ()
 
 
-class PauseWanted(Record):
-    """Hold the run at a step boundary. A ``waiter``, an order for no ranks, ends when that has happened."""
+class PauseRequested(Record):
+    """Hold the run at a step boundary. A ``waiter``, a request for no ranks, ends when that has happened."""
 
-    waiter: Order | None = None
+    waiter: Request | None = None
     brief: bool = False
     """It is for one block or cell, and so must not outlast the kernel."""
 
 
-class ResumeWanted(Record):
+class ResumeRequested(Record):
     """Let a paused run go on, once its visits are over."""
 
 
-class Forget(Record):
+class DeleteSnapshot(Record):
     """Delete the snapshot of this name."""
 
     name: str
 
 
-class Typed(Record):
+class PromptAnswered(Record):
     """The answer to the open prompt."""
 
     value: str | BaseException
 
 
-class Heard(Record):
+class Received(Record):
     """A message has come from a rank."""
 
     rank: int
@@ -100,19 +108,19 @@ class Closing(Record):
     """The ranks are to end."""
 
 
-class Derailed(Record):
+class ControllerFailed(Record):
     """The controller itself raised on the last event."""
 
     error: Exception
 
 
-class Began(Record):
-    """The order has left the queue for the ranks, or has been ``paused``, or goes on again."""
+class Started(Record):
+    """The request has left the queue for the ranks, or has been ``paused``, or goes on again."""
 
     paused: bool = False
 
 
-class Said(Record):
+class RankOutput(Record):
     """Output from a rank."""
 
     rank: int
@@ -126,15 +134,19 @@ class Note(Record):
     passing: bool = False
 
 
-class Ended(Record):
-    """The last news of an order: each rank's value, or an error."""
+class Finished(Record):
+    """The last news of a request: each rank's value, or an error."""
 
     values: dict[int, Any]
     error: BaseException | None = None
 
 
-News = Began | Said | Note | Prompt | Ended
-Mailbox = SimpleQueue[News | Pressed]
+Notification = Started | RankOutput | Note | Prompt | Finished
+Mailbox = SimpleQueue[Notification | Interrupt]
+
+
+def is_cancellation(news: Notification) -> bool:
+    return isinstance(news, Finished) and isinstance(news.error, CancelledError)
 
 
 class Send(Record):
@@ -144,19 +156,21 @@ class Send(Record):
     message: ToRank
 
 
-class Tell(Record):
-    """Give news to whoever follows an order, or with None to whoever listens between calls."""
+class Notify(Record):
+    """Give news to whoever follows a request, or with None to whoever listens between calls."""
 
-    order: Order | None
-    news: News
+    request: Request | None
+    news: Notification
 
 
-class Settle(Record):
-    """Take in what a call did to the ranks' names, before packing another shipment."""
+class ApplyReceipts(Record):
+    """Take in what a call did to the ranks' names, before packing another delta."""
 
     receipts: dict[int, Receipt]
 
 
-Wish = Submitted | Cancelled | Pressed | PauseWanted | ResumeWanted | Forget | Typed
-Event = Wish | Heard | Tick | Closing | Derailed
-Instruction = Send | Tell | Settle
+UserEvent = (
+    Submitted | Cancelled | Interrupt | PauseRequested | ResumeRequested | DeleteSnapshot | PromptAnswered
+)
+Event = UserEvent | Received | Tick | Closing | ControllerFailed
+Instruction = Send | Notify | ApplyReceipts

@@ -9,15 +9,23 @@ from typing import assert_never
 
 from nbkit.display import rank_label
 from nbkit.errors import GroupError, briefly
-from nbkit.group.controller import events, losses, repair, reports
-from nbkit.group.controller.events import Ended, Instruction, News, Note, Order, Send, Tell
-from nbkit.group.controller.holding import PAUSE_NOTE_S, SNAPSHOT_PATIENCE_S, Hold, Pause, late_for_snapshot
-from nbkit.group.controller.lookout import SLOW_NOTE_S, Lookout
-from nbkit.group.controller.shelf import TIMED, Saving, Shelf
-from nbkit.group.controller.state import Attempt, Death, Health, Phase
-from nbkit.group.controller.stopping import Stop
-from nbkit.group.controller.store import Meeting, Store
+from nbkit.group.controller import events, repair, reports
+from nbkit.group.controller.events import Finished, Instruction, Note, Notification, Notify, Request, Send
+from nbkit.group.controller.hangs import SLOW_NOTE_S, HangDetector
+from nbkit.group.controller.hold import (
+    PAUSE_NOTE_S,
+    SNAPSHOT_PATIENCE_S,
+    Hold,
+    Pause,
+    Stop,
+    late_for_snapshot,
+)
+from nbkit.group.controller.state import Death, Execution, GroupState, Health, Phase
+from nbkit.group.controller.store import Store
 from nbkit.group.protocol import holds, messages
+from nbkit.group.protocol.comm_log import CommLog
+from nbkit.group.protocol.deltas import NamespaceDelta
+from nbkit.group.protocol.holds import Action
 from nbkit.group.protocol.jobs import (
     Connect,
     Debug,
@@ -27,8 +35,8 @@ from nbkit.group.protocol.jobs import (
     TakeSnapshot,
     runs_for_keeps,
 )
-from nbkit.group.protocol.messages import Answer, Done, Interrupt, Release, Work
-from nbkit.group.protocol.shipment import Shipment
+from nbkit.group.protocol.messages import Answer, Done, InterruptJob, Release, Work
+from nbkit.group.snapshot.index import TIMED, PendingSnapshot, SnapshotIndex
 
 CONNECT_TIMEOUT_S = 300.0
 GRACE_S = 0.7  # for a rank that is still computing when another fails
@@ -37,99 +45,93 @@ LEAVE_S = 0.5  # for a repair to end after an interrupt, before it is left to go
 
 
 class Controller:
-    """Takes orders one at a time. Each ends with the ranks in step, or with an error and a repaired group."""
+    """Takes requests one at a time. Each ends with the ranks in step, or with an error and a repaired group."""
 
-    def __init__(self, hosts: Sequence[str], shelf: Shelf | None = None) -> None:
-        self.health = Health(hosts, shelf or Shelf())
+    def __init__(self, hosts: Sequence[str], snapshot_index: SnapshotIndex | None = None) -> None:
+        self.health = Health(hosts, snapshot_index or SnapshotIndex())
         self.phase = Phase.IDLE
-        self.attempt: Attempt | None = None
-        self.held: Attempt | None = None
-        """A run that is paused. Any ``attempt`` is then a visit to it."""
-        self.queue: list[Order] = []
+        self.execution: Execution | None = None
+        self.held: Execution | None = None
+        """A run that is paused. Any ``execution`` is then a visit to it."""
+        self.queue: list[Request] = []
         self._pause = Pause()
         self._now = 0.0
         self._out: list[Instruction] = []
         self._everyone = frozenset(range(len(hosts)))
         self._store = Store()
+        self._comm_logs: dict[int, CommLog] = {}  # each rank's, as it stood when it last finished a job
+        self._labels: dict[str, str] = {}  # file name -> "cell 7", for all code that the ranks were given
         self._tails: list[deque[str]] = [deque(maxlen=40) for _ in hosts]
-        # By rank and order number, the shipments of orders that never began. Later ones build on them.
-        self._skipped: list[dict[int, Shipment]] = [{} for _ in hosts]
+        # By rank and request number, the deltas of requests that never began. Later ones build on them.
+        self._skipped: list[dict[int, NamespaceDelta]] = [{} for _ in hosts]
         self._unanswered: set[int] = set()  # a rank that holds the GIL is asked for its status only once
         # The job that is out: the user's, or one of a repair.
         self._call, self._sent_at = 0, 0.0
         self._pending: set[int] = set()
         self._done: dict[int, Done] = {}
-        self._lookout = Lookout(0)
-        self._meeting = Meeting(())
+        self._hang_detector = HangDetector(0)
         self._hold: Hold | None = None
-        self._saving: Saving | None = None
+        self._saving: PendingSnapshot | None = None
         self._stop: Stop | None = None
         self._repair: repair.Repair | None = None
 
     @property
     def busy(self) -> bool:
-        """Whether somebody waits for an order. A paused run, and those behind it, do not count."""
-        waiting = any(order.visit for order in self.queue) if self.paused else self.queue or self.held
-        return bool(waiting or (self.attempt and self.attempt.followed))
+        """Whether somebody waits for a request. A paused run, and those behind it, do not count."""
+        waiting = any(request.visit for request in self.queue) if self.paused else self.queue or self.held
+        return bool(waiting or (self.execution and self.execution.followed))
 
     @property
     def paused(self) -> bool:
         return self.held is not None and self._pause.wanted and not self.held.must_stop
 
-    @property
-    def waiting(self) -> list[int]:
-        """The numbers of the orders that have not begun."""
-        return [order.number for order in self.queue]
-
-    @property
-    def followed(self) -> list[int]:
-        """Likewise of those that have, and whose end somebody awaits. A visit comes before its run."""
-        return [each.order.number for each in (self.attempt, self.held) if each and each.followed]
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self.attempt or self.held or self.queue)
+    def state(self) -> GroupState:
+        if not (self.execution or self.held or self.queue):
+            return GroupState(self.health)
+        waiting = [request.number for request in self.queue]
+        followed = [each.request.number for each in (self.execution, self.held) if each and each.followed]
+        return GroupState(self.health, self.phase, False, self.busy, self.paused, waiting, followed)
 
     def handle(self, event: events.Event, now: float) -> list[Instruction]:
         """Take in one event, and return what is to be done, in order."""
         self._now = now
         match event:
-            case events.Heard(rank, message):
+            case events.Received(rank, message):
                 self._hear(rank, message)
-            case events.Submitted(order, pressed):
+            case events.Submitted(request, interrupted):
                 self.queue.insert(
-                    sum(each.visit for each in self.queue) if order.visit else len(self.queue), order
+                    sum(each.visit for each in self.queue) if request.visit else len(self.queue), request
                 )
-                if pressed:
-                    self._press(order, ())
-                elif self.attempt and not self.attempt.followed:
-                    self._tell(Note(reports.waiting_behind(self.phase, self._pending)))
-            case events.Cancelled(order):
-                if order in self.queue:
-                    self._skip(order, CancelledError())
-            case events.Pressed(order, transferring):
-                self._press(order, transferring)
-            case events.PauseWanted(waiter):
+                if interrupted:
+                    self._interrupt(request, ())
+                elif self.execution and not self.execution.followed:
+                    self._notify(Note(reports.waiting_behind(self.phase, self._pending)))
+            case events.Cancelled(request):
+                if request in self.queue:
+                    self._skip(request, CancelledError())
+            case events.Interrupt(request, transferring):
+                self._interrupt(request, transferring)
+            case events.PauseRequested(waiter):
                 self._pause.want(waiter)
-            case events.ResumeWanted():
+            case events.ResumeRequested():
                 self._out += self._pause.end(GroupError("The run was resumed before it had paused."))
-            case events.Forget(name):
-                self.health.shelf.snapshots.pop(name, None)
+            case events.DeleteSnapshot(name):
+                self.health.snapshot_index.snapshots.pop(name, None)
                 self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
-            case events.Typed(value):
-                if self.attempt and self.attempt.prompting:
-                    self._answer_prompt(self.attempt, value)
+            case events.PromptAnswered(value):
+                if self.execution and self.execution.prompting:
+                    self._answer_prompt(self.execution, value)
             case events.Closing():
                 self.health.closed = True
                 self._cut_loose()
-                self._send(self.health.living, messages.Dismiss())
-            case events.Derailed(error):
-                self._break(f"nbkit lost track of a call that was still running. {losses.RESTART}")
-                if self.attempt:
-                    self._end(self.attempt, error)
+                self._send(self.health.living, messages.Shutdown())
+            case events.ControllerFailed(error):
+                self._break(f"nbkit lost track of a call that was still running. {reports.RESTART}")
+                if self.execution:
+                    self._end(self.execution, error)
                 if self.held:
-                    self.attempt, self.held = self.held, None
-                    self._end(self.attempt, error)
+                    self.execution, self.held = self.held, None
+                    self._end(self.execution, error)
             case events.Tick():
                 pass
             case _:
@@ -141,35 +143,35 @@ class Controller:
 
     def _advance(self) -> bool:
         """Do what the phase and the time call for. Returns whether there may be more to do."""
-        attempt, before = self.attempt, (self.phase, self._call)
-        if attempt is None:
+        execution, before = self.execution, (self.phase, self._call)
+        if execution is None:
             return self._idling()
         if self.phase is Phase.CONNECTING:
-            self._connecting(attempt)
+            self._connecting(execution)
         elif self.phase is Phase.REPAIRING:
-            self._repairing(attempt)
+            self._repairing(execution)
         elif self._saving:
-            self._save(attempt, self._saving)
+            self._save(execution, self._saving)
         elif self.phase is Phase.PARKING:
-            self._parking(attempt)
+            self._parking(execution)
         elif not self._pending:
-            self._conclude(attempt)
+            self._conclude(execution)
         elif self._stop:
-            self._stopping(attempt, self._stop)
+            self._stopping(execution, self._stop)
         else:
-            self._running(attempt)
+            self._running(execution)
         return before != (self.phase, self._call)
 
     def _idling(self) -> bool:
         if self.held and not self.health.whole:
-            self.held.pressed_at = min(self.held.pressed_at, self._now)  # it can only be stopped
+            self.held.interrupted_at = min(self.held.interrupted_at, self._now)  # it can only be stopped
         if self.queue and (not self.held or (self.queue[0].visit and not self.held.must_stop)):
             self._begin(self.queue[0])
         elif self.held and not self.paused:
-            self.attempt, self.held = self.held, None
-            self._tell(Note("", passing=True))
-            self._tell(events.Began())
-            self._resume(self.attempt)
+            self.execution, self.held = self.held, None
+            self._notify(Note("", passing=True))
+            self._notify(events.Started())
+            self._resume(self.execution)
         else:
             if self._pause.wanted:
                 self._out += self._pause.landed() if self.held else self._pause.end(None)
@@ -181,351 +183,354 @@ class Controller:
     def _hear(self, rank: int, message: messages.FromRank) -> None:
         match message:
             case Done():
-                if self.attempt and message.call == self._call:  # else its job was given up
-                    self._take(self.attempt, rank, message)
+                if self.execution and message.call == self._call:  # else its job was given up
+                    self._take(self.execution, rank, message)
             case messages.Text() | messages.Display() | messages.Clear() | messages.Frame():
                 if isinstance(message, messages.Text):
                     self._tails[rank].append(message.text[-2000:])
-                self._lookout.heard.add(rank)
-                self._tell(events.Said(rank, message))
-            case messages.Request(number, about):
+                self._hang_detector.heard.add(rank)
+                self._notify(events.RankOutput(rank, message))
+            case messages.RankRequest(number, about):
                 if isinstance(about, messages.StoreCall):
                     self._out += self._store.serve(rank, number, about)
-                elif isinstance(about, messages.Meet):
-                    self._out += self._meeting.join(rank, number, about.value)
-                elif isinstance(about, messages.Deposit):
+                elif isinstance(about, messages.StoreSnapshot):
                     pass  # the rank's parent has taken it
                 elif not isinstance(about, messages.Prompt):
                     self._hear(rank, about)
                     self._send([rank], Answer(number, None))
-                elif self.attempt and self.phase in (Phase.RUNNING, Phase.STOPPING):
-                    self.attempt.prompts.append((rank, number, about.text))
+                elif self.execution and self.phase in (Phase.RUNNING, Phase.STOPPING):
+                    self.execution.prompts.append((rank, number, about.text))
                 else:
                     self._send([rank], Answer(number, EOFError("No cell is running to answer input().")))
-            case messages.Sighting(call, status):
+            case messages.StatusReply(call, status):
                 self._unanswered.discard(rank)
                 if call == self._call:
-                    self._lookout.hear(rank, status)
-            case messages.Held(call, steps):
-                if self._stop and call == self._call:
-                    self._stop.steps[rank] = steps
-            case holds.Passed() | holds.Reached():
+                    self._hang_detector.hear(rank, status)
+            case holds.AtPosition() | holds.Reached():
                 if self._hold:
                     self._hold.hear(rank, message, self._now)
             case messages.Exit(status, crash):
                 if status is None and not self.health.closed:
-                    self.health.shelf.lose()
+                    self.health.snapshot_index.lose()
                     self._send(sorted(self._everyone), messages.KeepOnly([]))
-                self.health.deaths[rank] = Death(status, crash, "".join(self._tails[rank]))
+                site = reports.crash_site(crash, self._labels)
+                self.health.deaths[rank] = Death(status, site, "".join(self._tails[rank]))
                 self._pending.discard(rank)
                 # Only the first, or a job that is cancelled would flood the cell. The next call names all.
-                if not (self.attempt or self.held or self.health.closed) and len(self.health.deaths) == 1:
+                if not (self.execution or self.held or self.health.closed) and len(self.health.deaths) == 1:
                     self._cut_loose()
-                    self._tell(Note(f"nbkit: {losses.death_error(self.health)}"))
+                    self._notify(Note(f"nbkit: {reports.death_error(self.health)}"))
             case Answer():
                 pass  # to a query, which passes the controller by
             case _:
                 assert_never(message)
 
-    def _take(self, attempt: Attempt, rank: int, done: Done) -> None:
+    def _take(self, execution: Execution, rank: int, done: Done) -> None:
         self._pending.discard(rank)
-        (attempt.parked if done.parked else self._done)[rank] = done
-        if ledger := done.ledger:
-            before = self.health.ledgers.get(rank)
-            attempt.communicated |= bool(ledger.last) or (before and before.counts) != ledger.counts
-            self.health.ledgers[rank] = ledger
-        if self.phase is Phase.RUNNING and not self._lookout.is_open:
-            self._lookout.due = min(self._lookout.due, self._now + 0.05)
+        (execution.parked if done.parked else self._done)[rank] = done
+        if comm_log := done.comm_log:
+            before = self._comm_logs.get(rank)
+            execution.communicated |= bool(comm_log.last) or (before and before.counts) != comm_log.counts
+            self._comm_logs[rank] = comm_log
+        if self.phase is Phase.RUNNING and not self._hang_detector.is_open:
+            self._hang_detector.due = min(self._hang_detector.due, self._now + 0.05)
         if not done.failure or self.phase in (Phase.REPAIRING, Phase.SAVING):
             return
         # Until the signal is sent, only the gate before an optimizer step interrupts a rank.
         if not (self._stop and (self._stop.interrupted or done.failure.interrupted)):
-            attempt.causes[rank] = done.failure
-            attempt.grace_ends = min(attempt.grace_ends, self._now + GRACE_S)
+            execution.causes[rank] = done.failure
+            execution.grace_ends = min(execution.grace_ends, self._now + GRACE_S)
 
     # What the user does
 
-    def _press(self, order: Order | None, transferring: Collection[int]) -> None:
-        attempt = self.attempt
-        if order and order in self.queue:
-            self._skip(order, briefly(KeyboardInterrupt("The call had not begun, so nothing ran.")))
-        elif order and order in self._pause.waiters:
-            self._out += self._pause.withdraw(order)
-        elif self.held and (order is self.held.order or not (order or attempt)):
-            self.held.pressed_at = min(self.held.pressed_at, self._now)
-        elif attempt and order in (None, attempt.order):
-            attempt.pressed_at = min(attempt.pressed_at, self._now)
-            if 0 < self._now - attempt.pressed_at <= STUCK_S:
+    def _interrupt(self, request: Request | None, transferring: Collection[int]) -> None:
+        execution = self.execution
+        if request and request in self.queue:
+            self._skip(request, briefly(KeyboardInterrupt("The call had not begun, so nothing ran.")))
+        elif request and request in self._pause.waiters:
+            self._out += self._pause.withdraw(request)
+        elif self.held and (request == self.held.request or not (request or execution)):
+            self.held.interrupted_at = min(self.held.interrupted_at, self._now)
+        elif execution and request in (None, execution.request):
+            execution.interrupted_at = min(execution.interrupted_at, self._now)
+            if 0 < self._now - execution.interrupted_at <= STUCK_S:
                 return  # a double click must not cost the model
-            if self.phase is Phase.REPAIRING and attempt.followed:
-                attempt.leave_at = min(attempt.leave_at, self._now + LEAVE_S)
+            if self.phase is Phase.REPAIRING and execution.followed:
+                execution.leave_at = min(execution.leave_at, self._now + LEAVE_S)
             elif self.phase is Phase.REPAIRING:
-                self._give_up(attempt, "you interrupted it twice")
-            elif self.phase in (Phase.STOPPING, Phase.SAVING) and self._now > attempt.pressed_at:
+                self._give_up(execution, "you interrupted it twice")
+            elif self.phase in (Phase.STOPPING, Phase.SAVING) and self._now > execution.interrupted_at:
                 # A rank that is still being sent its job, or sending its result, is not stuck in it.
-                stuck = self._pending.difference(transferring if attempt.followed else ())
+                stuck = self._pending.difference(transferring if execution.followed else ())
                 self.health.killed |= stuck
                 self._send(sorted(stuck), messages.Kill())
                 if stuck != self._pending:
-                    self._leave(attempt)
+                    self._leave(execution)
 
-    def _answer_prompt(self, attempt: Attempt, value: str | BaseException) -> None:
-        rank, number, _ = attempt.prompts.popleft()
+    def _answer_prompt(self, execution: Execution, value: str | BaseException) -> None:
+        rank, number, _ = execution.prompts.popleft()
         self._send([rank], Answer(number, value))
-        attempt.prompting, attempt.floor = False, (rank, self._now + 0.5)
-        attempt.grace_ends = max(attempt.grace_ends, self._now + GRACE_S)
+        execution.prompting, execution.floor = False, (rank, self._now + 0.5)
+        execution.grace_ends = max(execution.grace_ends, self._now + GRACE_S)
 
-    def _drop_prompts(self, attempt: Attempt) -> None:
-        while attempt.prompts:
-            self._answer_prompt(attempt, EOFError("The call is over, so nobody will answer."))
+    def _drop_prompts(self, execution: Execution) -> None:
+        while execution.prompts:
+            self._answer_prompt(execution, EOFError("The call is over, so nobody will answer."))
 
     # The phases
 
-    def _begin(self, order: Order) -> None:
-        if refusal := losses.refusal(self.health, order.ranks, order.by_number):
-            self._skip(order, refusal)
+    def _begin(self, request: Request) -> None:
+        if refusal := reports.refusal(self.health, request.ranks, request.by_number):
+            self._skip(request, refusal)
             return
-        self.queue.remove(order)
-        self.attempt = Attempt(order, self.health, len(self.health.deaths))
-        self.phase = Phase.CONNECTING if isinstance(order.job, Connect) else Phase.RUNNING
-        self._lookout = Lookout(self._now)
-        if isinstance(order.job, TakeSnapshot):
-            self._begin_saving(order.job.name)
+        self.queue.remove(request)
+        self.execution = Execution(request, self.health, self._comm_logs, len(self.health.deaths))
+        self.phase = Phase.CONNECTING if isinstance(request.job, Connect) else Phase.RUNNING
+        self._hang_detector = HangDetector(self._now)
+        if isinstance(request.job, TakeSnapshot):
+            self._begin_saving(request.job.name)
         else:
-            self._dispatch(order, self._first_hold(self.attempt, ()))
-            self._done = self.attempt.outcomes
-        if isinstance(order.job, Execute):
-            self.health.labels[order.job.filename] = order.job.label
-        self._tell(events.Began())
+            self._dispatch(request, self._first_hold(self.execution, ()))
+            self._done = self.execution.outcomes
+        if isinstance(request.job, Execute):
+            self._labels[request.job.filename] = request.job.label
+        self._notify(events.Started())
 
-    def _connecting(self, attempt: Attempt) -> None:
+    def _connecting(self, execution: Execution) -> None:
         error: BaseException
-        if attempt.pressed:
+        if execution.interrupted:
             error = KeyboardInterrupt()
         elif self.health.deaths:
-            error = losses.death_error(self.health, starting=True)
+            error = reports.death_error(self.health, starting=True)
         elif problem := self._problem(CONNECT_TIMEOUT_S):
-            error = GroupError(f"The group could not start: {problem}\n{losses.DOCTOR}")
+            error = GroupError(f"The group could not start: {problem}\n{reports.DOCTOR}")
         else:
             if not self._pending:
-                self.health.pids = [done.value for _, done in sorted(attempt.outcomes.items())]
-                self.health.shelf.postpone(self._now)
-                self.health.shelf.is_orphaned = True
-                self._end(attempt, None)
+                self.health.pids = [done.value for _, done in sorted(execution.outcomes.items())]
+                self.health.snapshot_index.postpone(self._now)
+                self.health.snapshot_index.is_orphaned = True
+                self._end(execution, None)
             return
-        self._break(f"The ranks failed to start. {losses.RESTART}")
-        self._end(attempt, error)
+        self._break(f"The ranks failed to start. {reports.RESTART}")
+        self._end(execution, error)
 
-    def _running(self, attempt: Attempt) -> None:
-        lookout = self._lookout
-        if self._holding(attempt):
+    def _running(self, execution: Execution) -> None:
+        detector = self._hang_detector
+        if self._holding(execution):
             return
         if self.health.closed:
-            self._begin_stop(attempt, align=False)
-        elif attempt.pressed or attempt.died:
-            self._begin_stop(attempt, align=not attempt.prompts)
-        elif attempt.prompts:
-            self._offer_prompt(attempt)
-        elif self._now >= attempt.grace_ends:
-            self._begin_stop(attempt, align=True)
-        elif self._now >= lookout.due and self.health.whole:  # else all is released, and nothing can wait
+            self._begin_stop(execution, align=False)
+        elif execution.interrupted or execution.died:
+            self._begin_stop(execution, align=not execution.prompts)
+        elif execution.prompts:
+            self._offer_prompt(execution)
+        elif self._now >= execution.grace_ends:
+            self._begin_stop(execution, align=True)
+        elif self._now >= detector.due and self.health.whole:  # else all is released, and nothing can wait
             self._look()
-        elif (statuses := lookout.close(self._pending, self._now)) is not None:
-            scene = attempt.scene(statuses)
-            attempt.verdict, note = lookout.judge(scene, self._pending, self._now, hurry=bool(attempt.causes))
-            self._tell(Note(note, passing=True))
-            if attempt.verdict:
-                self._begin_stop(attempt, align=False)
+        elif (statuses := detector.close(self._pending, self._now)) is not None:
+            collectives = execution.collectives(statuses)
+            execution.verdict, note = detector.judge(
+                collectives, self._pending, self._now, hurry=bool(execution.causes)
+            )
+            self._notify(Note(note, passing=True))
+            if execution.verdict:
+                self._begin_stop(execution, align=False)
             elif hold := self._hold:
                 hold.look(statuses)
-                if not hold.whole and self._now > hold.began + PAUSE_NOTE_S:
+                if hold.action is Action.PAUSE and self._now > hold.began + PAUSE_NOTE_S:
                     self._out += self._pause.explain(hold.whereabouts(self._pending, statuses))
 
-    def _holding(self, attempt: Attempt) -> bool:
+    def _holding(self, execution: Execution) -> bool:
         """Work towards a step boundary, if anything wants one. Returns whether the ranks are at one."""
-        shelf, hold = self.health.shelf, self._hold
-        if hold and hold.whole and self._now > hold.waited_since + SNAPSHOT_PATIENCE_S:
-            shelf.postpone(self._now, 10 * SNAPSHOT_PATIENCE_S)
-            if shelf.is_news(" late"):
-                self._tell(Note(late_for_snapshot(self._pending - hold.reached.keys())))
-        possible = self._is_a_run(attempt) and not (attempt.must_stop or attempt.prompts)
-        whole = not self._pause.wanted
-        if not possible or (whole and self._now < shelf.due_at):
+        snapshot_index, hold = self.health.snapshot_index, self._hold
+        if hold and hold.action is Action.SNAPSHOT and self._now > hold.waited_since + SNAPSHOT_PATIENCE_S:
+            snapshot_index.postpone(self._now, 10 * SNAPSHOT_PATIENCE_S)
+            if snapshot_index.is_news(" late"):
+                self._notify(Note(late_for_snapshot(self._pending - hold.reached.keys())))
+        possible = self._is_a_run(execution) and not (execution.must_stop or execution.prompts)
+        action = Action.PAUSE if self._pause.wanted else Action.SNAPSHOT
+        if not possible or (action is Action.SNAPSHOT and self._now < snapshot_index.due_at):
             if hold:
                 self._hold = None
                 self._send(sorted(self._pending), holds.GoOn(self._call))
             return False
-        if not hold or hold.whole != whole:
-            hold = self._hold = Hold(self._call, attempt, self._now, whole=whole)
+        if not hold or hold.action is not action:
+            hold = self._hold = Hold(self._call, execution, self._now, action)
         if hold.has_landed(self._pending):
             self.phase = Phase.PARKING
             self._send(sorted(self._pending), holds.Park(self._call))
             return True
         self._out += hold.advance(self._pending, self._now)
-        if hold.reached and not self._lookout.is_open:
-            self._lookout.due = min(self._lookout.due, self._now + 0.1)
+        if hold.reached and not self._hang_detector.is_open:
+            self._hang_detector.due = min(self._hang_detector.due, self._now + 0.1)
         return False
 
-    def _is_a_run(self, attempt: Attempt) -> bool:
-        return runs_for_keeps(attempt.order.job) and not self.held and self.health.whole
+    def _is_a_run(self, execution: Execution) -> bool:
+        return runs_for_keeps(execution.request.job) and not self.held and self.health.whole
 
-    def _parking(self, attempt: Attempt) -> None:
+    def _parking(self, execution: Execution) -> None:
         if self._pending:
             return
-        self._settle(attempt)
+        self._settle(execution)
         hold, self._hold = self._hold, None
-        if hold and hold.whole and not attempt.must_stop and self.health.whole:
+        if hold and hold.action is Action.SNAPSHOT and not execution.must_stop and self.health.whole:
             self._begin_saving(TIMED)
         else:
-            self._pause_or_resume(attempt)
+            self._pause_or_resume(execution)
 
-    def _pause_or_resume(self, attempt: Attempt) -> None:
-        if attempt.must_stop or not self._pause.wanted:
-            return self._resume(attempt)
-        self._tell(events.Began(paused=True))
-        self.phase, self.attempt, self.held = Phase.IDLE, None, attempt
+    def _pause_or_resume(self, execution: Execution) -> None:
+        if execution.must_stop or not self._pause.wanted:
+            return self._resume(execution)
+        self._notify(events.Started(paused=True))
+        self.phase, self.execution, self.held = Phase.IDLE, None, execution
 
-    def _resume(self, attempt: Attempt) -> None:
-        parked, attempt.parked = attempt.parked, {}
-        job, hold = Resume(stop=attempt.must_stop), self._first_hold(attempt, parked.values())
-        self.phase, self._lookout = Phase.RUNNING, Lookout(self._now)
-        self._dispatch(Order(job, {tuple(sorted(parked.keys() - self.health.deaths.keys())): None}), hold)
-        self._done = attempt.outcomes
+    def _resume(self, execution: Execution) -> None:
+        parked, execution.parked = execution.parked, {}
+        job, hold = Resume(stop=execution.must_stop), self._first_hold(execution, parked.values())
+        self.phase, self._hang_detector = Phase.RUNNING, HangDetector(self._now)
+        self._dispatch(Request(job, {tuple(sorted(parked.keys() - self.health.deaths.keys())): None}), hold)
+        self._done = execution.outcomes
         if job.stop:
-            self._begin_stop(attempt, align=False)
+            self._begin_stop(execution, align=False)
 
-    def _first_hold(self, attempt: Attempt, parked: Iterable[Done]) -> holds.HoldAt | None:
+    def _first_hold(self, execution: Execution, parked: Iterable[Done]) -> holds.RunUntil | None:
         """To go out with the next job, if a timed snapshot is due."""
-        is_due = self._now >= self.health.shelf.due_at
-        if not is_due or attempt.must_stop or self._pause.wanted or not self._is_a_run(attempt):
+        is_due = self._now >= self.health.snapshot_index.due_at
+        if not is_due or execution.must_stop or self._pause.wanted or not self._is_a_run(execution):
             return None
-        self._hold = Hold(self._call + 1, attempt, self._now, whole=True)
-        return self._hold.beyond(done.positions for done in [*parked, *attempt.outcomes.values()])
+        self._hold = Hold(self._call + 1, execution, self._now, Action.SNAPSHOT)
+        return self._hold.beyond(done.positions for done in [*parked, *execution.outcomes.values()])
 
     def _begin_saving(self, name: str | None) -> None:
-        self.phase, self._saving = Phase.SAVING, Saving(self.health.shelf, name)
-        self._dispatch(Order(self._saving.job, {tuple(self.health.living): None}))
+        self.phase, self._saving = Phase.SAVING, PendingSnapshot(self.health.snapshot_index, name)
+        self._dispatch(Request(self._saving.job, {tuple(self.health.living): None}))
 
-    def _save(self, attempt: Attempt, saving: Saving) -> None:
+    def _save(self, execution: Execution, saving: PendingSnapshot) -> None:
         failed = any(done.failure for done in self._done.values())
-        if (failed or attempt.must_stop) and not saving.called_off:
+        if (failed or execution.must_stop) and not saving.called_off:
             saving.called_off = True
-            self._out += self._meeting.call_off()
-            self._send(sorted(self._pending), Interrupt(self._call))
+            self._send(sorted(self._pending), InterruptJob(self._call))
         if self._pending:
             return
         self._saving = None
         outcome, notes = saving.conclude(self._done, len(self._everyone), self._now)
         self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
         for note in notes:
-            self._tell(Note(note))
+            self._notify(Note(note))
         if not self.health.whole:
             self._cut_loose()
-        if attempt.parked:
-            self._pause_or_resume(attempt)
-        elif attempt.must_stop:
-            self._end(attempt, reports.error_of(attempt, "Their variables are intact."))
-        elif not isinstance(attempt.order.job, TakeSnapshot):
-            self._end(attempt, None)
+        if execution.parked:
+            self._pause_or_resume(execution)
+        elif execution.must_stop:
+            self._end(execution, reports.error_of(execution, "Their variables are intact."))
+        elif not isinstance(execution.request.job, TakeSnapshot):
+            self._end(execution, None)
         elif isinstance(outcome, GroupError):
-            self._end(attempt, outcome)
+            self._end(execution, outcome)
         else:
-            attempt.outcomes[0] = Done(self._call, outcome)
-            self._end(attempt, None)
+            execution.outcomes[0] = Done(self._call, outcome)
+            self._end(execution, None)
 
     def _numbers_in_use(self) -> list[int]:
-        return self.health.shelf.numbers + ([self._saving.job.number] if self._saving else [])
+        return self.health.snapshot_index.numbers + ([self._saving.job.number] if self._saving else [])
 
-    def _succeed(self, attempt: Attempt) -> None:
-        is_due = self.health.shelf.is_due_after(attempt.order.job, self._now)
-        if is_due and self.health.whole and not (self.held or attempt.must_stop):
+    def _succeed(self, execution: Execution) -> None:
+        is_due = self.health.snapshot_index.is_due_after(execution.request.job, self._now)
+        if is_due and self.health.whole and not (self.held or execution.must_stop):
             self._stop = self._repair = None
             self._begin_saving(TIMED)
         else:
-            self._end(attempt, None)
+            self._end(execution, None)
 
-    def _settle(self, attempt: Attempt) -> None:
-        dones = {**attempt.outcomes, **attempt.parked}
+    def _settle(self, execution: Execution) -> None:
+        dones = {**execution.outcomes, **execution.parked}
         if receipts := {rank: done.receipt for rank, done in dones.items() if done.receipt}:
-            self._out.append(events.Settle(receipts))
+            self._out.append(events.ApplyReceipts(receipts))
             for done in dones.values():
                 done.receipt = None
 
-    def _offer_prompt(self, attempt: Attempt) -> None:
+    def _offer_prompt(self, execution: Execution) -> None:
         """One at a time. A rank in the debugger keeps the floor until it stops asking."""
-        rank, until = attempt.floor
-        prompt = next((each for each in attempt.prompts if each[0] == rank), None)
-        if not attempt.prompting and (prompt or self._now >= until):
-            attempt.prompts.remove(prompt := prompt or min(attempt.prompts))
-            attempt.prompts.appendleft(prompt)
-            attempt.prompting = True
-            self._tell(messages.Prompt(prompt[2]))
+        rank, until = execution.floor
+        prompt = next((each for each in execution.prompts if each[0] == rank), None)
+        if not execution.prompting and (prompt or self._now >= until):
+            execution.prompts.remove(prompt := prompt or min(execution.prompts))
+            execution.prompts.appendleft(prompt)
+            execution.prompting = True
+            self._notify(messages.Prompt(prompt[2]))
 
     def _look(self) -> None:
-        self._lookout.open(self._now)
+        self._hang_detector.open(self._now)
         self._send(sorted(self._pending - self._unanswered), messages.AskStatus(self._call))
         self._unanswered |= self._pending
 
-    def _begin_stop(self, attempt: Attempt, *, align: bool) -> None:
-        self.phase, self._stop = Phase.STOPPING, Stop(self._call, attempt, self._now, align=align)
-        self._out += self._meeting.call_off()
-        if self._hold:
-            self._hold = None
+    def _begin_stop(self, execution: Execution, *, align: bool) -> None:
+        if self._hold and not align:
             self._send(sorted(self._pending), holds.GoOn(self._call))
-        self._lookout = Lookout(self._now)
-        self._lookout.due = self._now + STUCK_S
-        self._tell(Note("", passing=True))
+        self._hold = Hold(self._call, execution, self._now, Action.STOP) if align else None
+        self.phase, self._stop = Phase.STOPPING, Stop(self._call, execution, self._now, self._hold)
+        self._hang_detector = HangDetector(self._now)
+        self._hang_detector.due = self._now + STUCK_S
+        self._notify(Note("", passing=True))
 
-    def _stopping(self, attempt: Attempt, stop: Stop) -> None:
+    def _stopping(self, execution: Execution, stop: Stop) -> None:
         self._out += stop.advance(self._pending, self._now)
         if stop.interrupted:
-            self._drop_prompts(attempt)
-        if self._now >= self._lookout.due:
+            self._drop_prompts(execution)
+        if self._now >= self._hang_detector.due:
             self._look()
-        elif (statuses := self._lookout.close(self._pending, self._now)) is not None:
-            self._tell(Note(reports.not_stopped(self._pending, statuses, pressed=attempt.pressed)))
+        elif (statuses := self._hang_detector.close(self._pending, self._now)) is not None:
+            self._notify(
+                Note(reports.not_stopped(self._pending, statuses, interrupted=execution.interrupted))
+            )
 
-    def _conclude(self, attempt: Attempt) -> None:
+    def _conclude(self, execution: Execution) -> None:
         """Every rank has finished the user's job, been stopped, or died."""
-        health, failures = self.health, attempt.failures
-        self._drop_prompts(attempt)
-        self._settle(attempt)
+        health, failures = self.health, execution.failures
+        self._drop_prompts(execution)
+        self._settle(execution)
         self._hold = None
-        if not isinstance(attempt.order.job, Debug):
-            health.failed = sorted(failures, key=lambda rank: (rank not in attempt.causes, rank))
+        if not isinstance(execution.request.job, Debug):
+            health.failed = sorted(failures, key=lambda rank: (rank not in execution.causes, rank))
         if lost := [rank for rank, failure in failures.items() if failure.device_lost]:
-            self._break(losses.device_lost(health, lost))
+            self._break(reports.device_lost(health, lost))
         if not health.whole:
             self._cut_loose()
-            self._end(attempt, reports.error_of(attempt, health.broken or losses.dead(health)))
-        elif self._stop or failures or attempt.pressed or any(d.ledger for d in attempt.outcomes.values()):
-            if attempt.communicated and not self._stop:  # anything left over could pair with a later call's
-                attempt.verdict = attempt.scene({}).verdict()
-            self.phase, self._repair, self._done = Phase.REPAIRING, repair.Repair(attempt, self._stop), {}
+            self._end(execution, reports.error_of(execution, health.broken or reports.dead(health)))
+        elif (
+            self._stop
+            or failures
+            or execution.interrupted
+            or any(d.comm_log for d in execution.outcomes.values())
+        ):
+            if execution.communicated and not self._stop:  # anything left over could pair with a later call's
+                execution.verdict = execution.collectives({}).verdict()
+            self.phase, self._repair, self._done = Phase.REPAIRING, repair.Repair(execution, self._stop), {}
         else:
-            self._succeed(attempt)
+            self._succeed(execution)
 
-    def _repairing(self, attempt: Attempt) -> None:
+    def _repairing(self, execution: Execution) -> None:
         assert self._repair
-        if attempt.died or self.health.closed:
-            self._give_up(attempt, "a rank died")
+        if execution.died or self.health.closed:
+            self._give_up(execution, "a rank died")
         elif problem := self._problem(repair.TIMEOUT_S):
-            self._give_up(attempt, problem)
+            self._give_up(execution, problem)
         elif self._pending:
-            if attempt.followed and self._now >= attempt.leave_at:
-                self._leave(attempt)
+            if execution.followed and self._now >= execution.leave_at:
+                self._leave(execution)
             elif self._now >= self._sent_at + SLOW_NOTE_S:
-                self._tell(Note(reports.waiting_behind(self.phase, self._pending), passing=True))
+                self._notify(Note(reports.waiting_behind(self.phase, self._pending), passing=True))
         elif self._repair.jobs:
             if isinstance(job := self._repair.jobs.pop(0), Reconnect):
-                self._store = Store()
-            self._dispatch(Order(job, {tuple(self.health.living): None}))
+                self._store.forget_connections()
+            self._dispatch(Request(job, {tuple(self.health.living): None}))
         else:
             results = {rank: done.value for rank, done in self._done.items()}
-            if error := reports.error_of(attempt, self._repair.report(results)):
-                self._end(attempt, error)
+            if error := reports.error_of(execution, self._repair.report(results)):
+                self._end(execution, error)
             else:
-                self._succeed(attempt)
+                self._succeed(execution)
 
     def _problem(self, timeout: float) -> str | None:
         """What has gone wrong with one of nbkit's own jobs, if anything has."""
@@ -538,21 +543,23 @@ class Controller:
 
     # The ways out of a phase
 
-    def _skip(self, order: Order, error: BaseException) -> None:
-        self.queue.remove(order)
-        for ranks, shipment in order.shipments.items():
+    def _skip(self, request: Request, error: BaseException) -> None:
+        request = self.queue.pop(self.queue.index(request))  # an event may name it by a copy without values
+        for ranks, delta in request.deltas.items():
             for rank in ranks:
-                self._skipped[rank] |= {order.number: shipment} if shipment else {}
-        self._out.append(Tell(order, Ended({}, error)))
+                self._skipped[rank] |= {request.number: delta} if delta else {}
+        self._out.append(Notify(request, Finished({}, error)))
 
-    def _leave(self, attempt: Attempt) -> None:
+    def _leave(self, execution: Execution) -> None:
         """Give the user their cell back, and go on without them."""
-        self._tell(Ended({}, reports.left_behind(attempt, self.phase, self._pending - self.health.killed)))
-        attempt.followed, attempt.leave_at = False, math.inf
+        self._notify(
+            Finished({}, reports.left_behind(execution, self.phase, self._pending - self.health.killed))
+        )
+        execution.followed, execution.leave_at = False, math.inf
 
-    def _give_up(self, attempt: Attempt, problem: str) -> None:
-        self._break(reason := losses.not_repaired(self.health, problem))
-        self._end(attempt, reports.error_of(attempt, reason) or GroupError(reason))
+    def _give_up(self, execution: Execution, problem: str) -> None:
+        self._break(reason := reports.not_repaired(self.health, problem))
+        self._end(execution, reports.error_of(execution, reason) or GroupError(reason))
 
     def _break(self, reason: str) -> None:
         self.health.broken = reason
@@ -560,49 +567,48 @@ class Controller:
 
     def _cut_loose(self) -> None:
         """Make sure that no rank waits for another."""
-        self._send(sorted(self._pending), Interrupt(self._call))
+        self._send(sorted(self._pending), InterruptJob(self._call))
         self._send(self.health.living, Release(self._call))
 
-    def _end(self, attempt: Attempt, error: BaseException | None) -> None:
-        if attempt.followed:
-            values = {} if error else {rank: done.value for rank, done in attempt.outcomes.items()}
-            self._tell(Ended(values, error))
+    def _end(self, execution: Execution, error: BaseException | None) -> None:
+        if execution.followed:
+            values = {} if error else {rank: done.value for rank, done in execution.outcomes.items()}
+            self._notify(Finished(values, error))
         elif not self.health.closed:
-            self._tell(Note(f"nbkit: the call that you left has ended. {error}"))
-        self.phase, self.attempt, self._stop, self._repair = Phase.IDLE, None, None, None
+            self._notify(Note(f"nbkit: the call that you left has ended. {error}"))
+        self.phase, self.execution, self._stop, self._repair = Phase.IDLE, None, None, None
         self._pending, self._done, self._hold, self._saving = set(), {}, None, None
 
     # Instructions
 
-    def _dispatch(self, order: Order, hold: holds.HoldAt | None = None) -> None:
+    def _dispatch(self, request: Request, hold: holds.RunUntil | None = None) -> None:
         self._call, self._sent_at, self._done = self._call + 1, self._now, {}
-        self._pending.update(order.ranks)
-        self._meeting = Meeting(order.ranks)
-        # A visit was packed as if the orders that it overtakes, and all after them, had not been.
-        limit = min([order.number, *(each.number for each in self.queue if order.visit)])
-        for ranks, shipment in order.shipments.items():
-            own = [shipment] if shipment else []
-            work = Work(self._call, order.job, own, sorted(self._everyone - self._pending), hold)
+        self._pending.update(request.ranks)
+        # A visit was packed as if the requests that it overtakes, and all after them, had not been.
+        limit = min([request.number, *(each.number for each in self.queue if request.visit)])
+        for ranks, delta in request.deltas.items():
+            own = [delta] if delta else []
+            work = Work(self._call, request.job, own, sorted(self._everyone - self._pending), hold)
             self._send_work([rank for rank in ranks if not (own and self._skipped[rank])], work)
             for rank in ranks if own else ():
                 if skipped := self._skipped[rank]:
                     earlier = [skipped.pop(number) for number in sorted(skipped) if number < limit]
-                    self._send_work([rank], replace(work, shipments=earlier + own))
+                    self._send_work([rank], replace(work, deltas=earlier + own))
 
     def _send_work(self, ranks: list[int], work: Work) -> None:
         for rank in ranks:
             self._tails[rank].clear()
-        for shipment in work.shipments:
-            for filename, (label, _) in shipment.sources.items():
-                self.health.labels[filename] = label
+        for delta in work.deltas:
+            for filename, (label, _) in delta.sources.items():
+                self._labels[filename] = label
         self._send(ranks, work)
 
     def _send(self, ranks: Sequence[int], message: messages.ToRank) -> None:
         if ranks:
             self._out.append(Send(ranks, message))
 
-    def _tell(self, news: News) -> None:
-        """To the order in hand. If the user has left that, to the next one, which waits for it."""
-        attempt = self.attempt or self.held
-        follows = attempt.order if attempt and attempt.followed else None
-        self._out.append(Tell(follows or (self.queue[0] if self.queue else None), news))
+    def _notify(self, news: Notification) -> None:
+        """To the request in hand. If the user has left that, to the next one, which waits for it."""
+        execution = self.execution or self.held
+        follows = execution.request if execution and execution.followed else None
+        self._out.append(Notify(follows or (self.queue[0] if self.queue else None), news))

@@ -1,40 +1,42 @@
 """Putting a fault into words."""
 
+import re
+import signal
 from collections.abc import Collection, Mapping
 
 from nbkit.display.ranks import joined, rank_label, ranks_by_value
-from nbkit.errors import DeadlockError, GroupClosedError, RankError, briefly
-from nbkit.group.controller import losses
-from nbkit.group.controller.state import Attempt, Phase
+from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError, briefly
+from nbkit.group.controller.state import Death, Execution, Health, Phase
+from nbkit.group.protocol import places
+from nbkit.group.protocol.comm_log import Status
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.ledger import Status
 
 _MOST_ERRORS = 3
 _MOST_PLACES = 8
 
 
-def error_of(attempt: Attempt, aftermath: str) -> BaseException | None:
+def error_of(execution: Execution, recovery_report: str) -> BaseException | None:
     """What a call raises, if anything. The first fault counts, and not its echoes on other ranks."""
-    if attempt.health.closed:
+    if execution.health.closed:
         return GroupClosedError("The group was closed or restarted while this call ran.")
-    if attempt.died:
-        return losses.death_error(attempt.health, losses.mismatch_behind_death(attempt))
-    causes = {rank: failure for rank, failure in attempt.causes.items() if not failure.transport}
-    if causes or (attempt.causes and not attempt.verdict):
-        nothing_ran = attempt.health.whole and all(each.uncompiled for each in attempt.causes.values())
-        return rank_error(causes or attempt.causes, "" if nothing_ran else aftermath)
-    if attempt.verdict:
-        return DeadlockError(f"{attempt.verdict} {aftermath}")
-    return briefly(KeyboardInterrupt(_stopped(attempt, aftermath))) if attempt.pressed else None
+    if execution.died:
+        return death_error(execution.health, mismatch_behind_death(execution))
+    causes = {rank: failure for rank, failure in execution.causes.items() if not failure.transport}
+    if causes or (execution.causes and not execution.verdict):
+        nothing_ran = execution.health.whole and all(each.uncompiled for each in execution.causes.values())
+        return rank_error(causes or execution.causes, "" if nothing_ran else recovery_report)
+    if execution.verdict:
+        return DeadlockError(f"{execution.verdict} {recovery_report}")
+    return briefly(KeyboardInterrupt(_stopped(execution, recovery_report))) if execution.interrupted else None
 
 
-def _stopped(attempt: Attempt, aftermath: str) -> str:
+def _stopped(execution: Execution, recovery_report: str) -> str:
     """Where each rank was when it was stopped."""
     lines = {
-        rank: f"  {each.place}\n    {each.source}" for rank, each in attempt.failures.items() if each.place
+        rank: f"  {each.place}\n    {each.source}" for rank, each in execution.failures.items() if each.place
     }
     if not lines:
-        return f"The ranks stopped. {aftermath}"
+        return f"The ranks stopped. {recovery_report}"
     alike = list(ranks_by_value(lines.items()).items())
     blocks = [
         f"{rank_label(ranks)} {'was' if len(ranks) == 1 else 'were'} at\n{line}".rstrip()
@@ -42,12 +44,12 @@ def _stopped(attempt: Attempt, aftermath: str) -> str:
     ]
     if others := [rank for _, ranks in alike[_MOST_PLACES:] for rank in ranks]:
         blocks.append(f"{rank_label(others)} stopped at other lines.")
-    if finished := attempt.outcomes.keys() - attempt.failures.keys():
+    if finished := execution.outcomes.keys() - execution.failures.keys():
         blocks.append(f"{rank_label(finished)} had finished.")
-    return "\n".join(["The ranks stopped.", *blocks, aftermath])
+    return "\n".join(["The ranks stopped.", *blocks, recovery_report])
 
 
-def not_stopped(pending: Collection[int], statuses: Mapping[int, Status], *, pressed: bool) -> str:
+def not_stopped(pending: Collection[int], statuses: Mapping[int, Status], *, interrupted: bool) -> str:
     where = {
         rank: f"(at {statuses[rank].place or 'the transfer of values'})"
         if rank in statuses
@@ -56,7 +58,7 @@ def not_stopped(pending: Collection[int], statuses: Mapping[int, Status], *, pre
     }
     return (
         f"nbkit: not stopped yet, probably stuck in C code: {joined(where)}. Waiting keeps the state. "
-        f"Interrupt {'again' if pressed else 'twice'} to end {rank_label(pending)}."
+        f"Interrupt {'again' if interrupted else 'twice'} to end {rank_label(pending)}."
     )
 
 
@@ -64,10 +66,10 @@ def waiting_behind(phase: Phase, pending: Collection[int]) -> str:
     return f"The {'repair' if phase is Phase.REPAIRING else 'stopped call'} waits for {rank_label(pending)}."
 
 
-def left_behind(attempt: Attempt, phase: Phase, pending: Collection[int]) -> KeyboardInterrupt:
+def left_behind(execution: Execution, phase: Phase, pending: Collection[int]) -> KeyboardInterrupt:
     """For a user who stops waiting, while the group goes on mending."""
     if phase is Phase.REPAIRING:
-        fault = error_of(attempt, "") if attempt.causes or attempt.verdict else ""
+        fault = error_of(execution, "") if execution.causes or execution.verdict else ""
         state, force = f"{fault}\n{waiting_behind(phase, pending)}".lstrip(), "gives the repair up"
     else:
         state, force = (
@@ -78,7 +80,7 @@ def left_behind(attempt: Attempt, phase: Phase, pending: Collection[int]) -> Key
     return briefly(KeyboardInterrupt(f"{state} {advice}"))
 
 
-def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
+def rank_error(failures: Mapping[int, Failure], recovery_report: str) -> RankError:
     alike = ranks_by_value((rank, (each.summary, each.trace)) for rank, each in failures.items())
     blocks = [
         f"{rank_label(ranks)} raised {summary}\n{trace}".rstrip() for (summary, trace), ranks in alike.items()
@@ -90,7 +92,7 @@ def rank_error(failures: Mapping[int, Failure], aftermath: str) -> RankError:
             f"The largest holders of memory on rank {min(full)}: {failures[min(full)].holders}. "
             "nbkit.monitor.memory_holders() on the ranks lists all."
         )
-    error = RankError("\n".join([*blocks, aftermath]).rstrip(), min(failures), tuple(sorted(failures)))
+    error = RankError("\n".join([*blocks, recovery_report]).rstrip(), min(failures), tuple(sorted(failures)))
     vars(error)["_failure"] = failures[error.rank]
     return error
 
@@ -100,3 +102,105 @@ def with_cause(error: BaseException) -> BaseException:
     if failure := vars(error).pop("_failure", None):
         error.__cause__ = failure.exception()
     return error
+
+
+RESTART = "Run group.restart() for fresh ranks."
+DOCTOR = "Run `python -m nbkit doctor` for advice."
+
+
+def way_back(health: Health) -> str:
+    """What to run once ranks are dead or cut off, to follow the word "run"."""
+    if snapshot := health.snapshot_index.latest:
+        return (
+            f"group.recover() for fresh ranks with the snapshot {snapshot.name!r}, of step {snapshot.step}."
+        )
+    return (
+        "group.restart() for fresh ranks."
+        + " The snapshots ended with the host." * health.snapshot_index.lost
+    )
+
+
+def dead(health: Health) -> str:
+    return f"A rank is dead, so collectives fail. Run {way_back(health)}"
+
+
+def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupError | None:
+    """Why these ranks cannot work. The survivors of a fault can still be asked for by number."""
+    if health.closed:
+        return GroupClosedError(f"The ranks were ended before this call began. {RESTART}")
+    if health.broken and not by_number:
+        return GroupError(health.broken)
+    return death_error(health) if health.deaths and health.deaths.keys() & ranks else None
+
+
+def not_repaired(health: Health, problem: str) -> str:
+    return (
+        f"The group could not be repaired: {problem}\nIts collectives no longer work, but its "
+        f"variables can still be pulled. Then run {way_back(health)}"
+    )
+
+
+def device_lost(health: Health, ranks: Collection[int]) -> str:
+    return (
+        f"CUDA cannot go on after this, so all that {rank_label(ranks)} held on the GPU is lost. "
+        f"Other ranks' variables can still be pulled. Then run {way_back(health)}"
+    )
+
+
+def death_error(health: Health, circumstances: str = "", *, starting: bool = False) -> RankDiedError:
+    rank, death = next(iter(health.deaths.items()))  # the first to go
+    name = _signal_name(death)
+    who = f"rank {rank} on {health.hosts[rank]}" if death.status is None else f"rank {rank}"
+    if death.status is None:
+        lines = [f"{who} was lost: its host went silent, or its launcher ended it."]
+    else:
+        how = f"was killed by {name}" if name else f"exited with status {death.status}"
+        lines = [f"{who} {how}{death.site}."]
+    if others := health.deaths.keys() - {rank}:
+        lines.append(f"Also gone: {rank_label(others)}.")
+    if health.killed:
+        lines.append(f"nbkit ended {rank_label(health.killed)} on your second interrupt.")
+    elif circumstances:
+        lines.append(circumstances)
+    elif name == "SIGKILL":
+        lines.append("That is often the out-of-memory killer.")
+    if last := death.last_output.strip().splitlines()[-8:]:
+        lines += ["Its last output:", *(f"  {line[-400:]}" for line in last)]
+    if starting:
+        lines.append(f"The group could not start. {DOCTOR}")
+    elif health.living:
+        lines.append(
+            f"Its variables are lost. Those of {rank_label(health.living)} can still be rescued, as with "
+            f'group.pull("model", rank={health.living[0]}). Then run {way_back(health)}'
+        )
+    else:
+        lines.append(f"The ranks' variables are lost. Run {way_back(health)}")
+    return RankDiedError("\n".join(lines), rank, name, None if name else death.status)
+
+
+def mismatch_behind_death(execution: Execution) -> str:
+    """gloo aborts a process that is sent more than it expects."""
+    health, failures, last = execution.health, execution.failures, {}
+    if not any("gloo" in death.last_output for death in health.deaths.values()):
+        return ""
+    for rank, comm_log in execution.comm_logs.items():
+        if rank in execution.outcomes and comm_log.last and comm_log.last[1] == "collective":
+            where = f" ({failures[rank].place})" if rank in failures and failures[rank].place else ""
+            last[rank] = f"called {comm_log.groups[comm_log.last[0]].recent[comm_log.last[2]]}{where}"
+    return "gloo ends a rank when collectives do not match" + (f": {joined(last)}." if last else ".")
+
+
+def _signal_name(death: Death) -> str | None:
+    if death.status is None or death.status >= 0:
+        return None
+    return signal.Signals(-death.status).name if -death.status in set(signal.Signals) else str(-death.status)
+
+
+def crash_site(crash: str, labels: Mapping[str, str]) -> str:
+    """Where the main thread was, from faulthandler's dump."""
+    for block in crash.split("\n\n"):
+        frames = [(f, int(n), name) for f, n, name in re.findall(r'File "(.*)", line (\d+) in (.*)', block)]
+        if frames := places.within_call(frames[::-1]):
+            operation, place = places.blocking_call(frames), places.place(frames, labels)
+            return (f" in {operation}" if operation else "") + (f" ({place})" if place else "")
+    return ""

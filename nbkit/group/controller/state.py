@@ -5,13 +5,14 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from nbkit.group.controller.diagnosis import Scene
-from nbkit.group.controller.events import Order
-from nbkit.group.controller.shelf import Shelf
+from nbkit.group.controller.events import Request
+from nbkit.group.controller.hangs import CollectiveState
+from nbkit.group.protocol.comm_log import CommLog, Status
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.ledger import Ledger, Status
 from nbkit.group.protocol.messages import Done
+from nbkit.group.snapshot.index import SnapshotIndex
 
 
 class Phase(enum.Enum):
@@ -28,10 +29,10 @@ class Phase(enum.Enum):
 
 @dataclass
 class Death:
-    """How a rank ended. ``status`` and ``crash`` are those of its ``Exit``."""
+    """How a rank ended. ``status`` is that of its ``Exit``, and ``site`` says where it crashed."""
 
     status: int | None
-    crash: str
+    site: str
     last_output: str
 
 
@@ -40,7 +41,7 @@ class Health:
     """What is known of one generation of ranks. Only the controller changes it."""
 
     hosts: Sequence[str]
-    shelf: Shelf = field(default_factory=Shelf)
+    snapshot_index: SnapshotIndex = field(default_factory=SnapshotIndex)
     pids: list[int] = field(default_factory=list)
     deaths: dict[int, Death] = field(default_factory=dict)
     killed: set[int] = field(default_factory=set)
@@ -48,10 +49,6 @@ class Health:
     broken: str | None = None
     """Why the connections between living ranks cannot be trusted."""
     closed: bool = False
-    ledgers: dict[int, Ledger] = field(default_factory=dict)
-    """Each rank's ledger as it stood when it last finished a job."""
-    labels: dict[str, str] = field(default_factory=dict)
-    """File name -> "cell 7", for all code that the ranks were given."""
     failed: list[int] = field(default_factory=list)
     """The ranks that raised in the last call, those at fault first."""
 
@@ -65,12 +62,28 @@ class Health:
         return not (self.deaths or self.broken or self.closed)
 
 
-@dataclass
-class Attempt:
-    """One order, from its start to the end of any repair. A time is infinite until it is set."""
+class GroupState(NamedTuple):
+    """All that is read of a controller from outside. It is small, since a daemon sends it with each call."""
 
-    order: Order
     health: Health
+    phase: Phase = Phase.IDLE
+    is_idle: bool = True
+    busy: bool = False
+    """Whether somebody waits for a request. A paused run, and those behind it, do not count."""
+    paused: bool = False
+    waiting: Sequence[int] = ()
+    """The numbers of the requests that have not begun."""
+    followed: Sequence[int] = ()
+    """The numbers of those that have begun, and whose end somebody awaits. A visit comes before its run."""
+
+
+@dataclass
+class Execution:
+    """One request, from its start to the end of any repair. A time is infinite until it is set."""
+
+    request: Request
+    health: Health
+    comm_logs: dict[int, CommLog]
     deaths_before: int
     followed: bool = True
     """False once the user has stopped waiting for it."""
@@ -81,7 +94,7 @@ class Attempt:
     """Failures that came before any rank was interrupted, and so are not our own doing."""
     verdict: str | None = None
     communicated: bool = False
-    pressed_at: float = math.inf
+    interrupted_at: float = math.inf
     grace_ends: float = math.inf
     leave_at: float = math.inf
     prompts: deque[tuple[int, int, str]] = field(default_factory=deque)
@@ -95,19 +108,19 @@ class Attempt:
         return len(self.health.deaths) > self.deaths_before
 
     @property
-    def pressed(self) -> bool:
-        return self.pressed_at < math.inf
+    def interrupted(self) -> bool:
+        return self.interrupted_at < math.inf
 
     @property
     def must_stop(self) -> bool:
-        return bool(self.pressed or self.died or self.causes or self.health.closed)
+        return bool(self.interrupted or self.died or self.causes or self.health.closed)
 
     @property
     def failures(self) -> dict[int, Failure]:
         return {rank: done.failure for rank, done in self.outcomes.items() if done.failure}
 
-    def scene(self, running: Mapping[int, Status]) -> Scene:
+    def collectives(self, running: Mapping[int, Status]) -> CollectiveState:
         """All ranks at this moment, given what those still running have said."""
-        absent = frozenset(self.health.living).difference(self.order.ranks)
-        ledgers = self.health.ledgers
-        return Scene({rank: ledgers[rank] for rank in (*absent, *self.outcomes)}, running, absent)
+        absent = frozenset(self.health.living).difference(self.request.ranks)
+        comm_logs = self.comm_logs
+        return CollectiveState({rank: comm_logs[rank] for rank in (*absent, *self.outcomes)}, running, absent)

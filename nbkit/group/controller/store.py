@@ -3,9 +3,9 @@
 Unlike a TCPStore it opens no port, and a rank that waits in it (in ``new_group``) can be seen and released.
 """
 
-from collections.abc import Collection
 from typing import Any, assert_never
 
+from nbkit.distributed.rendezvous import KEY_PREFIX
 from nbkit.group.controller.events import Send
 from nbkit.group.protocol.messages import Answer, StoreCall
 
@@ -17,10 +17,17 @@ class Store:
         self._values: dict[str, bytes] = {}
         self._waiting: list[tuple[int, int, StoreCall]] = []
 
+    def forget_connections(self) -> None:
+        """Drop what the ranks' old connections have left. A background save may still be in a rendezvous."""
+        self._values, self._waiting = (
+            {key: value for key, value in self._values.items() if KEY_PREFIX in key},
+            [],
+        )
+
     def serve(self, rank: int, number: int, call: StoreCall) -> list[Send]:
         """The answers that are due, to this request and to earlier ones."""
-        answers, requests, self._waiting = [], [(rank, number, call), *self._waiting], []
-        for rank, number, call in requests:
+        answers, waiting, self._waiting = [], [(rank, number, call), *self._waiting], []
+        for rank, number, call in waiting:
             if call.operation == "get" and not all(key in self._values for key in call.keys):
                 self._waiting.append((rank, number, call))
             else:
@@ -49,27 +56,3 @@ class Store:
                 return len(values)
             case _:
                 assert_never(call.operation)
-
-
-class Meeting:
-    """One job's ``Meet``. All are answered in one instant, so no stop can come between two of the answers."""
-
-    def __init__(self, ranks: Collection[int]) -> None:
-        self._ranks, self._off = ranks, False
-        self._present: dict[int, tuple[int, Any]] = {}
-
-    def join(self, rank: int, number: int, value: Any) -> list[Send]:
-        self._present[rank] = number, value
-        if self._off:
-            return self.call_off()
-        if len(self._present) < len(self._ranks):
-            return []
-        return self._answer([value for _, (_, value) in sorted(self._present.items())])
-
-    def call_off(self) -> list[Send]:
-        self._off = True
-        return self._answer(KeyboardInterrupt())
-
-    def _answer(self, answer: Any) -> list[Send]:
-        present, self._present = self._present, {}
-        return [Send([rank], Answer(number, answer)) for rank, (number, _) in present.items()]

@@ -1,4 +1,8 @@
-"""The join file, and how both ends prove its secret before either unpickles a byte."""
+"""What two of nbkit's processes exchange before either unpickles a byte: proof of a secret, and versions.
+
+Between hosts, the proof is TLS with the key from the join file. The sockets within a host pass descriptors,
+which TLS cannot carry, and nobody else can read them. There each end answers a challenge with an HMAC.
+"""
 
 import hashlib
 import hmac
@@ -9,7 +13,7 @@ import socket
 import struct
 import sys
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +21,8 @@ import torch
 
 from nbkit._version import __version__
 from nbkit.group.protocol import messages
+from nbkit.group.protocol.tls import HANDSHAKE_S, SILENCE_S, Identity, TlsSocket
 
-HANDSHAKE_S = 10.0
-SILENCE_S = 20.0
-"""A peer that is silent for this long is lost."""
 _NONCE = 32
 _TCP_INFO = struct.Struct("2xBB52xI")  # tcpi_retransmits, tcpi_probes and tcpi_last_ack_recv
 _LONGEST_NOTE = 1 << 16
@@ -31,19 +33,19 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True)
-class Invitation:
+class JoinFile:
     """What a join file holds."""
 
     address: str
     port: int
-    secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+    identity: Identity = field(default_factory=Identity.generate)
 
     def write(self, path: Path) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
-            json.dump(asdict(self), file)
+            json.dump({"address": self.address, "port": self.port, "key": self.identity.pem}, file)
 
     @classmethod
-    def read(cls, path: Path) -> "Invitation":
+    def read(cls, path: Path) -> "JoinFile":
         try:
             status = path.stat()
             with path.open("rb") as file:
@@ -57,9 +59,12 @@ class Invitation:
             raise Refused(f"{path} holds a secret, but other users can open it. Run chmod 600 on it.")
         try:
             fields = json.loads(data)
-            return cls(str(fields["address"]), int(fields["port"]), str(fields["secret"]))
+            return cls(str(fields["address"]), int(fields["port"]), Identity(str(fields["key"])))
         except (ValueError, KeyError, TypeError):
-            raise Refused(f"{path} is not a join file. Use the path that nbkit.start printed.") from None
+            raise Refused(
+                f"{path} is not a join file of nbkit {__version__}. Use the path that nbkit.start printed, "
+                "and the same version of nbkit on every host."
+            ) from None
 
 
 def versions() -> dict[str, str]:
@@ -72,18 +77,15 @@ def versions() -> dict[str, str]:
     }
 
 
-def mismatch(host: str, nodes: dict[str, str], kernels: dict[str, Any]) -> str | None:
-    """The first of ``versions`` that differs. The first protocol version told nothing but a refusal."""
-    nodes, kernels = ({"protocol version": "1"} | each for each in (nodes, kernels))
-    for name in versions():
-        if name in kernels and nodes.get(name) != kernels[name]:
-            return (
-                f"{host} has {name} {nodes.get(name)}, but the kernel has {kernels[name]}. Make them match."
-            )
+def mismatch(host: str, theirs: dict[str, str]) -> str | None:
+    """A sentence about the first of a node's ``versions`` that differs from this process's."""
+    for name, ours in versions().items():
+        if theirs.get(name) != ours:
+            return f"{host} has {name} {theirs.get(name)}, but the kernel has {ours}. Make them match."
     return None
 
 
-def prove(connection: socket.socket, secret: str, *, as_kernel: bool) -> None:
+def prove(connection: socket.socket, secret: str, *, as_server: bool) -> None:
     """Each end answers the other's challenge. The roles differ, so an answer cannot be echoed back."""
     deadline = time.monotonic() + HANDSHAKE_S
     ours = secrets.token_bytes(_NONCE)
@@ -91,38 +93,29 @@ def prove(connection: socket.socket, secret: str, *, as_kernel: bool) -> None:
     theirs = _read(connection, _NONCE, deadline)
 
     def proof(kernel: bool) -> bytes:
-        nonces = ours + theirs if as_kernel else theirs + ours
+        nonces = ours + theirs if as_server else theirs + ours
         return hmac.digest(secret.encode(), (b"kernel" if kernel else b"node") + nonces, hashlib.sha256)
 
-    if not as_kernel:
+    if not as_server:
         connection.sendall(proof(False))
     if not hmac.compare_digest(
-        _read(connection, hashlib.sha256().digest_size, deadline), proof(not as_kernel)
+        _read(connection, hashlib.sha256().digest_size, deadline), proof(not as_server)
     ):
         raise Refused("The other end does not know this group's secret.")
-    if as_kernel:
+    if as_server:
         connection.sendall(proof(True))
 
 
-def send_note(connection: socket.socket, note: dict[str, Any]) -> None:
+def send_note(connection: socket.socket | TlsSocket, note: dict[str, Any]) -> None:
     """JSON, which unlike a pickle can be read between any two versions."""
     data = json.dumps(note).encode()
     connection.sendall(struct.pack("<I", len(data)) + data)
 
 
-def read_note(connection: socket.socket) -> dict[str, Any]:
+def read_note(connection: socket.socket | TlsSocket) -> dict[str, Any]:
     deadline = time.monotonic() + HANDSHAKE_S
     (size,) = struct.unpack("<I", _read(connection, 4, deadline))
     return dict(json.loads(_read(connection, min(size, _LONGEST_NOTE), deadline)))
-
-
-def keep_watch(connection: socket.socket) -> None:
-    """Have the operating system fail an idle connection when the other host goes silent."""
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def is_unreachable(connection: socket.socket) -> bool:
@@ -137,7 +130,7 @@ def is_unreachable(connection: socket.socket) -> bool:
     return bool(max(retransmits, probes) > 1 and last_ack_ms > SILENCE_S * 1000)
 
 
-def _read(connection: socket.socket, size: int, deadline: float) -> bytes:
+def _read(connection: socket.socket | TlsSocket, size: int, deadline: float) -> bytes:
     data = b""
     while len(data) < size:
         connection.settimeout(max(0.001, deadline - time.monotonic()))

@@ -8,13 +8,14 @@ from typing import Any
 
 from nbkit.group.hosts import handshake
 from nbkit.group.hosts.remote import RemoteRank
-from nbkit.group.protocol.link import Roster
+from nbkit.group.protocol.link import RankLinks
 from nbkit.group.protocol.messages import Forward, ToRank, Work
 from nbkit.group.protocol.sealed import SealedFile
+from nbkit.group.protocol.tls import HANDSHAKE_S
 from nbkit.group.protocol.wire import Channel, encode
 
 
-class RemoteRoster(Roster):
+class RemoteLinks(RankLinks):
     """The kernel's side. A rank that has not reached its hub, as in another container, is sent its own."""
 
     links: Sequence[RemoteRank]
@@ -51,7 +52,7 @@ class Hub:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"\0{name}")
         listener.listen(peers)
-        listener.settimeout(handshake.HANDSHAKE_S)
+        listener.settimeout(HANDSHAKE_S)
         threading.Thread(target=self._admit, args=(listener, peers, secret), daemon=True).start()
 
     def forward(self, message: Forward) -> None:
@@ -64,7 +65,7 @@ class Hub:
             while len(self._channels) < peers:
                 connection, _ = listener.accept()
                 try:
-                    handshake.prove(connection, secret, as_kernel=True)
+                    handshake.prove(connection, secret, as_server=True)
                     self._channels[handshake.read_note(connection)["rank"]] = Channel(connection)
                     handshake.send_note(connection, {})
                 except (handshake.Refused, OSError):
@@ -83,7 +84,7 @@ def follow_hub(
             if connection.connect_ex(f"\0{name}") == 0:
                 break
             threading.Event().wait(0.05)
-        handshake.prove(connection, secret, as_kernel=False)
+        handshake.prove(connection, secret, as_server=False)
         handshake.send_note(connection, {"rank": rank})
         handshake.read_note(connection)
         reached()

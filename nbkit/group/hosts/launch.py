@@ -15,12 +15,13 @@ from pathlib import Path
 from nbkit.distributed.addresses import listening_address
 from nbkit.errors import GroupError
 from nbkit.group.hosts import cleanup, placement
-from nbkit.group.hosts.hub import RemoteRoster
+from nbkit.group.hosts.hub import RemoteLinks
+from nbkit.group.hosts.join_server import JoinServer
 from nbkit.group.hosts.launcher import Launcher
-from nbkit.group.hosts.lobby import Lobby
 from nbkit.group.hosts.remote import RemoteRank
-from nbkit.group.protocol.link import Roster
-from nbkit.group.protocol.messages import Seat, Start
+from nbkit.group.protocol.board import BoardAddress
+from nbkit.group.protocol.link import RankLinks
+from nbkit.group.protocol.messages import RankPlacement, Start
 
 STRAGGLER_S = 120.0
 """Without a ``timeout``, how long a launcher's other ranks may take once one has joined."""
@@ -41,7 +42,7 @@ def _words(launcher: str | Sequence[str]) -> list[str]:
     return shlex.split(launcher) if isinstance(launcher, str) else [str(word) for word in launcher]
 
 
-def gather(options: placement.Options, show: Callable[[str], None]) -> Roster:
+def gather(options: placement.Options, show: Callable[[str], None]) -> RankLinks:
     """Start the ranks, and ``show`` who has joined until all have."""
     assert options.nprocs is not None
     assert options.launcher is not None
@@ -50,8 +51,8 @@ def gather(options: placement.Options, show: Callable[[str], None]) -> Roster:
     path = folder / f".nbkit-join-{secrets.token_hex(6)}.json"
     join = [sys.executable, "-m", "nbkit", "join", str(path)]
     launcher = None
-    with Lobby(listening_address(options.address), options.nprocs) as lobby, cleanup.removing(path):
-        lobby.invitation.write(path)
+    with JoinServer(listening_address(options.address), options.nprocs) as server, cleanup.removing(path):
+        server.join_file.write(path)
         try:
             if options.launcher == "manual":
                 print(
@@ -60,8 +61,8 @@ def gather(options: placement.Options, show: Callable[[str], None]) -> Roster:
                 print(f"  {shlex.join(join)}", flush=True)
             else:
                 launcher = Launcher([*_words(options.launcher), *join])
-            ranks = _wait(lobby, launcher, options, options.nprocs, show)
-            backend = _seat(ranks, options)
+            ranks = _wait(server, launcher, options, options.nprocs, show)
+            backend = _place_ranks(ranks, options)
         except BaseException:
             if launcher:
                 launcher.finish(patient=False)
@@ -73,11 +74,12 @@ def gather(options: placement.Options, show: Callable[[str], None]) -> Roster:
         if launcher:
             launcher.finish(patient=True)
 
-    return RemoteRoster(ranks, backend, release)
+    host, port = ranks[0].hello["board"]
+    return RemoteLinks(ranks, backend, release, BoardAddress(host, port, server.join_file.identity))
 
 
 def _wait(
-    lobby: Lobby,
+    server: JoinServer,
     launcher: Launcher | None,
     options: placement.Options,
     size: int,
@@ -85,10 +87,10 @@ def _wait(
 ) -> list[RemoteRank]:
     deadline = time.monotonic() + (options.timeout or float("inf"))
     count = 0
-    while len(joined := lobby.joined()) < size:
+    while len(joined := server.joined()) < size:
         said = f"\n{text}" if launcher and (text := launcher.output()) else ""
-        if lobby.refusal:
-            raise GroupError(lobby.refusal)
+        if server.refusal:
+            raise GroupError(server.refusal)
         if launcher and launcher.status is not None and (launcher.status or not joined):
             raise GroupError(
                 f"The launcher {launcher.name} exited with status {launcher.status} before all "
@@ -100,7 +102,7 @@ def _wait(
         if time.monotonic() > deadline:
             raise GroupError(
                 f"{_who_joined(joined, size)} {_who_is_missing(joined, size, options)}"
-                f"Check that each node starts and reaches {lobby.invitation.address}, or raise timeout=."
+                f"Check that each node starts and reaches {server.join_file.address}, or raise timeout=."
                 + (f" The launcher's output:{said}" if said else "")
             )
         show("\n".join([_who_joined(joined, size), *said.splitlines()[1:][-3:]]))
@@ -139,7 +141,7 @@ def _expand(names: str) -> list[str]:
     return [name.partition(":")[0] for name in names.split(",")]
 
 
-def _seat(ranks: list[RemoteRank], options: placement.Options) -> str:
+def _place_ranks(ranks: list[RemoteRank], options: placement.Options) -> str:
     """Put the ranks in order, host by host as torchrun does, and tell each its place. Returns the backend."""
     hosts: dict[tuple[str, str], list[RemoteRank]] = {}
     for rank in sorted(ranks, key=lambda rank: (rank.hello["order"], rank.host, rank.address)):
@@ -147,7 +149,7 @@ def _seat(ranks: list[RemoteRank], options: placement.Options) -> str:
     ranks[:] = [rank for local in hosts.values() for rank in local]
     names = Counter(name for name, _ in hosts)
     notes, cards = set(), []
-    seats: list[Seat] = []
+    places: list[RankPlacement] = []
     for node, ((name, address), local) in enumerate(hosts.items()):
         seen = [rank.hello["cards"] for rank in local]
         devices, note = _devices_of_host(seen, options.devices)
@@ -157,14 +159,16 @@ def _seat(ranks: list[RemoteRank], options: placement.Options) -> str:
             rank.neighbours = local
             cards.append("cpu" if device == "cpu" else seen[index][int(device.removeprefix("cuda:"))])
             sharing = sum(bool(rank.hello["cores"] & other.hello["cores"]) for other in local)
-            seats.append(Seat(len(seats), len(ranks), index, len(local), node, len(hosts), device, sharing))
+            places.append(
+                RankPlacement(len(places), len(ranks), index, len(local), node, len(hosts), device, sharing)
+            )
     backend = placement.choose_backend(options.backend, cards)
     for note in sorted(filter(None, notes | {placement.sharing_note(backend, cards)})):
         print(note)
     master, hub = (ranks[0].address, ranks[0].hello["port"]), f"nbkit-{secrets.token_hex(16)}"
-    for rank, seat in zip(ranks, seats, strict=True):
-        env = placement.sharing_variables(backend, cards, seat.rank) | options.env
-        rank.start_rank(Start(seat, master, env, options.start_method, f"{hub}-{seat.node}"))
+    for rank, place in zip(ranks, places, strict=True):
+        env = placement.sharing_variables(backend, cards, place.rank) | options.env
+        rank.start_rank(Start(place, master, env, options.start_method, f"{hub}-{place.node}"))
     return backend
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from nbkit.group.protocol.messages import Seat
+from nbkit.group.protocol.messages import RankPlacement
 
 Devices = str | torch.device | Sequence[int | str | torch.device] | None
 
@@ -193,32 +193,32 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def rank_environment(seat: Seat, master: tuple[str, int], env: Mapping[str, str]) -> dict[str, str]:
+def rank_environment(place: RankPlacement, master: tuple[str, int], env: Mapping[str, str]) -> dict[str, str]:
     """A rank's variables: ours where the user has none, torchrun's, then ``env``."""
     defaults = {
         "PYTHONHASHSEED": "0",
-        "OMP_NUM_THREADS": (share := str(max(1, _cores() // seat.sharing_cores))),
+        "OMP_NUM_THREADS": (share := str(max(1, _cores() // place.sharing_cores))),
         **_REPAIR_DEFAULTS,
     }
     assigned = {
-        "RANK": seat.rank,
-        "WORLD_SIZE": seat.size,
-        "LOCAL_RANK": seat.local_rank,
-        "LOCAL_WORLD_SIZE": seat.local_size,
-        "GROUP_RANK": seat.node,
-        "GROUP_WORLD_SIZE": seat.nodes,
+        "RANK": place.rank,
+        "WORLD_SIZE": place.size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_size,
+        "GROUP_RANK": place.node,
+        "GROUP_WORLD_SIZE": place.nodes,
         "ROLE_NAME": "default",
-        "ROLE_RANK": seat.rank,
-        "ROLE_WORLD_SIZE": seat.size,
+        "ROLE_RANK": place.rank,
+        "ROLE_WORLD_SIZE": place.size,
         "MASTER_ADDR": master[0],
         "MASTER_PORT": master[1],
         "TORCHELASTIC_RUN_ID": "nbkit",
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
-        "NBKIT_DEVICE": seat.device,
+        "NBKIT_DEVICE": place.device,
         **_WATCHDOG_OFF,
     }
-    if seat.device == "cpu":
+    if place.device == "cpu":
         assigned |= dict.fromkeys(_masks(), "")
     variables = defaults | clean_environment() | {name: str(value) for name, value in assigned.items()}
     variables |= env

@@ -20,22 +20,22 @@ import torch.multiprocessing
 
 from nbkit._torch.compiler import DYNAMO
 from nbkit.group.hosts import cleanup
-from nbkit.group.hosts.vault import Vault
 from nbkit.group.protocol.jobs import Restore
 from nbkit.group.protocol.messages import (
     Answer,
-    Deposit,
-    Dismiss,
     Exit,
     FromRank,
     KeepOnly,
     Kill,
-    Request,
+    RankRequest,
+    Shutdown,
+    StoreSnapshot,
     Text,
     ToRank,
     Work,
 )
 from nbkit.group.protocol.wire import BadFrame, Channel, close_in_forks, encode, hang_up
+from nbkit.group.snapshot.store import SnapshotStore
 from nbkit.group.worker import boot
 
 _starting = threading.Lock()
@@ -44,8 +44,8 @@ _starting = threading.Lock()
 class LocalRank:
     """The ``Link`` to a child process: two sockets, and pipes for its output and its crash report."""
 
-    def __init__(self, environment: dict[str, str], start_method: str, vault: Vault) -> None:
-        self._vault = vault
+    def __init__(self, environment: dict[str, str], start_method: str, snapshot_store: SnapshotStore) -> None:
+        self._snapshot_store = snapshot_store
         self.host = socket.gethostname()
         self.device = environment["NBKIT_DEVICE"]
         context: Any = torch.multiprocessing.get_context(start_method)
@@ -87,13 +87,13 @@ class LocalRank:
     def send(self, message: ToRank, pieces: list[Any]) -> None:
         match message:
             case Work(job=Restore() as job):
-                filled = replace(job, image=self._vault.get(job.number))
+                filled = replace(job, image=self._snapshot_store.get(job.number))
                 self._calls.post(encode(replace(message, job=filled)))
             case KeepOnly(numbers):
-                self._vault.keep_only(numbers)
+                self._snapshot_store.keep_only(numbers)
             case Work():
                 self._calls.post(pieces)
-            case Dismiss():
+            case Shutdown():
                 self._calls.close()
             case Kill():
                 self.kill()
@@ -121,8 +121,10 @@ class LocalRank:
                 # What the rank printed before a message is in the pipes by now, and goes first.
                 if len(ready) > bool(message):
                     self._drain(poller, receive, rounds=16 if message else 1)
-                if isinstance(message, Request) and isinstance(message.about, Deposit):
-                    self._control.post(encode(Answer(message.number, self._vault.take(message.about))))
+                if isinstance(message, RankRequest) and isinstance(message.about, StoreSnapshot):
+                    self._control.post(
+                        encode(Answer(message.number, self._snapshot_store.take(message.about)))
+                    )
                 elif message:
                     receive(message)
                 del message

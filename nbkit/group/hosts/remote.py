@@ -1,25 +1,24 @@
 """The kernel's link to a rank on another host."""
 
-import socket
-import struct
+import ssl
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from nbkit.group.hosts import handshake
-from nbkit.group.protocol.messages import Attached, Done, Exit, FromRank, Pulse, Start, Text, ToRank
+from nbkit.group.protocol import tls
+from nbkit.group.protocol.messages import Attached, Done, Exit, FromRank, Heartbeat, Start, Text, ToRank
 from nbkit.group.protocol.wire import BadFrame, Channel
 
 
 class RemoteRank:
     """The ``Link`` to a node's relay. ``hello`` is what the node said of itself on joining."""
 
-    def __init__(self, connection: socket.socket, hello: dict[str, Any]) -> None:
+    def __init__(self, connection: tls.TlsSocket, hello: dict[str, Any]) -> None:
         self.hello = hello
         self.address: str = connection.getpeername()[0]
         self.host: str = hello["host"]
         self.device = "cpu"
-        self.channel = Channel[FromRank | Attached | Pulse](connection)
+        self.channel = Channel[FromRank | Attached | Heartbeat](connection)
         self.neighbours: list[RemoteRank] = [self]
         """The ranks on its host. The first is their hub."""
         self.forwarded: list[Any] | None = None
@@ -29,7 +28,6 @@ class RemoteRank:
         """Whether the relay is gone too, and not only its rank."""
         self._attached = self._gone = False
         self._ended = threading.Event()
-        handshake.keep_watch(connection)
 
     def start_rank(self, start: Start) -> None:
         self.start, self._gone = start, False
@@ -38,8 +36,7 @@ class RemoteRank:
 
     def listen(self, receive: Callable[[FromRank], None]) -> None:
         # The node sends a pulse, so this catches a frozen host, whose TCP stack may still answer.
-        limit = struct.pack("ll", int(handshake.SILENCE_S), 0)
-        self.channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        self.channel.socket.settimeout(tls.SILENCE_S)
         threading.Thread(target=self._read, args=(receive,), name="nbkit-link", daemon=True).start()
 
     @property
@@ -67,12 +64,16 @@ class RemoteRank:
                     self.forwarded = None
                 if isinstance(message, Attached):
                     self._attached = True
-                elif not isinstance(message, Pulse):
+                elif not isinstance(message, Heartbeat):
                     receive(message)
                 del message
         except (EOFError, OSError) as error:
             if isinstance(error, BadFrame):
                 receive(Text("stderr", f"nbkit gave this rank up. {error}\n"))
+            elif isinstance(error, ssl.SSLError):
+                receive(
+                    Text("stderr", f"nbkit gave this rank up, as TLS found a fault in its link: {error}\n")
+                )
             self.channel.close()  # frees the thread that may be writing to it
             message, self.lost = Exit(None), True
         self._gone, self.forwarded = True, None

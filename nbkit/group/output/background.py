@@ -10,7 +10,7 @@ from nbkit.display import View
 from nbkit.display.bundle import BundleView
 from nbkit.display.outputs import LiveOutput, is_watched
 from nbkit.display.panels import Interactive
-from nbkit.group.output.console import Console, Text
+from nbkit.group.output.console import Console, PlainText
 
 _SMALL_BYTES = 50_000
 _MOST_BYTES = 8_000_000
@@ -22,7 +22,7 @@ class _Part(View):
 
     def __init__(self, view: View) -> None:
         self._text = view.text()
-        self._html = view.html() if self._text or not isinstance(view, Text) else ""
+        self._html = view.html() if self._text or not isinstance(view, PlainText) else ""
 
     def text(self) -> str:
         return self._text
@@ -31,7 +31,7 @@ class _Part(View):
         return self._html
 
 
-_DROPPED = _Part(Text("[An earlier output was dropped here, to keep the notebook small.]"))
+_DROPPED = _Part(PlainText("[An earlier output was dropped here, to keep the notebook small.]"))
 
 
 class BackgroundConsole(Console):
@@ -47,7 +47,7 @@ class BackgroundConsole(Console):
         self._with_controls: dict[str, View] = {}
 
     def state(self, words: str) -> None:
-        self._log.put(_STATE, _Part(Text(words)))
+        self._log.put(_STATE, _Part(PlainText(words)))
 
     def write(self, stream: str, text: str) -> None:
         if self._job:
@@ -56,7 +56,7 @@ class BackgroundConsole(Console):
         if next(reversed(self._log.panels), None) is not key:
             key, before = object(), ""
         self._paragraph = key, before + text
-        self._log.put(key, _Part(Text((before + text).rstrip("\n"))))
+        self._log.put(key, _Part(PlainText((before + text).rstrip("\n"))))
 
     def display(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         self._add_picture(object(), _Part(BundleView(data)))

@@ -16,7 +16,7 @@ from nbkit.display.ranks import ranks_by_value
 from nbkit.display.widgets import WIDGET_TYPE
 from nbkit.errors import fault_of
 from nbkit.group.output.background import BackgroundConsole
-from nbkit.group.output.console import Console, Text
+from nbkit.group.output.console import Console, PlainText
 from nbkit.group.output.merge import Merger
 from nbkit.group.output.mirrors import Mirrors
 from nbkit.group.output.screen import Bar, Screen
@@ -125,7 +125,7 @@ class CellOutput:
         """Text that is shown while it is true, and leaves no trace."""
         if text != self._transients.get(name, "") and self._console.redraws:
             self._transients[name] = text
-            self._console.frame(f"{name}-{self._number}", Text(text), final=False)
+            self._console.frame(f"{name}-{self._number}", PlainText(text), final=False)
 
     def read_line(self, prompt: str) -> str:
         self._drain()
@@ -147,7 +147,7 @@ class CellOutput:
                 self._draw(key, {}, final=False)
             self.transient("bars", self._bars())
             if self._transcript.changed:
-                self._console.frame(f"tail-{self._number}", Text(self._transcript.tail()), final=False)
+                self._console.frame(f"tail-{self._number}", PlainText(self._transcript.tail()), final=False)
         self._console.flush(final=False)
 
     @_harmless
@@ -164,7 +164,7 @@ class CellOutput:
         for name in self._transients:
             self.transient(name, "")
         if tail := self._transcript.close():
-            self._console.frame(f"tail-{self._number}", Text(tail), final=True)
+            self._console.frame(f"tail-{self._number}", PlainText(tail), final=True)
         self._console.flush(final=True)
 
     def _drain(self) -> None:
@@ -273,7 +273,7 @@ class CellOutput:
         try:
             self._console.frame(key, self._merged(views), final=final)
         except Exception as error:  # a picture must not cost the run
-            self._console.frame(key, Text(f"nbkit could not draw this view: {error!r}"), final=final)
+            self._console.frame(key, PlainText(f"nbkit could not draw this view: {error!r}"), final=final)
 
     def _bars(self) -> str:
         screens = sorted(self._screens.items())

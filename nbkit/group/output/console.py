@@ -10,7 +10,7 @@ from nbkit.group.output.job_log import JobLog, is_batch_job
 from nbkit.group.output.screen import without_codes
 
 
-class Text(View):
+class PlainText(View):
     """Plain text, without a terminal's control codes."""
 
     def __init__(self, text: str) -> None:

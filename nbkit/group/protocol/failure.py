@@ -2,7 +2,7 @@
 
 import contextlib
 
-from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 
 
@@ -17,7 +17,7 @@ class Failure(Record):
     """A connection broke, which is usually the echo of a fault on another rank."""
     in_model: bool = False
     """It came out of a forward or backward pass, or while gradients were being accumulated."""
-    original: Parcel | None = None
+    original: Payload | None = None
     device_lost: bool = False
     scaler_was_reset: bool = False
     source: str = ""

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from nbkit.group.protocol import sealed
-from nbkit.group.protocol.parcel import Extent, Parcel, memory_of, part_of, room
+from nbkit.group.protocol.payload import Extent, Payload, memory_of, part_of, room
 from nbkit.group.protocol.sealed import SealedFile
 
 _ALIGNMENT = 64
@@ -55,15 +55,15 @@ class Image:
         return memory
 
 
-class Draft:
+class ImageDraft:
     """An image that is laid out, so that its size is known, but whose memory has yet to be copied."""
 
-    def __init__(self, parcel: Parcel, on_device: list[torch.UntypedStorage]) -> None:
+    def __init__(self, payload: Payload, on_device: list[torch.UntypedStorage]) -> None:
         self.nbytes = 0
         self._pieces: list[tuple[int, Any]] = []
         self._borrowed: dict[SealedFile, int] = {}
-        regions = [self._borrow(region) or self._place(region) for region in parcel.regions]
-        self._layout = self._place(parcel.data), regions, parcel.views, list(map(self._place, on_device))
+        regions = [self._borrow(region) or self._place(region) for region in payload.regions]
+        self._layout = self._place(payload.data), regions, payload.views, list(map(self._place, on_device))
 
     def seal(self) -> Image:
         return Image([SealedFile.of(self._on_host(), self.nbytes), *self._borrowed], *self._layout)

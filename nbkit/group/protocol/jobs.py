@@ -3,16 +3,17 @@
 from typing import Any
 
 from nbkit.distributed.loader import Place
+from nbkit.group.protocol.board import BoardAddress
 from nbkit.group.protocol.image import Image
-from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.sealed import SealedFile
 
 
-class Run(Record):
-    """Call a function. The parcel holds it, its arguments, and last the values of its ``keywords``."""
+class CallFunction(Record):
+    """Call a function. The payload holds it, its arguments, and last the values of its ``keywords``."""
 
-    parcel: Parcel
+    payload: Payload
     keywords: list[str]
     is_trial: bool = False
     """What it does will be undone, so no timed snapshot may keep it."""
@@ -29,9 +30,9 @@ class Execute(Record):
 
 
 class Push(Record):
-    """Assign the parcel's values to names. For each, ``parameters`` has the tokens of any that it holds."""
+    """Assign the payload's values to names. For each, ``parameters`` has the tokens of any that it holds."""
 
-    parcel: Parcel
+    payload: Payload
     names: list[str]
     parameters: list[list[int | None]]
 
@@ -59,8 +60,8 @@ class Connect(Record):
 
     backend: str
     determinism: dict[str, Any] | None
-    board: SealedFile | None = None
-    """For the vote before each step, if all ranks are on this host."""
+    board: SealedFile | BoardAddress | None = None
+    """Where the ranks vote before each step."""
 
 
 class Disconnect(Record):
@@ -74,8 +75,8 @@ class Reconnect(Record):
     groups_made: int
 
 
-class TakeInventory(Record):
-    """Return an ``Inventory``. With ``reset``, models first forget a step that was cut short."""
+class InspectState(Record):
+    """Return an ``StateSummary``. With ``reset``, models first forget a step that was cut short."""
 
     reset: bool
     passes: list[Place]
@@ -83,7 +84,7 @@ class TakeInventory(Record):
 
 
 class TakeSnapshot(Record):
-    """Deposit an image under the ``number``, which the controller fills in, and return ``Kept``."""
+    """Deposit an image under the ``number``, which the controller fills in, and return ``SnapshotPart``."""
 
     name: str | None
     number: int = 0
@@ -105,10 +106,10 @@ class Resume(Record):
     stop: bool = False
 
 
-Job = (Run | Execute | Push | Pull | Align | Debug | TakeSnapshot | Restore | Resume) | (
-    Connect | Disconnect | Reconnect | TakeInventory
+Job = (CallFunction | Execute | Push | Pull | Align | Debug | TakeSnapshot | Restore | Resume) | (
+    Connect | Disconnect | Reconnect | InspectState
 )
 
 
 def runs_for_keeps(job: object) -> bool:
-    return isinstance(job, Execute) or (isinstance(job, Run) and not job.is_trial)
+    return isinstance(job, Execute) or (isinstance(job, CallFunction) and not job.is_trial)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from nbkit.group.protocol.board import BoardAddress
 from nbkit.group.protocol.messages import FromRank, ToRank
 from nbkit.group.protocol.wire import encode
 
@@ -30,22 +31,31 @@ class Link(Protocol):
         """Whether the rank has ended within the time."""
 
 
-class Seating(NamedTuple):
+class GroupLayout(NamedTuple):
     """Where the ranks are, and whether a launcher put them there."""
 
     devices: list[str]
     backend: str
     launched: bool
+    board: BoardAddress | None
 
 
 @dataclass
-class Roster:
+class RankLinks:
     """Ranks that have been started, and not yet connected to each other."""
 
     links: Sequence[Link]
     backend: str
     release: Callable[[], None] | None = None
     """Frees what a launcher holds, once the ranks have ended."""
+    board: BoardAddress | None = None
+
+    def layout(self) -> GroupLayout:
+        return GroupLayout([link.device for link in self.links], self.backend, bool(self.release), self.board)
+
+    def transferring(self) -> list[int]:
+        """The ranks to or from which a long message is moving."""
+        return [rank for rank, link in enumerate(self.links) if link.transferring]
 
     def start_again(self) -> bool:
         """Have the parents of ranks that have ended start new ones, if these are relays, all alive."""

@@ -8,39 +8,38 @@ from typing import Any, Literal
 
 from nbkit.display import View
 from nbkit.distributed.loader import Place
+from nbkit.group.protocol.comm_log import CommLog, Status
+from nbkit.group.protocol.deltas import NamespaceDelta, Receipt
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.holds import HoldAt, Holding, Passed, Positions, Reached
+from nbkit.group.protocol.holds import AtPosition, HoldMessage, Positions, Reached, RunUntil
 from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.jobs import Job
-from nbkit.group.protocol.ledger import Ledger, Status
-from nbkit.group.protocol.parcel import Parcel
+from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
-from nbkit.group.protocol.shipment import Receipt, Shipment
 
-VERSION = 4
+VERSION = 5
 
 
 class Work(Record):
-    """Take the shipments, do the job, and reply with ``Done``. Later messages name it by ``call``."""
+    """Take the deltas, do the job, and reply with ``Done``. Later messages name it by ``call``."""
 
     call: int
     job: Job
-    shipments: list[Shipment]
+    deltas: list[NamespaceDelta]
     absent: Sequence[int] = ()
     """The ranks that have no part in this call."""
-    hold: HoldAt | None = None
+    hold: RunUntil | None = None
     """For a timed snapshot that is due already. By the control socket it could come a few steps late."""
 
 
 class Done(Record):
-    """How a job ended. ``ledger`` and ``receipt`` are None where nothing changed."""
+    """How a job ended. ``comm_log`` and ``receipt`` are None where nothing changed."""
 
     call: int
     value: Any = None
     failure: Failure | None = None
-    ledger: Ledger | None = None
+    comm_log: CommLog | None = None
     receipt: Receipt | None = None
-    steps: int = 0
     passes: Sequence[Place] = ()
     """Where it has left training loaders in mid-epoch."""
     positions: Positions = field(default_factory=dict)
@@ -48,7 +47,7 @@ class Done(Record):
     """The job has not ended, but waits at a step boundary."""
 
 
-class Kept(Record):
+class SnapshotPart(Record):
     """A rank's part of a snapshot. ``step`` is its optimizers' count, and ``items`` its loop's."""
 
     nbytes: int
@@ -62,39 +61,19 @@ class Kept(Record):
 
 
 class AskStatus(Record):
-    """Reply with a ``Sighting``."""
+    """Reply with a ``StatusReply``."""
 
     call: int
 
 
-class Sighting(Record):
+class StatusReply(Record):
     """What a rank is doing, or None if its counts cannot be trusted just now."""
 
     call: int
     status: Status | None
 
 
-class HoldSteps(Record):
-    """Begin no optimizer step until ``StopAfter``, and reply with ``Held``."""
-
-    call: int
-
-
-class Held(Record):
-    """How many optimizer steps a rank has begun in this call."""
-
-    call: int
-    steps: int
-
-
-class StopAfter(Record):
-    """Stop in place of the step after this many, so that all replicas end on the same one."""
-
-    call: int
-    steps: int
-
-
-class Interrupt(Record):
+class InterruptJob(Record):
     """Raise KeyboardInterrupt in the job."""
 
     call: int
@@ -107,9 +86,9 @@ class Release(Record):
 
 
 class Probe(Record):
-    """Call the parcel's function with its arguments, beside the main thread."""
+    """Call the payload's function with its arguments, beside the main thread."""
 
-    parcel: Parcel
+    payload: Payload
 
 
 class Attributes(Record):
@@ -122,13 +101,13 @@ class Stack(Record):
     """Say where the main thread is."""
 
 
-class Adopt(Record):
+class SwitchNotebook(Record):
     """Serve another notebook from now on, or with 0 none, and return the names that are the rank's own."""
 
     notebook: int
 
 
-Question = Probe | Attributes | Stack | Adopt
+Question = Probe | Attributes | Stack | SwitchNotebook
 
 
 class Query(Record):
@@ -192,13 +171,7 @@ class StoreCall(Record):
     expected: bytes = b""
 
 
-class Meet(Record):
-    """Wait for all ranks, and get a list of their values. Either all are answered, or all get an error."""
-
-    value: Any
-
-
-class Deposit(Record):
+class StoreSnapshot(Record):
     """For the rank's parent, which keeps the image, and so keeps it past the rank's death."""
 
     number: int
@@ -211,21 +184,21 @@ class KeepOnly(Record):
     numbers: list[int]
 
 
-class Request(Record):
+class RankRequest(Record):
     """A rank's question. It waits for output to be taken, too, which keeps later prints below that."""
 
     number: int
-    about: StoreCall | Prompt | Meet | Deposit | Output
+    about: StoreCall | Prompt | StoreSnapshot | Output
 
 
 class Answer(Record):
-    """The reply to a ``Query`` or ``Request``. A rank raises a value that is an exception."""
+    """The reply to a ``Query`` or ``RankRequest``. A rank raises a value that is an exception."""
 
     number: int
     value: Any
 
 
-class Dismiss(Record):
+class Shutdown(Record):
     """Let the rank's process exit. This and ``Kill`` are for its parent, not for the rank itself."""
 
 
@@ -240,7 +213,7 @@ class Exit(Record):
     crash: str = ""
 
 
-class Seat(Record):
+class RankPlacement(Record):
     """One rank's place in the group."""
 
     rank: int
@@ -257,7 +230,7 @@ class Seat(Record):
 class Start(Record):
     """Tells a node that has joined to start its rank, or another in the place of one that has ended."""
 
-    seat: Seat
+    place: RankPlacement
     master: tuple[str, int]
     env: dict[str, str]
     start_method: str
@@ -276,18 +249,32 @@ class Attached(Record):
     """A relay has reached its host's first."""
 
 
-class Pulse(Record):
+class Heartbeat(Record):
     """A node is still there."""
 
 
+class BoardUpdate(Record):
+    """A rank's row, for the board of a launched group. With a ``Ballot``'s fields it asks for ``LateRows``."""
+
+    rank: int
+    row: bytes
+    ballot: tuple[Any, ...] | None = None
+
+
+class LateRows(Record):
+    """By rank, the rows of the peers that have not reached a ballot's step."""
+
+    rows: dict[int, list[int]]
+
+
 class Envelope(Record):
-    """Between a kernel and the caretaker of a lingering group. A reply has its errand's number."""
+    """Between a kernel and the daemon of a lingering group. A reply has its request's number."""
 
     number: int
     content: Any
 
 
-Control = AskStatus | HoldSteps | StopAfter | Interrupt | Release | Holding | Query | Answer
-ToRank = Work | Control | Dismiss | Kill | KeepOnly
-FromRank = Done | Sighting | Held | Passed | Reached | Output | Request | Answer | Exit
-Message = ToRank | FromRank | Start | Forward | Attached | Pulse | Envelope
+Control = AskStatus | InterruptJob | Release | HoldMessage | Query | Answer
+ToRank = Work | Control | Shutdown | Kill | KeepOnly
+FromRank = Done | StatusReply | AtPosition | Reached | Output | RankRequest | Answer | Exit
+Message = ToRank | FromRank | Start | Forward | Attached | Heartbeat | BoardUpdate | LateRows | Envelope

@@ -33,7 +33,7 @@ def _frame(frame: types.FrameType, line: int | None) -> Frame:
 
 def within_call(frames: list[Frame]) -> list[Frame]:
     """The frames above the worker's own; none if this is not a main thread that runs a call."""
-    entries = [i for i, (filename, _, name) in enumerate(frames) if name == "_attempt" and is_ours(filename)]
+    entries = [i for i, (filename, _, name) in enumerate(frames) if name == "_run_job" and is_ours(filename)]
     return frames[entries[-1] + 1 :] if entries else []
 
 

@@ -17,8 +17,9 @@ from typing import Any, Generic, TypeVar
 
 from nbkit.display import format_bytes
 from nbkit.group.protocol.messages import Message
-from nbkit.group.protocol.parcel import HUGE_BYTES, room
+from nbkit.group.protocol.payload import HUGE_BYTES, room
 from nbkit.group.protocol.sealed import SealedFile, attachments
+from nbkit.group.protocol.tls import TlsSocket
 
 LARGEST_FRAME = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _KINDS = typing.get_args(Message)
@@ -65,8 +66,8 @@ class Channel(Generic[Incoming]):
     A lost peer is no error in either of those: the receiving thread reports it.
     """
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
+    def __init__(self, connection: socket.socket | TlsSocket) -> None:
+        self.socket: Any = connection
         self._is_local = connection.family == socket.AF_UNIX
         self._receiving = False
         self._backlog: deque[Any] = deque()
@@ -209,17 +210,17 @@ class Channel(Generic[Incoming]):
         return buffer
 
 
-def hang_up(connection: socket.socket) -> None:
+def hang_up(connection: socket.socket | TlsSocket) -> None:
     """Close a socket so that its peer, and any thread blocked on it, notice at once."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
     connection.close()
 
 
-_private_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_private_sockets: weakref.WeakSet[socket.socket | TlsSocket] = weakref.WeakSet()
 
 
-def close_in_forks(connection: socket.socket) -> None:
+def close_in_forks(connection: socket.socket | TlsSocket) -> None:
     """Keep a socket from forked children, such as DataLoader workers, where it would hide our death."""
     _private_sockets.add(connection)
 

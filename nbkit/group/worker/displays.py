@@ -17,7 +17,7 @@ from nbkit.display.live import cell_set_aside, cell_state, emptied
 from nbkit.display.widgets import WIDGET_TYPE
 from nbkit.group.protocol import widgets
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
-from nbkit.group.worker.namespace import Namespace
+from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker.streams import capture
 from nbkit.group.worker.widgets import connect_widgets
 

@@ -5,9 +5,9 @@ import re
 import traceback
 
 from nbkit._torch.stacks import PASS_FUNCTIONS
+from nbkit.group.codec.results import ResultPickler
 from nbkit.group.protocol import places
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.serialization.results import ResultPickler
 
 _LONGEST_SUMMARY = 10_000
 _TRANSPORT = re.compile(

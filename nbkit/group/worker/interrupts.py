@@ -9,19 +9,18 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import DELICATE, TORCH
-from nbkit.distributed.unbroken import is_unbroken
+from nbkit.distributed.uninterruptible import is_uninterruptible
 
 _NBKIT_DELICATE = (
     "group/protocol/wire.py",
-    "group/worker/votes.py",
+    "group/protocol/tls.py",
+    "group/worker/steps.py",
+    "distributed/step_hooks.py",
     "distributed/unanimity.py",
     "_torch/traffic.py",
     "_torch/waits.py",
@@ -31,30 +30,20 @@ _RETRY_S = 0.003
 
 
 class Interrupts:
-    """Owns SIGINT on a rank, and the gate before each optimizer step."""
+    """Owns SIGINT on a rank."""
 
-    def __init__(self, vote: Callable[[Any], None]) -> None:
-        self._vote = vote
+    def __init__(self) -> None:
         self.armed = False
         """True while user code runs. At other times a request has no effect."""
-        self.steps = 0
-        """Optimizer steps begun in this call."""
         self._requested_at: float | None = None
-        self._holding = False
-        self._decided = threading.Event()
-        self._step_limit = 0
         self._main_thread = threading.get_ident()
         self._handlers: dict[int, Any] = {signal.SIGINT: self._handle}
         self.guard_signals()
         sys.unraisablehook = self._unraisable
-        register_optimizer_step_pre_hook(self._before_step)
 
     def reset(self) -> None:
         """Forget the last call's requests. One for the next call may come before that call has begun."""
         self._requested_at = None
-        self._holding = False
-        self._decided.clear()
-        self.steps = 0
 
     def guard_signals(self) -> None:
         """Take SIGINT back from user code, and keep its other handlers from raising between calls.
@@ -82,40 +71,22 @@ class Interrupts:
         if self._requested_at is not None:
             self._retry(after_s=1.0)
 
+    def is_requested(self) -> bool:
+        return self._requested_at is not None
+
     def check(self) -> None:
+        """Raise the interrupt that has been requested, if there is one."""
         if self._requested_at is not None:
-            self._requested_at = None
-            raise KeyboardInterrupt
+            self.raise_now()
+
+    def raise_now(self) -> NoReturn:
+        self._requested_at = None
+        raise KeyboardInterrupt
 
     def request(self) -> None:
+        """From the control thread: interrupt the main thread as soon as that is safe."""
         self._requested_at = time.monotonic()
-        self._decided.set()
         self._send_signal()
-
-    def hold(self) -> int:
-        """Let no further optimizer step begin until ``stop_after``; returns how many have."""
-        self._holding = True
-        return self.steps
-
-    def stop_after(self, steps: int) -> None:
-        """Stop in place of step ``steps + 1``, so that all replicas end on the same step."""
-        self._step_limit = steps
-        self._decided.set()
-
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if self._holding and self.armed:
-            self._decided.wait()
-            if self.steps >= self._step_limit:
-                self._holding, self._requested_at = False, None
-                raise KeyboardInterrupt
-        if self.armed and threading.get_ident() == self._main_thread and not is_in_backward():
-            caller = sys._getframe(1)  # torch's wrapper around a step, in which another may be called
-            if not any(each.f_code is caller.f_code for each, _ in traceback.walk_stack(caller.f_back)):
-                self.check()  # for an interrupt that had to wait for the last step
-                self._vote(optimizer)
-        self.steps += 1
 
     def _send_signal(self) -> None:
         signal.pthread_kill(self._main_thread, signal.SIGINT)
@@ -133,8 +104,7 @@ class Interrupts:
         if depth or _is_delicate(frame, time.monotonic() - self._requested_at):
             self._retry(_RETRY_S * 4**depth)
             return
-        self._requested_at = None
-        raise KeyboardInterrupt
+        self.raise_now()
 
     def _unraisable(self, report: Any) -> None:
         if report.exc_type is KeyboardInterrupt:  # it landed in a __del__, where Python drops it
@@ -149,7 +119,7 @@ def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
     files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
     if waited_s < _IMPORT_PATIENCE_S and any(name.startswith("<frozen importlib") for name in files):
         return True
-    if is_unbroken() or _is_updating([each for each, _ in traceback.walk_stack(frame)]):
+    if is_uninterruptible() or _is_updating([each for each, _ in traceback.walk_stack(frame)]):
         return True
     for name in files:
         if name.startswith(DELICATE) or name.endswith(_NBKIT_DELICATE):

@@ -16,8 +16,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from nbkit.group.serialization.surroundings import installed_folders
-from nbkit.group.worker.namespace import Namespace, clean_exit
+from nbkit.group.sync.environment import installed_folders
+from nbkit.group.sync.namespace import Namespace, clean_exit
 
 
 class Scripts:

@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.path import get_py_filename
 from traitlets.config import Config
 
-from nbkit.group.worker.namespace import Namespace
+from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker.scripts import Scripts
 
 

@@ -27,6 +27,9 @@ class OwnersStore(Store):
     def get(self, key: str) -> bytes:
         return bytes(self._ask(StoreCall("get", [key]))[0])
 
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        return list(self._ask(StoreCall("get", keys)))
+
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         try:
             self._ask(StoreCall("get", keys), timeout.total_seconds() if timeout else None)

@@ -1,129 +1,231 @@
 """The vote before an optimizer step, in which a rank waits until its peers have come as far, or have failed.
 
-The ranks of a local group write where they are on a board in shared memory. That takes microseconds, and
-unlike a collective it pairs with nothing, so an optimizer that only some ranks step still works. A rank
-either arrives at a step or fails before it, so all who read the board reach one verdict.
+A step is voted on if this rank has communicated since that optimizer's last step. Its peers are the members
+of the process groups that it used. Each rank counts its steps on the board, and a waiting rank reads:
+
+- A peer has reached the step, or has finished the call without it. It is no longer waited for.
+- A peer has failed or was stopped before the step. Then no rank takes it, since all read the same board.
+- A peer has gone on without the step, as when only rank 0 trains a probe. The vote then leaves that peer out
+  for the rest of the call, and one line says so.
+
+Unlike a collective, a vote pairs with nothing, so it cannot deadlock a program whose ranks differ.
 """
 
-import enum
-import mmap
+import os
+import socket
+import sys
 import time
 import zlib
-from collections.abc import Callable, Collection
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
-from nbkit._torch.waits import RELEASED
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nbkit._torch import instances, waits
+from nbkit.display import rank_label
 from nbkit.distributed import unanimity
-from nbkit.group.protocol.ledger import Ledger, Status
+from nbkit.group.protocol import board, places, tls
+from nbkit.group.protocol.board import (
+    ALL_STEPS,
+    BLOCKED,
+    STATUS,
+    Ballot,
+    Board,
+    BoardAddress,
+    CallStatus,
+    Row,
+    entry,
+    value_of,
+)
+from nbkit.group.protocol.comm_log import Status
+from nbkit.group.protocol.messages import BoardUpdate, LateRows
 from nbkit.group.protocol.sealed import SealedFile
-from nbkit.group.protocol.votes import WORDS_PER_RANK
+from nbkit.group.protocol.wire import Channel
+from nbkit.group.worker.comm_logger import CommLogger
+from nbkit.parallel.optimizers import parameters_in
 
-_PATIENCE_S = 60.0  # for a peer that neither comes, fails nor communicates
+PATIENCE_S = 60.0
+"""How long a step waits for a peer that has made the same collectives, and then does nothing visible."""
+FIRST_PATIENCE_S = 10.0
+"""The same for a peer that has never stepped such an optimizer, and so may not have one."""
 _SPIN_S = 0.01
-_PLACE, _BLOCKED, _BALLOT, _COUNTS = range(4)  # a rank's words; the counts are of collectives, by group
-
-
-class _State(enum.IntEnum):
-    """The lowest two bits of a rank's place. Above them are its steps, and then the number of its call."""
-
-    RUNNING = 0
-    ABSTAINS = 1
-    FAILED = 2
-    STOPPED = 3
 
 
 class Votes:
-    """One rank's part. Until it has a board, it lets every step pass."""
+    """One rank's part in the votes. Until it is connected to a board, every step passes."""
 
-    def __init__(self, ledger: Callable[[], Ledger], is_released: Callable[[], bool]) -> None:
-        self._ledger, self._is_released = ledger, is_released
-        self._board: Any = None
-        self._own = self._call = self._steps = 0
+    def __init__(self, comm_logger: CommLogger) -> None:
+        self._comm_logger, self._board = comm_logger, Board()
+        self._call = 0
         self._absent: Collection[int] = ()
-        self._state = _State.ABSTAINS
+        self._traffic_at_last_step = WeakIdKeyDictionary()  # by optimizer
+        self._left_out: defaultdict[int, set[int]] = defaultdict(set)  # in this call, by the board's column
+        self._said: set[str] = set()
+        instances.on_new(Optimizer, self.peers_of)
 
-    def open(self, board: SealedFile | None, rank: int) -> None:
-        if board and board.descriptor is not None:
-            self._board = memoryview(mmap.mmap(board.descriptor, board.size)).cast("q")
-            self._own = rank * WORDS_PER_RANK
-            unanimity.board = unanimity.Board(self._board[_BALLOT::WORDS_PER_RANK], rank, self._check_release)
-
-    def _check_release(self) -> None:
-        if self._is_released():
-            raise RuntimeError(RELEASED)
+    def connect(self, where: SealedFile | BoardAddress | None, rank: int) -> None:
+        if isinstance(where, BoardAddress):
+            try:
+                self._board = _RemoteBoard(where, rank)
+            except (EOFError, OSError) as error:
+                self.lapse(f"this rank cannot reach port {where.port} of {where.host} ({error!r})")
+        elif where and where.descriptor is not None:
+            self._board = shared = board.SharedBoard(where.descriptor, where.size, rank)
+            unanimity.board = unanimity.Board(
+                shared.words[board.FSDP_VOTE :: board.COLUMNS], rank, waits.refuse_if_released
+            )
 
     def begin_call(self, call: int, absent: Collection[int]) -> None:
-        self._call, self._steps, self._absent = call, 0, absent
-        self._post(_State.RUNNING)
+        self._call, self._absent = call, absent
+        self._left_out.clear()
         if unanimity.board:
             unanimity.board.begin_call(call)
 
     def end_call(self, error: BaseException | None) -> None:
-        stopped = isinstance(error, KeyboardInterrupt)
-        self._post(_State.ABSTAINS if error is None else _State.STOPPED if stopped else _State.FAILED)
+        is_stop = isinstance(error, KeyboardInterrupt)
+        status = (
+            CallStatus.FINISHED if error is None else CallStatus.STOPPED if is_stop else CallStatus.FAILED
+        )
+        self._board.own_row[STATUS] = entry(self._call, status)
+        self._board.publish()
 
-    def show(self, status: Status, *, held: bool) -> None:
-        """From the control thread, whenever the owner asks. It tells a waiting peer that we have gone on."""
-        if self._board is not None:
-            blocked = status.blocked_in or status.waits_in_store or held
-            self._board[self._own + _BLOCKED] = self._board[self._own + _BLOCKED] + 1 if blocked else 0
-            for name, account in status.ledger.accounts.items():
-                self._board[self._own + _slot(name)] = self._stamp(name, account.count)
+    def show(self, status: Status, *, is_held: bool) -> None:
+        """From the control thread, whenever the owner asks for the status: tell peers where this rank is."""
+        row, is_blocked = self._board.own_row, status.blocked_in or status.waits_in_store or is_held
+        row[BLOCKED] = entry(self._call, value_of(row[BLOCKED], self._call) + 1 if is_blocked else 0)
+        for column, word in self._collective_counts().items():
+            row[column] = word
+        self._board.publish()
 
-    def cast(self, peers: Collection[int]) -> None:
+    def peers_of(self, optimizer: Optimizer) -> frozenset[int]:
+        """The ranks with which this one has communicated, since it was last asked about this optimizer."""
+        traffic = self._comm_logger.traffic()
+        before = self._traffic_at_last_step.get(optimizer, traffic)
+        self._traffic_at_last_step[optimizer] = traffic
+        used = {
+            members
+            for name, (members, count) in traffic.items()
+            if count != before.get(name, (members, 0))[1]
+        }
+        # Over two dimensions of a mesh, the peers of a peer count too.
+        return frozenset(range(int(os.environ["WORLD_SIZE"])) if len(used) > 1 else next(iter(used), ()))
+
+    def cast(self, optimizer: Optimizer) -> None:
         """Return if the step is to be taken, and otherwise raise."""
-        if self._board is None or self._state is not _State.RUNNING or not peers:
+        column, peers = _column_of(optimizer), self.peers_of(optimizer)
+        count, total = self._count(column, 1)
+        self._board.own_row[BLOCKED] = 0
+        if len(peers) < 2:
             return
-        self._steps += 1
-        self._post(_State.RUNNING)
-        began = time.monotonic()
+        peers = peers.difference(self._absent, self._left_out[column])
+        ballot = Ballot(self._call, column, count, total, peers)
+        try:
+            self._wait(ballot, type(optimizer).__name__)
+        except (EOFError, OSError) as error:
+            self._board = Board()
+            self.lapse(f"this rank has lost its link to the host of rank 0 ({error!r})")
+        except BaseException:
+            self._count(column, -1)
+            raise
+
+    def lapse(self, reason: str) -> None:
+        """Say once that some steps are not voted on."""
+        if reason not in self._said:
+            self._said.add(reason)
+            _say(f"the ranks cannot vote before a step, as {reason}.")
+
+    def _count(self, column: int, change: int) -> tuple[int, int]:
+        row, call = self._board.own_row, self._call
+        counts = value_of(row[column], call) + change, value_of(row[ALL_STEPS], call) + change
+        row[column], row[ALL_STEPS] = entry(call, counts[0]), entry(call, counts[1])
+        return counts
+
+    def _wait(self, ballot: Ballot, name: str) -> None:
+        began = idle_since = time.monotonic()
         while True:
-            released = self._is_released()  # read first, so that the board gets the last word
-            if not (late := self._late(peers)):
+            is_released = waits.is_released()  # read first, so that the board has the last word
+            if not (late := self._late_peers(ballot)):
                 return
-            if released or any(late.values()):
-                self._steps -= 1
-                raise RuntimeError(RELEASED) if _State.FAILED in late.values() else KeyboardInterrupt()
-            waited = time.monotonic() - began
-            if waited > _PATIENCE_S or (waited > _SPIN_S and self._have_gone_on(late)):
-                return self._post(_State.ABSTAINS)  # they do not step as we do, for the rest of this call
-            time.sleep(0 if waited < _SPIN_S else 0.002)
+            statuses = {value_of(row[STATUS], ballot.call) for row in late.values()}
+            if CallStatus.FAILED in statuses:
+                raise RuntimeError(waits.RELEASED)
+            if is_released or CallStatus.STOPPED in statuses:
+                raise KeyboardInterrupt
+            if (now := time.monotonic()) < began + _SPIN_S:
+                time.sleep(0)
+                continue
+            leads = {peer: self._leads(row) for peer, row in late.items()}
+            if any(min(lead, default=0) < 0 for lead in leads.values()):
+                idle_since = now  # it has yet to make our collectives, so we would wait for it in any case
+            if gone := {
+                p for p, row in late.items() if _has_gone_on(ballot, row, leads[p], now - idle_since)
+            }:
+                self._left_out[ballot.column] |= gone
+                ballot = ballot._replace(peers=ballot.peers - gone)
+                place = places.place(places.stack_of(sys._getframe()))
+                _say(
+                    f"{rank_label(gone)} did not join this {name} step{place and f' ({place})'}, so it no "
+                    f"longer waits for {'them' if len(gone) > 1 else 'that rank'}."
+                )
+            time.sleep(0.002)
 
-    def _late(self, peers: Collection[int]) -> dict[int, int]:
-        """The state of each peer in this call that has yet to come as far."""
-        places = {
-            peer: self._board[peer * WORDS_PER_RANK + _PLACE] for peer in peers if peer not in self._absent
+    def _late_peers(self, ballot: Ballot) -> dict[int, Row]:
+        late = self._board.late_rows(ballot)
+        finished = {
+            peer for peer, row in late.items() if value_of(row[STATUS], ballot.call) == CallStatus.FINISHED
         }
-        here = self._place(_State.RUNNING)
-        states = {
-            peer: place & 3 if place >> 34 == self._call else _State.RUNNING  # it has yet to begin the call
-            for peer, place in places.items()
-            if place < here
-        }
-        return {peer: state for peer, state in states.items() if state != _State.ABSTAINS}
+        self._left_out[ballot.column] |= finished
+        return {peer: row for peer, row in late.items() if peer not in finished}
 
-    def _have_gone_on(self, peers: Collection[int]) -> bool:
-        """Whether one waits in communication, or has begun a collective that we have not."""
-        counts = [(_slot(n), self._stamp(n, each.count)) for n, each in self._ledger().accounts.items()]
-        for start in (peer * WORDS_PER_RANK for peer in peers):
-            theirs = self._board[start : start + WORDS_PER_RANK]
-            if theirs[_BLOCKED] > 1 or any(0 < theirs[slot] - ours < 1 << 20 for slot, ours in counts):
-                return True
-        return False
+    def _collective_counts(self) -> dict[int, int]:
+        """The board's words for this rank's collectives. Those of other groups or calls lie far apart."""
+        words = {}
+        for name, group_log in self._comm_logger.comm_log().groups.items():
+            column = board.COLLECTIVE_COLUMNS[zlib.crc32(name.encode()) % len(board.COLLECTIVE_COLUMNS)]
+            words[column] = entry(zlib.crc32(f"{name} {self._call}".encode()) >> 1, group_log.count)
+        return words
 
-    def _stamp(self, group: str, count: int) -> int:
-        """Counts of different groups or calls lie far apart."""
-        return (zlib.crc32(f"{group} {self._call}".encode()) >> 1 << 32) + count
-
-    def _place(self, state: _State) -> int:
-        return self._call << 34 | self._steps << 2 | state
-
-    def _post(self, state: _State) -> None:
-        self._state = state
-        if self._board is not None:
-            self._board[self._own + _BLOCKED] = 0
-            self._board[self._own + _PLACE] = self._place(state)  # one word, so that it is never seen in part
+    def _leads(self, row: Row) -> list[int]:
+        """By how many collectives a peer was ahead when it last showed them, in each group that we share."""
+        leads = (row[column] - word for column, word in self._collective_counts().items())
+        return [lead for lead in leads if abs(lead) < 1 << 31]
 
 
-def _slot(group: str) -> int:
-    return _COUNTS + zlib.crc32(group.encode()) % (WORDS_PER_RANK - _COUNTS)
+def _has_gone_on(ballot: Ballot, row: Row, leads: list[int], idle_s: float) -> bool:
+    """Whether a late peer is not going to reach this step."""
+    is_blocked = value_of(row[BLOCKED], ballot.call) > 1
+    has_own_pace = (
+        bool(leads) and min(leads) >= 0 and 0 < value_of(row[ballot.column], ballot.call) < ballot.number - 1
+    )
+    patience = PATIENCE_S if row[ballot.column] else FIRST_PATIENCE_S
+    return is_blocked or has_own_pace or max(leads, default=0) > 0 or idle_s > patience
+
+
+def _column_of(optimizer: Optimizer) -> int:
+    """The same on all ranks for the optimizers of one model, whether that is replicated or sharded."""
+    kind = f"{type(optimizer).__name__} {len(parameters_in(optimizer))}"
+    return board.STEP_COLUMNS[zlib.crc32(kind.encode()) % len(board.STEP_COLUMNS)]
+
+
+def _say(text: str) -> None:
+    print(f"nbkit: {text} A fault there could leave the ranks a step apart.", file=sys.stderr)
+
+
+class _RemoteBoard(Board):
+    """The board that the relay of rank 0 keeps. A vote takes one round trip."""
+
+    def __init__(self, where: BoardAddress, rank: int) -> None:
+        super().__init__()
+        connection = socket.create_connection((where.host, where.port), tls.HANDSHAKE_S)
+        secured = where.identity.secure(connection, as_server=False)
+        secured.settimeout(tls.SILENCE_S)
+        self._channel, self._rank = Channel[LateRows](secured), rank
+        self.late_rows(Ballot(0, 0, 0, 0, frozenset()))  # replaces the row of an earlier rank of this number
+
+    def publish(self) -> None:
+        self._channel.send(BoardUpdate(self._rank, self.own_row.tobytes()))
+
+    def late_rows(self, ballot: Ballot) -> Mapping[int, Row]:
+        self._channel.send(BoardUpdate(self._rank, self.own_row.tobytes(), tuple(ballot)))
+        return self._channel.receive().rows

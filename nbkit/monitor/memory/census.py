@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from nbkit._torch.autograd import inner_tensors, packed_in, saved_by
+from nbkit._torch.instances import living
 from nbkit._torch.modules import children_of, own_parameters, tree
 from nbkit._torch.tensors import base_of
-from nbkit.parallel import Heap
+from nbkit.object_graph import ATOMS, Walk
 from nbkit.runtime.headroom import untouched_pages
 
 PARAMETERS, GRADIENTS, BUFFERS, STATE = "parameters", "gradients", "buffers", "optimizer state"
@@ -24,13 +25,12 @@ UNNAMED = "unnamed"
 # Memory that several reach goes to the first of these.
 _ORDER = (PARAMETERS, GRADIENTS, BUFFERS, STATE, TENSORS, ARRAYS, GRAPH, RESULT, FAILED, UNNAMED)
 _DEEPEST_NAME, _MOST_KEYS = 4, 12
-_BARREN = {int, float, complex, bool, str, bytes, type(None), range}
 _SHARED = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)
 # Through these, everything is reached from everything.
 _MACHINERY = ("IPython", "ipykernel", "logging", "threading", "asyncio", "zmq", "_pytest", "nbkit.group")
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     """One allocation."""
 
     device: str
@@ -57,50 +57,54 @@ class Trail(NamedTuple):
 
 
 class Census:
-    """Who holds each block. Walk from the variables first, and from leftovers afterwards."""
+    """Who holds each allocation. Walk from the variables first, and from leftovers afterwards."""
 
     def __init__(self, spare_bytes: int = 0) -> None:
         """A walk raises ``MemoryError`` once the process's limits leave less than ``spare_bytes``."""
         self._spare_bytes, self._visits = spare_bytes, itertools.count()
-        self._claims: dict[Block, list[Trail]] = {}
-        self._seen: dict[int, Any] = {}  # holds them, so that no id is used twice
-        self._queue: deque[tuple[Any, Trail]] = deque()
-        self._graphs: deque[tuple[Any, Trail]] = deque()
+        self._claims: dict[Allocation, list[Trail]] = {}
+        self._walk = Walk[Trail]()
+        self._graphs: deque[tuple[Any, Trail]] = deque()  # these wait until all else has been walked
 
     def avoid(self, namespace: Mapping[str, Any]) -> None:
-        self._seen[id(namespace)] = namespace
+        self._walk.enter(namespace)
 
     def walk(self, roots: Iterable[tuple[Any, Trail]]) -> None:
-        self._queue.extend(roots)
+        self._walk.add(roots)
         with warnings.catch_warnings(action="ignore"):
-            while self._queue or self._graphs:
-                if (
-                    self._spare_bytes
-                    and not next(self._visits) % 1024
-                    and not untouched_pages(self._spare_bytes)
-                ):
-                    raise MemoryError
-                self._visit(*(self._queue or self._graphs).popleft())
+            while True:
+                for value, trail in self._walk:
+                    self._check_memory()
+                    self._visit(value, trail)
+                if not self._graphs:
+                    return
+                self._walk.add([self._graphs.popleft()])
 
-    def has_met(self, value: Any) -> bool:
-        return id(value) in self._seen
+    def unmet_tensors(self) -> list[torch.Tensor]:
+        """The tensors that Python knows of, but that no walk has met."""
+        return [each for each in living(torch.Tensor) if not self._walk.has_seen(each)]
 
     def walk_the_rest(self, name: str) -> None:
-        """Tensors that Python knows of, but that no walk has met."""
-        tensors = Heap().instances(torch.Tensor)
-        self.walk((each, Trail(name, UNNAMED, 0)) for each in tensors if not self.has_met(each))
+        self.walk((each, Trail(name, UNNAMED, 0)) for each in self.unmet_tensors())
 
-    def claims(self) -> dict[Block, list[Trail]]:
-        """Each block's holders, the rightful one first. A block that lies within another is part of that."""
-        merged: dict[Block, list[Trail]] = {}
-        outer = Block("", 0, 0)
-        for block in sorted(self._claims, key=lambda each: (each.device, each.address, -each.nbytes)):
-            if block.device != outer.device or block.address + block.nbytes > outer.address + outer.nbytes:
-                outer = block
-            merged.setdefault(outer, []).extend(self._claims[block])
+    def claims(self) -> dict[Allocation, list[Trail]]:
+        """Each allocation's holders, the rightful one first. An allocation that lies within another is part of that."""
+        merged: dict[Allocation, list[Trail]] = {}
+        outer = Allocation("", 0, 0)
+        for allocation in sorted(self._claims, key=lambda each: (each.device, each.address, -each.nbytes)):
+            if (
+                allocation.device != outer.device
+                or allocation.address + allocation.nbytes > outer.address + outer.nbytes
+            ):
+                outer = allocation
+            merged.setdefault(outer, []).extend(self._claims[allocation])
         for trails in merged.values():
             trails.sort(key=lambda trail: (_ORDER.index(trail.kind), -trail.weight))
         return merged
+
+    def _check_memory(self) -> None:
+        if self._spare_bytes and not next(self._visits) % 1024 and not untouched_pages(self._spare_bytes):
+            raise MemoryError
 
     def _visit(self, value: Any, trail: Trail) -> None:
         cls = type(value)  # not isinstance, which would run the code of a proxy or a mock
@@ -111,9 +115,10 @@ class Census:
             self._array(value, trail)
         elif issubclass(cls, nn.Module) and trail.depth:
             self._model(value, trail)
-        if id(value) in self._seen or issubclass(cls, _SHARED) or str(cls.__module__).startswith(_MACHINERY):
+        if issubclass(cls, _SHARED) or str(cls.__module__).startswith(_MACHINERY):
             return
-        self._seen[id(value)] = value
+        if not self._walk.enter(value):
+            return
         if issubclass(cls, torch.optim.Optimizer):
             trail = trail.ended(STATE)
         if hasattr(cls, "next_functions"):
@@ -121,7 +126,7 @@ class Census:
             held = [*saved_by(value), getattr(value, "variable", None), getattr(value, "__dict__", None)]
             self._graphs.extend((each, trail) for each in (*following, *held) if each is not None)
         else:
-            self._queue.extend((part, trail.to(step)) for step, part in _parts(value))
+            self._walk.add((part, trail.to(step)) for step, part in _parts(value))
 
     def _model(self, model: nn.Module, trail: Trail) -> None:
         modules = list(tree(model))
@@ -139,16 +144,16 @@ class Census:
         if trail.kind in (TENSORS, BUFFERS) and isinstance(tensor, nn.Parameter):
             trail = trail.ended(PARAMETERS)
         with torch.no_grad():
-            for block in _blocks(tensor):
-                self._claims.setdefault(block, []).append(trail)
+            for allocation in _allocations(tensor):
+                self._claims.setdefault(allocation, []).append(trail)
         if (node := _node_of(tensor)) is not None:
             self._graphs.append((node, trail.ended(GRAPH)))
         if (base := base_of(tensor)) is not None and (behind := _node_of(base)) is not None:
             self._graphs.append((behind, trail.ended(GRAPH)))
         if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:
             late = trail.kind in (STATE, GRAPH)  # these come after the model, if it has a name
-            for block in _blocks(gradient):
-                self._claims.setdefault(block, []).append(trail if late else trail.ended(GRADIENTS))
+            for allocation in _allocations(gradient):
+                self._claims.setdefault(allocation, []).append(trail if late else trail.ended(GRADIENTS))
 
     def _array(self, array: np.ndarray[Any, Any], trail: Trail) -> None:
         while isinstance(array.base, np.ndarray):
@@ -156,8 +161,10 @@ class Census:
         if isinstance(array.base, torch.Tensor):
             self._tensor(array.base, trail)
         elif not isinstance(array, np.memmap) and array.nbytes and (array.flags.forc or array.flags.owndata):
-            block = Block("cpu", array.__array_interface__["data"][0], array.nbytes)
-            self._claims.setdefault(block, []).append(trail.ended(ARRAYS) if trail.kind == TENSORS else trail)
+            allocation = Allocation("cpu", array.__array_interface__["data"][0], array.nbytes)
+            self._claims.setdefault(allocation, []).append(
+                trail.ended(ARRAYS) if trail.kind == TENSORS else trail
+            )
 
 
 def _node_of(tensor: torch.Tensor) -> Any:
@@ -167,16 +174,16 @@ def _node_of(tensor: torch.Tensor) -> Any:
         return None
 
 
-def _blocks(tensor: torch.Tensor) -> Iterator[Block]:
+def _allocations(tensor: torch.Tensor) -> Iterator[Allocation]:
     try:
         if (inner := inner_tensors(tensor)) is None:
             storage = tensor.untyped_storage()
             if storage.device.type != "meta" and storage.nbytes() and storage.data_ptr():
-                yield Block(str(storage.device), storage.data_ptr(), storage.nbytes())
+                yield Allocation(str(storage.device), storage.data_ptr(), storage.nbytes())
     except (RuntimeError, ValueError, AttributeError):  # it has no memory of its own, as a lazy parameter
         return
     for part in inner or ():
-        yield from _blocks(part)
+        yield from _allocations(part)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
@@ -191,9 +198,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         parts = list(vars(value).values())
     else:
         named = _named_parts(value)
-        yield from ((step, part) for step, part in named.items() if type(part) not in _BARREN)
+        yield from ((step, part) for step, part in named.items() if type(part) not in ATOMS)
         parts = gc.get_referents(value) or packed_in(value)
-    yield from (("", part) for part in parts if type(part) not in _BARREN)
+    yield from (("", part) for part in parts if type(part) not in ATOMS)
 
 
 def _is_machinery(frame: types.FrameType) -> bool:

@@ -145,7 +145,7 @@ def holders_in(
     return MemoryHolders(_rows(count.claims().items()))
 
 
-def _rows(claims: Iterable[tuple[census.Block, list[Trail]]]) -> list[Holder]:
+def _rows(claims: Iterable[tuple[census.Allocation, list[Trail]]]) -> list[Holder]:
     sizes: Counter[tuple[str, str, str]] = Counter()
     shares: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
     known: Counter[str] = Counter()

@@ -15,7 +15,7 @@ from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
 from nbkit.distributed import all_gather, get_rank, get_world_size
-from nbkit.distributed.boundary import loop_gaps
+from nbkit.distributed.step_hooks import loop_boundaries
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
 from nbkit.monitor.metrics.buffer import BufferedMeters, Clock
 from nbkit.monitor.metrics.curve import Curve
@@ -449,7 +449,7 @@ class MetricLogger(Layout):
             if not plain:
                 report()
             due, asked = 0.0, perf_counter()
-            with loop_gaps() as gap:
+            with loop_boundaries() as gap:
                 for item in iterable:
                     loop.data_s += perf_counter() - asked
                     yield item

@@ -7,8 +7,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from nbkit._torch import ddp
+from nbkit._torch.instances import living
 from nbkit.parallel.adapter import Adapter
-from nbkit.parallel.steps import forget_peers
 
 
 class DDP(Adapter):
@@ -18,6 +18,9 @@ class DDP(Adapter):
 
     def covers(self, cls: type) -> bool:
         return issubclass(cls, DistributedDataParallel)
+
+    def find(self) -> list[Any]:
+        return living(DistributedDataParallel)
 
     def reset(self, value: Any) -> None:
         if hasattr(value, "reducer"):  # absent if the fault came during construction
@@ -29,13 +32,6 @@ class DDP(Adapter):
 
     def watch(self, on_accumulating: Callable[[], None]) -> None:
         ddp.on_no_sync(on_accumulating)
-        ddp.note_wrappers(forget_peers)
-
-    def sharers(self, parameters: list[torch.Tensor]) -> list[Any]:
-        held = set(map(id, parameters))
-        return [
-            each.process_group for each in ddp.wrappers if not held.isdisjoint(map(id, each.parameters()))
-        ]
 
     def wrapped_child(self, module: Any) -> str:
         return "module"

@@ -1,6 +1,5 @@
 """``FullyShardedDataParallel``."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -10,16 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from nbkit._torch import fsdp1, fsdp2
+from nbkit._torch.instances import living, loaded_class
 from nbkit._torch.modules import children_of, own_parameters, with_contents
 from nbkit.parallel.adapter import Adapter, Pool, Reduction
 from nbkit.parallel.gathering import same
-from nbkit.parallel.heap import Heap, loaded_class
-from nbkit.parallel.optimizers import OptimizerView, identity, load_into
+from nbkit.parallel.optimizers import OptimizerView, identity, load_into, parameters_in
 
 # torch's optimizers keep these once for a parameter. Only for one without dimensions must the name tell.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-# Pulling a list of parameters must not search the heap for each.
-_wrappers_seen: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def _wrapper_class() -> Any:
@@ -38,8 +35,8 @@ class FSDP1(Adapter):
     def claims(self, value: Any) -> bool:
         return isinstance(value, _wrapper_class())
 
-    def find(self, heap: Heap) -> list[Any]:
-        return heap.instances(_wrapper_class())
+    def find(self) -> list[Any]:
+        return living(_wrapper_class())
 
     def reset(self, value: Any) -> None:
         fsdp1.drop_gradients(value)
@@ -48,9 +45,6 @@ class FSDP1(Adapter):
     def abandon_pass(self, module: Any) -> None:
         if self.claims(module):
             fsdp1.abandon_pass(module)
-
-    def sharers(self, parameters: list[torch.Tensor]) -> list[Any]:
-        return [dist.group.WORLD] if any(map(fsdp1.is_flattened, parameters)) else []
 
     def wrapped_child(self, module: Any) -> str | None:
         return fsdp1.WRAPPED_CHILD if fsdp1.WRAPPED_CHILD in children_of(module) else None
@@ -86,15 +80,12 @@ class FSDP1(Adapter):
         if isinstance(value, nn.Module):
             return same, (_unflatten(value, writable=False),)
         if (shard := _shard_behind(value)) is None:
-            _wrappers_seen.update(self.find(Heap()))
-            shard = _shard_behind(value)
-        if shard is None:
             raise TypeError("it is a piece of a flat parameter, which holds parts of several weights")
         return same, (shard,)
 
 
 def _shard_behind(tensor: torch.Tensor) -> torch.Tensor | None:
-    for each in _flattened(list(_wrappers_seen)):
+    for each in _flattened(living(_wrapper_class())):
         if tensor is each.original or any(getattr(*place, None) is tensor for place in each.places):
             return each.shard
     return None
@@ -105,9 +96,7 @@ def _flattened(wrappers: Iterable[Any]) -> list[fsdp1.Flattened]:
 
 
 def _holds_flattened(optimizer: Any) -> bool:
-    return any(
-        fsdp1.is_flattened(p) for group in vars(optimizer).get("param_groups", ()) for p in group["params"]
-    )
+    return any(map(fsdp1.is_flattened, parameters_in(optimizer)))
 
 
 def _is_inside_a_wrapper(module: nn.Module) -> bool:
@@ -123,7 +112,7 @@ def _unflatten(model: nn.Module, *, writable: bool) -> nn.Module:
     if fsdp1.is_untouched(model, wrapper):
         return model
     if _is_inside_a_wrapper(model):
-        wrappers = Heap().instances(wrapper)
+        wrappers = living(wrapper)
     else:
         wrappers = [module for module in model.modules() if isinstance(module, wrapper)]
     shards: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -152,7 +141,7 @@ class _FlatView(OptimizerView):
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
-        wrappers = Heap().instances(_wrapper_class())
+        wrappers = living(_wrapper_class())
         self._within: defaultdict[int, list[fsdp1.Flattened]] = defaultdict(list)
         """By the id of a tensor that the optimizer may hold: the model's parameters that it stands for."""
         for each in _flattened(wrappers):

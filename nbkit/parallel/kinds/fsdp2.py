@@ -5,10 +5,9 @@ from typing import Any
 from torch import nn
 
 from nbkit._torch import fsdp2
+from nbkit._torch.instances import living, loaded_class
 from nbkit._torch.modules import without_traces
 from nbkit.parallel.adapter import Adapter
-from nbkit.parallel.heap import loaded_class
-from nbkit.tensors.dtypes import is_dtensor
 
 _HOOKS_FROM = ("torch.distributed.fsdp", "nbkit.training.fsdp")
 
@@ -29,6 +28,9 @@ class FSDP2(Adapter):
     def claims(self, value: Any) -> bool:
         return isinstance(value, _sharded_class())
 
+    def find(self) -> list[Any]:
+        return list(filter(self.claims, living(nn.Module)))
+
     def reset(self, value: Any) -> None:
         for module in filter(self.claims, value.modules()):  # first, since the root resets those within it
             fsdp2.drop_unfinished(module)
@@ -37,12 +39,6 @@ class FSDP2(Adapter):
     def abandon_pass(self, module: Any) -> None:
         if self.claims(module):
             fsdp2.abandon_pass(module)
-
-    def sharers(self, parameters: list[Any]) -> list[Any]:
-        meshes = {parameter.device_mesh for parameter in parameters if is_dtensor(parameter)}
-        return [
-            group for mesh in meshes if mesh.get_coordinate() is not None for group in mesh.get_all_groups()
-        ]
 
     def made(self, cls: type) -> bool:
         return issubclass(cls, _sharded_class())

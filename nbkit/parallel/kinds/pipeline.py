@@ -1,6 +1,5 @@
 """``torch.distributed.pipelining``."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +10,6 @@ from nbkit._torch import pipelining
 from nbkit._torch.modules import children_of
 from nbkit.parallel.adapter import Adapter, Pool, Reduction
 from nbkit.parallel.gathering import same
-from nbkit.parallel.heap import Heap
-from nbkit.parallel.steps import vote
 
 
 class Pipeline(Adapter):
@@ -24,8 +21,8 @@ class Pipeline(Adapter):
     def covers(self, cls: type) -> bool:
         return pipelining.is_stage(cls) or pipelining.is_schedule(cls)
 
-    def find(self, heap: Heap) -> list[Any]:
-        return heap.where(self.covers) if "torch.distributed.pipelining" in sys.modules else []
+    def find(self) -> list[Any]:
+        return pipelining.stages_and_schedules()
 
     def reset(self, value: Any) -> None:
         pipelining.abandon_step(value)
@@ -33,14 +30,13 @@ class Pipeline(Adapter):
             module.zero_grad()
 
     def watch(self, on_accumulating: Callable[[], None]) -> None:
-        # The last stage is done long before the first. Not every stage has an optimizer at which to wait.
-        pipelining.after_training_steps(vote)
+        pipelining.track()
 
     def stages(self, value: Any) -> dict[int, nn.Module]:
         return {stage.stage_index: stage.submod for stage in pipelining.stages_of(value)}
 
     def all_stages(self) -> list[tuple[int, nn.Module]]:
-        stages = Heap().where(pipelining.is_stage) if "torch.distributed.pipelining" in sys.modules else []
+        stages = (each for each in self.find() if pipelining.is_stage(type(each)))
         return [item for stage in stages for item in self.stages(stage).items()]
 
     def gather(self, value: Any, pool: Pool) -> Reduction:

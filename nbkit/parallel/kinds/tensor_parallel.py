@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from nbkit._torch import dtensor, fsdp2
+from nbkit._torch.instances import living, search_heap
 from nbkit._torch.modules import children_of, has_hook, own_parameters, tree, without_traces
 from nbkit.parallel.adapter import Adapter
-from nbkit.parallel.heap import Heap
 from nbkit.tensors.dtypes import is_dtensor
 
 _PACKAGE = ("torch.distributed.tensor",)
@@ -28,16 +28,16 @@ class TensorParallel(Adapter):
             not fsdp2.is_managed(value) and any(map(is_dtensor, own_parameters(value).values()))
         )
 
-    def find(self, heap: Heap) -> list[Any]:
+    def find(self) -> list[Any]:
         """Whole models, since their layers that are not parallel hold partial gradients too."""
         if _PACKAGE[0] not in sys.modules:
             return []
-        modules = heap.instances(nn.Module)
+        modules = living(nn.Module)
         layers = {id(module) for module in modules if self.claims(module)}
         inside = {id(child) for module in modules for child in children_of(module).values()}
         roots = [module for module in modules if layers and id(module) not in inside]
         models = [root for root in roots if any(id(module) in layers for module in tree(root))]
-        return models + heap.where(dtensor.is_mask_buffer) if models else []
+        return models + search_heap(dtensor.is_mask_buffer) if models else []
 
     def reset(self, value: Any) -> None:
         if not isinstance(value, nn.Module):
@@ -47,16 +47,6 @@ class TensorParallel(Adapter):
             for parameter in own_parameters(module).values():
                 if parameter is not None:
                     parameter.grad = None
-
-    def voters(self, optimizer: Any) -> list[Any]:
-        held = {id(p): p for group in optimizer.param_groups for p in group["params"] if is_dtensor(p)}
-        layers = filter(self.claims, Heap().instances(nn.Module) if held else ())
-        parallel = {
-            id(p) for layer in layers for module in tree(layer) for p in own_parameters(module).values()
-        }
-        meshes = dict.fromkeys(p.device_mesh for key, p in held.items() if key in parallel)
-        inside = [mesh for mesh in meshes if mesh.get_coordinate() is not None]
-        return list(dict.fromkeys(group for mesh in inside for group in mesh.get_all_groups()))
 
     def plain_state(self, module: Any, state: dict[str, Any]) -> dict[str, Any]:
         if has_hook(module, _PACKAGE) or not state.keys().isdisjoint(dtensor.MARKS):

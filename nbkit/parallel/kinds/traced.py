@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbkit._torch.instances import loaded_class
 from nbkit._torch.modules import children_of, own_parameters, with_contents
 from nbkit.parallel.adapter import Adapter, Pool, Reduction
 from nbkit.parallel.gathering import same
-from nbkit.parallel.heap import loaded_class
 
 
 def _interpreter_class() -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbkit._torch.instances import living, loaded_class, new_instance
 from nbkit._torch.optimizers import steps_when_asked
 from nbkit.parallel.adapter import Adapter, Pool, Reduction
-from nbkit.parallel.heap import loaded_class
 from nbkit.parallel.optimizers import OptimizerView, load_into, settings_of
 
 
@@ -24,6 +24,11 @@ class ZeRO(Adapter):
     def claims(self, value: Any) -> bool:
         return steps_when_asked(value)
 
+    def find(self) -> list[Any]:
+        return [
+            each for each in living(torch.optim.Optimizer) if self.covers(type(each)) and self.claims(each)
+        ]
+
     def reset(self, value: Any) -> None:
         if hasattr(value, "optim"):  # absent if the fault came during construction
             value.zero_grad()
@@ -32,9 +37,6 @@ class ZeRO(Adapter):
         if not hasattr(value, "optim"):
             return None
         return value.process_group, [p for group in value.param_groups for p in group["params"]]
-
-    def voters(self, optimizer: Any) -> list[Any]:
-        return [optimizer.process_group] if self.covers(type(optimizer)) and self.claims(optimizer) else []
 
     def view(self, optimizer: Any) -> OptimizerView | None:
         return _OwnShare(optimizer) if self.claims(optimizer) else None
@@ -70,6 +72,6 @@ class _OwnShare(OptimizerView):
 def _join(cls: Any, defaults: Any, groups: list[dict[str, Any]], shares: list[dict[int, Any]]) -> Any:
     parameters = [parameter for group in groups for parameter in group["params"]]
     state = defaultdict(dict, {parameters[n]: own for share in shares for n, own in share.items()})
-    optimizer = object.__new__(cls)
+    optimizer = new_instance(cls)
     optimizer.__setstate__({"defaults": defaults, "state": state, "param_groups": groups})
     return optimizer

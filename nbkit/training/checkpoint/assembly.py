@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbkit.display import rank_label
+from nbkit.training.agreement import listed
 from nbkit.training.checkpoint.folder import Folder
-from nbkit.training.checkpoint.objects import Mismatch, listed
+from nbkit.training.checkpoint.objects import Mismatch
 from nbkit.training.checkpoint.parts import Outline, Source, Whole
 from nbkit.training.checkpoint.values import as_node, fields_of
 

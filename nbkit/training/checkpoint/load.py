@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from nbkit import storage
-from nbkit.distributed import all_gather, get_rank
+from nbkit.distributed import get_rank
 from nbkit.distributed.collectives import group_size
-from nbkit.distributed.unbroken import unbroken
 from nbkit.errors import CheckpointError
 from nbkit.parallel import view_of
 from nbkit.runtime.seeds import set_random_state
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.nested import leaves
 from nbkit.tensors.shards import shard_groups
-from nbkit.training.agreement import alone, roll_call, together
+from nbkit.training.agreement import Load, listed
 from nbkit.training.checkpoint import objects
 from nbkit.training.checkpoint.assembly import Assembly, Entry, outline_of
 from nbkit.training.checkpoint.folder import Folder
@@ -46,29 +45,24 @@ def load_checkpoint(
             "The path is None. latest_checkpoint gives that before a first save, so test for it."
         )
     finish_background_save()
-    load = _Load(path, state, restore_rng, timeout)
-    load.prepare()
-    with unbroken():  # or a rank that is interrupted here keeps its old shards while the others load theirs
-        load.meet()
-        try:
-            values = load.apply()
-        except KeyboardInterrupt:  # In a script. Finish, or the objects would be half old and half new.
-            load.apply()
-            raise
+    load = _CheckpointLoad(path, state, restore_rng, timeout)
+    load.run()
     for note in load.notes:
         warnings.warn(note, stacklevel=2)
-    return values
+    return load.values
 
 
 def _is_sharded(value: Any) -> bool:
     if isinstance(value, torch.optim.Optimizer):
         view = view_of(value)
         return len(view.peers) > 1 or any(shard_groups(p) for group in view.groups for p in group)
-    return any(shard_groups(leaf) for _, leaf in leaves(objects.state_of(value)))
+    return any(shard_groups(leaf) for _, leaf in leaves(objects.to_save(value)))
 
 
-class _Load:
-    """One load. ``prepare`` checks and reads all and changes nothing, and ``apply`` does the rest."""
+class _CheckpointLoad(Load[dict[str, set[str]]]):
+    """One rank's part in ``load_checkpoint``. Its report has the saved keys that it leaves to other ranks."""
+
+    function = "load_checkpoint"
 
     def __init__(
         self, path: storage.PathLike, state: Mapping[str, Any], restore_rng: bool, timeout: float | None
@@ -77,49 +71,10 @@ class _Load:
         self.notes: list[str] = []
         self._names = objects.parameter_names(state)
         self._given = {name: objects.describe(value, self._names) for name, value in state.items()}
-        # Only then must the ranks agree. Otherwise one may load by itself, as into a model for evaluation.
-        self._is_joint = any(_is_sharded(state[name]) or "stages" in self._given[name] for name in state)
-        self._takes_a_part = False
+        self.source, self.misfit_text = str(path), f"The checkpoint {path} does not fit"
+        self.is_joint = any(_is_sharded(state[name]) or "stages" in self._given[name] for name in state)
 
-    def mismatch(self, problems: list[str]) -> CheckpointError:
-        lines = "".join(f"\n  {problem}." for problem in problems)
-        return CheckpointError(f"The checkpoint {self.path} does not fit, so nothing was changed:{lines}")
-
-    def meet(self) -> None:
-        self._gather(None)
-
-    def apply(self) -> dict[str, Any]:
-        """Change the objects, and return the plain values. It can be repeated."""
-        try:
-            self.restoration.apply()
-        except objects.Mismatch as error:
-            raise self.mismatch([str(error)]) from error.__cause__
-        values = dict(self.restoration.values)
-        if RANDOM_STATE in values:
-            set_random_state(values.pop(RANDOM_STATE))
-        return values
-
-    def prepare(self) -> None:
-        if self._is_joint:
-            roll_call("load_checkpoint", self.timeout)
-        plans = together(self._gather, f"load {self.path}", self._plan)
-        problems = []
-        for name in plans[0]:
-            if lost := set.intersection(*(plan.get(name, set()) for plan in plans)):
-                lack = "the model lacks" if len(plans) == 1 else "no rank's model has"
-                problems.append(f"{name}: {lack} {objects.listed(sorted(lost))}")
-        if problems:
-            raise self.mismatch(problems)
-        together(self._gather, f"load {self.path}", self._read)
-
-    def _gather(self, value: Any) -> list[Any]:
-        if self._takes_a_part and not self._is_joint:  # only the checkpoint could tell
-            roll_call("load_checkpoint", self.timeout)
-            self._is_joint = True
-        return all_gather(value) if self._is_joint else alone(value)
-
-    def _plan(self) -> dict[str, set[str]]:
-        """Returns the saved keys that this rank leaves to others."""
+    def match(self) -> dict[str, set[str]]:
         self._folder = Folder(self.path)
         saved_size, size = self._folder.manifest.world_size, group_size()
         assembly = Assembly(self._folder, (get_rank() if size > 1 else 0) if saved_size == size else None)
@@ -146,9 +101,9 @@ class _Load:
             else:
                 if change := objects.frozen_otherwise(entry, self._given.get(name, {})):
                     thawed.append(f"{name} has other frozen parameters: {change}")
-        self._takes_a_part = any(keys and "parts" in entries[n] for n, keys in assembly.left_over.items())
+        self.is_joint |= any(keys and "parts" in entries[n] for n, keys in assembly.left_over.items())
         if problems:
-            raise self.mismatch(problems + thawed)
+            raise self.misfit(*problems, *thawed)
 
         self.notes += [f"{text}. Loading leaves requires_grad as it is." for text in thawed]
         lost = ["the random state was not restored"] * (self.restore_rng and saved_size != size)
@@ -165,6 +120,15 @@ class _Load:
             )
         return assembly.left_over
 
+    def agree(self, reports: list[dict[str, set[str]]]) -> None:
+        problems = []
+        for name in reports[0]:
+            if lost := set.intersection(*(report.get(name, set()) for report in reports)):
+                lack = "the model lacks" if len(reports) == 1 else "no rank's model has"
+                problems.append(f"{name}: {lack} {listed(sorted(lost))}")
+        if problems:
+            raise self.misfit(*problems)
+
     def _fitted(self, assembly: Assembly, name: str) -> Entry:
         entry, given = assembly.entries[name], self._given.get(name, {})
         if given.get("kind") == entry["kind"] == "optimizer":
@@ -173,14 +137,23 @@ class _Load:
             return assembly.weights(name, outline_of(given, keys))
         return entry
 
-    def _read(self) -> None:
+    def prepare(self) -> None:
         from nbkit.training.checkpoint.reader import read_tensors
 
         read_tensors(self._folder, self._index, self.restoration.tensors)
         try:
             self.restoration.check()
         except objects.Mismatch as error:
-            raise self.mismatch([str(error)]) from None
+            raise self.misfit(str(error)) from None
+
+    def apply(self) -> None:
+        try:
+            self.restoration.apply()
+        except objects.Mismatch as error:
+            raise self.misfit(str(error)) from error.__cause__
+        self.values = dict(self.restoration.values)
+        if RANDOM_STATE in self.values:
+            set_random_state(self.values.pop(RANDOM_STATE))
 
 
 def _whole_states(folder: Folder, names: list[str]) -> dict[str, Any]:

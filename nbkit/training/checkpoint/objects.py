@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import enum
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -14,25 +13,26 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbkit._torch.tensors import copy_versions
 from nbkit.parallel import (
+    ModelState,
     OwnStages,
+    State,
     all_stages,
     as_module,
-    clean_name,
+    has_state,
     identity,
     is_spread,
-    readable,
     stages_in,
+    state_of,
     view_of,
 )
 from nbkit.tensors import parse_dtype, to_local
+from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.dtypes import is_distributed, is_dtensor
 from nbkit.tensors.nested import is_dataclass_instance, leaves
-from nbkit.tensors.shards import fingerprint
+from nbkit.training.agreement import listed
 from nbkit.training.checkpoint.values import as_node, decode, fields_of, unshared
 from nbkit.training.ema import EMA
-from nbkit.training.weights import clean_state_dict
 
 
 class Mismatch(Exception):
@@ -40,29 +40,17 @@ class Mismatch(Exception):
 
 
 def kind_of(value: Any) -> str:
-    """Which of the ways below saves and restores ``value``."""
-    if isinstance(as_module(value), nn.Module):
+    """What the checkpoint's format calls a value: "model", "optimizer", "generator", "object" or "value"."""
+    if isinstance(state := state_of(value), ModelState):
         return "model"
-    if isinstance(value, Optimizer):
-        return "optimizer"
-    if isinstance(value, torch.Generator):
-        return "generator"
-    has_state = all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
-    return "object" if has_state else "value"
+    if state.kind in ("optimizer", "generator"):
+        return state.kind
+    return "object" if has_state(value) else "value"
 
 
-def state_of(value: Any) -> Any:
-    """What to save. torch's own ``get_state_dict`` is avoided, since it steps a new optimizer."""
-    match kind_of(value):
-        case "model":
-            return clean_state_dict(as_module(value))
-        case "optimizer":
-            return view_of(value).state_dict()
-        case "generator":
-            return value.get_state()
-        case "value":
-            return value
-    return value.state_dict()
+def to_save(value: Any) -> Any:
+    """An object's state, or a plain value itself."""
+    return state_of(value).read() if has_state(value) else value
 
 
 def parameter_names(state: Mapping[str, Any]) -> dict[Hashable, str]:
@@ -70,7 +58,7 @@ def parameter_names(state: Mapping[str, Any]) -> dict[Hashable, str]:
     names: dict[Hashable, str] = {}
     for name in sorted(state):
         if isinstance(model := as_module(state[name]), nn.Module):
-            for key, tensor in clean_state_dict(model).items():
+            for key, tensor in ModelState(model).read().items():
                 names.setdefault(identity(tensor), f"{name}.{key}")
     return names
 
@@ -82,7 +70,7 @@ def _class_name(value: Any) -> str:
 def weights_of(value: Any) -> Mapping[str, Any] | None:
     """A model's or an EMA's tensors by key. Other objects have none."""
     if kind_of(value) == "model":
-        return clean_state_dict(as_module(value))
+        return ModelState(value).read()
     if getattr(type(value), "state_dict", None) is EMA.state_dict:
         return dict(next(iter(value.state_dict()["averages"].values())))
     return None
@@ -125,18 +113,14 @@ def frozen_otherwise(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     return "; ".join(changes)
 
 
-class _Saved(NamedTuple):
+class _UnreadTensor(NamedTuple):
     """Stands for a tensor that has not been read."""
 
     key: str
     shape: tuple[int, ...]
 
-    def to_sparse(self) -> "_Saved":
+    def to_sparse(self) -> "_UnreadTensor":
         return self
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 class Restoration:
@@ -150,7 +134,7 @@ class Restoration:
         self.tensors: dict[str, torch.Tensor] = {}
         self.values: dict[str, Any] = {}
         self._ties: list[tuple[str, str]] = []
-        self._objects: list[tuple[str, Any, Any]] = []
+        self._objects: list[tuple[str, State, Any]] = []
         self._checks: list[Callable[[], object]] = []
         self._certain: list[Callable[[], object]] = []
 
@@ -160,18 +144,18 @@ class Restoration:
             raise Mismatch(f"it was saved as a {entry['kind']}, but a {type(target).__name__} was given")
         if entry.get("class", given := _class_name(target)) != given:
             raise Mismatch(f"it was saved from {entry['class']}, but {given} was given")
-        outline = decode(entry["state"], lambda key: _Saved(key, tuple(self._index[key]["shape"])))
+        outline = decode(entry["state"], lambda key: _UnreadTensor(key, tuple(self._index[key]["shape"])))
         if kind == "model":
             self._add_model(as_module(target), outline, entry["state"])
         elif kind == "optimizer":
             self._add_optimizer(target, outline, entry)
         elif kind == "generator":
-            self._objects.append((name, _GeneratorState(target), decode(entry["state"], self._room)))
+            self._objects.append((name, state_of(target), decode(entry["state"], self._room)))
         elif kind == "object":
             self._match_shards(outline, target.state_dict())
-            self._objects.append((name, target, decode(entry["state"], self._room)))
+            self._objects.append((name, state_of(target), decode(entry["state"], self._room)))
         elif isinstance(target, torch.Tensor):
-            if not isinstance(outline, _Saved) or outline.shape != tuple(target.shape):
+            if not isinstance(outline, _UnreadTensor) or outline.shape != tuple(target.shape):
                 raise Mismatch(f"it was not saved as a tensor of shape {tuple(target.shape)}")
             self._certain.append(partial(target.detach().copy_, self._room(outline.key, target)))
             self.values[name] = target
@@ -195,7 +179,7 @@ class Restoration:
         return self.tensors[key]
 
     def _match_shards(self, outline: Any, template: Any) -> None:
-        if isinstance(outline, _Saved):
+        if isinstance(outline, _UnreadTensor):
             if is_distributed(template) and outline.shape != tuple(template.shape):
                 raise Mismatch(f"{outline.key} has shape {outline.shape}, not {tuple(template.shape)}")
             self._room(outline.key, template)
@@ -207,7 +191,7 @@ class Restoration:
                 self._match_shards(saved, own)
 
     def _add_model(self, model: nn.Module, outline: dict[str, Any], node: Any) -> None:
-        own = clean_state_dict(model)
+        own = ModelState(model).read()
         problems = []
         if missing := [key for key in own if key not in outline]:
             problems.append(f"the checkpoint lacks {listed(missing)}")
@@ -232,14 +216,7 @@ class Restoration:
             if first_use.setdefault(id(tensor), saved) != saved:
                 self._ties.append((first_use[id(tensor)], saved))
         decode(node, self._room)
-
-        def load() -> None:
-            saved, plain = decode(node, self._room), readable(model)
-            template = plain.state_dict()
-            state = OrderedDict((key, saved[clean_name(plain, key)]) for key in template)
-            plain.load_state_dict(copy_versions(template, state))
-
-        self._certain.append(load)
+        self._certain.append(lambda: ModelState(model).write(decode(node, self._room)))
 
     def _add_optimizer(self, optimizer: Optimizer, outline: dict[str, Any], entry: Mapping[str, Any]) -> None:
         view = view_of(optimizer)
@@ -270,7 +247,7 @@ class Restoration:
                     foreign.add(saved_group["params"][i])
                     continue
                 for item in outline["state"].get(saved_group["params"][i], {}).values():
-                    if isinstance(item, _Saved) and item.shape and is_distributed(parameter):
+                    if isinstance(item, _UnreadTensor) and item.shape and is_distributed(parameter):
                         self._room(item.key, _like_parameter(parameter, item.shape))
         fields = fields_of(entry["state"])
         if foreign:
@@ -303,14 +280,14 @@ class Restoration:
 
     def apply(self) -> None:
         """Change the objects. Those that check their own state go first, and are undone if one refuses."""
-        self._objects.sort(key=lambda item: isinstance(item[1], EMA))
+        self._objects.sort(key=lambda item: isinstance(item[1].value, EMA))
         with ExitStack() as undo:
             for position, (name, target, state) in enumerate(self._objects, 1):
                 # An EMA checks before it changes anything, and is too large to copy needlessly.
-                if not (isinstance(target, EMA) and position == len(self._objects)):
-                    undo.callback(target.load_state_dict, _snapshot(target.state_dict()))
+                if not (isinstance(target.value, EMA) and position == len(self._objects)):
+                    undo.callback(target.write, _cloned(target.read()))
                 try:
-                    target.load_state_dict(state)
+                    target.write(state)
                 except Exception as error:
                     raise Mismatch(f"{name}: {str(error).rstrip('.') or type(error).__name__}") from error
             undo.pop_all()
@@ -318,14 +295,7 @@ class Restoration:
             step()
 
 
-class _GeneratorState:
-    """A generator with the methods of other objects that have state."""
-
-    def __init__(self, generator: torch.Generator) -> None:
-        self.state_dict, self.load_state_dict = generator.get_state, generator.set_state
-
-
-def _snapshot(state: Any) -> Any:
+def _cloned(state: Any) -> Any:
     clones = {id(leaf): leaf.detach().clone() for _, leaf in leaves(state) if isinstance(leaf, torch.Tensor)}
     return copy.deepcopy(state, clones)
 

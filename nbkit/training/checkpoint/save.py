@@ -7,7 +7,6 @@ import warnings
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import closing
 from typing import Any, Literal, overload
 
 import torch
@@ -18,8 +17,9 @@ from nbkit.distributed.collectives import group_size
 from nbkit.errors import CheckpointError
 from nbkit.parallel import as_module, view_of, without_adapter
 from nbkit.runtime.seeds import get_random_state
-from nbkit.tensors.shards import fingerprint, holders, reduced
-from nbkit.training.agreement import Gather, StoreGather, roll_call, together
+from nbkit.tensors.checksum import fingerprint
+from nbkit.tensors.shards import holders, reduced
+from nbkit.training.agreement import Gather, background_gather, require_all_ranks, together
 from nbkit.training.checkpoint import folder, objects
 from nbkit.training.checkpoint.assembly import joined_shares, outline_of
 from nbkit.training.checkpoint.values import encode, rename_tensors
@@ -93,20 +93,19 @@ def save_checkpoint(
                 stacklevel=2,
             )
     finish_background_save()
-    roll_call("save_checkpoint", timeout)
+    require_all_ranks("save_checkpoint", timeout)
     save = _Save(path, state, keep, copy=background)
     if not background:
         save.write(all_gather)
         return None
 
-    gather = StoreGather(save.data)
+    gather = background_gather(save.data)
     future: Future[str] = Future()
     future.set_running_or_notify_cancel()
 
     def write() -> None:
         try:
-            with closing(gather):
-                save.write(gather)
+            save.write(gather)
         except Exception as error:
             # Nobody may ever look at the future.
             logging.getLogger("nbkit").error("The background save to %s failed: %s", path, error)
@@ -170,7 +169,7 @@ class _Save:
     def _capture(self, state: dict[str, Any], copy: bool) -> dict[str, Any]:
         names = objects.parameter_names(state)
         for name, value in {**state, RANDOM_STATE: get_random_state()}.items():
-            node = encode(objects.state_of(value), name, self.tensors)
+            node = encode(objects.to_save(value), name, self.tensors)
             self.entries[name] = objects.describe(value, names) | {"state": node}
             if isinstance(value, torch.optim.Optimizer) and (peers := view_of(value).peers):
                 self.peers[name] = peers

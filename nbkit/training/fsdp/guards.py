@@ -3,13 +3,12 @@
 import functools
 import warnings
 import weakref
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from nbkit.distributed.step_hooks import Stage, Step, on_step
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.tensors.shards import shard_groups
 from nbkit.training.fsdp.passes import Passes
@@ -34,17 +33,16 @@ def guard(passes: Passes) -> None:
 
 @functools.cache
 def _install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    on_step(Stage.CHECK, _check_optimizer)
+    on_step(Stage.AFTER_UPDATE, _release_stale_weights)
 
 
 def _parameters(optimizer: Optimizer) -> dict[int, torch.Tensor]:
     return {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
+def _check_optimizer(step: Step) -> None:
+    optimizer = step.optimizer
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     if _checked.get(optimizer) != count:
         held = _parameters(optimizer)
@@ -56,12 +54,10 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         _checked[optimizer] = count
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
+def _release_stale_weights(step: Step) -> None:
     """A forward pass that no backward followed leaves whole copies, which the step has made stale."""
-    if torch.compiler.is_compiling():
-        return
     whole = [each for passes in _models if not passes.running for each in passes.weights if each.is_whole]
-    held = _parameters(optimizer) if whole else {}
+    held = _parameters(step.optimizer) if whole else {}
     for weights in whole:
         if any(id(shard) in held for shard in weights.shards):
             weights.release()
@@ -96,4 +92,4 @@ def _judge_kind(optimizer: Optimizer, shards: list[torch.Tensor]) -> None:
         )
     for kind, warning in _DIFFERENT_ON_SHARDS.items():
         if kind in kinds and (split or kind == "LBFGS"):
-            warnings.warn(warning, stacklevel=4)
+            warnings.warn(warning, stacklevel=6)

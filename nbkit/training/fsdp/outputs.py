@@ -1,8 +1,6 @@
 """Finding and converting the tensors in whatever a forward returns."""
 
 import copy
-import gc
-from collections import deque
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -11,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributions import Distribution
 
+from nbkit.object_graph import reachable, referents
 from nbkit.tensors.nested import map_tensors
 
 # A result may refer to a tokenizer or a data set, which must not be searched in every step.
@@ -22,19 +21,15 @@ def tensors_within(value: object) -> tuple[list[torch.Tensor], bool]:
     """The tensors that any object holds, nearest first, and whether the search came to an end."""
     if isinstance(value, torch.Tensor):
         return [value], True
-    found, queue, seen = [], deque([value]), {id(value)}
-    while queue and len(seen) < _MAX_OBJECTS:
-        item = queue.popleft()
-        if isinstance(item, torch.Tensor):
-            found.append(item)
-            continue
-        held = [item.__closure__, item.__defaults__] if type(item) is FunctionType else gc.get_referents(item)
-        for part in held:
-            # A module's globals lead to everything.
-            if not isinstance(part, _OPAQUE) and id(part) not in seen and not _is_globals(part):
-                seen.add(id(part))
-                queue.append(part)
-    return found + [item for item in queue if isinstance(item, torch.Tensor)], not queue
+    found, is_cut_short = reachable(value, _parts, _MAX_OBJECTS)
+    return [each for each in found if isinstance(each, torch.Tensor)], not is_cut_short
+
+
+def _parts(value: Any) -> list[Any]:
+    is_function = type(value) is FunctionType
+    held = [value.__closure__, value.__defaults__] if is_function else referents(value, torch.Tensor)
+    # A module's globals lead to everything.
+    return [part for part in held if not isinstance(part, _OPAQUE) and not _is_globals(part)]
 
 
 def _is_globals(value: object) -> bool:

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from nbkit._torch.fsdp_units import can_take_over
+from nbkit._torch.instances import living
 from nbkit._torch.tensors import is_batch_norm
 from nbkit.distributed import get_device, get_world_size, is_initialized
-from nbkit.parallel import Heap, is_sharded, unwrap
+from nbkit.parallel import is_sharded, unwrap
+from nbkit.parallel.optimizers import parameters_in
 from nbkit.runtime.blocks import BlockClasses, find_blocks
 from nbkit.tensors import parse_dtype
 from nbkit.training.forwards import Autocast, Recompute
@@ -266,15 +268,9 @@ def _without_ties(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
 
 
 def _warn_of_early_optimizer(originals: "list[weakref.ref[nn.Parameter]]") -> None:
-    # Sharding replaces the parameters. Only if something still holds one is the heap worth searching.
+    # Sharding replaces the parameters, so the originals live on only if something else holds them.
     alive = {id(parameter) for reference in originals if (parameter := reference()) is not None}
-    optimizers = Heap().instances(torch.optim.Optimizer) if alive else []
-    if any(
-        id(p) in alive
-        for o in optimizers
-        for group in getattr(o, "param_groups", ())
-        for p in group["params"]
-    ):
+    if alive and any(id(p) in alive for each in living(torch.optim.Optimizer) for p in parameters_in(each)):
         warnings.warn(
             "An optimizer holds this model's parameters from before sharding, so it will train nothing. "
             "Make the optimizer after wrap_fsdp.",

@@ -2,6 +2,6 @@
 
 from nbkit.training.weights.loading import load_weights
 from nbkit.training.weights.saving import save_weights
-from nbkit.training.weights.state_dicts import clean_state_dict, full_state_dict, rename_keys
+from nbkit.training.weights.state_dicts import full_state_dict, rename_keys
 
-__all__ = ["clean_state_dict", "full_state_dict", "load_weights", "rename_keys", "save_weights"]
+__all__ = ["full_state_dict", "load_weights", "rename_keys", "save_weights"]

@@ -1,6 +1,6 @@
 """Filling a model from a state dict or from files, each rank reading only its own part."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -8,14 +8,12 @@ import torch
 from torch import nn
 
 from nbkit._torch.boxes import local_boxes
-from nbkit.distributed import all_gather, get_device
-from nbkit.errors import CheckpointError
-from nbkit.parallel import as_module, clean_name, is_spread
+from nbkit.distributed import get_device
+from nbkit.parallel import ModelState, as_module, clean_name, is_spread
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
-from nbkit.training.agreement import alone, roll_call, together
+from nbkit.training.agreement import Load, listed
 from nbkit.training.meta import allocate, first_values
 from nbkit.training.weights.files import Source, Stored, open_weights
-from nbkit.training.weights.state_dicts import clean_state_dict
 
 _EXTRA_STATE = "_extra_state"
 
@@ -43,20 +41,9 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Un
     >>> model.weight.tolist(), model.bias.is_meta
     ([[1.0, 1.0]], False)
     """
-    model = as_module(model)
-    state = clean_state_dict(model)
-    is_shared = any(map(is_distributed, state.values())) or any(map(is_spread, model.modules()))
-    if is_shared:
-        roll_call("load_weights", None)
-    gather = all_gather if is_shared else alone
-    with ExitStack() as stack:
-        load = _Load(model, state)
-        reports = together(
-            gather, "load the weights", lambda: load.match(open_weights(source, stack), strict)
-        )
-        _check_alike(reports)
-        together(gather, "load the weights", lambda: load.prepare(reports[0].seed))
-        together(gather, "finish loading, so the model has only some of the new weights", load.finish)
+    with ExitStack() as open_files:
+        load = _WeightsLoad(as_module(model), lambda: open_weights(source, open_files), strict)
+        load.run()
     return load.unmatched
 
 
@@ -68,39 +55,24 @@ class _Report(NamedTuple):
     seed: int
 
 
-def _check_alike(reports: list[_Report]) -> None:
-    loaded = {key: rank for rank, report in enumerate(reports) for key in report.loaded}
-    for rank, report in enumerate(reports):
-        if odd := [key for key in report.missing if key in loaded]:
-            raise _misfit([f"Rank {loaded[odd[0]]} has {odd[0]} and rank {rank} does not. Give all the same"])
+class _WeightsLoad(Load[_Report]):
+    """One rank's part in ``load_weights``."""
 
+    function, source, misfit_text = "load_weights", "the weights", "The weights do not fit the model"
 
-def _misfit(problems: list[str]) -> CheckpointError:
-    lines = "".join(f"\n  {problem}." for problem in problems[:10])
-    more = f"\n  There are {len(problems) - 10} more." if problems[10:] else ""
-    return CheckpointError(f"The weights do not fit the model, so nothing was changed:{lines}{more}")
-
-
-def _some(keys: Iterable[object]) -> str:
-    names = list(map(str, keys))
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-
-
-class _Load:
-    """One rank's load. Only ``finish`` changes the model."""
-
-    def __init__(self, model: nn.Module, state: dict[str, Any]) -> None:
-        self._model, self._state = model, state
+    def __init__(self, model: nn.Module, open_source: Callable[[], dict[str, Any]], strict: bool) -> None:
+        self._model, self._open_source, self._strict = model, open_source, strict
+        state = self._state = ModelState(model).read()
+        self.is_joint = any(map(is_distributed, state.values())) or any(map(is_spread, model.modules()))
         self._names: dict[int, list[str]] = {}  # a tied weight has several
         for key, value in state.items():
             if key.rpartition(".")[2] != _EXTRA_STATE:
                 self._names.setdefault(id(value), []).append(key)
         self._fills: list[tuple[torch.Tensor, list[str]]] = []
 
-    def match(self, entries: dict[str, Any], strict: bool) -> _Report:
-        """Pair the model's tensors with the source's, by what the files' headers say."""
+    def match(self) -> _Report:
+        entries = self._entries = self._open_source()
         self._check_model()
-        self._entries = entries
         problems: list[str] = []
         self._extra = [key for key in self._state if key.rpartition(".")[2] == _EXTRA_STATE]
         covered = {key for key in self._extra if key in entries}
@@ -111,26 +83,37 @@ class _Load:
                 problems += filter(None, (_problem(key, self._state[key], entries[key]) for key in found))
         missing = [key for key in self._state if key not in covered]
         self.unmatched = UnmatchedKeys(missing, [key for key in entries if key not in self._state])
-        if any(self.unmatched) and (strict or not covered):
+        if any(self.unmatched) and (self._strict or not covered):
             problems += self._unmatched_problems(nothing_matches=not covered)
         if problems:
-            raise _misfit(problems)
+            raise self.misfit(*problems)
         needs_seed = any(tensor.is_meta for tensor in self._left_over())
         return _Report(
             sorted(covered), missing, int(torch.randint(2**31, (), device="cpu")) if needs_seed else 0
         )
+
+    def agree(self, reports: list[_Report]) -> None:
+        loaded = {key: rank for rank, report in enumerate(reports) for key in report.loaded}
+        for rank, report in enumerate(reports):
+            if odd := [key for key in report.missing if key in loaded]:
+                raise self.misfit(
+                    f"Rank {loaded[odd[0]]} has {odd[0]} and rank {rank} does not. Give all the same"
+                )
+        self._seed = reports[0].seed
 
     def _check_model(self) -> None:
         buffers = set(map(id, self._model.buffers()))
         for key, *_ in self._names.values():
             value = self._state[key]
             if not isinstance(value, nn.Parameter) and id(value) not in buffers:
-                raise _misfit([f"{key} is neither a parameter nor a buffer. Use the model's load_state_dict"])
+                raise self.misfit(
+                    f"{key} is neither a parameter nor a buffer. Use the model's load_state_dict"
+                )
 
     def _unmatched_problems(self, nothing_matches: bool) -> list[str]:
         missing, unexpected = self.unmatched
-        problems = [f"The source lacks {_some(missing)}"] * bool(missing)
-        problems += [f"The model has no {_some(unexpected)}"] * bool(unexpected)
+        problems = [f"The source lacks {listed(missing)}"] * bool(missing)
+        problems += [f"The model has no {listed(unexpected)}"] * bool(unexpected)
         nested = [key for key in unexpected if isinstance(self._entries[key], Mapping)]
         if nothing_matches and nested:
             return [*problems, f"Pass the state dict within, as in torch.load(path)[{nested[0]!r}]"]
@@ -143,35 +126,27 @@ class _Load:
         return [t for t in (*self._model.parameters(), *self._model.buffers()) if id(t) not in filled]
 
     @torch.no_grad()
-    def prepare(self, seed: int) -> None:
-        """Do all that can still fail on account of the source or the model."""
+    def prepare(self) -> None:
         for tensor, (first, *others) in self._fills:
             for other in others:
                 if not self._are_equal(tensor, first, other):
-                    raise _misfit([f"{first} and {other} are tied in the model, but differ in the source"])
+                    raise self.misfit(f"{first} and {other} are tied in the model, but differ in the source")
         unset = [tensor for tensor in self._left_over() if tensor.is_meta]
         try:
             self._initial = [
                 (tensor, [whole[box].clone() for box, _ in local_boxes(tensor)])
-                for tensor, whole in first_values(self._model, unset, seed)
+                for tensor, whole in first_values(self._model, unset, self._seed)
             ]
         except LookupError as error:
-            raise _misfit([str(error)]) from None
+            raise self.misfit(str(error)) from None
 
     def _are_equal(self, tensor: torch.Tensor, *keys: str) -> bool:
         first, second = (to_full(self._entries[key].view().detach()) for key in keys)
         pairs = ((first[box], second[box].to(first)) for box, _ in local_boxes(tensor))
         return all(torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs)
 
-    def finish(self) -> None:
-        try:
-            self._apply()
-        except KeyboardInterrupt:  # Finish, or the model would be half old and half new.
-            self._apply()
-            raise
-
     @torch.no_grad()
-    def _apply(self) -> None:
+    def apply(self) -> None:
         for tensor, (key, *_) in self._fills:
             _fill(tensor, self._entries[key])
         for tensor, parts in self._initial:

@@ -11,12 +11,12 @@ from nbkit import storage
 from nbkit.distributed import all_gather, get_rank
 from nbkit.distributed.collectives import group_size
 from nbkit.errors import CheckpointError
-from nbkit.parallel import as_module
+from nbkit.parallel import ModelState
+from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.dtypes import to_full
-from nbkit.tensors.shards import fingerprint, holders
-from nbkit.training.agreement import roll_call, together
+from nbkit.tensors.shards import holders
+from nbkit.training.agreement import require_all_ranks, together
 from nbkit.training.weights.files import write_state
-from nbkit.training.weights.state_dicts import clean_state_dict
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
@@ -34,13 +34,13 @@ def save_weights(model: nn.Module, path: storage.PathLike, *, trainable_only: bo
     >>> list(torch.load(storage.open_file("memory://docs/bias.pt")))
     ['bias']
     """
-    state = clean_state_dict(as_module(model))
+    state = ModelState(model).read()
     storage.resolve(path)
     if not os.fspath(path).lower().endswith(_SUFFIXES):
         raise ValueError(f"The name {os.fspath(path)!r} gives no format. End it in {', '.join(_SUFFIXES)}.")
     if trainable_only:
         state = {key: value for key, value in state.items() if getattr(value, "requires_grad", False)}
-    roll_call("save_weights", None)
+    require_all_ranks("save_weights", None)
     action = f"save {path}"
     plans = together(all_gather, action, lambda: _plan(state, path))
     owners = _owners(plans, trainable_only)
@@ -55,20 +55,20 @@ def save_weights(model: nn.Module, path: storage.PathLike, *, trainable_only: bo
     together(all_gather, action, lambda: None if get_rank() else write_state(kept, path, advice))
 
 
-class _Plan(NamedTuple):
+class _SavePlan(NamedTuple):
     """What a rank was asked to save."""
 
     path: str
     keys: list[str]
 
 
-def _plan(state: dict[str, Any], path: storage.PathLike) -> _Plan:
+def _plan(state: dict[str, Any], path: storage.PathLike) -> _SavePlan:
     if empty := [key for key, value in state.items() if isinstance(value, torch.Tensor) and value.is_meta]:
         raise CheckpointError(f"{empty[0]} is on the meta device, so it has no values to save.")
-    return _Plan(os.fspath(path), list(state))
+    return _SavePlan(os.fspath(path), list(state))
 
 
-def _owners(plans: list[_Plan], trainable_only: bool) -> dict[str, int]:
+def _owners(plans: list[_SavePlan], trainable_only: bool) -> dict[str, int]:
     """The first rank that has each key. A pipeline's stages have different ones."""
     for rank, plan in enumerate(plans):
         if plan.path != plans[0].path:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from nbkit.distributed import is_main_process
-from nbkit.parallel import clean_name, readable, reshard
+from nbkit.parallel import ModelState
 from nbkit.tensors.dtypes import to_full
 
 T = TypeVar("T")
@@ -47,13 +47,6 @@ def rename_keys(
     return {renamed: state[key] for renamed, key in sources.items()}
 
 
-def clean_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The model's own tensors, sharded or not, under keys without wrapper prefixes."""
-    reshard(model)
-    model = readable(model)
-    return rename_keys(model.state_dict(keep_vars=True), lambda key: clean_name(model, key))
-
-
 def full_state_dict(model: nn.Module, *, rank_zero_only: bool = False) -> dict[str, Any]:
     """Copies of the whole weights on the CPU, under keys that the plain model loads. Ties stay tied.
 
@@ -63,7 +56,7 @@ def full_state_dict(model: nn.Module, *, rank_zero_only: bool = False) -> dict[s
     >>> list(full_state_dict(nn.DataParallel(nn.Linear(2, 2))))
     ['weight', 'bias']
     """
-    state = clean_state_dict(model)
+    state = ModelState(model).read()
     keep = is_main_process() or not rank_zero_only
     copies: dict[int, Any] = {}
     for value in state.values():

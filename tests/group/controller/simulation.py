@@ -4,16 +4,20 @@ from collections import defaultdict, deque
 from dataclasses import replace
 
 from nbkit.group.controller import events
-from nbkit.group.controller.events import Ended, Order, Send, Tell
+from nbkit.group.controller.events import Finished, Notify, Request, Send
 from nbkit.group.controller.machine import Controller
-from nbkit.group.controller.shelf import Shelf
 from nbkit.group.protocol import holds, jobs, messages
+from nbkit.group.protocol.comm_log import CommLog, GroupCommLog, Status
+from nbkit.group.protocol.deltas import NamespaceDelta
 from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.ledger import Account, Ledger, Status
-from nbkit.group.protocol.shipment import Shipment
+from nbkit.group.snapshot.index import SnapshotIndex
 
 INTERRUPTED = Failure("KeyboardInterrupt", interrupted=True)
 CUT_OFF = Failure("RuntimeError: Connection closed by peer", transport=True)
+
+
+def _is_for_a_boundary(hold):
+    return isinstance(hold, holds.RunUntil) and hold.action is not holds.Action.STOP
 
 
 class Rank:
@@ -24,12 +28,12 @@ class Rank:
         self.work, self.outbox = deque(), deque()
         self.collectives = self.generation = 0
         self.released = self.dead = self.stuck = False
-        self.interrupted, self.shipments = set(), []
+        self.interrupted, self.deltas = set(), []
         self.hold = self.parked = None
         self.items, self.waits = 0, False
 
-    def ledger(self):
-        return Ledger({"0": Account(tuple(range(self.size)), self.collectives)}, 1)
+    def comm_log(self):
+        return CommLog({"0": GroupCommLog(tuple(range(self.size)), self.collectives)}, 1)
 
     def take(self, message):
         match message:
@@ -39,50 +43,50 @@ class Rank:
                 self.work.append(replace(self.parked, call=call))
                 self.parked, self.hold = None, hold
                 self.interrupted |= {call} if stop else set()
-            case holds.HoldLoops(_, number):
+            case holds.AskPosition(_, number, _) if not self.stuck:
                 self.hold, self.waits = message, False
-                self.outbox.append(holds.Passed(number, {0: (1, self.items)}))
-            case holds.HoldAt() | holds.GoOn():
+                self.outbox.append(holds.AtPosition(number, {0: (1, self.items)}))
+            case holds.RunUntil() | holds.GoOn():
                 self.hold, self.waits = message, False
             case holds.Park(call):
                 assert self.waits, "only a rank that waits at a boundary can park"
                 self.parked, self.hold, self.waits = self.work.popleft(), None, False
                 where = {0: (1, self.items)}
-                self.outbox.append(messages.Done(call, ledger=self.ledger(), positions=where, parked=True))
+                self.outbox.append(
+                    messages.Done(call, comm_log=self.comm_log(), positions=where, parked=True)
+                )
             case messages.Work():
                 self.work.append(message)
                 self.hold = message.hold or self.hold
-                self.shipments += message.shipments
-            case messages.Interrupt(call):
+                self.deltas += message.deltas
+            case messages.InterruptJob(call):
                 self.interrupted.add(call)
             case messages.Release(call):
                 self.released |= call >= self.generation
             case messages.AskStatus(call) if not self.stuck:
-                self.outbox.append(messages.Sighting(call, Status(self.ledger())))
-            case messages.HoldSteps(call) if not self.stuck:
-                self.outbox.append(messages.Held(call, 0))
-            case messages.Kill() | messages.Dismiss():
+                self.outbox.append(messages.StatusReply(call, Status(self.comm_log())))
+            case messages.Kill() | messages.Shutdown():
                 self.die()
 
     def take_an_item(self):
         """Come to the next boundary, unless it is held."""
         hold = self.hold if self.hold and self.hold.call == self.work[0].call else None
-        if not (self.waits or isinstance(hold, holds.HoldLoops)):
+        if not (self.waits or isinstance(hold, holds.AskPosition)):
             self.items += 1
-            if isinstance(hold, holds.HoldAt) and (1, self.items) > hold.furthest.get(0, (0, 0)):
-                self.waits = 0 not in hold.shunned
-                self.outbox += [holds.Reached(hold.round, 0, (1, self.items), self.ledger())] * self.waits
+            if _is_for_a_boundary(hold) and (1, self.items) > hold.furthest.get(0, (0, 0)):
+                self.waits = 0 not in hold.skipped_sites
+                self.outbox += [holds.Reached(hold.round, 0, (1, self.items), self.comm_log())] * self.waits
 
     def finish(self, failure=None):
         work = self.work.popleft()
         value = work.job.source if isinstance(work.job, jobs.Execute) else None
         if isinstance(work.job, jobs.TakeSnapshot):
-            value = messages.Kept(1, {}, self.items, 0, False, [])
+            value = messages.SnapshotPart(1, {}, self.items, 0, False, [])
         elif isinstance(work.job, jobs.Disconnect):
             self.released = True
         elif isinstance(work.job, jobs.Reconnect) and not failure:
             self.released, self.collectives, self.generation = False, 0, work.call
-        self.outbox.append(messages.Done(work.call, value, failure, self.ledger()))
+        self.outbox.append(messages.Done(work.call, value, failure, self.comm_log()))
 
     def die(self):
         self.dead = True
@@ -92,12 +96,12 @@ class Rank:
 
 class Simulation:
     def __init__(self, size=2, snapshot_every=None):
-        self.controller = Controller(["host"] * size, Shelf(snapshot_every))
+        self.controller = Controller(["host"] * size, SnapshotIndex(snapshot_every))
         self.ranks = [Rank(size) for _ in range(size)]
         self.now = 100.0
         self.news = defaultdict(list)
         self.sent = []
-        connect = Order(jobs.Connect("gloo", None), {tuple(range(size)): None})
+        connect = Request(jobs.Connect("gloo", None), {tuple(range(size)): None})
         self.handle(events.Submitted(connect))
         self.settle()
         assert self.ending(connect).error is None
@@ -107,29 +111,29 @@ class Simulation:
             if isinstance(instruction, Send):
                 for rank in instruction.ranks:
                     self.send(rank, instruction.message)
-            elif isinstance(instruction, Tell):
-                self.tell(instruction.order, instruction.news)
+            elif isinstance(instruction, Notify):
+                self.notify(instruction.request, instruction.news)
 
     def send(self, rank, message):
         self.sent.append((rank, message))
         self.ranks[rank].take(message)
 
-    def tell(self, order, news):
-        self.news[order].append(news)
+    def notify(self, request, news):
+        self.news[request].append(news)
 
     def submit(self, name="cell", ranks=None, visit=False):
-        shipment = Shipment(0, 0, [], {}, [name], [], [])
+        delta = NamespaceDelta(0, 0, [], {}, [name], [], [])
         chosen = tuple(ranks or range(len(self.ranks)))
-        order = Order(
-            jobs.Execute(name, f"<{name}>", name), {chosen: shipment}, by_number=bool(ranks), visit=visit
+        request = Request(
+            jobs.Execute(name, f"<{name}>", name), {chosen: delta}, by_number=bool(ranks), visit=visit
         )
-        self.handle(events.Submitted(order))
-        return order
+        self.handle(events.Submitted(request))
+        return request
 
     def deliver(self, *ranks):
         for rank in ranks or range(len(self.ranks)):
             while self.ranks[rank].outbox:
-                self.handle(events.Heard(rank, self.ranks[rank].outbox.popleft()))
+                self.handle(events.Received(rank, self.ranks[rank].outbox.popleft()))
 
     def finish(self, rank, failure=None):
         self.ranks[rank].finish(failure)
@@ -149,11 +153,11 @@ class Simulation:
                     rank.finish(INTERRUPTED if rank.work[0].call in rank.interrupted else None)
             self.deliver()
 
-    def ending(self, order):
-        return next((news for news in self.news[order] if isinstance(news, Ended)), None)
+    def ending(self, request):
+        return next((news for news in self.news[request] if isinstance(news, Finished)), None)
 
-    def notes(self, order=None):
-        return " ".join(news.text for news in self.news[order] if isinstance(news, events.Note))
+    def notes(self, request=None):
+        return " ".join(news.text for news in self.news[request] if isinstance(news, events.Note))
 
     def receivers(self, kind):
         return [rank for rank, message in self.sent if isinstance(message, kind)]

@@ -10,7 +10,7 @@ from nbkit.errors import RankDiedError, RankError
 from nbkit.group.controller import events
 from nbkit.group.controller.machine import STUCK_S
 from nbkit.group.controller.state import Phase
-from nbkit.group.protocol import jobs, messages
+from nbkit.group.protocol import holds, jobs, messages
 from nbkit.group.protocol.failure import Failure
 from tests.group.controller.simulation import CUT_OFF, INTERRUPTED, Simulation
 
@@ -22,7 +22,7 @@ class Checked(Simulation):
     """Holds each instruction against the rules as it is given."""
 
     def __init__(self):
-        self.orders, self.begun, self.presses, self.typos = [], [], [], set()
+        self.requests, self.begun, self.interrupts, self.typos = [], [], [], set()
         self.transferring = ()
         super().__init__(SIZE)
 
@@ -35,29 +35,29 @@ class Checked(Simulation):
                 counts = {each.collectives for each in self.ranks if not each.dead}
                 assert len(counts) == 1, "a collective would pair with one from another call"
         if isinstance(message, messages.Kill):
-            assert self.presses[-1] - self.presses[0] > STUCK_S, "only a second interrupt ends a rank"
+            assert self.interrupts[-1] - self.interrupts[0] > STUCK_S, "only a second interrupt ends a rank"
             assert rank.work or rank.outbox, "a rank that has stopped is spared"
             assert number not in self.transferring or self.ending(self.begun[-1])
         super().send(number, message)
 
-    def tell(self, order, news):
-        assert order is None or not self.ending(order), "nothing follows an order's end"
-        if isinstance(news, events.Began) and isinstance(order.job, jobs.Execute):
-            self.begun.append(order)
-            self.presses = []
-        elif isinstance(news, events.Ended) and isinstance(order.job, jobs.Execute):
-            self.check_ending(order, news)
-        elif isinstance(news, events.Said) and order in self.begun and self.controller.health.whole:
-            assert news.output.text == order.job.source, "output goes to the cell that asked"
-        super().tell(order, news)
+    def notify(self, request, news):
+        assert request is None or not self.ending(request), "nothing follows an order's end"
+        if isinstance(news, events.Started) and isinstance(request.job, jobs.Execute):
+            self.begun.append(request)
+            self.interrupts = []
+        elif isinstance(news, events.Finished) and isinstance(request.job, jobs.Execute):
+            self.check_ending(request, news)
+        elif isinstance(news, events.RankOutput) and request in self.begun and self.controller.health.whole:
+            assert news.output.text == request.job.source, "output goes to the cell that asked"
+        super().notify(request, news)
 
-    def check_ending(self, order, ended):
-        name, error, health = order.job.source, ended.error, self.controller.health
+    def check_ending(self, request, ended):
+        name, error, health = request.job.source, ended.error, self.controller.health
         if error is None:
-            assert ended.values == dict.fromkeys(order.ranks, name)
+            assert ended.values == dict.fromkeys(request.ranks, name)
             assert not any(typo == name for typo, _ in self.typos)
         if isinstance(error, CancelledError):
-            assert order not in self.begun
+            assert request not in self.begun
         if isinstance(error, RankDiedError):
             assert self.ranks[error.rank].dead
         if isinstance(error, RankError) and "typo" in str(error):
@@ -75,7 +75,7 @@ class AnyOrder(RuleBasedStateMachine):
     @precondition(lambda self: len(self.group.controller.queue) < 2)
     @rule(ranks=st.none() | st.sets(any_rank, min_size=1).map(sorted))
     def submit(self, ranks):
-        self.group.orders.append(self.group.submit(f"cell {len(self.group.orders)}", ranks))
+        self.group.requests.append(self.group.submit(f"cell {len(self.group.requests)}", ranks))
 
     @rule(number=any_rank, what=st.sampled_from(["return", "raise", "print", "prompt", "collective", "obey"]))
     def act(self, number, what):
@@ -93,14 +93,14 @@ class AnyOrder(RuleBasedStateMachine):
         elif what == "print":
             rank.outbox.append(messages.Text("stdout", work.job.source))
         elif what == "prompt":
-            rank.outbox.append(messages.Request(0, messages.Prompt("?")))
+            rank.outbox.append(messages.RankRequest(0, messages.Prompt("?")))
         elif what == "collective":
             rank.collectives += 1
 
     @rule(number=any_rank)
     def deliver_one(self, number):
         if outbox := self.group.ranks[number].outbox:
-            self.group.handle(events.Heard(number, outbox.popleft()))
+            self.group.handle(events.Received(number, outbox.popleft()))
 
     @rule()
     def let_all_work(self):
@@ -121,24 +121,24 @@ class AnyOrder(RuleBasedStateMachine):
         self.group.transferring = transferring
         for pause in [0, *pauses]:
             self.let_time_pass(pause)
-            self.group.presses.append(self.group.now)
-            self.group.handle(events.Pressed(None, transferring))
+            self.group.interrupts.append(self.group.now)
+            self.group.handle(events.Interrupt(None, transferring))
 
-    @precondition(lambda self: self.group.orders)
+    @precondition(lambda self: self.group.requests)
     @rule(data=st.data())
     def cancel(self, data):
-        self.group.handle(events.Cancelled(data.draw(st.sampled_from(self.group.orders[-3:]))))
+        self.group.handle(events.Cancelled(data.draw(st.sampled_from(self.group.requests[-3:]))))
 
     @rule()
     def type_an_answer(self):
-        self.group.handle(events.Typed("yes"))
+        self.group.handle(events.PromptAnswered("yes"))
 
-    @rule(number=any_rank, kind=st.sampled_from([messages.Done, messages.Held, messages.Sighting]))
+    @rule(number=any_rank, kind=st.sampled_from([messages.Done, holds.AtPosition, messages.StatusReply]))
     def hear_late(self, number, kind):
         if not self.group.ranks[number].dead:
-            self.group.handle(events.Heard(number, kind(0, None)))
+            self.group.handle(events.Received(number, kind(0, None)))
 
-    @precondition(lambda self: len(self.group.orders) > 2)
+    @precondition(lambda self: len(self.group.requests) > 2)
     @rule(number=any_rank, how=st.sampled_from(["die", "close", "spare", "spare", "spare"]))
     def lose(self, number, how):
         if how == "close":
@@ -147,20 +147,20 @@ class AnyOrder(RuleBasedStateMachine):
             self.group.ranks[number].die()
 
     @invariant()
-    def orders_begin_in_turn(self):
-        assert self.group.begun == [order for order in self.group.orders if order in self.group.begun]
+    def requests_begin_in_turn(self):
+        assert self.group.begun == [request for request in self.group.requests if request in self.group.begun]
 
     @invariant()
-    def no_shipment_is_skipped_or_repeated(self):
+    def no_delta_is_skipped_or_repeated(self):
         for number, rank in enumerate(self.group.ranks):
-            meant = [order.job.source for order in self.group.orders if number in order.ranks]
-            got = [shipment.submodules[0] for shipment in rank.shipments]
+            meant = [request.job.source for request in self.group.requests if number in request.ranks]
+            got = [delta.submodules[0] for delta in rank.deltas]
             assert got == meant[: len(got)]
 
     def teardown(self):
         self.group.settle()
         assert self.group.controller.phase is Phase.IDLE
-        assert all(map(self.group.ending, self.group.orders))
+        assert all(map(self.group.ending, self.group.requests))
 
 
 TestAnyOrder = AnyOrder.TestCase

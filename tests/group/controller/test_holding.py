@@ -23,35 +23,35 @@ class Checked(Simulation):
                 assert message.job.source == "visit", "no other call overtakes a paused run"
         super().send(number, message)
 
-    def tell(self, order, news):
-        assert order is None or not self.ending(order), "nothing follows an order's end"
-        super().tell(order, news)
+    def notify(self, request, news):
+        assert request is None or not self.ending(request), "nothing follows an order's end"
+        super().notify(request, news)
 
 
 class WhileHolding(RuleBasedStateMachine):
     @initialize(every=st.sampled_from([None, None, 0, 1]))
     def start(self, every):
-        self.group, self.orders = Checked(2, every), []
+        self.group, self.requests = Checked(2, every), []
         self.submit()
 
     @precondition(lambda self: len(self.group.controller.queue) < 2)
     @rule()
     def submit(self):
-        self.orders.append(self.group.submit("run"))
+        self.requests.append(self.group.submit("run"))
 
     @precondition(lambda self: self.group.controller.paused and not self.group.controller.busy)
     @rule()
     def visit(self):
-        self.orders.append(self.group.submit("visit", visit=True))
+        self.requests.append(self.group.submit("visit", visit=True))
 
     @rule(waits=st.booleans())
     def pause(self, waits):
-        self.orders += [waiter := events.Order(jobs.Resume(), {})] * waits
-        self.group.handle(events.PauseWanted(waiter if waits else None))
+        self.requests += [waiter := events.Request(jobs.Resume(), {})] * waits
+        self.group.handle(events.PauseRequested(waiter if waits else None))
 
     @rule()
     def resume(self):
-        self.group.handle(events.ResumeWanted())
+        self.group.handle(events.ResumeRequested())
 
     @rule(number=any_rank, what=st.sampled_from(["item"] * 6 + ["return", "raise"]))
     def act(self, number, what):
@@ -70,7 +70,7 @@ class WhileHolding(RuleBasedStateMachine):
     @rule(number=any_rank)
     def deliver_one(self, number):
         if outbox := self.group.ranks[number].outbox:
-            self.group.handle(events.Heard(number, outbox.popleft()))
+            self.group.handle(events.Received(number, outbox.popleft()))
 
     @rule(rounds=st.integers(1, 4))
     def train_on(self, rounds):
@@ -86,9 +86,9 @@ class WhileHolding(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def press_stop(self, data):
-        self.group.handle(events.Pressed(data.draw(st.sampled_from([None, *self.orders[-2:]]))))
+        self.group.handle(events.Interrupt(data.draw(st.sampled_from([None, *self.requests[-2:]]))))
 
-    @precondition(lambda self: len(self.orders) > 3)
+    @precondition(lambda self: len(self.requests) > 3)
     @rule(number=any_rank)
     def die(self, number):
         if not self.group.ranks[number].dead:
@@ -106,7 +106,7 @@ class WhileHolding(RuleBasedStateMachine):
                 self.group.settle()
                 self.group.wait(0.3)
             assert (self.group.controller.phase, self.group.controller.held) == (Phase.IDLE, None)
-            assert all(map(self.group.ending, self.orders))
+            assert all(map(self.group.ending, self.requests))
             assert not any(rank.parked for rank in self.group.ranks if not rank.dead)
 
 
@@ -117,11 +117,11 @@ TestWhileHolding.settings = settings(max_examples=100, stateful_step_count=60)
 def test_a_snapshot_whose_last_part_never_comes_leaves_the_one_before():
     group = Simulation()
     for survives in (True, False):
-        order = events.Order(jobs.TakeSnapshot("kept"), {(0, 1): None})
-        group.handle(events.Submitted(order))
+        request = events.Request(jobs.TakeSnapshot("kept"), {(0, 1): None})
+        group.handle(events.Submitted(request))
         group.finish(0)
         group.finish(1) if survives else group.ranks[1].die()
         group.settle()
-        assert (group.ending(order).error is None) == survives
-        assert group.controller.health.shelf.numbers == [1]
+        assert (group.ending(request).error is None) == survives
+        assert group.controller.health.snapshot_index.numbers == [1]
     assert [message for _, message in group.sent if isinstance(message, messages.KeepOnly)][-1].numbers == [1]

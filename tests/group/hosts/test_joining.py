@@ -1,10 +1,12 @@
 """The join file and the handshake, on loopback."""
 
+import contextlib
 import ctypes
 import json
 import pickle
 import shlex
 import socket
+import ssl
 import stat
 import struct
 import subprocess
@@ -18,9 +20,9 @@ import torch
 
 import nbkit
 from nbkit.errors import GroupError
-from nbkit.group.hosts import handshake, node
-from nbkit.group.hosts.lobby import Lobby
-from nbkit.group.protocol import messages
+from nbkit.group.hosts import handshake, relay
+from nbkit.group.hosts.join_server import JoinServer
+from nbkit.group.protocol import tls
 from tests.group.conftest import eventually, sealed_files
 
 LOOPBACK = {"address": "127.0.0.1", "devices": "cpu", "name": "joined"}
@@ -40,17 +42,29 @@ class Touch:
         return self.path.touch, ()
 
 
+def assert_refused_without_the_key(where):
+    """A client that does not care who the server is, and has no certificate."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with (
+        context.wrap_socket(socket.create_connection(where)) as anonymous,
+        pytest.raises(ssl.SSLError, match="CERTIFICATE_REQUIRED"),
+    ):
+        anonymous.recv(1)
+
+
 def test_a_manual_start_ignores_strangers(join_folder, tmp_path, capsys):
     with ThreadPoolExecutor() as pool:
         starting = pool.submit(nbkit.start, 2, launcher="manual", timeout=120, **LOOPBACK)
         (path,) = eventually(lambda: [p for p in join_folder.glob("*.json") if p.stat().st_size])
-        invitation = handshake.Invitation.read(path)
+        join_file = handshake.JoinFile.read(path)
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
-        where = invitation.address, invitation.port
+        where = join_file.address, join_file.port
         with socket.create_connection(where), socket.create_connection(where) as noisy:
             noisy.sendall(pickle.dumps(Touch(tmp_path / "unpickled")) * 3)
-            with socket.create_connection(where) as wrong, pytest.raises(handshake.Refused):
-                handshake.prove(wrong, "a guess", as_kernel=False)
+            with pytest.raises(ssl.SSLError):
+                tls.Identity.generate().secure(socket.create_connection(where), as_server=False)
+            assert_refused_without_the_key(where)
             printed = capsys.readouterr().out
             joiner = subprocess.Popen([*shlex.split(printed.splitlines()[1]), "--nprocs", "2"])
             with starting.result(120) as group:
@@ -58,58 +72,35 @@ def test_a_manual_start_ignores_strangers(join_folder, tmp_path, capsys):
                 with pytest.raises(ConnectionRefusedError):
                     socket.create_connection(where)
     assert joiner.wait(60) == 0
-    assert invitation.secret not in printed + repr(invitation)
+    assert join_file.identity.pem.splitlines()[1] not in printed + repr(join_file)
     assert not path.exists()
     assert not (tmp_path / "unpickled").exists()
 
 
-def test_a_node_refuses_a_kernel_without_the_secret(tmp_path, capsys):
+def test_a_node_refuses_a_kernel_without_the_key(tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as server:
 
         def pretend():
-            with server.accept()[0] as connection:
-                connection.sendall(bytes(32))
-                connection.sendall(connection.recv(64, socket.MSG_WAITALL)[32:])  # the node's own proof
-                connection.recv(1)
+            with contextlib.suppress(OSError):
+                tls.Identity.generate().secure(server.accept()[0], as_server=True)
 
         threading.Thread(target=pretend).start()
-        handshake.Invitation(*server.getsockname()).write(tmp_path / "join.json")
-        assert node.join(tmp_path / "join.json") == 1
-    assert "does not know this group's secret" in capsys.readouterr().err
+        handshake.JoinFile(*server.getsockname()).write(tmp_path / "join.json")
+        assert relay.join(tmp_path / "join.json") == 1
+    assert "did not prove this group's key" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["protocol version", "Python", "torch", "nbkit"])
 def test_other_versions_are_refused_with_both(name):
     with (
-        Lobby("127.0.0.1", 1) as lobby,
-        socket.create_connection(("127.0.0.1", lobby.invitation.port)) as client,
+        JoinServer("127.0.0.1", 1) as server,
+        socket.create_connection(("127.0.0.1", server.join_file.port)) as connection,
+        server.join_file.identity.secure(connection, as_server=False) as client,
     ):
-        handshake.prove(client, lobby.invitation.secret, as_kernel=False)
         handshake.send_note(client, {"host": "old", "versions": handshake.versions() | {name: "0.0"}})
         refusal = handshake.read_note(client)["refusal"]
         assert f"old has {name} 0.0, but the kernel has {handshake.versions()[name]}" in refusal
-        assert eventually(lambda: lobby.refusal) == refusal
-
-
-def test_the_first_protocol_is_refused_at_either_end(tmp_path, capsys):
-    """It had no number, and its kernel says only whether it objects."""
-    unnumbered = {name: value for name, value in handshake.versions().items() if "protocol" not in name}
-    assert handshake.mismatch("old", unnumbered, handshake.versions()) == (
-        f"old has protocol version 1, but the kernel has {messages.VERSION}. Make them match."
-    )
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        invitation = handshake.Invitation(*server.getsockname())
-
-        def admit():
-            with server.accept()[0] as connection:
-                handshake.prove(connection, invitation.secret, as_kernel=True)
-                handshake.read_note(connection)
-                handshake.send_note(connection, {"refusal": None})
-
-        threading.Thread(target=admit).start()
-        invitation.write(tmp_path / "join.json")
-        assert node.join(tmp_path / "join.json") == 1
-    assert f"has protocol version {messages.VERSION}, but the kernel has 1" in capsys.readouterr().err
+        assert eventually(lambda: server.refusal) == refusal
 
 
 @pytest.mark.parametrize(
@@ -117,6 +108,7 @@ def test_the_first_protocol_is_refused_at_either_end(tmp_path, capsys):
     [
         (None, 0, "Cannot read"),
         ("[1]", 0o600, "not a join file"),
+        (json.dumps({"address": "127.0.0.1", "port": 1, "secret": "s"}), 0o600, "same version of nbkit"),
         (json.dumps({"address": "127.0.0.1", "port": 1, "secret": "s"}), 0o644, "chmod 600"),
     ],
 )
@@ -125,7 +117,7 @@ def test_bad_join_files(tmp_path, capsys, text, mode, words):
     if text:
         path.write_text(text)
         path.chmod(mode)
-    assert node.join(path) == 1
+    assert relay.join(path) == 1
     assert words in capsys.readouterr().err
 
 
@@ -152,7 +144,7 @@ def test_a_kernel_that_is_too_busy_to_read_is_not_given_up(monkeypatch):
         socket.create_connection(server.getsockname()) as ours,
         server.accept()[0] as busy,
     ):
-        handshake.keep_watch(ours)
+        tls._keep_alive(ours)
         sending = pool.submit(ours.sendall, bytes(1 << 26))
         for _ in range(20):
             time.sleep(0.1)
@@ -174,7 +166,7 @@ def test_a_node_ends_a_rank_that_reads_nothing(join_folder, tmp_path):
 def test_a_large_value_goes_to_a_host_once_and_is_held_there_once(join_folder):
     command = ["sh", "-c", 'exec "$@" --nprocs 3', "sh"]
     with nbkit.start(3, launcher=command, start_method="forkserver", **LOOPBACK) as group:
-        links, data = group._driver.roster.links, torch.rand(1 << 22)
+        links, data = group._owner.driver.rank_links.links, torch.rand(1 << 22)
         eventually(lambda: all(link.route is links[0] for link in links))
 
         def bytes_sent():

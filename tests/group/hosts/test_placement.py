@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from nbkit.group import recipe
+from nbkit.group import options
 from nbkit.group.hosts import launch, placement
-from nbkit.group.protocol.messages import Seat
+from nbkit.group.protocol.messages import RankPlacement
 
 
 def seated(tasks, *, devices=None, backend=None, cores=None):
@@ -61,17 +61,19 @@ def test_slices_of_one_card_count_as_cards(monkeypatch):
 def local_variables(monkeypatch, devices, backend):
     started = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(recipe, "LocalRank", lambda variables, *_: started.append(variables))
-    roster = recipe.Recipe(2, devices, backend, {}, "spawn", None, None, None).start({0: None, 1: None})
-    return roster.backend, started
+    monkeypatch.setattr(options, "LocalRank", lambda variables, *_: started.append(variables))
+    rank_links = options.StartOptions(2, devices, backend, {}, "spawn", None, None, None).start(
+        {0: None, 1: None}
+    )
+    return rank_links.backend, started
 
 
 def test_nccl_ranks_that_share_a_card_pose_as_hosts(monkeypatch, capsys):
     backend, variables = local_variables(monkeypatch, [0, 0], "nccl")
     assert backend == "nccl"
     assert len({each["NCCL_HOSTID"] for each in variables}) == 2
-    recipe = {"SOCKET_IFNAME": "lo", "IB_DISABLE": "1", "MNNVL_ENABLE": "0", "NVLS_ENABLE": "0"}
-    assert all(each[f"NCCL_{name}"] == value for each in variables for name, value in recipe.items())
+    options = {"SOCKET_IFNAME": "lo", "IB_DISABLE": "1", "MNNVL_ENABLE": "0", "NVLS_ENABLE": "0"}
+    assert all(each[f"NCCL_{name}"] == value for each in variables for name, value in options.items())
     assert "for testing" in capsys.readouterr().out
     _, starts = seated([("node", "a")] * 2, devices=[0, 0], backend="nccl")
     assert len({start.env["NCCL_HOSTID"] for start in starts}) == 2
@@ -93,7 +95,7 @@ def test_nccl_is_set_up_to_be_aborted_unless_the_user_knows_better(monkeypatch, 
 def test_threads_are_the_users_number_or_a_share_of_the_cores(monkeypatch, users, sharing, threads):
     monkeypatch.setattr(placement, "_cores", lambda: 8)
     monkeypatch.setattr(os, "environ", {} if users is None else {"OMP_NUM_THREADS": users})
-    seat = Seat(0, 2, 0, 2, 0, 1, "cpu", sharing)
+    seat = RankPlacement(0, 2, 0, 2, 0, 1, "cpu", sharing)
     assert placement.rank_environment(seat, ("host", 1), {})["OMP_NUM_THREADS"] == threads
 
 
@@ -119,5 +121,5 @@ def test_rocms_variables_hide_gpus_too(monkeypatch, inherited, env, count):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(os, "environ", inherited)
     assert placement.visible_gpus(env) == count
-    on_cpu = placement.rank_environment(Seat(0, 1, 0, 1, 0, 1, "cpu", 1), ("127.0.0.1", 1), {})
+    on_cpu = placement.rank_environment(RankPlacement(0, 1, 0, 1, 0, 1, "cpu", 1), ("127.0.0.1", 1), {})
     assert on_cpu["HIP_VISIBLE_DEVICES"] == on_cpu["CUDA_VISIBLE_DEVICES"] == ""

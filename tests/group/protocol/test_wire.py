@@ -11,11 +11,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.protocol import messages, wire
 from nbkit.group.protocol.jobs import Push
 from nbkit.group.protocol.messages import Answer, Text, Work
 from nbkit.group.protocol.wire import BadFrame, Channel, encode
-from nbkit.group.serialization.pickler import ValuePickler
 from tests.group.conftest import eventually
 
 
@@ -24,13 +24,15 @@ def push(sizes):
 
 
 def plain(message):
-    return [tensor.tolist() for tensor in message.job.parcel.load()] if isinstance(message, Work) else message
+    return (
+        [tensor.tolist() for tensor in message.job.payload.load()] if isinstance(message, Work) else message
+    )
 
 
 # Each message, with what must come of it.
 samples = st.one_of(
     st.integers(0, 1200).map(lambda length: (Text("stdout", "é" * length),) * 2),  # around the first read
-    st.integers().map(lambda number: (messages.Interrupt(number),) * 2),
+    st.integers().map(lambda number: (messages.InterruptJob(number),) * 2),
     st.lists(st.integers(0, 40), max_size=80).map(lambda sizes: (push(sizes), [[*range(n)] for n in sizes])),
 )
 
@@ -114,10 +116,10 @@ def test_the_version_goes_with_the_messages():
         f"{kind.__name__}{len(kind.__match_args__)}" for kind in typing.get_args(messages.Message)
     )
     assert (messages.VERSION, layout) == (
-        4,
-        "Work5 AskStatus1 HoldSteps1 StopAfter2 Interrupt1 Release1 HoldLoops2 HoldAt5 GoOn1 Park1 Query2 "
-        "Answer2 Dismiss0 Kill0 KeepOnly1 Done9 Sighting2 Held2 Passed2 Reached4 Text2 Display2 Clear1 "
-        "Frame3 Request2 Exit2 Start5 Forward2 Attached0 Pulse0 Envelope2",
+        5,
+        "Work5 AskStatus1 InterruptJob1 Release1 AskPosition3 RunUntil5 GoOn1 Park1 Query2 Answer2 "
+        "Shutdown0 Kill0 KeepOnly1 Done8 StatusReply2 AtPosition2 Reached4 Text2 Display2 Clear1 Frame3 "
+        "RankRequest2 Exit2 Start5 Forward2 Attached0 Heartbeat0 BoardUpdate3 LateRows1 Envelope2",
     )
 
 
@@ -138,16 +140,16 @@ def test_sealed_files_arrive_as_descriptors_or_from_another_host_as_bytes(remote
         writer, reader = Channel(ours), Channel(theirs)
         for sent in pieces, encode(Text("stdout", "after")), pieces[:1]:
             writer.post(sent)
-        parcel = reader.receive().job.parcel
+        payload = reader.receive().job.payload
         inodes = [
             {os.fstat(file.descriptor).st_ino for file in files}
-            for files in (pieces[1:], [r.source for r in parcel.regions])
+            for files in (pieces[1:], [r.source for r in payload.regions])
         ]
         assert inodes[0].isdisjoint(inodes[1]) if remote else inodes[0] == inodes[1]
         with pytest.raises(PermissionError):
-            os.pwrite(parcel.regions[0].source.descriptor, b"x", 0)
+            os.pwrite(payload.regions[0].source.descriptor, b"x", 0)
         assert all(
-            torch.equal(got, torch.arange(size)) for got, size in zip(parcel.load(), sizes, strict=True)
+            torch.equal(got, torch.arange(size)) for got, size in zip(payload.load(), sizes, strict=True)
         )
         assert reader.receive() == Text("stdout", "after")
         eventually(lambda: not writer._backlog)

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import nbkit
 from nbkit._torch.kineto import Event, Kineto
-from nbkit.distributed import roll_call
+from nbkit.distributed import rendezvous
 from nbkit.monitor import Profile, profile
 from nbkit.monitor.timing.profiling import recorder
 from nbkit.monitor.timing.profiling.breakdown import Clock
@@ -178,7 +178,7 @@ def test_a_rank_that_joins_after_its_recording_stopped_was_waited_for(request, r
 
 
 def on_rank_zero_only():
-    patience, roll_call.PATIENCE_S = roll_call.PATIENCE_S, 0.1
+    patience, rendezvous.PATIENCE_S = rendezvous.PATIENCE_S, 0.1
     total, text = torch.ones(1), ""
     try:
         if dist.get_rank() == 0:
@@ -188,7 +188,7 @@ def on_rank_zero_only():
         else:
             dist.all_reduce(total)
     finally:
-        roll_call.PATIENCE_S = patience
+        rendezvous.PATIENCE_S = patience
     return total.item(), text
 
 

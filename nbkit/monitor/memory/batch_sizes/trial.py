@@ -13,16 +13,16 @@ from typing import NamedTuple
 
 import psutil
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbkit.display.muting import muted
 from nbkit.distributed import barrier, get_device
+from nbkit.distributed.step_hooks import Stage, Step, on_step
 from nbkit.monitor.memory.census import Census, Trail
 from nbkit.monitor.memory.gauges import empty_cache
 from nbkit.monitor.memory.holders import failed_allocation
 from nbkit.monitor.memory.usage import track_memory
 from nbkit.monitor.timing.timers import wait_for_device
-from nbkit.parallel import Heap
+from nbkit.parallel.optimizers import parameters_in
 from nbkit.runtime.headroom import host_headroom
 
 # Of a CPU rank's share of the free memory. The search closes in on the first, and so keeps clear of the
@@ -101,17 +101,15 @@ def _refusing_strays(step: object, unkept: Collection[str]) -> Iterator[None]:
     """Stops an optimizer before it changes a weight that the snapshot does not hold."""
     strays = _strays(step, unkept)
 
-    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and any(
-            id(weight) in strays for group in optimizer.param_groups for weight in group["params"]
-        ):
+    def check(step: Step) -> None:
+        if any(id(weight) in strays for weight in parameters_in(step.optimizer)):
             raise RuntimeError(
-                f"This {type(optimizer).__name__} trains weights that no snapshot can put back, so it was "
+                f"This {type(step.optimizer).__name__} trains weights that no snapshot can put back, so it was "
                 "stopped before its step. Keep the model in a variable on the ranks, not in an imported "
                 "module or in one of a snapshot's .skipped."
             )
 
-    with register_optimizer_step_pre_hook(check):
+    with on_step(Stage.CHECK, check):
         yield
 
 
@@ -120,5 +118,4 @@ def _strays(step: object, unkept: Collection[str]) -> "weakref.WeakValueDictiona
     census.avoid(names)
     kept = [value for name, value in names.items() if name not in unkept and not name.startswith("__")]
     census.walk((value, Trail("", depth=0)) for value in (*kept, step))
-    tensors = Heap().instances(torch.Tensor)
-    return weakref.WeakValueDictionary({id(each): each for each in tensors if not census.has_met(each)})
+    return weakref.WeakValueDictionary({id(each): each for each in census.unmet_tensors()})

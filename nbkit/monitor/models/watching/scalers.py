@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
+from nbkit._torch.instances import living
 from nbkit._torch.optimizers import unfinished_steps
-from nbkit.parallel import Heap
 
 
 class Scalers:
     """Those of this process. One that is left over from an earlier run never updates, and so never counts."""
 
     def __init__(self) -> None:
-        found = (each for each in Heap().instances(torch.amp.GradScaler) if each.is_enabled())
+        found = (each for each in living(torch.amp.GradScaler) if each.is_enabled())
         # Each update replaces a scaler's notes.
         self._notes: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary(
             {scaler: unfinished_steps(scaler) for scaler in found}

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from nbkit import parallel
@@ -18,6 +17,7 @@ from nbkit._torch.optimizers import is_in_backward
 from nbkit.display import Live
 from nbkit.display.live import cell_state
 from nbkit.distributed import get_rank, get_world_size
+from nbkit.distributed.step_hooks import Stage, Step, on_step
 from nbkit.monitor.models.watching import probes
 from nbkit.monitor.models.watching.culprit import Detective, GradientHook
 from nbkit.monitor.models.watching.layers import Layer, layers_of
@@ -85,8 +85,8 @@ class Session:
 
     def _attach(self) -> None:
         self._hooks[None] = [
-            register_optimizer_step_pre_hook(_Callback(self._before_step)),
-            register_optimizer_step_post_hook(_Callback(self._after_step)),
+            on_step(Stage.BEFORE_UPDATE, self._before_step),
+            on_step(Stage.AFTER_UPDATE, self._after_step),
         ]
         for layer in self._layers.values():
             self._hook(layer)
@@ -218,32 +218,32 @@ class Session:
                 self._steps, self._is_over = self._step + 1, True
             self._stepped_since_update = False
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._is_ours(optimizer):
+    def _before_step(self, step: Step) -> None:
+        if not self._is_ours(optimizer := step.optimizer):
             return
         self._count_by_optimizer()
         self._stepped_since_update = True
-        if id(optimizer) in self._stepped or (self._is_over and _has_closure(args, kwargs)):
+        if id(optimizer) in self._stepped or (self._is_over and step.has_closure):
             self._next_step()  # no hook has run, as in compiled code
         if self._tally:
             with unseen():
                 for name, parameter in self._held_by(optimizer):
                     is_ours = self._tally.before_update(name, parameter, optimizer)
-                    if is_ours and not _has_closure(args, kwargs):
+                    if is_ours and not step.has_closure:
                         self._note_gradient(self._tally, name, parameter, optimizer)
 
     def _note_gradient(self, tally: Tally, name: str, parameter: Any, optimizer: Any) -> None:
         if parameter.grad is not None:  # a fused optimizer is handed gradients that are still scaled
             tally.gradient(self._owner(name), parameter.grad, getattr(optimizer, "grad_scale", None))
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._is_ours(optimizer):
+    def _after_step(self, step: Step) -> None:
+        if not self._is_ours(optimizer := step.optimizer):
             return
         if self._tally:
             with unseen():
                 for name, parameter in self._held_by(optimizer):
                     is_ours = self._tally.after_update(self._owner(name), name, parameter, optimizer)
-                    if is_ours and _has_closure(args, kwargs):
+                    if is_ours and step.has_closure:
                         self._note_gradient(self._tally, name, parameter, optimizer)
         self._stepped.add(id(optimizer))
         self._steps, self._is_over = self._step + 1, True
@@ -334,7 +334,3 @@ class Session:
 
 def _is_readable(weight: Any) -> bool:
     return not nn.parameter.is_lazy(weight) and bool(probes.tensors_in(weight))
-
-
-def _has_closure(args: Any, kwargs: Any) -> bool:
-    return any(each is not None for each in (*args[1:], kwargs.get("closure")))

@@ -11,7 +11,7 @@ from nbkit._torch.autograd import require_watching
 from nbkit.display import Block, Layout
 from nbkit.distributed import all_gather, get_rank
 from nbkit.distributed.identity import is_supervised
-from nbkit.distributed.roll_call import all_are_here
+from nbkit.distributed.rendezvous import all_are_here
 from nbkit.monitor.models.watching.culprit import NonFinite
 from nbkit.monitor.models.watching.report import LayerReport, LayerRow, RankNotes
 from nbkit.monitor.models.watching.session import Session

@@ -13,8 +13,8 @@ from nbkit.display.live import show_merged
 from nbkit.distributed import all_gather, barrier, get_rank, get_world_size
 from nbkit.distributed.collectives import group_size
 from nbkit.distributed.identity import is_supervised
-from nbkit.distributed.roll_call import all_are_here
-from nbkit.distributed.unbroken import unbroken
+from nbkit.distributed.rendezvous import all_are_here
+from nbkit.distributed.uninterruptible import uninterruptible
 from nbkit.monitor.finding import Sentence, shortened
 from nbkit.monitor.timing.profiling.breakdown import NOTABLE, Breakdown, Operation, RankTime
 from nbkit.monitor.timing.profiling.lanes import Lane, lane_of
@@ -179,7 +179,7 @@ def own_lane(*, together: bool) -> Iterator[list[Lane]]:
         failed = False
     finally:
         # The block's own error matters more. And reading takes a second, in which a stop is sent again.
-        with contextlib.suppress(*[Exception, KeyboardInterrupt] * failed), unbroken():
+        with contextlib.suppress(*[Exception, KeyboardInterrupt] * failed), uninterruptible():
             lanes.append(lane_of(recorder.stop(), get_rank(), get_world_size(), shift))
             if failed:
                 show_merged("profile", Profile(lanes))

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbkit._torch import c10d
 from nbkit._torch.kineto import Event, Kineto
 from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import TORCH
 from nbkit.distributed import get_device, is_initialized
+from nbkit.distributed.step_hooks import Stage, Step, on_step
 from nbkit.distributed.user_code import is_users, name_line
 from nbkit.monitor.timing.profiling.growth import Growth
 from nbkit.monitor.timing.timers import wait_for_device
@@ -90,7 +90,7 @@ class Recorder:
         self._edges.append(time.time_ns())
         self._began = self._last_step = time.monotonic()
         self._due = self._began + FIRST_S
-        self._hook = register_optimizer_step_post_hook(self._after_step)
+        self._hook = on_step(Stage.AFTER_UPDATE, self._after_step)
         if self._thread is threading.main_thread():
             self._old_handler = signal.signal(_SIGNAL, self._switch_if_due)
         self._sampler.start()
@@ -116,8 +116,8 @@ class Recorder:
             self._edges[0], end, stretches, events, self._samples, thread, frozenset(self._issued)
         )
 
-    def _after_step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling() and threading.current_thread() is self._thread:
+    def _after_step(self, _: Step) -> None:
+        if threading.current_thread() is self._thread:
             now = time.monotonic()
             self._step_s, self._last_step = now - self._last_step, now
             self._switch_if_due()

@@ -1,0 +1,1 @@
+"""Groups that outlive their kernel. A daemon process owns the ranks, and kernels attach to it."""

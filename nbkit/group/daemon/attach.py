@@ -1,0 +1,69 @@
+"""Showing a kernel that has just attached what it has missed."""
+
+import reprlib
+import sys
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import Any
+
+from nbkit.display import format_bytes, notebook_shell
+from nbkit.group.controller.events import Finished, Request
+from nbkit.group.daemon.client import DaemonClient
+from nbkit.group.daemon.replay import MOST_BYTES
+from nbkit.group.daemon.requests import AttachReply, MissedCall
+from nbkit.group.following import follow
+from nbkit.group.future import BackgroundCall
+from nbkit.group.output.background import BackgroundConsole
+from nbkit.group.output.cell import CellOutput
+from nbkit.group.output.console import Console
+from nbkit.group.protocol import jobs
+
+
+def show_missed(
+    owner: DaemonClient, reply: AttachReply, results: Callable[[Finished], list[Any]]
+) -> list[BackgroundCall]:
+    """A future for each of the earlier kernels' calls. Those that have ended have been shown."""
+    if reply.dropped:
+        print(
+            f"nbkit: the first {format_bytes(reply.dropped)} of the output that you missed are gone, as "
+            f"only the last {format_bytes(MOST_BYTES)} are kept.",
+            file=sys.stderr,
+        )
+    between, *calls = reply.missed
+    futures = [(each.kind, _future(owner, each, results)) for each in calls]
+    between.news.append(Finished({}))
+    follow(owner, _request(between), CellOutput(Console(), owner.state().health.living))
+    return [future for kind, future in futures if kind != "other"]
+
+
+def _future(
+    owner: DaemonClient, missed: MissedCall, results: Callable[[Finished], list[Any]]
+) -> BackgroundCall:
+    request, end = _request(missed), next((news for news in missed.news if isinstance(news, Finished)), None)
+    if end is None:
+        owner.open_requests[request.number] = request
+
+    def result(ended: Finished) -> list[Any] | None:
+        values = results(ended if missed.kind == "function" else Finished({}, ended.error))
+        return values if missed.kind == "function" else None
+
+    console = BackgroundConsole() if notebook_shell() and not end else Console()
+    future = BackgroundCall(owner, request, CellOutput(console, missed.ranks), result)
+    if end:
+        wait([future])
+        if end.error and not missed.seen:
+            error = f"{type(end.error).__name__}: {end.error}"
+            print(f"nbkit: a call failed while no kernel was attached.\n{error}", file=sys.stderr)
+        elif missed.kind != "other" and not missed.seen:
+            returned = "" if future.exception() or missed.kind == "cell" else reprlib.repr(future.result())
+            where = f" It returned {returned}: see group.futures." if returned else ""
+            print(f"nbkit: a call ended while no kernel was attached.{where}")
+    return future
+
+
+def _request(missed: MissedCall) -> Request:
+    """It stands for the real one, which the daemon has."""
+    request = Request(jobs.Resume(), {tuple(missed.ranks): None}, number=missed.number or 0)
+    for news in missed.news:
+        request.mailbox.put(news)
+    return request

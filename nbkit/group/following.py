@@ -1,0 +1,218 @@
+"""Following a request from the kernel: showing its output, and passing on prompts and the stop button."""
+
+import _signal  # type: ignore[import-not-found, unused-ignore]
+import contextlib
+import contextvars
+import functools
+import queue
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
+from time import monotonic
+from typing import Any, assert_never
+
+from nbkit.display.answering import is_overdue
+from nbkit.display.live import answer_page
+from nbkit.group.codec.pickler import ValuePickler
+from nbkit.group.controller import events
+from nbkit.group.controller.driver import TICK_S
+from nbkit.group.controller.events import Finished, Mailbox, Request
+from nbkit.group.output.cell import CellOutput
+from nbkit.group.output.console import Console
+from nbkit.group.output.mirrors import Mirrors
+from nbkit.group.owner import Owner
+from nbkit.group.protocol.messages import Probe, Prompt
+from nbkit.group.protocol.widgets import WidgetEvent, deliver_to_rank
+
+_QUIET_S = 1.0
+_PATIENCE_S = 0.4
+_mirrors: "weakref.WeakKeyDictionary[Mailbox, Mirrors]" = weakref.WeakKeyDictionary()
+_Mail = events.Notification | events.Interrupt | None
+
+
+@contextlib.contextmanager
+def _sigint(handler: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    # Not signal.signal, whose search for an enum member is a tenth of a small call.
+    previous = _signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        _signal.signal(signal.SIGINT, previous)
+
+
+@contextlib.contextmanager
+def stop_button() -> Iterator[Mailbox]:
+    """A mailbox into which SIGINT puts a press: a KeyboardInterrupt could land in the middle of a message."""
+    mailbox: Mailbox = queue.SimpleQueue()
+    interrupts = []
+
+    def interrupt(*_: object) -> None:
+        interrupts.append(True)
+        mailbox.put(events.Interrupt())
+
+    with _sigint(interrupt):
+        yield mailbox
+    if interrupts:  # it came too late for the call, but must still stop a loop of calls
+        raise KeyboardInterrupt
+
+
+def follow(
+    owner: Owner, request: Request, output: CellOutput, began: Callable[[], object] = bool
+) -> Finished:
+    """Show a request's news until it ends."""
+    output.remote = remote = CallControls(owner, request)
+    try:
+        ended = _relay(owner, request, request.mailbox, output, began)
+        assert ended
+        output.state(_last_state(ended.error))
+        if ended.error:
+            output.failed(ended.error)
+    except BaseException:  # such as a test's time limit: the ranks must not run on unwatched
+        owner.handle(events.Interrupt(request))
+        raise
+    finally:
+        remote.end()
+        output.close()
+    if is_overdue():  # a loop of short calls never waits long enough in one
+        answer_page(functools.partial(_sigint, signal.default_int_handler))
+    return ended
+
+
+def _last_state(error: BaseException | None) -> str:
+    if isinstance(error, KeyboardInterrupt | CancelledError):
+        return "Stopped."
+    return "Done." if error is None else "Failed."
+
+
+def _relay(
+    owner: Owner,
+    request: Request | None,
+    mailbox: Mailbox,
+    output: CellOutput,
+    began: Callable[[], object],
+    news: _Mail = None,
+) -> Finished | None:
+    """Without a request, this shows what comes between calls, and gives None once that has gone quiet."""
+    flushed = heard = monotonic()
+    output.mirrors = mirrors_of(owner)
+    while request or news or monotonic() < heard + _QUIET_S:
+        match news:
+            case Finished():
+                return news
+            case events.Started(paused):
+                output.state("Paused. group.resume() goes on." if paused else "Running in the background.")
+                began()
+            case events.RankOutput(rank, said):
+                output.show(rank, said)
+            case events.Note(text, passing):
+                output.transient("waiting", text) if passing else output.note(text)
+            case Prompt(text):
+                owner.handle(_typed(request, output, text))
+            case events.Interrupt():
+                owner.handle(events.Interrupt(request))
+            case None:
+                pass
+            case _:
+                assert_never(news)
+        if monotonic() >= flushed + TICK_S:
+            output.flush()
+            answer_page(functools.partial(_interruptible, owner, request))
+            flushed = monotonic()
+        try:
+            news, heard = mailbox.get(timeout=TICK_S), monotonic()
+        except queue.Empty:
+            news = None
+    return None
+
+
+@contextlib.contextmanager
+def _interruptible(owner: Owner, request: Request | None) -> Iterator[None]:
+    """For a widget's callback, which may never return by itself."""
+    try:
+        with _sigint(signal.default_int_handler):
+            yield
+    except KeyboardInterrupt:
+        owner.handle(events.Interrupt(request))
+
+
+def _typed(request: Request | None, output: CellOutput, prompt: str) -> events.UserEvent:
+    try:
+        with _sigint(signal.default_int_handler):
+            return events.PromptAnswered(output.read_line(prompt))
+    except KeyboardInterrupt:
+        return events.Interrupt(request)
+    except Exception as error:
+        return events.PromptAnswered(EOFError(f"Nobody can answer a prompt here: {error}"))
+
+
+class Listener:
+    """Shows at once what ranks say between calls, in the cell that last used the group."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.context = contextvars.copy_context()
+        """ipykernel keeps the cell that output belongs to in a context variable."""
+        threading.Thread(
+            target=self._listen, args=(owner, owner.between_calls), name="nbkit-listener", daemon=True
+        ).start()
+
+    def _listen(self, owner: Owner, mailbox: Mailbox) -> None:
+        closed = None
+        while not closed:
+            first = mailbox.get()
+            output = CellOutput(Console(), owner.state().health.living)
+            closed = self.context.run(_relay, owner, None, mailbox, output, bool, first)
+            self.context.run(output.close)
+
+
+class CallControls:
+    """The buttons of one request. Views outlive it, so it lets go of the request's values when that ends."""
+
+    def __init__(self, owner: Owner, request: events.Request) -> None:
+        self._call: tuple[Owner, events.Request] | None = owner, request
+
+    @property
+    def running(self) -> bool:
+        return self._call is not None
+
+    @property
+    def paused(self) -> bool:
+        return bool((call := self._call) and call[0].state().paused)
+
+    def stop(self) -> None:
+        if call := self._call:
+            call[0].handle(events.Interrupt(call[1]))
+
+    def pause(self) -> None:
+        if call := self._call:
+            call[0].handle(events.PauseRequested())
+
+    def resume(self) -> None:
+        if call := self._call:
+            call[0].handle(events.ResumeRequested())
+
+    def end(self) -> None:
+        self._call = None
+
+
+def mirrors_of(owner: Owner) -> Mirrors:
+    """The kernel's copies of the current ranks' widgets. Each generation of ranks has its own mailbox."""
+    generation = owner.between_calls
+    return _mirrors.get(generation) or _mirrors.setdefault(
+        generation, Mirrors(functools.partial(_deliver, weakref.ref(owner), weakref.ref(generation)))
+    )
+
+
+def _deliver(
+    of: "weakref.ref[Owner]", generation: "weakref.ref[Mailbox]", by_rank: Mapping[int, WidgetEvent]
+) -> bool:
+    owner = of()
+    if owner is None or owner.between_calls is not generation() or (health := owner.state().health).closed:
+        return False
+    ranks = [rank for rank in by_rank if rank not in health.deaths]
+    owner.ask(ranks, Probe(ValuePickler().pack((deliver_to_rank, (dict(by_rank),)))), _PATIENCE_S)
+    return bool(ranks)

@@ -1,0 +1,101 @@
+"""A call that runs while the kernel is free."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any
+
+from nbkit.display import notebook_shell
+from nbkit.display.live import answer_page
+from nbkit.group.controller import events
+from nbkit.group.controller.driver import TICK_S
+from nbkit.group.controller.events import Finished, Request
+from nbkit.group.following import follow
+from nbkit.group.output.cell import CellOutput
+from nbkit.group.owner import Owner
+
+
+class BackgroundCall(Future[Any]):
+    """The future of a request. ``cancel`` withdraws one that waits its turn, and interrupts one that runs."""
+
+    def __init__(
+        self, owner: Owner, request: Request, output: CellOutput, result: Callable[[Finished], Any]
+    ) -> None:
+        super().__init__()
+        self.was_asked = False
+        """Whether anybody has asked for its result or its error."""
+        self._owner, self._cell = owner, _running_cell()
+        self._request: Request | None = request
+        self._interrupted = False
+        if request.number not in owner.state().waiting:
+            self._began()
+        threading.Thread(
+            target=self._follow, args=(request, output, result), name="nbkit-call", daemon=True
+        ).start()
+
+    def cancel(self) -> bool:
+        if (request := self._request) and not self._interrupted:
+            self._interrupted = True  # only once, since a second interrupt ends ranks
+            if self._owner.handle(events.Cancelled(request)):
+                return super().cancel()
+            self._owner.handle(events.Interrupt(request))
+        return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        while (left := deadline - monotonic()) > 0 and not self.done():
+            with contextlib.suppress(TimeoutError):
+                super().exception(min(left, TICK_S))
+            if not self.done():
+                answer_page()  # the table's buttons, while a cell waits for the result
+        error = super().exception(0)
+        self.was_asked = True
+        return error
+
+    @property
+    def state(self) -> str:
+        if self.cancelled():
+            return "cancelled"
+        if self.running():
+            return "paused" if self._owner.state().paused else "running"
+        if not self.done():
+            return "waiting"
+        error = super().exception()
+        return "done" if error is None else "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+
+    def __repr__(self) -> str:
+        return f"<Future of a background call, {self.state}>"
+
+    def _ipython_display_(self) -> None:
+        """The cell that made the call shows how it stands, which a repr would outdate."""
+        if (shell := notebook_shell()) is None:
+            print(repr(self))
+        elif _running_cell() is not self._cell:
+            shell.display_pub.publish({"text/plain": repr(self)})
+
+    def _began(self) -> None:
+        if not self.running():
+            self.set_running_or_notify_cancel()
+
+    def _follow(self, request: Request, output: CellOutput, result: Callable[[Finished], Any]) -> None:
+        try:
+            ended = follow(self._owner, request, output, self._began)
+            self._request = None  # lets go of the arguments
+            if events.is_cancellation(ended):
+                super().cancel()
+                self.set_running_or_notify_cancel()
+            else:
+                self.set_result(result(ended))
+        except BaseException as error:
+            self.set_exception(error)
+
+
+def _running_cell() -> object:
+    return shell.displayhook.exec_result if (shell := notebook_shell()) else None

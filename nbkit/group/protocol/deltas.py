@@ -1,0 +1,79 @@
+"""What a rank needs from the notebook before it runs a call, and what it says of its names afterwards."""
+
+from dataclasses import field
+from typing import NamedTuple
+
+import torch
+
+from nbkit.group.protocol.payload import Payload
+from nbkit.group.protocol.records import Record
+
+PREDEFINED = frozenset({"rank", "world_size", "device"})
+
+
+class EnvironmentChanges(Record):
+    """What has changed in the kernel's surroundings. None stands for no change."""
+
+    directory: str | None
+    path: list[str] | None
+    reloads: list[tuple[str, bool]]
+    """Module names, each with whether ``%autoreload`` did it, which also updates existing objects."""
+    variables: dict[str, str | None]
+    """Environment variables that were set, or with None removed."""
+    dtype: torch.dtype | None
+    log_format: tuple[int, str | None] | None
+    """The root logger's level and format."""
+    autoreload: tuple[bool, list[str]] | None
+    """Whether ``%autoreload`` watches all modules, and the names that it skips."""
+    editions: dict[str, int]
+    """The classes that were edited, with a hash of their new code."""
+    output_settings: dict[str, dict[str, bytes]]
+    """Pickled settings of matplotlib, pandas and numpy, by library and name."""
+
+
+class Stamp(NamedTuple):
+    """Which object of which notebook a rank's copy was made from, and what that held then."""
+
+    notebook: int
+    number: int
+    digest: bytes
+
+
+class Contents(Record):
+    """All that a rank has of the notebook, once it has gone back to a snapshot."""
+
+    stamps: dict[str, Stamp]
+    links: list[int]
+
+
+class Receipt(Record):
+    """What a call did to a rank's names. The losses are those of deltas that it did not load."""
+
+    taken: list[str]
+    dropped: list[str]
+    dead_links: list[int]
+    lost_definitions: list[int] = field(default_factory=list)
+    last_loss: int = 0
+    anew: Contents | None = None
+
+
+class NamespaceDelta(Record):
+    """The notebook's news for one rank. It builds on the earlier ones, up to the loss that was known."""
+
+    notebook: int
+    last_loss: int
+    changes: list[EnvironmentChanges]
+    sources: dict[str, tuple[str, list[str]]]
+    """File name -> the label and lines of a notebook cell."""
+    submodules: list[str]
+    forget: list[str]
+    edited: list[str]
+    """Names that are sent again because their object changed in place."""
+    variables: Payload | None = None
+    """Changed definitions, values by name, and the linkable objects within them by token."""
+    if_lost: Receipt | None = None
+    """What to report if ``variables`` is not loaded."""
+    retired: list[int] = field(default_factory=list)
+    """The tokens of the tensors, modules and optimizers that have died in the notebook."""
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    """For each of the ``variables``."""

@@ -1,0 +1,168 @@
+"""The record of a group's snapshots. Their memory is with each rank's parent process."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from nbkit.display import format_bytes, rank_label
+from nbkit.display.ranks import ranks_by_value
+from nbkit.errors import GroupError
+from nbkit.group.protocol.jobs import Job, Push, Restore, TakeSnapshot, runs_for_keeps
+from nbkit.group.protocol.messages import Done, SnapshotPart
+
+TIMED = "timed"
+"""The name of the snapshot that ``snapshot_every`` takes."""
+ORPHANED = "timed, before the restart"
+_MOST_SKIPPED = 6
+_RETRY_S = 10.0
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    """Every rank's variables and random states at one moment. ``Group.snapshot`` makes one."""
+
+    name: str
+    nbytes: int
+    """The host memory that it takes, over all ranks."""
+    skipped: Mapping[str, str] = field(compare=False)
+    """What could not be kept, by its name or path, with the reason."""
+    step: int
+    """The most steps that one of its optimizers had taken, or without any, the items of its loop."""
+    _key: tuple[int, int]
+
+    def __repr__(self) -> str:
+        skipped = f", without {', '.join(self.skipped)}" if self.skipped else ""
+        return f"<Snapshot {self.name!r} at step {self.step}, {format_bytes(self.nbytes)}{skipped}>"
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+@dataclass
+class SnapshotIndex:
+    """It outlasts the ranks. A snapshot is put on it only once every rank has finished its part."""
+
+    every: float | None = None
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    """Oldest first."""
+    lost: bool = False
+    """Whether there were some, which ended with a host."""
+    due_at: float = math.inf
+    taken: int = 0
+    is_orphaned: bool = False
+    """Whether the ranks are fresh ones, which owe nothing to any snapshot."""
+    _unnamed: int = 0
+    _said: set[str] = field(default_factory=set)
+    _identity: int = field(default_factory=lambda: secrets.randbits(62))
+
+    @property
+    def latest(self) -> Snapshot | None:
+        return next(reversed(list(self.snapshots.values())), None)
+
+    @property
+    def numbers(self) -> list[int]:
+        """What the ranks' parents know the snapshots by."""
+        return [snapshot._key[1] for snapshot in self.snapshots.values()]
+
+    def lose(self) -> None:
+        self.lost |= bool(self.snapshots)
+        self.snapshots = {}
+
+    def is_due_after(self, job: Job, now: float) -> bool:
+        """Whether a timed one should follow a job that has ended well."""
+        if isinstance(job, Restore):  # after a rewind, the latest is of a future that was given up
+            self.is_orphaned = False
+            return self.every is not None and self.numbers[-1:] != [job.number]
+        return now >= self.due_at and (runs_for_keeps(job) or isinstance(job, Push))
+
+    def postpone(self, now: float, least_s: float = 0.0) -> None:
+        self.due_at = math.inf if self.every is None else now + max(self.every, least_s)
+
+    def add(
+        self, name: str | None, parts: Mapping[int, SnapshotPart], size: int
+    ) -> tuple[Snapshot, list[str]]:
+        """The newest, with the notes that have not been given before."""
+        while name is None:
+            self._unnamed += 1
+            name = None if (free := f"snapshot-{self._unnamed}") in self.snapshots else free
+        skips = ranks_by_value((rank, item) for rank, part in parts.items() for item in part.skipped.items())
+        skipped = {
+            path: reason if len(ranks) == size else f"{reason}, on {rank_label(ranks)}"
+            for (path, reason), ranks in skips.items()
+        }
+        step = max(part.step for part in parts.values()) or max(part.items for part in parts.values())
+        nbytes = sum(part.nbytes for part in parts.values())
+        spared = self._spare_orphan() if name == TIMED else []
+        self.snapshots.pop(name, None)
+        self.snapshots[name] = Snapshot(name, nbytes, skipped, step, (self._identity, self.taken))
+        self.lost = False
+        self._said = {
+            topic for topic in self._said if not topic.startswith("!")
+        }  # a new failure is news again
+        return self.snapshots[name], spared + self._notes(skipped, list(parts.values()), timed=name == TIMED)
+
+    def _spare_orphan(self) -> list[str]:
+        """A restart where ``recover`` was meant must not cost the only copy of a model."""
+        is_orphaned, self.is_orphaned = self.is_orphaned, False
+        if not (is_orphaned and (old := self.snapshots.get(TIMED)) and old.step):
+            return []
+        self.snapshots.pop(ORPHANED, None)
+        self.snapshots[ORPHANED] = replace(old, name=ORPHANED)
+        return [f"nbkit: the last ranks' snapshot of step {old.step} is kept, as {ORPHANED!r}."]
+
+    def is_news(self, topic: str) -> bool:
+        """True the first time only."""
+        news = topic not in self._said
+        self._said.add(topic)
+        return news
+
+    def _notes(self, skipped: Mapping[str, str], parts: list[SnapshotPart], *, timed: bool) -> list[str]:
+        notes = []
+        if new := [f"`{path}` ({reason})" for path, reason in skipped.items() if self.is_news(f"`{path}")]:
+            more = f", and {len(new) - _MOST_SKIPPED} more in .skipped" if new[_MOST_SKIPPED:] else ""
+            notes.append(f"nbkit: snapshots cannot keep {', '.join(new[:_MOST_SKIPPED])}{more}.")
+        if strangers := sorted({name for part in parts for name in part.doubts if self.is_news(name)}):
+            notes.append(
+                f"nbkit has no adapter for {' or '.join(strangers)}, so a restored one may not work."
+            )
+        if timed and any(part.unseen for part in parts) and self.is_news(" unseen"):
+            notes.append(
+                "nbkit: timed snapshots cannot see the model that is being trained, as no variable on the "
+                "ranks leads to it: a function's local variables are not kept. Make it in a %%ranks cell, or "
+                "declare it and its optimizer `global`."
+            )
+        return notes
+
+
+class PendingSnapshot:
+    """One snapshot that is being taken."""
+
+    def __init__(self, snapshot_index: SnapshotIndex, name: str | None) -> None:
+        snapshot_index.taken += 1
+        self.job = TakeSnapshot(name, snapshot_index.taken)
+        self.called_off = False
+        self._snapshot_index = snapshot_index
+
+    def conclude(
+        self, dones: Mapping[int, Done], size: int, now: float
+    ) -> tuple[Snapshot | GroupError, list[str]]:
+        """The snapshot or why there is none, and notes for the user."""
+        snapshot_index, timed = self._snapshot_index, self.job.name == TIMED
+        parts = {rank: done.value for rank, done in dones.items() if not done.failure}
+        if len(parts) == size and not self.called_off:
+            if timed:
+                snapshot_index.postpone(now)
+            return snapshot_index.add(self.job.name, parts, size)
+        causes = [done.failure for done in dones.values() if done.failure and not done.failure.interrupted]
+        reason = causes[0].summary.removeprefix("MemoryError: ") if causes else "It was cut short."
+        kept = (
+            f" The latest is still {snapshot_index.latest.name!r}, of step {snapshot_index.latest.step}."
+            if snapshot_index.latest
+            else ""
+        )
+        error = GroupError(f"No snapshot was taken. {reason}{kept}")
+        if not (timed and causes):
+            return error, []
+        snapshot_index.postpone(now, _RETRY_S)
+        return error, [f"nbkit: {error}"] if snapshot_index.is_news(f"!{reason[:8]}") else []

@@ -1,0 +1,308 @@
+"""A rank's ``__main__``: its own names, over copies of the notebook's."""
+
+import ast
+import contextlib
+import linecache
+import sys
+import types
+import weakref
+from collections.abc import Collection, Container, Iterator, MutableMapping
+from importlib import import_module
+from typing import Any
+
+from nbkit.group.codec import definitions
+from nbkit.group.protocol import places
+from nbkit.group.protocol.deltas import PREDEFINED, Contents, NamespaceDelta, Receipt, Stamp
+from nbkit.group.protocol.jobs import Restore
+from nbkit.group.sync import class_edits, outbound
+from nbkit.group.sync.environment import Reloader, follow
+from nbkit.group.sync.merger import MOST_OBJECTS, StateMerger, holds_units, is_too_large_to_merge
+from nbkit.group.sync.merging import Marks
+
+
+class Namespace:
+    """Takes in shipments, runs cells, and keeps track of which names are borrowed and which are its own."""
+
+    def __init__(self, **predefined: Any) -> None:
+        self.module = sys.modules["__main__"] = types.ModuleType("__main__")
+        self.names = vars(self.module)
+        self.names.update(predefined, __builtins__=sys.modules["builtins"])
+        self._borrowed: dict[str, Any] = {}  # what the notebook sent, under the names that still hold it
+        self.merger = StateMerger()
+        self._marks: dict[str, Marks | None] = {}  # of borrowed values, as they arrived
+        self._stamps: dict[str, Stamp] = {}  # likewise, what the notebook knows them by
+        self._anew = False  # whether the notebook's record of this rank is void
+        self.submodules: set[str] = set()
+        """Those that cells have imported by their dotted name, which no variable holds."""
+        self._owned: set[str] = set()
+        self._taken_again: list[str] = []
+        self._links: dict[int, weakref.ref[Any]] = {}
+        self._too_large: set[str] = set()  # the names that a line has been printed about
+        self._unloaded: list[NamespaceDelta] = []
+        self._last_loss = self._notebook = 0
+        self._inherited: dict[str, tuple[int, int]] = {}  # by name, the notebook that sent it, and its id
+        self._reloader = Reloader()
+        self._editions: dict[str, int] = {}  # of the classes that cells have defined here
+        self._edited: dict[str, int] = {}  # classes whose instances have yet to be looked for
+
+    def prepare(self, deltas: list[NamespaceDelta]) -> None:
+        """The part of each delta that is never sent again, and so must not be interrupted."""
+        self._unloaded = list(deltas)
+        news = [changes for delta in deltas for changes in delta.changes]
+        for delta in deltas:
+            if delta.notebook != self._notebook:
+                self._change_notebook(delta.notebook)
+            for filename, (label, lines) in delta.sources.items():
+                self.register(filename, label, lines)
+            self.merger.retire(delta.retired)
+            self._forget(delta)
+        for changes in news:
+            self._edited |= changes.editions
+            follow(changes)
+        if deltas:
+            self._reloader.update(news)
+
+    def load(self) -> None:
+        """Bring the notebook's names up to date."""
+        while self._unloaded:
+            delta = self._unloaded[0]
+            if self._last_loss > delta.last_loss:
+                raise RuntimeError(
+                    "This call builds on notebook values that an earlier one failed to bring, so nothing "
+                    "ran. Run it again."
+                )
+            self._forget(delta)  # the one before may just have brought them
+            for module in delta.submodules:
+                import_module(module)
+            if delta.variables:
+                try:
+                    _, values, parts = delta.variables.load()
+                finally:
+                    overruled = self.merger.settle()
+                self._borrow(delta, values, parts, overruled)
+            del self._unloaded[0]
+        outbound.linked.clear()
+
+    def _forget(self, delta: NamespaceDelta) -> None:
+        for name in self._borrowed.keys() & delta.forget:
+            self.merger.pin(self._borrowed.pop(name))
+            self.names.pop(name, None)
+
+    def _borrow(
+        self, delta: NamespaceDelta, values: dict[str, Any], parts: dict[int, Any], overruled: set[int]
+    ) -> None:
+        for name in sorted(values.keys() - self._owned):
+            ours, fresh, self._stamps[name] = self._borrowed.get(name), values[name], delta.stamps[name]
+            then, self._marks[name] = self._marks.get(name), self.merger.marks(fresh)
+            if not self.merger.carry_over(ours, fresh, then, self._marks[name], edited=name in delta.edited):
+                del self._borrowed[name]  # it is the rank's own from now on
+            else:
+                if ours is not None and ours is not fresh:
+                    self.merger.pin(ours, fresh)
+                    self._note_if_too_large(name, ours)
+                self.names[name] = self._borrowed[name] = fresh
+                if not self.merger.holds_any(fresh, overruled):
+                    continue
+            print(
+                f"nbkit: `{name}` changed in the notebook, but the ranks have trained their copy, "
+                f"and keep the tensors that they changed. To replace those, run group.push({name}={name}).",
+                file=sys.stderr,
+            )
+        outbound.linked.update(parts)
+        self._links |= {token: weakref.ref(part) for token, part in parts.items()}
+
+    def _note_if_too_large(self, name: str, replaced: Any) -> None:
+        if name not in self._too_large and is_too_large_to_merge(replaced):
+            self._too_large.add(name)
+            print(
+                f"nbkit: `{name}` holds more than {MOST_OBJECTS:,} objects. Only that many are searched for "
+                "tensors that the ranks have changed, and the notebook's edit replaces the rest.",
+                file=sys.stderr,
+            )
+
+    def assign(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._borrowed.pop(name, None)
+            self.names[name] = value
+            self._taken_again.append(name)
+
+    def bookkeeping(self, kept: Container[int]) -> tuple[Any, ...]:
+        """What tells the notebook's values from the rank's, for a snapshot of the objects with these ids."""
+        borrowed = [name for name, value in self._borrowed.items() if self.names.get(name, self) is value]
+        links = {token: link for token, link in self._links.items() if id(link()) in kept}
+        about = {name: (self._stamps.get(name), self._marks.get(name)) for name in borrowed}
+        return about, links, self.merger.records(kept)
+
+    def clear(self, sparing: Collection[str]) -> None:
+        for name in [n for n in self.names if not (n.startswith("__") or n in PREDEFINED or n in sparing)]:
+            del self.names[name]
+        self._borrowed, self._stamps, self._marks, self._links, self._anew = {}, {}, {}, {}, True
+        outbound.linked.clear()
+
+    def replace(
+        self, values: dict[str, Any], sparing: Collection[str], comm_logger: Any, job: Restore
+    ) -> None:
+        """Take on a snapshot's variables. Those that it left out stay as they are."""
+        self.clear(sparing)
+        self.names.update(values)
+        about, self._links, records = comm_logger
+        self.merger.take_records(records)
+        definitions.serve(job.notebook)
+        for name in about.keys() & values.keys():
+            stamp, self._marks[name] = about[name]
+            if stamp and stamp.notebook == job.notebook and stamp.number in job.origins:
+                self._stamps[name] = stamp
+            elif self.merger.has_changed(values[name]):
+                continue  # the notebook has another object by now, which must not undo the rewind
+            self._borrowed[name] = values[name]
+
+    def adopt(self, notebook: int) -> list[str]:
+        """From the control thread, when the kernel has gone or another has attached."""
+        definitions.serve(notebook)
+        lent = {name for name, value in list(self._borrowed.items()) if not holds_units(value)}
+        return sorted({name for name in list(self.names) if not name.startswith("__")} - lent - PREDEFINED)
+
+    def _change_notebook(self, notebook: int) -> None:
+        """The last one's tensors may be in training, so they become the rank's own.
+
+        Its other values stay until the new one sends a value of that name. If calls of an earlier notebook
+        were overtaken by a visit, they find things as they left them.
+        """
+        last, self._notebook = self._notebook, notebook
+        if not last:
+            return
+        self._stamps, self._last_loss, self._anew = {}, 0, True
+        for name in [name for name, value in self._borrowed.items() if holds_units(value)]:
+            self._inherited[name] = last, id(self._borrowed.pop(name))
+            self._owned.add(name)
+        for name, origin in list(self._inherited.items()):
+            if origin == (notebook, id(self.names.get(name))):
+                self._borrowed[name] = self.names[name]
+                self._owned.discard(name)
+
+    def execute(self, source: str, filename: str, label: str) -> Any:
+        """Run a cell, and return the value of its last expression."""
+        self.register(filename, label, source.splitlines(keepends=True))
+        tree = ast.parse(source, filename)
+        stores = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        self.submodules.update(
+            each.name
+            for n in ast.walk(tree)
+            if isinstance(n, ast.Import)
+            for each in n.names
+            if "." in each.name
+        )
+        classes = {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
+        self.note_edited_classes(sparing=stores)
+        # Identity cannot tell `n = 5` from a borrowed 5, so such cells have their assignments watched.
+        scope = _Watched(self.names, self._borrowed) if self._borrowed.keys() & stores else self.names
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        value = None
+        with clean_exit():
+            exec(compile(tree, filename, "exec", dont_inherit=True), self.names, scope)
+            if isinstance(last, ast.Expr):
+                code = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
+                value = eval(code, self.names, scope)
+        for name in classes:
+            cls = self.names.get(name)
+            if isinstance(cls, type) and (edition := class_edits.edition(cls)) != self._editions.get(name):
+                self._editions[name] = self._edited[name] = edition
+        rest = last and source.splitlines()[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
+        return None if rest and rest.lstrip().startswith(b";") else value
+
+    @contextlib.contextmanager
+    def as_script(self, attributes: dict[str, Any], *, fresh: bool) -> Iterator[None]:
+        """Lend ``__main__`` to a script, emptied if ``fresh``. What the script assigns is kept."""
+        before = dict(self.names)
+        special = {name: value for name, value in before.items() if name.startswith("__")}
+        if fresh:
+            self.names.clear()
+        self.names.update(special | attributes)
+        try:
+            yield
+        finally:
+            made = {name: value for name, value in self.names.items() if not name.startswith("__")}
+            for name in attributes:
+                self.names.pop(name, None)
+            self.names.update(before if fresh else special)
+            if fresh:
+                self.assign(made)
+
+    def note_edited_classes(self, sparing: Collection[str] = ()) -> None:
+        """Say once for each edit who keeps the old code. Names that are about to be assigned can wait."""
+        for name, current in list(self._edited.items()):
+            holders = class_edits.outdated(self.names, name, current)
+            if kept := [holder for holder in holders if holder not in sparing]:
+                print(
+                    f"nbkit: the class {name} was edited, but existing instances keep the old code: see "
+                    f"`{'`, `'.join(kept[:4])}`. Build them again. A model keeps its weights with "
+                    "new.load_state_dict(old.state_dict()), and then needs a new optimizer.",
+                    file=sys.stderr,
+                )
+            if kept or not holders:
+                del self._edited[name]
+
+    def receipt(self) -> Receipt | None:
+        """What changed hands during the call, or None if all deltas were loaded and nothing did."""
+        dropped = [name for name in self._borrowed if name not in self.names]
+        self._borrowed = {
+            name: value for name, value in list(self._borrowed.items()) if self.names.get(name, self) is value
+        }
+        owned = self.names.keys() - self._borrowed.keys() - PREDEFINED
+        taken = [name for name in owned - self._owned if not name.startswith("__")] + self._taken_again
+        dropped += self._owned - owned
+        self._owned, self._taken_again = owned, []
+        # Links are weak during a call, and pinned between calls: the kernel counts on those not reported.
+        outbound.linked.update({t: part for t, ref in self._links.items() if (part := ref()) is not None})
+        dead = list(self._links.keys() - outbound.linked.keys())
+        for token in dead:
+            del self._links[token]
+        receipt = Receipt(sorted(taken), sorted(dropped), dead)
+        if self._anew:
+            receipt.taken = sorted(name for name in owned if not name.startswith("__"))
+            stamps = {name: stamp for name, stamp in self._stamps.items() if name in self._borrowed}
+            receipt.anew, self._anew = Contents(stamps, sorted(self._links)), False
+        for lost in filter(None, (delta.if_lost for delta in self._unloaded)):
+            receipt.dropped += set(lost.dropped) - owned
+            receipt.dead_links += lost.dead_links
+            receipt.lost_definitions += lost.lost_definitions
+            receipt.last_loss = self._last_loss = lost.last_loss
+        self._unloaded = []
+        return receipt if any(vars(receipt).values()) else None
+
+    def register(self, filename: str, label: str, lines: list[str]) -> None:
+        places.labels[filename] = label
+        linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
+
+
+@contextlib.contextmanager
+def clean_exit() -> Iterator[None]:
+    """``sys.exit(0)`` ends a script or a cell, and is no error."""
+    try:
+        yield
+    except SystemExit as error:
+        if error.code not in (None, 0):
+            raise
+
+
+class _Watched(MutableMapping[str, Any]):
+    """The namespace itself, except that an assignment ends the borrowing of its name."""
+
+    def __init__(self, names: dict[str, Any], borrowed: dict[str, Any]) -> None:
+        self._names, self._borrowed = names, borrowed
+
+    def __getitem__(self, name: str) -> Any:
+        return self._names[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._names[name] = value
+        self._borrowed.pop(name, None)
+
+    def __delitem__(self, name: str) -> None:
+        del self._names[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

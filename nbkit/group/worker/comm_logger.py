@@ -1,0 +1,46 @@
+"""Keeping a rank's comm log."""
+
+from typing import Any
+
+from nbkit._torch import c10d
+from nbkit._torch.traffic import Traffic
+from nbkit.group.protocol.comm_log import CommLog, GroupCommLog
+
+
+class CommLogger(Traffic):
+    """Draws up comm logs from the notes on this rank's traffic."""
+
+    _settled: tuple[Any, ...] = ()
+
+    def reset(self) -> None:
+        super().reset()
+        self._settled = ()
+
+    def traffic(self) -> dict[str, tuple[tuple[int, ...], int]]:
+        """By process group: its members, and a number that changes with each collective or transfer."""
+        return {
+            name: (c10d.members(group), c10d.operations_issued(group) + self.book(group).transfers)
+            for name, group in c10d.process_groups().items()
+        }
+
+    def closing_comm_log(self) -> CommLog | None:
+        """The comm log at the end of a call, or None if neither it nor the call before communicated."""
+        counts = [(name, c10d.operations_issued(group)) for name, group in c10d.process_groups().items()]
+        state = self.last, c10d.groups_made(), counts
+        unchanged, self._settled = state == self._settled and not self.last, state
+        return None if unchanged else self.comm_log()
+
+    def comm_log(self) -> CommLog:
+        groups = {}
+        for name, group in c10d.process_groups().items():
+            book = self.book(group)
+            groups[name] = GroupCommLog(
+                c10d.members(group),
+                c10d.operations_issued(group) - book.counted_transfers,
+                book.described(),
+                book.numbers,
+                book.signatures,
+                book.sent.copy(),
+                book.received.copy(),
+            )
+        return CommLog(groups, c10d.groups_made(), self.last)
