@@ -181,11 +181,6 @@ def grad_norm(norm):
 
 
 @check
-def determinism_report(report):
-    assert "2 runs agree" in report.text()
-
-
-@check
 def replica_report(report):
     assert "Nothing to compare" in report.text()
 

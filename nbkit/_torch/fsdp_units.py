@@ -81,11 +81,11 @@ class NodeHook:
 
     def attach(self, tensor: torch.Tensor, clock: int) -> None:
         """To the node that made a tensor, or what it is a view of, if that was after ``clock``."""
-        if made_since(base := base_of(tensor), clock):
+        if made_since(base := base_or_self(tensor), clock):
             base.grad_fn._register_hook_dict(self._carrier)  # type: ignore[union-attr]
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
+def base_or_self(tensor: torch.Tensor) -> torch.Tensor:
     """What a view is a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
@@ -115,14 +115,14 @@ def _hook_inputs_weakly(group: Any, args: Any, kwargs: Any) -> Any:
 class Unit:
     """A sharded module whose hooks have been removed, so that its owner enters and leaves it by hand.
 
-    The owner does that under ``torch.compiler.disable``, and so too ends a backward pass in ``Weights``.
+    The owner does that under ``torch.compiler.disable``, and so too ends a backward pass in ``UnitWeights``.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.running = False
         self._state, groups = fsdp_parts(module)
-        self.weights = Weights(groups[0]) if groups else None
+        self.weights = UnitWeights(groups[0]) if groups else None
         self.compute_dtype: torch.dtype | None = self._state._mp_policy.param_dtype
         self.output_dtype: torch.dtype | None = self._state._mp_policy.output_dtype
         self._state._pre_forward_hook_handle.remove()
@@ -160,7 +160,7 @@ class Unit:
         self._state._register_root_post_backward_final_callback()
 
 
-class Weights:
+class UnitWeights:
     """The parameters that FSDP gathers together, and whose gradients it reduces together.
 
     While ``pinned``, the whole weights outlast a forward or backward pass.
@@ -172,8 +172,8 @@ class Weights:
         self._unshard, self._reshard = group.unshard, group.reshard
         self._to_sharded = group._to_sharded
         self._states = type(group._training_state)
-        self._trainable_when_shown: list[bool] = []
-        group.reshard, group._to_sharded = self._reshard_unless_pinned, self._hide
+        self._noted_requires_grad: list[bool] = []
+        group.reshard, group._to_sharded = self._reshard_unless_pinned, self._restore_shards
         group.pre_backward = functools.partial(_call, group, "pre_backward")
         group._register_post_backward_hook = functools.partial(_hook_inputs_weakly, group)
 
@@ -251,14 +251,14 @@ class Weights:
         """Give this rank's shards to a gather that others need, and change nothing here."""
         group = self._group
         before, pending = group._sharded_state, group._all_gather_result
-        self._claim_state(type(before).SHARDED, None)
+        self._set_sharded_state(type(before).SHARDED, None)
         try:
             with group.use_training_state(self._states.IDLE):  # which runs it on the current stream
                 self._unshard(False)
         finally:
-            self._claim_state(before, pending)
+            self._set_sharded_state(before, pending)
 
-    def _claim_state(self, state: Any, gather: Any) -> None:
+    def _set_sharded_state(self, state: Any, gather: Any) -> None:
         self._group._sharded_state, self._group._all_gather_result = state, gather
         for parameter in self._parameters:
             parameter.sharded_state = state
@@ -312,19 +312,19 @@ class Weights:
         for parameter in self._parameters:
             parameter._unsharded_param.grad = parameter.unsharded_accumulated_grad = None
 
-    def settle(self) -> None:
+    def wait_for_reductions(self) -> None:
         """Wait for reductions that began after FSDP had finished its own backward pass."""
         self._group.finalize_backward()
         self._group._training_state = self._states.IDLE
 
-    def show(self) -> None:
+    def note_requires_grad(self) -> None:
         """Note that user code will see the whole copies in the parameters' place, and may freeze them."""
-        self._trainable_when_shown = [whole.requires_grad for whole in self.wholes]
+        self._noted_requires_grad = [whole.requires_grad for whole in self.wholes]
 
-    def adopt_freezing(self) -> None:
-        """Make each parameter and its copy agree with whichever was frozen or unfrozen since ``show``."""
-        shown, self._trainable_when_shown = self._trainable_when_shown, []
-        for was, parameter in zip(shown, self._parameters, strict=False):
+    def sync_requires_grad(self) -> None:
+        """Make each parameter and its copy agree with whichever was frozen or unfrozen since ``note_requires_grad``."""
+        noted, self._noted_requires_grad = self._noted_requires_grad, []
+        for was, parameter in zip(noted, self._parameters, strict=False):
             shard, whole = parameter.sharded_param, parameter._unsharded_param
             if shard.requires_grad != whole.requires_grad:
                 shard.requires_grad = whole.requires_grad = not was
@@ -332,10 +332,10 @@ class Weights:
     def release(self) -> None:
         """Free the whole weights, and put the real parameters back."""
         self.pinned = False
-        self._hide()
+        self._restore_shards()
 
-    def _hide(self) -> None:
-        self.adopt_freezing()
+    def _restore_shards(self) -> None:
+        self.sync_requires_grad()
         self._to_sharded()
 
     def _reshard_unless_pinned(self) -> None:

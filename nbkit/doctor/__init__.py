@@ -2,11 +2,11 @@
 
 from contextlib import closing
 
-from nbkit.doctor import machine, report
-from nbkit.doctor.proofs import Proofs
+from nbkit.doctor import quick_checks, runner
+from nbkit.doctor.full_checks import FullChecks
 
 
 def examine(*, full: bool = False) -> int:
     """Print a table of checks. Returns 1 if any failed."""
-    with closing(Proofs()) as proofs:
-        return report.examine(machine.checks(full=full) + (proofs.checks() if full else []))
+    with closing(FullChecks()) as group_checks:
+        return runner.run_checks(quick_checks.checks(full=full) + (group_checks.checks() if full else []))

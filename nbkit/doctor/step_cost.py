@@ -1,4 +1,4 @@
-"""On a rank: the time of a step here, and in a twin process in which nbkit has touched nothing."""
+"""On a rank: the time of a step here, and in a baseline process in which nbkit has touched nothing."""
 
 import os
 import statistics
@@ -16,14 +16,14 @@ from nbkit.distributed import get_device, get_rank, get_world_size
 
 _ROUNDS, _STEPS = 7, 8
 _LEAST_STEP_S, _WIDTHS = 0.015, (256, 512, 1024, 2048, 4096)
-_TWIN = f"import sys, {__name__} as cost; cost.serve_as_twin(*sys.argv[1:])"
+_BASELINE = f"import sys, {__name__} as cost; cost.serve_as_baseline(*sys.argv[1:])"
 
 
-class _Loop:
+class _TimedLoop:
     """A training loop that never waits for the GPU of its own accord."""
 
     def __init__(self, kind: str, width: int) -> None:
-        self._model = _spread(nn.Sequential(*(nn.Linear(width, width) for _ in range(4))), kind)
+        self._model = _wrap(nn.Sequential(*(nn.Linear(width, width) for _ in range(4))), kind)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-5)
         self._x = torch.randn(width // 2, width, device=get_device())
         self.seconds_per_step()
@@ -40,7 +40,7 @@ class _Loop:
         return (time.perf_counter() - began) / _STEPS
 
 
-def _spread(layers: nn.Sequential, kind: str) -> nn.Module:
+def _wrap(layers: nn.Sequential, kind: str) -> nn.Module:
     from torch.distributed.fsdp import fully_shard
 
     layers.to(device := get_device())
@@ -57,55 +57,57 @@ def _spread(layers: nn.Sequential, kind: str) -> nn.Module:
 def _fitting_width() -> int:
     """The least at which a step on these devices is long enough to resemble a real one."""
     for width in _WIDTHS:
-        if nbkit.all_reduce_mean(_Loop("DDP", width).seconds_per_step()) >= _LEAST_STEP_S:
+        if nbkit.all_reduce_mean(_TimedLoop("DDP", width).seconds_per_step()) >= _LEAST_STEP_S:
             break
     return width
 
 
-def twins_environment(users: Mapping[str, str | None]) -> dict[str, str]:
+def baseline_environment(user_settings: Mapping[str, str | None]) -> dict[str, str]:
     """This rank's, but with the user's own values for nbkit's settings. None is for one that is unset."""
-    variables = {**os.environ, **users}
+    variables = {**os.environ, **user_settings}
     if "NCCL_HOSTID" in os.environ:  # ranks that share a card cannot do without this one
         variables["NCCL_NVLS_ENABLE"] = "0"
     return {name: value for name, value in variables.items() if value is not None}
 
 
-def compare(meeting_file: str, users: Mapping[str, str | None]) -> dict[str, tuple[float, float]]:
-    """For each kind of step, its median seconds here and in the twin, which take turns."""
+def compare(meeting_file: str, user_settings: Mapping[str, str | None]) -> dict[str, tuple[float, float]]:
+    """For each kind of step, its median seconds here and in the baseline, which take turns."""
     command = [
         sys.executable,
         "-c",
-        _TWIN,
+        _BASELINE,
         str(dist.get_backend()),
         meeting_file,
         str(width := _fitting_width()),
     ]
     pipe, times = subprocess.PIPE, {}
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=twins_environment(users)) as twin:
-        assert twin.stdout
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, text=True, env=baseline_environment(user_settings)
+    ) as baseline:
+        assert baseline.stdout
         for name, ours, theirs in (
             ("a DDP step", "DDP", "DDP"),
             ("an FSDP step", "wrap_fsdp", "fully_shard"),
         ):
-            loop, here, there = _Loop(ours, width), [], []
+            loop, here, there = _TimedLoop(ours, width), [], []
             for _ in range(_ROUNDS):
-                print(theirs, file=twin.stdin, flush=True)
-                answer = next((line for line in twin.stdout if line.startswith("seconds ")), None)
+                print(theirs, file=baseline.stdin, flush=True)
+                answer = next((line for line in baseline.stdout if line.startswith("seconds ")), None)
                 if answer is None:
-                    raise RuntimeError(f"The plain twin process exited with status {twin.wait()}.")
+                    raise RuntimeError(f"The plain baseline process exited with status {baseline.wait()}.")
                 there.append(float(answer.split()[1]))
                 here.append(loop.seconds_per_step())
             times[name] = statistics.median(here), statistics.median(there)
-        twin.communicate()
+        baseline.communicate()
     return times
 
 
-def serve_as_twin(backend: str, meeting_file: str, width: str) -> None:
+def serve_as_baseline(backend: str, meeting_file: str, width: str) -> None:
     if get_device().type == "cuda":
         torch.cuda.set_device(get_device())
     dist.init_process_group(backend, f"file://{meeting_file}", rank=get_rank(), world_size=get_world_size())
-    loops: dict[str, _Loop] = {}
+    loops: dict[str, _TimedLoop] = {}
     for kind in map(str.strip, sys.stdin):
-        loops[kind] = loops.get(kind) or _Loop(kind, int(width))
+        loops[kind] = loops.get(kind) or _TimedLoop(kind, int(width))
         print("seconds", loops[kind].seconds_per_step(), flush=True)
     dist.destroy_process_group()

@@ -34,7 +34,7 @@ def _batch(number: int, size: int) -> torch.Tensor:
     return torch.randn(size * _SAMPLES_PER_RANK, 6, generator=torch.Generator().manual_seed(number))
 
 
-def right_weights(steps: int, size: int) -> dict[str, torch.Tensor]:
+def reference_weights(steps: int, size: int) -> dict[str, torch.Tensor]:
     """What one plain process reaches on all ranks' batches."""
     model = _model()
     optimizer = _optimizer(model)
@@ -45,7 +45,7 @@ def right_weights(steps: int, size: int) -> dict[str, torch.Tensor]:
     return model.state_dict()
 
 
-class Run:
+class ToyRun:
     """One rank's part of the run, with "DDP" or "FSDP"."""
 
     def __init__(self, kind: str) -> None:
@@ -68,13 +68,13 @@ class Run:
             self.steps += 1
 
 
-def current_run() -> Run:
-    run: Run = vars(sys.modules["__main__"])["run"]
+def current_run() -> ToyRun:
+    run: ToyRun = vars(sys.modules["__main__"])["run"]
     return run
 
 
 def begin(kind: str, steps: int) -> None:
-    vars(sys.modules["__main__"])["run"] = Run(kind)
+    vars(sys.modules["__main__"])["run"] = ToyRun(kind)
     train(steps)
 
 
@@ -87,7 +87,7 @@ def train_until_told() -> None:
         train(1)
 
 
-def look_and_set_an_end() -> int:
+def inspect_and_set_end() -> int:
     """It leaves gradients behind, which must not reach the run."""
     _loss(current_run().model, _batch(0, 1).to(nbkit.get_device())).backward()
     current_run().end = current_run().steps + 3
@@ -161,7 +161,7 @@ def assert_on_device() -> None:
     torch.ones(2, device=device)[torch.tensor([5], device=device)].item()
 
 
-def repeats_itself() -> tuple[bool, str]:
+def check_repeatable() -> tuple[bool, str]:
     """Whether two seeded runs do the same operations with the same results, and the report."""
 
     def short_run() -> torch.Tensor:

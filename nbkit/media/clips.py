@@ -37,7 +37,7 @@ _USUAL = (
 )
 
 
-class Row(NamedTuple):
+class ClipRow(NamedTuple):
     """One row of a grid, with the label at its side."""
 
     label: str | None
@@ -52,7 +52,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> list[Row]:
+def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> list[ClipRow]:
     """One row for each entry of a dict, or else a single row without a label."""
     axes = _parse(layout)
     entries = videos.items() if isinstance(videos, Mapping) else [(None, videos)]
@@ -71,7 +71,7 @@ def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> lis
         ]
         if not clips:
             raise ValueError(f"{name} is empty. Pass at least one clip.")
-        rows.append(Row(str(key) if isinstance(videos, Mapping) else None, clips))
+        rows.append(ClipRow(str(key) if isinstance(videos, Mapping) else None, clips))
     if not rows:
         raise ValueError("videos is an empty dict. Pass at least one clip.")
     return rows

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple, TypeVar, Unpack
 from nbkit import storage
 from nbkit.display import Block, Cell, Layout, Line, Live, bar, is_live
 from nbkit.media.clips import Videos
-from nbkit.media.grid import Film, Grid, GridOptions
+from nbkit.media.grid import FrameSource, Grid, GridOptions
 from nbkit.media.values import Pixels
 
 PathT = TypeVar("PathT", bound=str | os.PathLike[str])
@@ -22,7 +22,7 @@ DEFAULT_QUALITY = 75
 QUIET_S = 2.0
 
 
-class Format(NamedTuple):
+class OutputFormat(NamedTuple):
     """A writer is named, not imported, so that av and imageio load only when they are used."""
 
     module: str
@@ -32,11 +32,11 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "mp4": Format("mp4", "write_mp4", "video/mp4", 16384),
-    "gif": Format("gif", "write_gif", "image/gif", 65535),
-    "webp": Format("images", "write_webp", "image/webp", 16383),
-    "apng": Format("images", "write_apng", "image/png", 2**31),
-    "png": Format("images", "write_sheet", "image/png", 2**31),
+    "mp4": OutputFormat("mp4", "write_mp4", "video/mp4", 16384),
+    "gif": OutputFormat("gif", "write_gif", "image/gif", 65535),
+    "webp": OutputFormat("images", "write_webp", "image/webp", 16383),
+    "apng": OutputFormat("images", "write_apng", "image/png", 2**31),
+    "png": OutputFormat("images", "write_sheet", "image/png", 2**31),
 }
 
 
@@ -59,18 +59,18 @@ def check_quality(quality: Any) -> None:
         raise ValueError(f"quality={quality!r} is out of range. Pass 0 (smallest) to 100 (best).")
 
 
-def encode(film: Film, file: IO[bytes], format: str, fps: Fraction, quality: float) -> None:
+def encode(source: FrameSource, file: IO[bytes], format: str, fps: Fraction, quality: float) -> None:
     spec = FORMATS[format]
-    if max(film.height, film.width) > spec.max_side:
+    if max(source.height, source.width) > spec.max_side:
         raise ValueError(
-            f"The grid is {film.width}x{film.height} pixels, and {format} allows {spec.max_side} a side. "
+            f"The grid is {source.width}x{source.height} pixels, and {format} allows {spec.max_side} a side. "
             "Pass fewer clips, or change rows or columns."
         )
-    getattr(import_module(f"nbkit.media.{spec.module}"), spec.writer)(film, file, fps, quality)
+    getattr(import_module(f"nbkit.media.{spec.module}"), spec.writer)(source, file, fps, quality)
 
 
 @dataclass(repr=False)
-class Encoding(Layout):
+class EncodingProgress(Layout):
     """The progress bar of a slow encoding, in frames."""
 
     name: str
@@ -85,20 +85,25 @@ class Encoding(Layout):
         return self.text()
 
 
-class Watched:
+class WithProgress:
     """A film that shows how far its encoder has come, once that has taken a while."""
 
-    def __init__(self, film: Film, name: str) -> None:
-        self.length, self.height, self.width, self.grey = film.length, film.height, film.width, film.grey
-        self._film = film
+    def __init__(self, source: FrameSource, name: str) -> None:
+        self.length, self.height, self.width, self.grey = (
+            source.length,
+            source.height,
+            source.width,
+            source.grey,
+        )
+        self._source = source
         self._done = 0
-        self._live = Live(f"encode:{name}", lambda: Encoding(name, self._done, self.length))
+        self._live = Live(f"encode:{name}", lambda: EncodingProgress(name, self._done, self.length))
         self._quiet_until = monotonic() + QUIET_S
         self._shown = False
 
     def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
         chosen = range(self.length) if indices is None else indices
-        for index, frame in zip(chosen, self._film.frames(chosen), strict=True):
+        for index, frame in zip(chosen, self._source.frames(chosen), strict=True):
             self._done = index if len(chosen) > 1 else self._done  # a look at one frame is no progress
             if monotonic() >= self._quiet_until and is_live():
                 self._shown = True
@@ -137,11 +142,11 @@ def save_video(
     format = as_format(os.path.splitext(name)[1], f"The suffix of {name!r}")
     rate = as_rate(fps)
     check_quality(quality)
-    film, complete = Watched(Grid(videos, **grid_options), name), False
+    source, complete = WithProgress(Grid(videos, **grid_options), name), False
     try:
         with storage.atomic_write(path) as file:
-            encode(film, file, format, rate, quality)
+            encode(source, file, format, rate, quality)
         complete = True
     finally:
-        film.finish(complete=complete)
+        source.finish(complete=complete)
     return path

@@ -8,8 +8,8 @@ from typing import IO
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from nbkit.media.grid import Film
-from nbkit.media.palette import Indexer
+from nbkit.media.grid import FrameSource
+from nbkit.media.palette import Quantizer
 from nbkit.media.values import Pixels
 
 # Delays are in hundredths of a second, and browsers slow any under two to ten.
@@ -31,15 +31,17 @@ def schedule(length: int, fps: Fraction) -> tuple[list[int], list[int]]:
     return [index * length // kept for index in range(kept)], times
 
 
-def write_gif(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> None:
-    kept, times = schedule(film.length, fps)
-    indexer = Indexer(film, min(round(4 * 64 ** (quality / 75)), 256))
+def write_gif(source: FrameSource, file: IO[bytes], fps: Fraction, quality: float) -> None:
+    kept, times = schedule(source.length, fps)
+    quantizer = Quantizer(source, min(round(4 * 64 ** (quality / 75)), 256))
     first_table = last_table = b""
-    for number, frame in enumerate(film.frames(None if len(kept) == film.length else kept)):
-        indices, table = indexer.index(frame), indexer.table
+    for number, frame in enumerate(source.frames(None if len(kept) == source.length else kept)):
+        indices, table = quantizer.index(frame), quantizer.table
         if number == 0:
             first_table, shown = table, indices
-            file.write(b"GIF89a" + struct.pack("<HH3B", film.width, film.height, 0xF7, 0, 0) + table + _LOOP)
+            file.write(
+                b"GIF89a" + struct.pack("<HH3B", source.width, source.height, 0xF7, 0, 0) + table + _LOOP
+            )
         corner, patch, clear = _changes(indices, shown) if table == last_table else ((0, 0), indices, None)
         picture = Image.fromarray(patch)
         picture.putpalette(table)

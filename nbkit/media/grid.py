@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nbkit.media.clips import Array, Videos, collect
-from nbkit.media.values import PIECE_VALUES, Painter, Pixels, ValueRange
+from nbkit.media.values import PIECE_VALUES, PixelConverter, Pixels, ValueRange
 
 _LABEL_HEIGHT = 16
 _CHUNK_BYTES = 2**22
@@ -31,7 +31,7 @@ class GridOptions(TypedDict, total=False):
     sizes: Mapping[str, int] | None
 
 
-class Film(Protocol):
+class FrameSource(Protocol):
     """Frames that are drawn when asked for, so that no encoder needs them all in memory."""
 
     length: int
@@ -50,7 +50,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 class Grid:
-    """The ``Film`` of a batch. See ``video_grid`` for the options."""
+    """The ``FrameSource`` of a batch. See ``video_grid`` for the options."""
 
     def __init__(
         self,
@@ -72,9 +72,9 @@ class Grid:
         self.labelled = self._rows[0].label is not None
         self.clips = [clip for row in self._rows for clip in row.clips]
         self._bands, self._columns = self._shape(rows, columns)
-        self._painter = Painter(self.clips, value_range, colormap)
+        self._converter = PixelConverter(self.clips, value_range, colormap)
         self.length = max(clip.shape[1] for clip in self.clips)
-        self.grey = self._painter.grey and len(set(self._background.flat)) == 1
+        self.grey = self._converter.grey and len(set(self._background.flat)) == 1
         self.arrange(whole_number("scale", scale, 1))
 
     def arrange(self, scale: int) -> None:
@@ -110,7 +110,7 @@ class Grid:
         for start in range(0, len(indices), len(canvas)):
             chunk = indices[start : start + len(canvas)]
             for clip, y, x in self._tiles:
-                pixels = self._painter.paint(_frames_of(clip, chunk)).swapaxes(0, 1)
+                pixels = self._converter.convert(_frames_of(clip, chunk)).swapaxes(0, 1)
                 if self.scale > 1:
                     pixels = pixels.repeat(self.scale, 2).repeat(self.scale, 3)
                 canvas[: len(chunk), :, y : y + pixels.shape[2], x : x + pixels.shape[3]] = pixels

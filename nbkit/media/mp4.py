@@ -12,7 +12,7 @@ import av
 import numpy as np
 
 from nbkit import storage
-from nbkit.media.grid import Film
+from nbkit.media.grid import FrameSource
 
 # Each encoder thread holds frames of its own, so more would cost memory for little speed.
 _MAX_THREADS = 2
@@ -26,14 +26,16 @@ _CHROMA_OFFSET = 4
 _BLOCKS_SAMPLED = 8192
 
 
-def _edge_loss(film: Film) -> float:
+def _edge_loss(source: FrameSource) -> float:
     """The levels of colour that 4:2:0 loses at sharp edges, beyond what it loses everywhere to noise."""
-    if film.grey or min(film.height, film.width) < 2:
+    if source.grey or min(source.height, source.width) < 2:
         return 0.0
-    frame = next(film.frames([film.length // 2]))
+    frame = next(source.frames([source.length // 2]))
     y, x = (
         2
-        * np.random.default_rng(0).integers([film.height // 2, film.width // 2], size=(_BLOCKS_SAMPLED, 2)).T
+        * np.random.default_rng(0)
+        .integers([source.height // 2, source.width // 2], size=(_BLOCKS_SAMPLED, 2))
+        .T
     )
     blocks = np.stack(
         [frame[:, y + down, x + across] for down in (0, 1) for across in (0, 1)], dtype=np.float32
@@ -42,9 +44,9 @@ def _edge_loss(film: Film) -> float:
     return max(float(np.sqrt(lost.mean()) - 3 * np.sqrt(np.median(lost))), 0.0)
 
 
-def _x264_options(film: Film, quality: float) -> dict[str, str]:
+def _x264_options(source: FrameSource, quality: float) -> dict[str, str]:
     # Colour is kept finely, except in flat scenes: no bits can bring back what 4:2:0 took from their edges.
-    easing = np.interp(_edge_loss(film), [2, 6], [0, 2 * _CHROMA_OFFSET]) * min((100 - quality) / 25, 1)
+    easing = np.interp(_edge_loss(source), [2, 6], [0, 2 * _CHROMA_OFFSET]) * min((100 - quality) / 25, 1)
     return {
         "preset": "veryfast",
         "crf": f"{np.interp(quality, [0, 75, 100], [51, 24.9, 14.6]):.1f}",
@@ -52,15 +54,15 @@ def _x264_options(film: Film, quality: float) -> dict[str, str]:
     }
 
 
-def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> None:
+def write_mp4(source: FrameSource, file: IO[bytes], fps: Fraction, quality: float) -> None:
     # 4:2:0 needs even sides. The last row or column is repeated, so nothing is stretched.
-    height, width = film.height + film.height % 2, film.width + film.width % 2
+    height, width = source.height + source.height % 2, source.width + source.width % 2
     # Fast start rewrites the file to put its index first, which FFmpeg can do only to a named file.
     with (
         _named(file) as draft,
         av.open(draft, "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
-        stream = container.add_stream("libx264", rate=fps, options=_x264_options(film, quality))
+        stream = container.add_stream("libx264", rate=fps, options=_x264_options(source, quality))
         stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
         codec = stream.codec_context
         codec.thread_type, codec.thread_count = "FRAME", min(os.cpu_count() or 1, _MAX_THREADS)
@@ -72,11 +74,11 @@ def write_mp4(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> Non
             np.frombuffer(plane, np.uint8).reshape(height, -1)[:, :width]  # type: ignore[call-overload]
             for plane in rgb.planes
         )
-        for index, frame in enumerate(film.frames()):
+        for index, frame in enumerate(source.frames()):
             for plane, channel in zip((red, green, blue), frame, strict=True):
-                plane[: film.height, : film.width] = channel
-                plane[film.height :] = plane[film.height - 1]
-                plane[:, film.width :] = plane[:, film.width - 1, None]
+                plane[: source.height, : source.width] = channel
+                plane[source.height :] = plane[source.height - 1]
+                plane[:, source.width :] = plane[:, source.width - 1, None]
             yuv = rgb.reformat(format="yuv420p", interpolation="AREA", threads=1)
             yuv.pts, yuv.time_base = index, 1 / fps
             container.mux(stream.encode(yuv))

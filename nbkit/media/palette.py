@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nbkit.media.grid import Film
+from nbkit.media.grid import FrameSource
 from nbkit.media.values import Pixels
 
 Colours = NDArray[np.float32]
@@ -84,22 +84,24 @@ def _keys(pixels: Pixels) -> NDArray[np.uint32]:
     return keys
 
 
-class Indexer:
+class Quantizer:
     """Turns a film's frames, in order, into entries of ``table``, which may change with each."""
 
-    def __init__(self, film: Film, size: int) -> None:
-        self._size, self._grey = size, film.grey and size == 256
+    def __init__(self, source: FrameSource, size: int) -> None:
+        self._size, self._grey = size, source.grey and size == 256
         self._last: tuple[Pixels, Pixels] | None = None
         self.table = _as_table(np.arange(256, dtype=np.uint8).repeat(3))
         if not self._grey:
-            spread = np.unique(np.linspace(0, film.length - 1, _FRAMES_SAMPLED).round().astype(int)).tolist()
+            spread = np.unique(
+                np.linspace(0, source.length - 1, _FRAMES_SAMPLED).round().astype(int)
+            ).tolist()
             share = _PIXELS_SAMPLED // len(spread)
             self._pixels = np.hstack(
-                [_sample(frame, share, i) for i, frame in enumerate(film.frames(spread))]
+                [_sample(frame, share, i) for i, frame in enumerate(source.frames(spread))]
             )
-            self._palette: ExactPalette | Palette = ExactPalette(size)
+            self._palette: ExactPalette | KMeansPalette = ExactPalette(size)
             if self._palette.index(self._pixels) is None:
-                self._palette = Palette(self._pixels, size)
+                self._palette = KMeansPalette(self._pixels, size)
 
     def index(self, frame: Pixels) -> Pixels:
         if self._grey:
@@ -108,7 +110,7 @@ class Indexer:
         if indices is None:
             indices = self._palette.index(frame)
         if indices is None:
-            self._palette = Palette(self._pixels, self._size)
+            self._palette = KMeansPalette(self._pixels, self._size)
             indices = self._palette.index(frame)
         self._last, self.table = (frame.copy(), indices), self._palette.table
         return indices
@@ -153,7 +155,7 @@ class ExactPalette:
         return self._entries.take(keys, mode="wrap")
 
 
-class Palette:
+class KMeansPalette:
     """One palette for the whole film, so that colours do not flicker. It changes only for a new scene."""
 
     def __init__(self, pixels: Pixels, size: int) -> None:

@@ -14,8 +14,16 @@ import numpy as np
 from nbkit.display import Live, View, rank_label, show
 from nbkit.display.ranks import ranks_by_value
 from nbkit.media.clips import Videos
-from nbkit.media.encode import DEFAULT_QUALITY, FORMATS, Watched, as_format, as_rate, check_quality, encode
-from nbkit.media.grid import Film, Grid, GridOptions, whole_number
+from nbkit.media.encode import (
+    DEFAULT_QUALITY,
+    FORMATS,
+    WithProgress,
+    as_format,
+    as_rate,
+    check_quality,
+    encode,
+)
+from nbkit.media.grid import FrameSource, Grid, GridOptions, whole_number
 from nbkit.media.values import Pixels
 
 MAX_BYTES = 1_000_000
@@ -78,20 +86,20 @@ def _caption(text: str) -> str:
     return f'<div style="{_CAPTION}">{escape(text)}</div>' if text else ""
 
 
-class Reduced:
+class Downsampled:
     """A film at a fraction of its size, with every ``stride``-th frame."""
 
-    def __init__(self, film: Film, fraction: float, stride: int) -> None:
-        self._film, self._stride, self.grey = film, stride, film.grey
-        self.length = math.ceil(film.length / stride)
-        self.height, self.width = (max(round(side * fraction), 1) for side in (film.height, film.width))
+    def __init__(self, source: FrameSource, fraction: float, stride: int) -> None:
+        self._source, self._stride, self.grey = source, stride, source.grey
+        self.length = math.ceil(source.length / stride)
+        self.height, self.width = (max(round(side * fraction), 1) for side in (source.height, source.width))
 
     def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
         from PIL import Image
 
         chosen = [index * self._stride for index in (range(self.length) if indices is None else indices)]
         size = (self.width, self.height)
-        for frame in self._film.frames(chosen):
+        for frame in self._source.frames(chosen):
             planes = (Image.fromarray(plane).resize(size, Image.Resampling.BOX) for plane in frame)
             yield np.stack([np.asarray(plane) for plane in planes])
 
@@ -140,11 +148,11 @@ def make_preview(
         if len(data) <= budget:
             break
     while len(data) > budget:
-        film = Reduced(grid, fraction, stride)
+        source = Downsampled(grid, fraction, stride)
         excess = len(data) / budget * 1.15
-        if film.length > 1 and (rate / stride >= 16 or max(film.height, film.width) <= 96):
+        if source.length > 1 and (rate / stride >= 16 or max(source.height, source.width) <= 96):
             stride, excess = stride * 2, excess / 1.5
-        elif max(film.height, film.width) <= 8:
+        elif max(source.height, source.width) <= 8:
             raise ValueError(f"No preview fits in max_bytes={max_bytes}. Pass more, or None for no limit.")
         fraction /= math.sqrt(min(max(excess, 1), 16))
         data = _encoded(grid, fraction, stride, chosen, rate, quality)
@@ -157,19 +165,21 @@ def make_preview(
 
 
 def _encoded(grid: Grid, fraction: float, stride: int, format: str, rate: Fraction, quality: float) -> bytes:
-    film = Watched(grid if (fraction, stride) == (1, 1) else Reduced(grid, fraction, stride), "preview")
+    source = WithProgress(
+        grid if (fraction, stride) == (1, 1) else Downsampled(grid, fraction, stride), "preview"
+    )
     file, complete = io.BytesIO(), False
     try:
         encode(
-            film,
+            source,
             file,
             format,
-            max(rate * film.length / grid.length, Fraction(1, 100)).limit_denominator(1001),
+            max(rate * source.length / grid.length, Fraction(1, 100)).limit_denominator(1001),
             quality,
         )
         complete = True
     finally:
-        film.finish(complete=complete)
+        source.finish(complete=complete)
     return file.getvalue()
 
 

@@ -44,7 +44,7 @@ def _widen(piece: Array) -> Array:
     return piece if piece.dtype is torch.float64 else piece.float()
 
 
-class Survey:
+class ValueStats:
     """The finite extremes of some clips, a sample of their values, and how many pixels are NaN."""
 
     def __init__(self, clips: Sequence[Array]) -> None:
@@ -76,12 +76,12 @@ class Survey:
         return np.concatenate(picks, dtype=np.float64)
 
 
-def _recognise(survey: Survey) -> tuple[float, float]:
+def _guess_range(stats: ValueStats) -> tuple[float, float]:
     """0..1, unless the floats are plainly in another usual range. A model's overshoot does not count."""
-    low, high = survey.low, survey.high
+    low, high = stats.low, stats.high
     if low >= -0.25 and high <= 1.25:
         return 0.0, 1.0
-    sample = survey.sample()
+    sample = stats.sample()
     exactly_signed = -1.001 <= low < -0.5 and high <= 1.001
     if exactly_signed or (low >= -1.5 and high <= 1.5 and np.mean(sample < -0.25) > 0.1):
         warn("The values look like -1..1 and are drawn so. Pass value_range=(-1, 1) to confirm, or another.")
@@ -92,13 +92,13 @@ def _recognise(survey: Survey) -> tuple[float, float]:
         )
         return 0.0, 255.0
     if np.mean((sample < -0.25) | (sample > 1.25)) > 0.05:
-        _warn_clamped(survey, "0..1")
+        _warn_clamped(stats, "0..1")
     return 0.0, 1.0
 
 
-def _warn_clamped(survey: Survey, limits: str) -> None:
+def _warn_clamped(stats: ValueStats, limits: str) -> None:
     warn(
-        f"The values span {survey.low:.3g}..{survey.high:.3g} and were clamped to {limits}. "
+        f"The values span {stats.low:.3g}..{stats.high:.3g} and were clamped to {limits}. "
         'Pass value_range=(low, high), or "auto" for their full span.'
     )
 
@@ -115,31 +115,33 @@ def _checked(value_range: Any) -> tuple[float, float]:
     )
 
 
-class Painter:
+class PixelConverter:
     """Turns pieces of a batch's clips into bytes, all by the same rule."""
 
     def __init__(self, clips: Sequence[Array], value_range: ValueRange, colormap: Any) -> None:
         auto = isinstance(value_range, str) and value_range == "auto"
         given = None if auto or value_range is None else _checked(value_range)
         self._colours = None if colormap is None else _colour_table(colormap, clips)
-        floats, ints = (Survey([clip for clip in clips if _kind(clip) == kind]) for kind in ("float", "int"))
+        floats, ints = (
+            ValueStats([clip for clip in clips if _kind(clip) == kind]) for kind in ("float", "int")
+        )
         if auto:
             low, high = min(floats.low, ints.low), max(floats.high, ints.high)
             given = (low, high) if 0 < high - low < math.inf else None
         self._ranges = {
             "bool": (0.0, 1.0),
             "int": given or (0.0, 255.0),
-            "float": given or _recognise(floats),
+            "float": given or _guess_range(floats),
         }
         if not given and (ints.low < 0 or ints.high > 255):
             _warn_clamped(ints, "0..255")
         elif not given and ints.high == 1:
             warn("The integers are all 0 or 1, which look black. For a mask, pass value_range=(0, 1).")
         self._inside = {
-            kind: survey.all_finite
-            and self._ranges[kind][0] <= survey.low
-            and survey.high <= self._ranges[kind][1]
-            for kind, survey in (("float", floats), ("int", ints))
+            kind: stats.all_finite
+            and self._ranges[kind][0] <= stats.low
+            and stats.high <= self._ranges[kind][1]
+            for kind, stats in (("float", floats), ("int", ints))
         }
         self._has_nan = floats.nan_pixels > 0
         if self._has_nan:
@@ -147,7 +149,7 @@ class Painter:
         #: Whether every pixel will be grey.
         self.grey = not self._has_nan and colormap is None and all(len(clip) == 1 for clip in clips)
 
-    def paint(self, piece: Array) -> Pixels:
+    def convert(self, piece: Array) -> Pixels:
         """``c t h w`` numbers as ``c t h w`` bytes, in one channel or three."""
         kind = _kind(piece)
         low, high = self._ranges[kind]

@@ -3,9 +3,9 @@
 from nbkit.runtime.affinity import set_numa_affinity
 from nbkit.runtime.compiling import compile_model, compile_options
 from nbkit.runtime.config import show_config, show_environment
+from nbkit.runtime.determinism_check import check_determinism
 from nbkit.runtime.flag_table import flags
 from nbkit.runtime.replicas import check_replicas
-from nbkit.runtime.rerun import check_determinism
 from nbkit.runtime.resolvers import register_resolvers
 from nbkit.runtime.seeds import portable_randn, seed_everything
 from nbkit.runtime.switches import determinism_settings, set_determinism, set_fast_defaults, tf32

@@ -100,7 +100,7 @@ def show_config(config: Any, *, title: str = "config", save_to: storage.PathLike
     return tree
 
 
-class Listing(Layout):
+class ValueTable(Layout):
     """Names and values, as a table. ``values`` holds them as a dict."""
 
     def __init__(self, heading: str, values: dict[str, Any]) -> None:
@@ -111,7 +111,7 @@ class Listing(Layout):
         return [Table([self.heading, "value"], rows, "<<")]
 
 
-def show_environment(*names: str) -> Listing:
+def show_environment(*names: str) -> ValueTable:
     """A table of environment variables, chosen by name or pattern, with tokens and passwords masked.
 
     With no names, it lists those that affect torch, CUDA, NCCL and the launcher.
@@ -127,7 +127,7 @@ def show_environment(*names: str) -> Listing:
     chosen = {key for key in os.environ if any(fnmatchcase(key, name) for name in names or _USUAL_VARIABLES)}
     chosen |= {name for name in names if not set(name) & set("*?[")}
     # Among variables, unlike config entries, a name that ends in KEY is nearly always a credential.
-    return Listing(
+    return ValueTable(
         "variable",
         {
             key: _masked(os.environ.get(key), "secret" if key.endswith("_KEY") else key)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from nbkit.runtime.config import Listing
+from nbkit.runtime.config import ValueTable
 
 
-def flags() -> Listing:
+def flags() -> ValueTable:
     """A table of the flags that affect speed and repeatability, with the same in ``.values``.
 
     Each rank reports its own: under ``%%ranks`` they are shown once if alike, and by rank if not.
@@ -41,7 +41,7 @@ def flags() -> Listing:
         "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"),
     }
-    return Listing("flag", values)
+    return ValueTable("flag", values)
 
 
 def adopt_flags(theirs: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 import nbkit
 from nbkit._torch import internals
 from nbkit._torch.tensors import lerp_all, url_writer
-from nbkit.doctor import machine, report
+from nbkit.doctor import quick_checks, runner
 
 PACKAGE = Path(nbkit.__file__).parent
 # Private names that are Python's, IPython's or transformers', or that nbkit sets in a way not seen here.
@@ -138,7 +138,8 @@ def lacking(monkeypatch):
 def test_a_missing_part_is_named_by_the_doctor_and_where_it_matters(lacking, capsys):
     lacking(torch, "_foreach_lerp_")
     said = "has no torch._foreach_lerp_, so an EMA is updated a tensor at a time"
-    assert report.examine(check for check in machine.checks(full=False) if check.name == "internals") == 1
+    chosen = [check for check in quick_checks.checks(full=False) if check.name == "internals"]
+    assert runner.run_checks(chosen) == 1
     assert said in capsys.readouterr().out
     with pytest.warns(RuntimeWarning, match=said):
         lerp_all([average := torch.zeros(1)], [torch.ones(1)], 0.25)

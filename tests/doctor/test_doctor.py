@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from nbkit.doctor import machine, report, step_cost
-from nbkit.doctor.proofs import Proofs
+from nbkit.doctor import quick_checks, runner, step_cost
+from nbkit.doctor.full_checks import FullChecks
 from nbkit.group.hosts.placement import REPAIR_SETTINGS
 from nbkit.parallel.adapter import all_adapters
 from tests.group.conftest import eventually, is_running
@@ -35,8 +35,9 @@ def test_the_quick_checks():
 
 @pytest.mark.parametrize(("full", "status"), [(False, 1), (True, 0)])
 def test_a_problem_comes_with_a_remedy(monkeypatch, capsys, full, status):
-    monkeypatch.setattr(machine, "_LEAST_SHARED_MEMORY", 1 << 60)
-    assert report.examine(check for check in machine.checks(full=full) if check.name == "/dev/shm") == status
+    monkeypatch.setattr(quick_checks, "_LEAST_SHARED_MEMORY", 1 << 60)
+    chosen = [check for check in quick_checks.checks(full=full) if check.name == "/dev/shm"]
+    assert runner.run_checks(chosen) == status
     assert "--shm-size" in capsys.readouterr().out
 
 
@@ -50,20 +51,22 @@ def test_the_full_examination_passes_without_jupyter_or_media_packages(tmp_path)
         "widgets": "ipywidgets and ipykernel not installed",
         "device assert": "there is no GPU",
     }
-    assert [check.name for check in Proofs().checks()] == list(found)[6:]
+    assert [check.name for check in FullChecks().checks()] == list(found)[6:]
     assert "GB/s" in found["collectives"][1]
     assert re.fullmatch(r"a DDP step .* [+-][\d.]+%; an FSDP step .* [+-][\d.]+%", found["step cost"][1])
 
 
-def test_the_twin_has_none_of_nbkits_settings_but_all_of_the_users(group):
+def test_the_baseline_has_none_of_nbkits_settings_but_all_of_the_users(group):
     users = dict.fromkeys(REPAIR_SETTINGS) | {"TORCH_NCCL_ENABLE_MONITORING": "1"}
-    twins = group.run(step_cost.twins_environment, users)[0]
+    variables = group.run(step_cost.baseline_environment, users)[0]
     settings = {
-        name: twins[name] for name in twins if re.match(r"(TORCH_)?NCCL|TORCH_FR|TORCHINDUCTOR_USE", name)
+        name: variables[name]
+        for name in variables
+        if re.match(r"(TORCH_)?NCCL|TORCH_FR|TORCHINDUCTOR_USE", name)
     }
     assert settings == {
         "TORCH_NCCL_ENABLE_MONITORING": "1",
-        "NCCL_SOCKET_IFNAME": twins["GLOO_SOCKET_IFNAME"],
+        "NCCL_SOCKET_IFNAME": variables["GLOO_SOCKET_IFNAME"],
     }
 
 
@@ -86,30 +89,30 @@ def average_wrongly():
 
 
 @pytest.fixture
-def proofs(monkeypatch):
+def full_checks(monkeypatch):
     import nbkit
 
     start = nbkit.start
     monkeypatch.setattr(nbkit, "start", lambda **options: start(**options, start_method="forkserver"))
-    with closing(Proofs()) as proofs:
-        yield proofs
+    with closing(FullChecks()) as checks:
+        yield checks
 
 
 @pytest.mark.parametrize(("name", "fault"), [("error", forget_to_reset_models), ("FSDP", average_wrongly)])
-def test_a_planted_fault_fails_its_check_and_spares_the_next(proofs, capsys, name, fault):
-    checks = {check.name: check for check in proofs.checks()}
-    proofs.group.run(fault)
-    assert report.examine([checks[name], checks["DDP"]]) == 1
+def test_a_planted_fault_fails_its_check_and_spares_the_next(full_checks, capsys, name, fault):
+    checks = {check.name: check for check in full_checks.checks()}
+    full_checks.group.run(fault)
+    assert runner.run_checks([checks[name], checks["DDP"]]) == 1
     table = capsys.readouterr().out
     assert [verdict for verdict, _ in rows(table).values()] == ["PROBLEM", "ok"]
     assert f"Failed: {name}." in table
 
 
-def test_a_check_that_hangs_is_ended_with_its_ranks(proofs, capsys):
-    first, second = proofs.checks()[:2]
-    pids = proofs.group.pids
-    hanging = replace(first, run=lambda: proofs.group.run(time.sleep, 600), limit_s=0.5)
-    assert report.examine([hanging, second]) == 1
+def test_a_check_that_hangs_is_ended_with_its_ranks(full_checks, capsys):
+    first, second = full_checks.checks()[:2]
+    pids = full_checks.group.pids
+    hanging = replace(first, run=lambda: full_checks.group.run(time.sleep, 600), limit_s=0.5)
+    assert runner.run_checks([hanging, second]) == 1
     found = rows(capsys.readouterr().out)
     assert found["group"] == ("PROBLEM", "it did not end within 0.5 s")
     assert found["collectives"][0] == "ok"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nbkit
-from nbkit.doctor import answers, training
+from nbkit.doctor import monitors, training
 from nbkit.errors import RankError
 from nbkit.monitor import memory_holders, profile, watch_layers
 
@@ -54,10 +54,10 @@ def test_a_search_and_an_error_on_a_full_card():
     with nbkit.start(devices=[0, 0], backend="nccl", name="answers") as group:
         group.run(training.begin, "FSDP", 2)
         before = group.run(training.weights)[0]
-        assert group.find_batch_size(answers.step_of) == answers.LARGEST_BATCH
+        assert group.find_batch_size(monitors.step_of) == monitors.LARGEST_BATCH
         after = group.run(training.weights)[0]
         assert all(torch.equal(before[name], after[name]) for name in before)
         with pytest.raises(
             RankError, match=r"largest holders of memory on rank 1: the variables of the functions"
         ):
-            group.run(answers.step_of, 9)
+            group.run(monitors.step_of, 9)

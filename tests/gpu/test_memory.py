@@ -46,7 +46,7 @@ def test_a_repair_needs_no_memory_on_the_card(pair, kind):
     assert "could not be reset" not in str(caught.value)
     pair.execute("kept = []; other = torch.distributed.new_group()")  # with the cache still full
     pair.run(training.train, 2)
-    torch.testing.assert_close(pair.run(training.weights)[0], training.right_weights(4, 2))
+    torch.testing.assert_close(pair.run(training.weights)[0], training.reference_weights(4, 2))
 
 
 class Expert(nn.Sequential):
@@ -108,4 +108,4 @@ def test_a_restore_makes_room_on_a_full_card(pair):
     pair.restore()
     pair.run(training.train, 2)
     assert pair.pull("large.min().item(), 'kept' in globals()") == [(7, False)] * 2
-    torch.testing.assert_close(pair.run(training.weights)[0], training.right_weights(4, 2))
+    torch.testing.assert_close(pair.run(training.weights)[0], training.reference_weights(4, 2))

@@ -224,7 +224,7 @@ def test_keep_deletes_only_older_checkpoints_of_the_series(tmp_path):
 
 
 def test_a_background_save_holds_the_state_at_the_call(tmp_path):
-    from nbkit.training.checkpoint.writer import TensorWriter
+    from nbkit.training.checkpoint.tensor_io import TensorWriter
 
     go, write, weights = threading.Event(), TensorWriter.write, torch.zeros(3)
     with mock.patch.object(TensorWriter, "write", lambda *args: go.wait() and write(*args)):
@@ -237,7 +237,7 @@ def test_a_background_save_holds_the_state_at_the_call(tmp_path):
 
 
 def start_a_held_save(path, go):
-    from nbkit.training.checkpoint.writer import TensorWriter
+    from nbkit.training.checkpoint.tensor_io import TensorWriter
 
     write = TensorWriter.write
 
@@ -260,7 +260,7 @@ def test_a_background_save_outlives_its_call_and_an_error_in_the_next(group, tmp
 
 
 def full_disk_on_rank_one(path, background):
-    from nbkit.training.checkpoint.writer import TensorWriter
+    from nbkit.training.checkpoint.tensor_io import TensorWriter
 
     save_checkpoint(path, step=1)
     write = mock.Mock(side_effect=OSError("disk full")) if nbkit.get_rank() else TensorWriter.write

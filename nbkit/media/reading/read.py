@@ -16,7 +16,7 @@ from nbkit import storage
 from nbkit.display import format_bytes
 from nbkit.media.encode import as_rate
 from nbkit.media.grid import whole_number
-from nbkit.media.reading.source import Damaged, Miscounted, Source, Timeline
+from nbkit.media.reading.decoder import DamagedFile, Decoder, FrameCountChanged, FrameTimes
 
 MAX_BYTES = 4 * 2**30
 _PIXEL_BYTES = 12
@@ -36,7 +36,7 @@ class VideoInfo:
 
 
 @dataclass
-class _Request:
+class _ReadRequest:
     """What ``read_video`` was asked for: which frames, at what size, within how much memory."""
 
     name: str
@@ -47,20 +47,20 @@ class _Request:
     size: int | tuple[int, int] | None = None
     max_bytes: int | None = MAX_BYTES
 
-    def check_frame(self, source: Source) -> None:
+    def check_frame(self, decoder: Decoder) -> None:
         """Each frame is decoded whole, however small the result."""
-        needed = _PIXEL_BYTES * source.height * source.width
+        needed = _PIXEL_BYTES * decoder.height * decoder.width
         if self.max_bytes is not None and needed > max(self.max_bytes, _ORDINARY_FRAME_BYTES):
             raise ValueError(
-                f"{self.name} states a size of {source.width}x{source.height}. Decoding one frame would take "
+                f"{self.name} states a size of {decoder.width}x{decoder.height}. Decoding one frame would take "
                 f"{format_bytes(needed)}, over the limit of {format_bytes(self.max_bytes)}. "
                 "If that size is right, raise max_bytes."
             )
         _check_memory(needed)
 
-    def plan(self, source: Source) -> tuple[list[int], int, int]:
+    def plan(self, decoder: Decoder) -> tuple[list[int], int, int]:
         """The frames, height and width of the result, once it is known to be allowed."""
-        timeline, height, width = source.timeline, source.height, source.width
+        timeline, height, width = decoder.timeline, decoder.height, decoder.width
         stop = timeline.frames if self.stop is None else min(self.stop, timeline.frames)
         if stop <= self.start:
             raise ValueError(
@@ -94,7 +94,7 @@ def _check_memory(needed: int) -> None:
         raise MemoryError
 
 
-def _on_screen(timeline: Timeline, start: int, stop: int, seconds: ArrayLike) -> list[int]:
+def _on_screen(timeline: FrameTimes, start: int, stop: int, seconds: ArrayLike) -> list[int]:
     """The frame that is being shown at each of some times after frame ``start`` appears."""
     moments = np.add(seconds, timeline.times[start] + timeline.slack)
     later: list[int] = np.searchsorted(timeline.times[start + 1 : stop], moments, side="right").tolist()
@@ -136,17 +136,17 @@ def read_video(
     if fps is not None and step != 1:
         raise ValueError(f"step={step} and fps={fps!r} both choose the frames. Pass one of them.")
     rate = None if fps is None else float(as_rate(fps))
-    request = _Request(os.fspath(path), start, stop, step, rate, size, max_bytes)
-    with _opened(request) as source:
-        request.check_frame(source)
-        source.look()
-        request.plan(source)  # so that a long film is refused before its frames are counted
-        source.count()
+    request = _ReadRequest(os.fspath(path), start, stop, step, rate, size, max_bytes)
+    with _opened(request) as decoder:
+        request.check_frame(decoder)
+        decoder.probe()
+        request.plan(decoder)  # so that a long film is refused before its frames are counted
+        decoder.count_frames()
         try:
-            return _collect(source, *request.plan(source))
-        except Miscounted:
+            return _collect(decoder, *request.plan(decoder))
+        except FrameCountChanged:
             pass
-        return _collect(source, *request.plan(source))
+        return _collect(decoder, *request.plan(decoder))
 
 
 def video_info(path: str | os.PathLike[str]) -> VideoInfo:
@@ -156,39 +156,39 @@ def video_info(path: str | os.PathLike[str]) -> VideoInfo:
     >>> video_info(save_video(torch.rand(3, 8, 20, 40), "memory://docs/clip.gif", fps=16))
     VideoInfo(frames=8, fps=16.0, height=20, width=40, seconds=0.5)
     """
-    with _opened(_Request(os.fspath(path))) as source:
-        source.look()
-        source.count()
-    frames, seconds = source.timeline.frames, source.timeline.times[-1]
+    with _opened(_ReadRequest(os.fspath(path))) as decoder:
+        decoder.probe()
+        decoder.count_frames()
+    frames, seconds = decoder.timeline.frames, decoder.timeline.times[-1]
     fps = frames / seconds if seconds else 0.0
-    return VideoInfo(frames, round(fps, 9), source.height, source.width, round(seconds, 9))
+    return VideoInfo(frames, round(fps, 9), decoder.height, decoder.width, round(seconds, 9))
 
 
-def _source(file: IO[bytes], request: _Request) -> Source:
-    from nbkit.media.reading import pictures, recordings
+def _decoder_for(file: IO[bytes], request: _ReadRequest) -> Decoder:
+    from nbkit.media.reading import ffmpeg, pillow
 
     magic = file.read(12)
     file.seek(0)
     if not magic:
-        raise Damaged("it is empty")
+        raise DamagedFile("it is empty")
     if magic.startswith((b"GIF8", b"\x89PNG")):
-        return pictures.Layered(file, request.stop, is_gif=magic.startswith(b"GIF8"))
+        return pillow.GifPngDecoder(file, request.stop, is_gif=magic.startswith(b"GIF8"))
     if magic.startswith(b"\xff\xd8\xff"):
-        return pictures.Jpeg(file)
+        return pillow.JpegDecoder(file)
     if magic[8:] == b"WEBP":
-        return pictures.WebP(file)
-    return recordings.Recording(file, request.name, request.stop)
+        return pillow.WebPDecoder(file)
+    return ffmpeg.FFmpegDecoder(file, request.name, request.stop)
 
 
 @contextmanager
-def _opened(request: _Request) -> Iterator[Source]:
+def _opened(request: _ReadRequest) -> Iterator[Decoder]:
     import av
     from PIL import Image
 
     with storage.open_file(request.name, "rb") as file:
         try:
-            yield _source(file, request)
-        except (Damaged, av.FFmpegError) as error:
+            yield _decoder_for(file, request)
+        except (DamagedFile, av.FFmpegError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ValueError(
                 f"{request.name} cannot be read as a video: {reason}. Check that it is a whole "
@@ -206,10 +206,10 @@ def _opened(request: _Request) -> Iterator[Source]:
             ) from error
 
 
-def _collect(source: Source, indices: list[int], height: int, width: int) -> torch.Tensor:
+def _collect(decoder: Decoder, indices: list[int], height: int, width: int) -> torch.Tensor:
     repeats = {index: len(list(same)) for index, same in itertools.groupby(indices)}
     video, filled = np.empty((3, len(indices), height, width), np.float32), 0
-    for frame, count in zip(source.frames(list(repeats), height, width), repeats.values(), strict=True):
+    for frame, count in zip(decoder.frames(list(repeats), height, width), repeats.values(), strict=True):
         np.divide(frame.transpose(2, 0, 1)[:, None], np.float32(255), out=video[:, filled : filled + count])
         filled += count
     return torch.from_numpy(video)

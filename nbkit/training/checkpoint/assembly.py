@@ -7,7 +7,7 @@ from typing import Any
 from nbkit.display import rank_label
 from nbkit.training.checkpoint.folder import Folder
 from nbkit.training.checkpoint.objects import Mismatch, listed
-from nbkit.training.checkpoint.parts import Outline, Source, Whole
+from nbkit.training.checkpoint.parts import MergedKeys, Outline, SavedKey
 from nbkit.training.checkpoint.values import as_node, fields_of
 
 Entry = dict[str, Any]
@@ -25,7 +25,7 @@ class Assembly:
         """The names of which one rank's state stands in for that of others."""
         self.left_over: dict[str, set[str]] = {}
         """For each model that was put together: the saved keys that this rank did not take."""
-        self._sources: dict[str, dict[str, Source]] = {}
+        self._sources: dict[str, dict[str, SavedKey]] = {}
 
     def _file(self, rank: int) -> dict[str, Entry]:
         if rank not in self._files:
@@ -48,11 +48,11 @@ class Assembly:
         entries = self._by_rank(name)
         tables = [_tables(entry) for entry in entries]
         values = {
-            Source(rank, key): json.dumps([table[key] for table in theirs.values()])
+            SavedKey(rank, key): json.dumps([table[key] for table in theirs.values()])
             for rank, theirs in enumerate(tables)
             for key in next(iter(theirs.values()))
         }
-        whole = Whole([outline_of(entry) for entry in entries], values)
+        whole = MergedKeys([outline_of(entry) for entry in entries], values)
         keys = whole.match(target, self._rank) if target else {key: key for key in whole.sources}
         self.left_over[name] = whole.sources.keys() - keys.values()
         self.differing.discard(name)
@@ -88,7 +88,7 @@ class Assembly:
         if groups is None and name not in self.differing:
             return own
         moved = {
-            f"{model}.{key}": Source(source.rank, f"{model}.{source.key}")
+            f"{model}.{key}": SavedKey(source.rank, f"{model}.{source.key}")
             for model, sources in self._sources.items()
             for key, source in sources.items()
         }
@@ -96,7 +96,7 @@ class Assembly:
             return own
         entries = self._by_rank(name)
         held = {
-            Source(rank, label): (index, position)
+            SavedKey(rank, label): (index, position)
             for rank, entry in enumerate(entries)
             for index, group in enumerate(entry["parameters"])
             for position, (label, _) in enumerate(group)

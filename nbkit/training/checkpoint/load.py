@@ -174,7 +174,7 @@ class _Load:
         return entry
 
     def _read(self) -> None:
-        from nbkit.training.checkpoint.reader import read_tensors
+        from nbkit.training.checkpoint.tensor_io import read_tensors
 
         read_tensors(self._folder, self._index, self.restoration.tensors)
         try:
@@ -218,7 +218,7 @@ def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: s
     >>> list(torch.load(storage.open_file("memory://docs/model.pt")))
     ['weight', 'bias']
     """
-    from nbkit.training.checkpoint.reader import read_tensors
+    from nbkit.training.checkpoint.tensor_io import read_tensors
 
     finish_background_save()
     folder = Folder(path)

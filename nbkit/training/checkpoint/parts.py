@@ -23,21 +23,21 @@ class Outline(NamedTuple):
         return inner if place is None else f"{place}.{inner}"
 
 
-class Source(NamedTuple):
+class SavedKey(NamedTuple):
     """Where a weight was saved."""
 
     rank: int
     key: str
 
 
-class Whole:
+class MergedKeys:
     """All ranks' weights under the keys that one model would give them.
 
     Keys stay as they are where that tells the stages apart. Otherwise each begins with its stage's place.
     ``values`` has something for each source that is equal where the weights are.
     """
 
-    def __init__(self, outlines: list[Outline], values: Mapping[Source, object]) -> None:
+    def __init__(self, outlines: list[Outline], values: Mapping[SavedKey, object]) -> None:
         self._outlines = outlines
         places = {source: outlines[source.rank].locate(source.key)[0] for source in values}
         ordered = sorted(values, key=lambda source: (places[source] or 0, source.rank))
@@ -50,12 +50,12 @@ class Whole:
             self._keys = {source: outlines[source.rank].by_place(source.key) for source in ordered}
         # A rank may hold the whole model and run one stage of it. Its copies of the others are stale.
         staged = {key for source, key in self._keys.items() if places[source] is not None}
-        self.sources: dict[str, list[Source]] = {}
+        self.sources: dict[str, list[SavedKey]] = {}
         for source, key in self._keys.items():
             if places[source] is not None or key not in staged:
                 self.sources.setdefault(key, []).append(source)
 
-    def _stages_clash(self, places: Mapping[Source, int | None], values: Mapping[Source, object]) -> bool:
+    def _stages_clash(self, places: Mapping[SavedKey, int | None], values: Mapping[SavedKey, object]) -> bool:
         """Whether two stages use one key for different things. They may share a table, or a tied weight."""
         stages: dict[int, dict[str, object]] = {}
         for source, key in self._keys.items():

@@ -231,7 +231,7 @@ class _Save:
         return {name: _digest(entry) for name, entry in self.entries.items()}
 
     def _propose(self) -> Any:
-        from nbkit.training.checkpoint.writer import TensorWriter
+        from nbkit.training.checkpoint.tensor_io import TensorWriter
 
         if not storage.exists(self._file("rank-0.json")):
             raise CheckpointError(

@@ -12,9 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.tensors.shards import shard_groups
-from nbkit.training.fsdp.passes import Passes
+from nbkit.training.fsdp.runtime import FSDPRuntime
 
-_models: "weakref.WeakSet[Passes]" = weakref.WeakSet()
+_models: "weakref.WeakSet[FSDPRuntime]" = weakref.WeakSet()
 # How many parameters each optimizer had when it was last checked.
 _checked: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 
@@ -26,7 +26,7 @@ _DIFFERENT_ON_SHARDS = {
 }
 
 
-def guard(passes: Passes) -> None:
+def guard(passes: FSDPRuntime) -> None:
     """Watch over a model for as long as it lives."""
     _install()
     _models.add(passes)
@@ -67,7 +67,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
             weights.release()
 
 
-def _refuse_strays(passes: Passes, held: dict[int, torch.Tensor]) -> None:
+def _refuse_strays(passes: FSDPRuntime, held: dict[int, torch.Tensor]) -> None:
     if any(id(whole) in held for weights in passes.weights for whole in weights.wholes):
         raise RuntimeError(
             "This optimizer was made between a forward pass and its backward, when a sharded model shows "

@@ -7,35 +7,35 @@ from types import FrameType
 
 from torch import nn
 
-from nbkit.training.fsdp.passes import Passes
+from nbkit.training.fsdp.runtime import FSDPRuntime
 
 
 class UngatheredError(RuntimeError):
     """A model was entered by a way that does not gather its weights."""
 
 
-def refuse(passes: Passes) -> None:
+def raise_ungathered(runtime: FSDPRuntime) -> None:
     """Raise for the layer that is being called, naming the call that led to it."""
-    raise UngatheredError(_reason(passes, traceback.walk_stack(sys._getframe())))
+    raise UngatheredError(_reason(runtime, traceback.walk_stack(sys._getframe())))
 
 
-def explain(passes: Passes, error: Exception) -> None:
+def explain_mixed_tensors(runtime: FSDPRuntime, error: Exception) -> None:
     """Raise in place of an error that is torch's refusal to mix this model's shards with plain tensors."""
     if "mixed torch.Tensor and DTensor" in str(error):
         frames = [
             *reversed([*traceback.walk_tb(error.__traceback__)]),
             *traceback.walk_stack(sys._getframe()),
         ]
-        if reason := _reason(passes, frames):
+        if reason := _reason(runtime, frames):
             raise UngatheredError(reason) from error
 
 
-def _reason(passes: Passes, frames: Iterable[tuple[FrameType, int]]) -> str | None:
+def _reason(runtime: FSDPRuntime, frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """Blame the outermost call into a unit that is not running. ``frames`` go from the inside out."""
-    paths = {id(module): path for path, module in passes.units[0].module.named_modules()}
+    paths = {id(module): path for path, module in runtime.units[0].module.named_modules()}
     for frame, _ in reversed(list(frames)):
         module, code = frame.f_locals.get("self"), frame.f_code
-        if id(module) not in paths or (owner := passes.owner_of(module)).running:  # type: ignore[arg-type]
+        if id(module) not in paths or (owner := runtime.owner_of(module)).running:  # type: ignore[arg-type]
             continue
         path, method = paths[id(module)], code.co_name
         is_call = method == "forward" or code.co_filename == nn.modules.module.__file__
@@ -49,7 +49,7 @@ def _reason(passes: Passes, frames: Iterable[tuple[FrameType, int]]) -> str | No
             called = f"{path}.{method}()"
             advice = "Call it from a method of the model, and name that in wrap_fsdp(methods=[...])"
         return f"{called} uses sharded weights, which only forward and named methods gather. {advice}."
-    if passes.has_inner_dtensors:  # then it may be tensor parallelism that torch speaks of
+    if runtime.has_inner_dtensors:  # then it may be tensor parallelism that torch speaks of
         return None
     return (
         "A block's sharded weights are used outside that block's forward, where they are not "

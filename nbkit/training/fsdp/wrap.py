@@ -16,12 +16,12 @@ from nbkit.parallel import Heap, is_sharded, unwrap
 from nbkit.runtime.blocks import BlockClasses, find_blocks
 from nbkit.tensors import parse_dtype
 from nbkit.training.forwards import Autocast, Recompute
-from nbkit.training.fsdp.entries import as_names, check_names, open_entries
+from nbkit.training.fsdp.entry_points import add_entry_points, as_names, check_names
 from nbkit.training.fsdp.guards import guard
 from nbkit.training.fsdp.initial_weights import InitialWeights
-from nbkit.training.fsdp.layers import hook_layers
+from nbkit.training.fsdp.layer_hooks import hook_layers
 from nbkit.training.fsdp.meshes import check_apart, check_mesh, gather_over, groups_of, mesh_for
-from nbkit.training.fsdp.passes import Passes
+from nbkit.training.fsdp.runtime import FSDPRuntime
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -106,11 +106,11 @@ def wrap_fsdp(
         originals = [weakref.ref(parameter) for parameter in model.parameters() if not parameter.is_meta]
         _shard(model, units, mesh, strategy, dtype, cpu_offload, init)
         if can_take_over():
-            passes = Passes([module for module in model.modules() if is_sharded(module)], mesh)
-            open_entries(passes, names)
-            hook_layers(passes)
-            guard(passes)
-            passes.when_restored += [partial(guard, passes), partial(_note_options, model, options)]
+            runtime = FSDPRuntime([module for module in model.modules() if is_sharded(module)], mesh)
+            add_entry_points(runtime, names)
+            hook_layers(runtime)
+            guard(runtime)
+            runtime.when_restored += [partial(guard, runtime), partial(_note_options, model, options)]
         _warn_of_early_optimizer(originals)
     else:
         _run_alone(model, device, dtype, init)

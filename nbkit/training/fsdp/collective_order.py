@@ -21,7 +21,7 @@ _FORWARD, _BACKWARD, _UNEVEN = 1, 2, 4
 _HEADER = 3
 
 
-class Turn(NamedTuple):
+class UnitCollective(NamedTuple):
     """One collective: a gather of a unit's weights, or a reduction of the gradients at some positions."""
 
     unit: int
@@ -29,26 +29,26 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class _Habit:
+class _PassHistory:
     """The last pass, and how often in a row all ranks have made that same one."""
 
-    turns: list[Turn] = field(default_factory=list)
+    ops: list[UnitCollective] = field(default_factory=list)
     repeats: int = 0
     patience: int = 1
 
     @property
-    def plan(self) -> list[Turn]:
-        return self.turns if self.repeats >= self.patience else []
+    def plan(self) -> list[UnitCollective]:
+        return self.ops if self.repeats >= self.patience else []
 
-    def learn(self, turns: list[Turn], uneven: bool) -> None:
-        repeated = not uneven and turns == self.turns
+    def learn(self, ops: list[UnitCollective], uneven: bool) -> None:
+        repeated = not uneven and ops == self.ops
         if self.plan and not repeated:
             # A wrong plan wastes its collectives, so wait longer before trusting the next.
             self.patience = min(2 * self.patience, _MAX_PATIENCE)
-        self.turns, self.repeats = turns, self.repeats + 1 if repeated else 0
+        self.ops, self.repeats = ops, self.repeats + 1 if repeated else 0
 
 
-class Lockstep:
+class CollectiveOrder:
     """The order of the collectives in one direction, forward or backward.
 
     Before each collective the ranks vote, and those that do not need it ``serve`` it. Once all have made the
@@ -60,7 +60,7 @@ class Lockstep:
         self,
         groups: Sequence[dist.ProcessGroup],
         sizes: Sequence[int],
-        serve: Callable[[Turn], None],
+        serve: Callable[[UnitCollective], None],
         *,
         backward: bool,
     ) -> None:
@@ -70,34 +70,34 @@ class Lockstep:
         self._serve, self._backward = serve, backward
         self._units = len(sizes)
         self._starts = list(accumulate(sizes, initial=_HEADER + 2 * len(sizes)))
-        self._habits: dict[Hashable, _Habit] = {}
+        self._histories: dict[Hashable, _PassHistory] = {}
         self.begin()
 
     def begin(self, kind: Hashable = None) -> None:
         """Start a pass. Each ``kind``, which all ranks must agree on, has a plan of its own."""
-        self._habit = self._habits.setdefault(kind, _Habit())
-        self._plan = self._habit.plan
-        self._turns: list[Turn] = []
+        self._history = self._histories.setdefault(kind, _PassHistory())
+        self._plan = self._history.plan
+        self._issued: list[UnitCollective] = []
         self._uneven = False
 
     def forget(self) -> None:
         """Drop the plans. All ranks must, after a fault that may have let only some of them learn."""
-        self._habits.clear()
+        self._histories.clear()
         self.begin()
 
-    def wait_for(self, wanted: Turn) -> Turn:
+    def wait_for(self, wanted: UnitCollective) -> UnitCollective:
         """Serve other ranks until it is this turn. The one returned may have more gradients in it."""
-        done = len(self._turns)
+        done = len(self._issued)
         if done < len(self._plan) and self._plan[done] == wanted:
-            self._turns.append(wanted)
+            self._issued.append(wanted)
             return wanted
         self._serve_plan()
-        while (turn := self._vote(wanted)[0]) is not None and self._flag(turn) != self._flag(wanted):
-            self._serve_turn(turn)
-        assert turn is not None
-        self._turns.append(turn)
-        self._uneven |= turn != wanted
-        return turn
+        while (op := self._vote(wanted)[0]) is not None and self._flag(op) != self._flag(wanted):
+            self._serve_one(op)
+        assert op is not None
+        self._issued.append(op)
+        self._uneven |= op != wanted
+        return op
 
     def mark_uneven(self) -> None:
         """Have ``finish`` say so on all ranks."""
@@ -106,11 +106,11 @@ class Lockstep:
     def finish(self) -> bool:
         """Serve other ranks until all are done, and say whether any needed what another did not."""
         self._serve_plan()
-        turn, uneven = self._vote(None)
-        while turn is not None:
-            self._serve_turn(turn)
-            turn, uneven = self._vote(None)
-        self._habit.learn(self._turns, uneven)
+        op, uneven = self._vote(None)
+        while op is not None:
+            self._serve_one(op)
+            op, uneven = self._vote(None)
+        self._history.learn(self._issued, uneven)
         return uneven
 
     def on_any_rank(self, bits: int) -> int:
@@ -129,25 +129,25 @@ class Lockstep:
         return bits
 
     def _serve_plan(self) -> None:
-        for turn in self._plan[len(self._turns) :]:
-            self._serve_turn(turn)
+        for op in self._plan[len(self._issued) :]:
+            self._serve_one(op)
 
-    def _serve_turn(self, turn: Turn) -> None:
+    def _serve_one(self, op: UnitCollective) -> None:
         self._uneven = True
-        self._turns.append(turn)
-        self._serve(turn)
+        self._issued.append(op)
+        self._serve(op)
 
-    def _flag(self, turn: Turn) -> int:
+    def _flag(self, op: UnitCollective) -> int:
         """Where a turn is on the ballot. The first one wins, which lets a rank that is behind catch up."""
-        place = self._units - 1 - turn.unit if self._backward else turn.unit
-        return _HEADER + 2 * place + bool(turn.gradients)
+        place = self._units - 1 - op.unit if self._backward else op.unit
+        return _HEADER + 2 * place + bool(op.gradients)
 
-    def _vote(self, wanted: Turn | None) -> tuple[Turn | None, bool]:
-        ballot = (_BACKWARD if self._backward else _FORWARD) | (_UNEVEN if self._uneven else 0)
+    def _vote(self, wanted: UnitCollective | None) -> tuple[UnitCollective | None, bool]:
+        vote = (_BACKWARD if self._backward else _FORWARD) | (_UNEVEN if self._uneven else 0)
         if wanted is not None:
-            ballot |= 1 << self._flag(wanted)
-            ballot |= sum(1 << position for position in wanted.gradients) << self._starts[wanted.unit]
-        result = ballot if self._spans_all_ranks and is_unanimous(ballot) else self.on_any_rank(ballot)
+            vote |= 1 << self._flag(wanted)
+            vote |= sum(1 << position for position in wanted.gradients) << self._starts[wanted.unit]
+        result = vote if self._spans_all_ranks and is_unanimous(vote) else self.on_any_rank(vote)
         if result & _FORWARD and result & _BACKWARD:
             here, there = ("backward", "forward") if self._backward else ("forward", "backward")
             raise RuntimeError(
@@ -161,7 +161,7 @@ class Lockstep:
         place, reduces = divmod(next(_set_bits(result, _HEADER, self._starts[0])), 2)
         unit = self._units - 1 - place if self._backward else place
         gradients = _set_bits(result, self._starts[unit], self._starts[unit + 1]) if reduces else ()
-        return Turn(unit, tuple(gradients)), uneven
+        return UnitCollective(unit, tuple(gradients)), uneven
 
 
 def _set_bits(bits: int, start: int, end: int) -> Iterator[int]:

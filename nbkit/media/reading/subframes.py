@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Literal
 
-from nbkit.media.reading.source import Damaged, take
+from nbkit.media.reading.decoder import DamagedFile, read_exactly
 
 Disposal = Literal["keep", "clear", "restore"]
 
@@ -20,7 +20,7 @@ _PIECE_BYTES = 2**24
 
 
 @dataclass
-class Layer:
+class Subframe:
     """One frame's own pixels. The bytes at ``spans`` of the file complete the still that ``head`` begins."""
 
     left: int
@@ -34,11 +34,13 @@ class Layer:
     head: bytes = b""
     spans: list[tuple[int, int]] = field(default_factory=list)
 
-    def still(self, file: IO[bytes]) -> bytes:
+    def as_image_file(self, file: IO[bytes]) -> bytes:
         pieces = []
         for start, end in self.spans:
             file.seek(start)
-            pieces += [take(file, min(_PIECE_BYTES, end - at)) for at in range(start, end, _PIECE_BYTES)]
+            pieces += [
+                read_exactly(file, min(_PIECE_BYTES, end - at)) for at in range(start, end, _PIECE_BYTES)
+            ]
         if self.head.startswith(_PNG):
             return b"".join([self.head, *(_chunk(b"IDAT", piece) for piece in pieces), _chunk(b"IEND", b"")])
         return b"".join([self.head, *pieces, b";"])
@@ -48,60 +50,62 @@ def _chunk(kind: bytes, data: bytes) -> bytes:
     return len(data).to_bytes(4) + kind + data + zlib.crc32(data, zlib.crc32(kind)).to_bytes(4)
 
 
-def png_layers(file: IO[bytes]) -> tuple[int, int, Iterator[Layer]]:
+def parse_png(file: IO[bytes]) -> tuple[int, int, Iterator[Subframe]]:
     """The height, width and frames. An APNG's poster, which stands in where it cannot play, is no frame."""
     file.seek(16)
-    header = take(file, 13)
-    if take(file, 4) != _chunk(b"IHDR", header)[-4:]:
-        raise Damaged("its header is damaged")
+    header = read_exactly(file, 13)
+    if read_exactly(file, 4) != _chunk(b"IHDR", header)[-4:]:
+        raise DamagedFile("its header is damaged")
     width, height = struct.unpack(">II", header[:8])
-    return height, width, _png_frames(file, Layer(0, 0, width, height), header[8:])
+    return height, width, _png_frames(file, Subframe(0, 0, width, height), header[8:])
 
 
-def _png_frames(file: IO[bytes], whole: Layer, coding: bytes) -> Iterator[Layer]:
+def _png_frames(file: IO[bytes], whole: Subframe, coding: bytes) -> Iterator[Subframe]:
     colours, promised, given, sequence = b"", 0, 0, 0
-    layer: Layer | None = None
+    subframe: Subframe | None = None
     while True:
-        length, kind = struct.unpack(">I4s", take(file, 8))
+        length, kind = struct.unpack(">I4s", read_exactly(file, 8))
         start = file.tell()
         if kind in (b"fcTL", b"fdAT") and promised:
-            if int.from_bytes(take(file, 4)) != sequence:
-                raise Damaged(f"its frames are out of order after frame {given}")
+            if int.from_bytes(read_exactly(file, 4)) != sequence:
+                raise DamagedFile(f"its frames are out of order after frame {given}")
             sequence += 1
-        if layer and (kind == b"IEND" or (kind == b"fcTL" and promised)):
-            if not layer.spans:
-                raise Damaged(f"frame {given} has no pixels")
-            size = struct.pack(">II", layer.width, layer.height)
-            layer.head = _PNG + _chunk(b"IHDR", size + coding) + colours
-            yield layer
+        if subframe and (kind == b"IEND" or (kind == b"fcTL" and promised)):
+            if not subframe.spans:
+                raise DamagedFile(f"frame {given} has no pixels")
+            size = struct.pack(">II", subframe.width, subframe.height)
+            subframe.head = _PNG + _chunk(b"IHDR", size + coding) + colours
+            yield subframe
             given += 1
         if kind == b"IEND" or 0 < promised == given:
             break
         if kind in (b"PLTE", b"tRNS"):
-            colours += _chunk(kind, take(file, min(length, 768)))
-        elif kind == b"acTL" and layer is None:
-            promised = int.from_bytes(take(file, 4))
+            colours += _chunk(kind, read_exactly(file, min(length, 768)))
+        elif kind == b"acTL" and subframe is None:
+            promised = int.from_bytes(read_exactly(file, 4))
         elif kind == b"fcTL" and promised:
-            width, height, left, top, delay, unit, disposal, blend = struct.unpack(">4I2H2B", take(file, 22))
+            width, height, left, top, delay, unit, disposal, blend = struct.unpack(
+                ">4I2H2B", read_exactly(file, 22)
+            )
             if left + width > whole.width or top + height > whole.height or disposal > 2:
-                raise Damaged(f"frame {given} does not fit the picture")
-            layer = Layer(
+                raise DamagedFile(f"frame {given} does not fit the picture")
+            subframe = Subframe(
                 left, top, width, height, delay / (unit or 100), _PNG_DISPOSALS[disposal], blend == 1
             )
         elif kind == b"IDAT" or (kind == b"fdAT" and promised):
-            layer = layer if promised else whole
-            if layer:
-                layer.spans.append((file.tell(), start + length))
+            subframe = subframe if promised else whole
+            if subframe:
+                subframe.spans.append((file.tell(), start + length))
         file.seek(start + length + 4)
     if given < promised:
-        raise Damaged(f"it is cut short after {given} of {promised} frames")
+        raise DamagedFile(f"it is cut short after {given} of {promised} frames")
 
 
-def gif_layers(file: IO[bytes]) -> tuple[int, int, Iterator[Layer]]:
+def parse_gif(file: IO[bytes]) -> tuple[int, int, Iterator[Subframe]]:
     """The height, width and frames."""
     file.seek(6)
-    width, height, flags, background, _ = struct.unpack("<HHBBB", take(file, 7))
-    table = take(file, _table_bytes(flags))
+    width, height, flags, background, _ = struct.unpack("<HHBBB", read_exactly(file, 7))
+    table = read_exactly(file, _table_bytes(flags))
     colour = tuple(table[3 * background : 3 * background + 3]) or (0, 0, 0)
     return height, width, _gif_frames(file, bytes([flags, 0, 0]) + table, colour)
 
@@ -111,29 +115,29 @@ def _table_bytes(flags: int) -> int:
 
 
 def _skip_blocks(file: IO[bytes]) -> None:
-    while length := take(file, 1)[0]:
-        take(file, length)
+    while length := read_exactly(file, 1)[0]:
+        read_exactly(file, length)
 
 
-def _gif_frames(file: IO[bytes], screen: bytes, background: tuple[int, ...]) -> Iterator[Layer]:
+def _gif_frames(file: IO[bytes], screen: bytes, background: tuple[int, ...]) -> Iterator[Subframe]:
     control = bytes(4)
-    while (mark := take(file, 1)) != b";":
+    while (mark := read_exactly(file, 1)) != b";":
         if mark == b"!":
-            label, length = take(file, 2)
-            block = take(file, length)
+            label, length = read_exactly(file, 2)
+            block = read_exactly(file, length)
             if label == 0xF9 and length >= 4:
                 control = block[:4]
             if length:
                 _skip_blocks(file)
         elif mark == b",":
-            left, top, width, height, flags = struct.unpack("<4HB", take(file, 9))
+            left, top, width, height, flags = struct.unpack("<4HB", read_exactly(file, 9))
             start = file.tell()
-            take(file, _table_bytes(flags) + 1)
+            read_exactly(file, _table_bytes(flags) + 1)
             _skip_blocks(file)
             options, delay, transparent = struct.unpack("<BHB", control)
             size = struct.pack("<HH", width, height)
             own_control = b"!\xf9\x04" + bytes([options & 1, 0, 0, transparent, 0])
-            yield Layer(
+            yield Subframe(
                 left,
                 top,
                 width,

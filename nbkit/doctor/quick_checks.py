@@ -16,7 +16,7 @@ import nbkit
 from nbkit._torch import internals
 from nbkit.display import format_bytes
 from nbkit.doctor import collectives
-from nbkit.doctor.report import Check, Problem, Skipped
+from nbkit.doctor.runner import Check, Problem, Skipped
 from nbkit.monitor.memory import nvml
 
 _LEAST_SHARED_MEMORY = 1 << 30

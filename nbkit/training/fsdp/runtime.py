@@ -12,27 +12,27 @@ from torch import nn
 from nbkit._torch import fsdp_units
 from nbkit._torch.autograd import unseen
 from nbkit._torch.fsdp2 import abandon_pass, on_reset
-from nbkit._torch.fsdp_units import Unit, autograd_clock, base_of, made_since
+from nbkit._torch.fsdp_units import Unit, autograd_clock, base_or_self, made_since
 from nbkit.tensors.nested import map_tensors
-from nbkit.training.fsdp.audit import Audit
-from nbkit.training.fsdp.lockstep import Lockstep, Turn
+from nbkit.training.fsdp.collective_order import CollectiveOrder, UnitCollective
 from nbkit.training.fsdp.meshes import groups_of
 from nbkit.training.fsdp.outputs import map_result, tensors_within
+from nbkit.training.fsdp.write_detector import WriteDetector
 
 T = TypeVar("T")
 
 
-class _Call(NamedTuple):
+class _UnitCall(NamedTuple):
     """A unit that is running, and how things stood when it was entered."""
 
     unit: Unit
-    way: object
+    entry_point: object
     nested: bool
     clock: int
     handling: BaseException | None
 
 
-class Passes:
+class FSDPRuntime:
     """Enters and leaves a model's units in place of FSDP's hooks, and puts their collectives in lockstep.
 
     A forward pass lasts from entering any unit, by any method, until that call returns. A backward pass
@@ -54,10 +54,10 @@ class Passes:
         sizes = [len(weights) for weights in self.weights]
         # Only shards are gathered, so a replica may run forward by itself.
         shard_groups = [mesh.get_group(mesh.ndim - 1)] if self._shards > 1 else []
-        self._forward = Lockstep(shard_groups, sizes, self._serve, backward=False)
-        self._backward = Lockstep(groups_of(mesh), sizes, self._serve, backward=True)
-        self._calls: list[_Call] = []
-        self._audit = Audit()
+        self._forward = CollectiveOrder(shard_groups, sizes, self._serve, backward=False)
+        self._backward = CollectiveOrder(groups_of(mesh), sizes, self._serve, backward=True)
+        self._calls: list[_UnitCall] = []
+        self._write_detector = WriteDetector()
         self._whole_ids: set[int] = set()
         self._started = self._in_backward = self._builds_graph = False
         # Parameters as (unit, position): those that this rank's backward reached, and those that got their
@@ -84,9 +84,9 @@ class Passes:
         """The innermost unit around a part of the model."""
         return self._owners.get(id(part), self.units[0])
 
-    def entered_by(self, way: object) -> bool:
+    def entered_by(self, entry_point: object) -> bool:
         """Whether the innermost unit that is running was entered by this way."""
-        return bool(self._calls) and self._calls[-1].way is way
+        return bool(self._calls) and self._calls[-1].entry_point is entry_point
 
     def _find_owners(self) -> dict[int, Unit]:
         """Outer units come first, so the innermost has the last word."""
@@ -108,11 +108,11 @@ class Passes:
         unit.module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
         unit.module.register_forward_hook(leave, always_call=True)
 
-    def _enter(self, unit: Unit, args: Any, kwargs: Any, way: object) -> Any:
+    def _enter(self, unit: Unit, args: Any, kwargs: Any, entry_point: object) -> Any:
         """Gather a unit's weights, and return the arguments to run it with."""
         if not self._calls and not (self._in_backward and fsdp_units.in_backward()):
             self._begin_forward()
-        self._calls.append(_Call(unit, way, unit.running, autograd_clock(), sys.exception()))
+        self._calls.append(_UnitCall(unit, entry_point, unit.running, autograd_clock(), sys.exception()))
         if not unit.running:
             unit.running = True
             return unit.enter(args, kwargs)
@@ -120,9 +120,9 @@ class Passes:
             return args, kwargs
         return map_tensors(partial(_cast, unit.compute_dtype), (args, kwargs))
 
-    def _leave(self, output: Any, way: object) -> Any:
+    def _leave(self, output: Any, entry_point: object) -> Any:
         """End what ``enter`` began, also when the unit has raised, and return the output to use."""
-        if not self.entered_by(way) or (call := self._calls.pop()).nested:
+        if not self.entered_by(entry_point) or (call := self._calls.pop()).nested:
             return output
         unit = call.unit
         unit.running = False
@@ -130,14 +130,14 @@ class Passes:
         if outermost and sys.exception() is not call.handling:
             self._abandon()
             return output
-        self._audit.inspect(unit.weights)
+        self._write_detector.inspect(unit.weights)
         output, awaits_backward = self._watch_output(call, output)
         output = unit.leave(output)
         if unit.output_dtype is not None:
             output = map_result(partial(_cast, unit.output_dtype), output)
         if outermost:
             self._end_forward(awaits_backward)
-            self._audit.conclude()
+            self._write_detector.end()
         return output
 
     def _begin_forward(self) -> None:
@@ -146,9 +146,9 @@ class Passes:
         if not self._started:
             self._start()
         for weights in self.weights:
-            weights.adopt_freezing()
+            weights.sync_requires_grad()
         self._forward.begin()
-        self._audit.begin()
+        self._write_detector.begin()
 
     def _start(self) -> None:
         # Weakly, since the garbage collector cannot follow a cycle through a tensor's hook.
@@ -167,15 +167,20 @@ class Passes:
                         whole.requires_grad = trainable
         self._started = True
 
-    def _watch_output(self, call: _Call, output: Any) -> tuple[Any, bool]:
+    def _watch_output(self, call: _UnitCall, output: Any) -> tuple[Any, bool]:
         """Have backward gather the unit again when it reaches the output. Also says whether it can."""
         tensors, complete = tensors_within(output)
-        if holds_weights := any(id(base_of(tensor)) in self._whole_ids for tensor in tensors):
-            output = map_result(self._apart_from_weights, output)
+        if holds_weights := any(id(base_or_self(tensor)) in self._whole_ids for tensor in tensors):
+            output = map_result(self._copy_if_weight, output)
             tensors, complete = tensors_within(output)
             holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
         # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
-        new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
+        new = {
+            id(t): t
+            for tensor in tensors
+            for t in (tensor, base_or_self(tensor))
+            if made_since(t, call.clock)
+        }
         # The garbage collector cannot follow a cycle through a graph, and a layer may keep a loss. So only
         # the outermost output keeps the model alive, and only until backward has freed its graph.
         hook = partial(
@@ -188,17 +193,17 @@ class Passes:
             call.unit.weights.pinned = True
         return output, torch.is_grad_enabled() and (bool(new) or hidden)
 
-    def _apart_from_weights(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy_if_weight(self, tensor: torch.Tensor) -> torch.Tensor:
         # A parameter that is returned under no_grad can still be trained by what is done with it later.
         with torch.set_grad_enabled(torch.is_grad_enabled() or id(tensor) in self._whole_ids):
-            return tensor.clone() if id(base_of(tensor)) in self._whole_ids else tensor
+            return tensor.clone() if id(base_or_self(tensor)) in self._whole_ids else tensor
 
     def _end_forward(self, awaits_backward: bool) -> None:
         if self._shards > 1:
             self._forward.finish()
         for weights in self.weights:
             if weights.is_whole and (awaits_backward or weights.pinned):
-                weights.show()
+                weights.note_requires_grad()
             elif weights.is_whole:
                 weights.release()
 
@@ -221,7 +226,7 @@ class Passes:
 
     def _before_gather(self, index: int) -> None:
         if self._shards > 1 and (self._in_backward or self._calls):
-            (self._backward if self._in_backward else self._forward).wait_for(Turn(index))
+            (self._backward if self._in_backward else self._forward).wait_for(UnitCollective(index))
 
     def _reduce(self, index: int) -> None:
         self._begin_backward()
@@ -232,18 +237,18 @@ class Passes:
             # These are summed in one flat buffer, so every reduction must hold the same gradients.
             wanted = tuple(position for position, shard in enumerate(weights.shards) if shard.requires_grad)
         if wanted:
-            wanted = self._backward.wait_for(Turn(index, wanted)).gradients
+            wanted = self._backward.wait_for(UnitCollective(index, wanted)).gradients
             self._used.update((index, position) for position in own)
             if wanted != own:
                 self._note_padding(index, wanted)
         weights.end_backward(wanted)
 
-    def _serve(self, turn: Turn) -> None:
-        if turn.gradients:
-            self._note_padding(turn.unit, turn.gradients)
-            self.weights[turn.unit].serve_reduction(turn.gradients)
+    def _serve(self, op: UnitCollective) -> None:
+        if op.gradients:
+            self._note_padding(op.unit, op.gradients)
+            self.weights[op.unit].serve_reduction(op.gradients)
         else:
-            self.weights[turn.unit].serve_gather()
+            self.weights[op.unit].serve_gather()
 
     def _note_padding(self, index: int, positions: tuple[int, ...]) -> None:
         shards = self.weights[index].shards
@@ -259,7 +264,7 @@ class Passes:
         uneven = self._backward.finish()
         for weights in self.weights:
             if late or uneven:
-                weights.settle()
+                weights.wait_for_reductions()
             if weights.pinned and not self._builds_graph:
                 weights.release()
         if not any(weights.half_reduced for weights in self.weights):
@@ -310,16 +315,16 @@ def alive(reference: "weakref.ref[T]") -> T:
 
 
 def _reach_output(
-    passes: "weakref.ref[Passes]", unit: "weakref.ref[Unit]", kept: list[Passes], _: object
+    runtime: "weakref.ref[FSDPRuntime]", unit: "weakref.ref[Unit]", kept: list[FSDPRuntime], _: object
 ) -> None:
-    alive(passes).reach(alive(unit))
+    alive(runtime).reach(alive(unit))
     if not fsdp_units.keeps_graph():
         kept.clear()
 
 
-def _begin_backward_of(reference: "weakref.ref[Passes]", _: object) -> None:
-    if (passes := reference()) and not passes._in_backward:
-        passes._begin_backward()
+def _begin_backward_of(reference: "weakref.ref[FSDPRuntime]", _: object) -> None:
+    if (runtime := reference()) and not runtime._in_backward:
+        runtime._begin_backward()
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

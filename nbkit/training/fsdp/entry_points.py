@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from nbkit._torch.fsdp_units import Unit
-from nbkit.training.fsdp.passes import Passes, alive
-from nbkit.training.fsdp.ungathered import explain
+from nbkit.training.fsdp.runtime import FSDPRuntime, alive
+from nbkit.training.fsdp.ungathered import explain_mixed_tensors
 
-COMMON = (
+COMMON_ENTRY_POINTS = (
     *("encode", "decode", "encoder", "decoder", "generate", "sample", "forward_features", "forward_head"),
     *("encode_image", "encode_text", "get_image_features", "get_text_features"),
 )
@@ -37,16 +37,16 @@ def check_names(model: nn.Module, units: list[nn.Module], names: tuple[str, ...]
             )
 
 
-def open_entries(passes: Passes, names: tuple[str, ...]) -> None:
+def add_entry_points(runtime: FSDPRuntime, names: tuple[str, ...]) -> None:
     """Make these methods and submodules, and the common ones, gather weights as ``forward`` does."""
-    root = passes.units[0]
-    wanted = dict.fromkeys([*COMMON, *names])
-    for unit in passes.units:
+    root = runtime.units[0]
+    wanted = dict.fromkeys([*COMMON_ENTRY_POINTS, *names])
+    for unit in runtime.units:
         own = [*wanted, "forward"] if unit is root else wanted
-        members = {name: _entry(passes, unit, name) for name in own if _method(unit.module, name)}
+        members = {name: _entry(runtime, unit, name) for name in own if _method(unit.module, name)}
         if unit is root:
-            members = {name: _explaining(passes, name) for name in _own_methods(root.module)} | members
-            members["zero_grad"] = _zero_grad(passes, root.module)
+            members = {name: _explaining(runtime, name) for name in _own_methods(root.module)} | members
+            members["zero_grad"] = _zero_grad(runtime, root.module)
         if members:
             # FSDP gave the module a class that it shares with others. Methods on a copy of that class are
             # left behind with it when the model is sent elsewhere, which attributes would not be. They hold
@@ -55,9 +55,9 @@ def open_entries(passes: Passes, names: tuple[str, ...]) -> None:
             unit.module.__class__ = type(shared.__name__, shared.__bases__, {**vars(shared), **members})
     for name in wanted:
         if (part := _submodule(root.module, name)) is not None:
-            owner = passes.owner_of(part)
+            owner = runtime.owner_of(part)
             if owner.module is not part:
-                _hook_part(passes, owner, part)
+                _hook_submodule(runtime, owner, part)
 
 
 def _submodule(model: nn.Module, path: str) -> nn.Module | None:
@@ -81,23 +81,23 @@ def _own_methods(model: nn.Module) -> list[str]:
     return [name for name in names if inspect.isfunction(inspect.getattr_static(type(model), name))]
 
 
-def _explaining(passes: Passes, name: str) -> Callable[..., Any]:
+def _explaining(runtime: FSDPRuntime, name: str) -> Callable[..., Any]:
     """A method of the model that gathers nothing, and says so if it turns out to need weights."""
-    shared, model = type(passes.units[0].module), weakref.ref(passes)
+    shared, model = type(runtime.units[0].module), weakref.ref(runtime)
 
     @functools.wraps(getattr(shared, name))
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return getattr(shared, name)(module, *args, **kwargs)
         except RuntimeError as error:
-            explain(alive(model), error)
+            explain_mixed_tensors(alive(model), error)
             raise
 
     return method
 
 
-def _entry(passes: Passes, unit: Unit, name: str) -> Callable[..., Any]:
-    shared, model, own_unit = type(unit.module), weakref.ref(passes), weakref.ref(unit)
+def _entry(runtime: FSDPRuntime, unit: Unit, name: str) -> Callable[..., Any]:
+    shared, model, own_unit = type(unit.module), weakref.ref(runtime), weakref.ref(unit)
 
     def original(module: nn.Module) -> Any:
         # Looked up at each call, so that an edited class takes effect.
@@ -108,17 +108,17 @@ def _entry(passes: Passes, unit: Unit, name: str) -> Callable[..., Any]:
         try:
             return original(module)(*args, **kwargs)
         except RuntimeError as error:
-            explain(alive(model), error)
+            explain_mixed_tensors(alive(model), error)
             raise
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def as_a_pass(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        output, passes = None, alive(model)
+        output, runtime = None, alive(model)
         try:
-            args, kwargs = passes.enter(alive(own_unit), args, kwargs, name)
+            args, kwargs = runtime.enter(alive(own_unit), args, kwargs, name)
             output = run(module, args, kwargs)
         finally:
-            output = passes.leave(output, name)
+            output = runtime.leave(output, name)
         return output
 
     @functools.wraps(original(unit.module).__func__)
@@ -131,19 +131,19 @@ def _entry(passes: Passes, unit: Unit, name: str) -> Callable[..., Any]:
     return entry
 
 
-def _hook_part(passes: Passes, unit: Unit, part: nn.Module) -> None:
+def _hook_submodule(runtime: FSDPRuntime, unit: Unit, part: nn.Module) -> None:
     def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return None if unit.running else passes.enter(unit, args, kwargs, part)
+        return None if unit.running else runtime.enter(unit, args, kwargs, part)
 
     def leave(module: nn.Module, args: Any, output: Any) -> Any:
-        return passes.leave(output, part) if passes.entered_by(part) else None
+        return runtime.leave(output, part) if runtime.entered_by(part) else None
 
     part.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
     part.register_forward_hook(leave, always_call=True)
 
 
-def _zero_grad(passes: Passes, model: nn.Module) -> Callable[..., None]:
-    shared, reference = type(model), weakref.ref(passes)
+def _zero_grad(runtime: FSDPRuntime, model: nn.Module) -> Callable[..., None]:
+    shared, reference = type(model), weakref.ref(runtime)
 
     @functools.wraps(shared.zero_grad)
     def zero_grad(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:

@@ -12,8 +12,8 @@ from av.video.frame import PictureType
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from nbkit.media.clips import warn
-from nbkit.media.reading.endings import CONTAINERS, is_cut_short
-from nbkit.media.reading.source import Damaged, Miscounted, Timeline
+from nbkit.media.reading.decoder import DamagedFile, FrameCountChanged, FrameTimes
+from nbkit.media.reading.truncation import CONTAINERS, is_truncated
 from nbkit.media.values import Pixels
 
 _HDR_TRANSFERS = (16, 18)
@@ -36,8 +36,8 @@ class _Packet(NamedTuple):
     is_key: bool
 
 
-class Recording:
-    """The ``Source`` of a video file, of which only the first ``limit`` frames matter.
+class FFmpegDecoder:
+    """The ``Decoder`` of a video file, of which only the first ``limit`` frames matter.
 
     Where the packets list the frames, decoding starts at a key frame and each frame is checked against the
     list. Otherwise, or once that check fails, frames are counted by decoding from the first.
@@ -50,7 +50,7 @@ class Recording:
         with self._open() as container:
             stream = container.streams.best("video") if container.streams.video else None
             if stream is None or stream.codec_context is None:
-                raise Damaged("it has no video stream in a known codec")
+                raise DamagedFile("it has no video stream in a known codec")
             kind, codec = container.format.name.split(",")[0], stream.codec_context
             self.height, self.width = codec.height, codec.width
             self._aspect = stream.sample_aspect_ratio or 1
@@ -61,15 +61,15 @@ class Recording:
             self._listed = bool(
                 self._stamps and kind in _LISTING_CONTAINERS and codec.codec.canonical_name in _LISTING_CODECS
             )
-        if len(self._packets) != self._limit and is_cut_short(file, kind):
-            raise Damaged(f"it is cut short after {len(self._packets)} frames")
+        if len(self._packets) != self._limit and is_truncated(file, kind):
+            raise DamagedFile(f"it is cut short after {len(self._packets)} frames")
         self.timeline = self._timeline(self._stamps, len(self._packets))
 
-    def look(self) -> None:
+    def probe(self) -> None:
         with closing(self._decode(threads=False)) as frames:
             first = next(frames, None)
         if first is None:
-            raise Damaged("no frame could be decoded")
+            raise DamagedFile("no frame could be decoded")
         self._turns = round(first.rotation / 90) % 4
         shown = (first.height, max(round(first.width * self._aspect), 1))
         self.height, self.width = shown[::-1] if self._turns % 2 else shown
@@ -77,7 +77,7 @@ class Recording:
         # A clip that was cut out of another may begin with frames whose references are gone.
         self._listed = self._listed and first.pts == self._stamps[0]
 
-    def count(self) -> None:
+    def count_frames(self) -> None:
         if not self._listed:
             with closing(self._decode()) as frames:
                 stamps = [frame.pts for frame in itertools.islice(frames, self._limit)]
@@ -87,7 +87,7 @@ class Recording:
     def frames(self, indices: Sequence[int], height: int, width: int) -> Iterator[Pixels]:
         converter, wanted = VideoReformatter(), set(indices)
         height, width = (width, height) if self._turns % 2 else (height, width)
-        numbered = self._checked(indices[0]) if self._listed else enumerate(self._decode())
+        numbered = self._seek_and_decode(indices[0]) if self._listed else enumerate(self._decode())
         for index, frame in numbered:
             if index in wanted:
                 # Not planar RGB: swscale's fast path to it leaves the last columns of some widths unwritten.
@@ -97,9 +97,9 @@ class Recording:
                 yield np.rot90(rgb, self._turns)
             if index == indices[-1]:
                 return
-        raise Damaged(f"frame {indices[-1]} could not be decoded")
+        raise DamagedFile(f"frame {indices[-1]} could not be decoded")
 
-    def _checked(self, start: int) -> Iterator[tuple[int, Any]]:
+    def _seek_and_decode(self, start: int) -> Iterator[tuple[int, Any]]:
         """Numbered frames, from a key frame on, for as long as they are those that the packets list."""
         # In an open GOP, frames that are stored after a key frame but shown before it need the one before.
         keys = [packet for packet in self._packets if packet.is_key and packet.pts <= self._stamps[start]]
@@ -118,10 +118,10 @@ class Recording:
                 if not first:
                     raise
         self._listed, listed = False, self.timeline.frames
-        self.count()
+        self.count_frames()
         if self.timeline.frames < listed:
             warn(f"{self._name} lists {listed} frames, but only {self.timeline.frames} can be decoded.")
-        raise Miscounted
+        raise FrameCountChanged
 
     def _open(self) -> Any:
         self._file.seek(0)
@@ -143,7 +143,7 @@ class Recording:
                     codec.flush_buffers()
             yield from codec.decode(None)
 
-    def _timeline(self, stamps: list[int], count: int) -> Timeline:
+    def _timeline(self, stamps: list[int], count: int) -> FrameTimes:
         period = 1 / (self._rates[0] if self._rates else Fraction(25))
         if stamps:
             slack, tick = min(float(self._tick), 1e-3), float(self._tick)
@@ -156,9 +156,9 @@ class Recording:
             ]
             last = next((packet.duration for packet in self._packets if packet.pts == stamps[-1]), 0) * tick
             if not steady or last > steady[0] + slack:
-                return Timeline([*times, times[-1] + (last or float(period))], min(slack, tick / 2))
+                return FrameTimes([*times, times[-1] + (last or float(period))], min(slack, tick / 2))
             period = steady[0]
-        return Timeline([index * period.numerator / period.denominator for index in range(count + 1)])
+        return FrameTimes([index * period.numerator / period.denominator for index in range(count + 1)])
 
 
 def _in_order(stamps: Iterable[Any]) -> list[int]:
@@ -172,7 +172,7 @@ def _list_packets(container: Any, stream: Any, kind: str) -> Iterator[_Packet]:
     count, shown = 0, []
     for packet in container.demux(stream):
         if packet.is_corrupt:
-            raise Damaged(f"it is cut short or damaged at frame {count}")
+            raise DamagedFile(f"it is cut short or damaged at frame {count}")
         if packet.size and not packet.is_discard:
             shown.append(packet.pts or 0)
             yield _Packet(count, packet.pts, packet.dts, packet.duration or 0, packet.is_keyframe)
@@ -181,4 +181,4 @@ def _list_packets(container: Any, stream: Any, kind: str) -> Iterator[_Packet]:
     if kind == "mov" and count < stream.frames and stream.duration and len(shown) > 1:
         span = (max(shown) - min(shown)) * (len(shown) + 2) / (len(shown) - 1)
         if span < stream.duration:
-            raise Damaged(f"it is cut short after {count} of {stream.frames} frames")
+            raise DamagedFile(f"it is cut short after {count} of {stream.frames} frames")

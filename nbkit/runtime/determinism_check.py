@@ -39,7 +39,7 @@ _LIBRARIES = (
 )
 
 
-class _Step(NamedTuple):
+class _Operation(NamedTuple):
     """One tensor operation, where it was called, and checksums of what went in and came out."""
 
     operation: str
@@ -103,27 +103,27 @@ def check_determinism(fn: Callable[[], object], *, runs: int = 2) -> Determinism
     if get_device().type == "cuda":
         torch.cuda.init()
     state = get_random_state()
-    first = _Recorder().run(fn)
+    first = _OperationRecorder().run(fn)
     difference = None
     # Every run is made even after a difference, since other ranks may be waiting in its collectives.
     for run in range(2, runs + 1):
         set_random_state(state)
-        steps = _Recorder().run(fn)
-        difference = difference or _compare(first, steps, run)
+        operations = _OperationRecorder().run(fn)
+        difference = difference or _compare(first, operations, run)
     return DeterminismReport(runs, len(first) - 1, difference)
 
 
-class _Recorder:
-    """Runs each tensor operation of one run, and notes it as a ``_Step``."""
+class _OperationRecorder:
+    """Runs each tensor operation of one run, and notes it as a ``_Operation``."""
 
     def __init__(self) -> None:
-        self.steps: list[_Step] = []
+        self.operations: list[_Operation] = []
         self.unwritten: set[int] = set()
 
-    def run(self, fn: Callable[[], object]) -> list[_Step]:
+    def run(self, fn: Callable[[], object]) -> list[_Operation]:
         with watching_operations(self.call):
             result = fn()
-        return [*self.steps, _Step("the return value", ("", 0), 0, _digest(result))]
+        return [*self.operations, _Operation("the return value", ("", 0), 0, _digest(result))]
 
     def call(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = str(operation)
@@ -149,14 +149,14 @@ class _Recorder:
         if isinstance(result, torch.Tensor) and not (args and result is args[0]):
             self.unwritten.discard(_address(result))
         if place := self.place():
-            self.steps.append(_Step(name, place, inputs, _digest(outputs)))
+            self.operations.append(_Operation(name, place, inputs, _digest(outputs)))
         return result
 
     def place(self) -> tuple[str, int] | None:
         """The innermost line of the user's own code, or None for a device mesh's cached bookkeeping."""
         frame: types.FrameType | None = sys._getframe()
         last = None
-        while frame is not None and frame.f_code is not _Recorder.run.__code__:
+        while frame is not None and frame.f_code is not _OperationRecorder.run.__code__:
             last = frame.f_code.co_filename, frame.f_lineno
             if last[0].endswith("device_mesh.py"):
                 return None
@@ -164,7 +164,9 @@ class _Recorder:
                 return last
             frame = frame.f_back
         # CUDA runs backward on a thread of its own, where the best guess is the line before.
-        return last if frame is not None and last else self.steps[-1].place if self.steps else ("", 0)
+        return (
+            last if frame is not None and last else self.operations[-1].place if self.operations else ("", 0)
+        )
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -185,7 +187,7 @@ def _digest(data: object) -> int:
     return hash(tuple(parts))
 
 
-def _compare(first: list[_Step], later: list[_Step], run: int) -> Difference | None:
+def _compare(first: list[_Operation], later: list[_Operation], run: int) -> Difference | None:
     for index, (before, now) in enumerate(zip_longest(first, later)):
         if before.operation != now.operation:
             cause = (

@@ -5,13 +5,13 @@ from collections import deque
 import torch
 
 from nbkit._torch.autograd import unseen
-from nbkit._torch.fsdp_units import Weights
+from nbkit._torch.fsdp_units import UnitWeights
 from nbkit.tensors.readback import Readback
 
 _LONGEST_GAP = 256
 
 
-class Audit:
+class WriteDetector:
     """Compares the copies with the shards, since a write through ``.data`` leaves no other trace.
 
     That takes time, so it is done in a model's first passes and then ever more rarely. The host does not wait
@@ -19,20 +19,20 @@ class Audit:
     """
 
     def __init__(self) -> None:
-        self._passes = self._due = 0
+        self._forward_count = self._due = 0
         self._overwritten: list[tuple[str, torch.Tensor]] = []
         self._awaited: deque[tuple[tuple[str, ...], Readback]] = deque()
 
     def begin(self) -> None:
         self._overwritten = []
 
-    def inspect(self, weights: Weights | None) -> None:
+    def inspect(self, weights: UnitWeights | None) -> None:
         """Look at a unit that has just run."""
-        if self._passes >= self._due and weights is not None and weights.is_whole:
+        if self._forward_count >= self._due and weights is not None and weights.is_whole:
             with unseen(), torch.no_grad():
                 self._overwritten += weights.overwritten()
 
-    def conclude(self) -> None:
+    def end(self) -> None:
         """End a pass, and raise if a write has come to light. The next pass is then looked at too."""
         if self._overwritten:
             names, flags = zip(*self._overwritten, strict=True)
@@ -43,12 +43,12 @@ class Audit:
             names, answer = self._awaited.popleft()
             if 1 in (written := answer.result()):
                 self._awaited.clear()
-                self._due = self._passes
+                self._due = self._forward_count
                 raise RuntimeError(
                     f"{names[written.index(1)]} was written to during a forward pass, or just after one. A "
                     "sharded model shows temporary copies then, so the change would be lost. Make it after "
                     "optimizer.step() or before wrap_fsdp, or keep that tensor in a buffer."
                 )
-        if self._passes >= self._due:
-            self._due = self._passes + min(self._passes // 2 + 1, _LONGEST_GAP)
-        self._passes += 1
+        if self._forward_count >= self._due:
+            self._due = self._forward_count + min(self._forward_count // 2 + 1, _LONGEST_GAP)
+        self._forward_count += 1

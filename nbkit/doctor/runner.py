@@ -32,7 +32,7 @@ class Check:
     """Ends whatever a failed or hanging ``run`` has left."""
 
 
-def examine(checks: Iterable[Check]) -> int:
+def run_checks(checks: Iterable[Check]) -> int:
     """Print a row for each check as it ends. Returns 1 if any failed."""
     failed = []
     for check in checks:

@@ -1,7 +1,9 @@
-"""Reading parts of stored tensors, without holding the rest in memory. It runs no code from a file."""
+"""x"""
 
+import json
 import os
 import pickle
+import posixpath
 import tempfile
 import zipfile
 from collections.abc import Callable, Mapping
@@ -14,10 +16,54 @@ import torch
 
 from nbkit import storage
 from nbkit.errors import CheckpointError
-from nbkit.training.weights.files.finding import find_files
-from nbkit.training.weights.files.writing import is_safetensors
 
 Source = Mapping[str, Any] | storage.PathLike
+
+# What to look for in a folder, best first. Libraries put other pickles beside a model, so names count there.
+_ENDINGS = (".safetensors.index.json", ".safetensors", ".bin.index.json", "model.bin", ".pt", ".pth")
+
+
+def _find_files(path: storage.PathLike) -> dict[str, list[str] | None]:
+    """Each file, with the keys that an index expects in it, or None if there is no index."""
+    path = os.fspath(path)
+    if not storage.exists(path):
+        raise CheckpointError(f"There are no weights at {path}: the path does not exist.")
+    if storage.is_dir(path):
+        path = storage.join(path, _choose(path))
+    return dict(_read_index(path)) if path.endswith(".json") else {path: None}
+
+
+def _choose(folder: str) -> str:
+    names = storage.listdir(folder)
+    if "nbkit-checkpoint.json" in names:
+        raise CheckpointError(f"{folder} is a checkpoint. Use nbkit.load_checkpoint(path, model=model).")
+    for ending in _ENDINGS:
+        if len(found := [name for name in names if name.endswith(ending)]) == 1:
+            return found[0]
+        if found:
+            raise CheckpointError(
+                f"{folder} has {', '.join(found[:3])}{' and more' * bool(found[3:])}, and no one index that "
+                "says which belong together. Pass the path of one of them."
+            )
+    raise CheckpointError(f"There are no weights at {folder}: it has no safetensors file, and no index.")
+
+
+def _read_index(path: str) -> dict[str, list[str]]:
+    by_file: dict[str, list[str]] = {}
+    try:
+        with storage.open_file(path) as file:
+            for key, name in json.load(file)["weight_map"].items():
+                if posixpath.isabs(name) or ".." in name.split("/") or "://" in name:
+                    raise ValueError(f"{name!r} is outside its folder")
+                by_file.setdefault(storage.join(posixpath.dirname(path), name), []).append(key)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"{path} is not an index of weights ({type(error).__name__}: {error}). Copy it again."
+        ) from error
+    for name in by_file:
+        if not storage.exists(name):
+            raise CheckpointError(f"{path} names {name}, which is missing. Copy the folder again.")
+    return by_file
 
 
 @dataclass(frozen=True)
@@ -37,10 +83,10 @@ def open_weights(source: Source, stack: ExitStack) -> dict[str, Any]:
         raise CheckpointError(
             f"The source must be a state dict, a file or a folder, not a {type(source).__name__}."
         )
-    reader = _Reader()
+    reader = _MappedFiles()
     stack.callback(reader.unmap)
     entries: dict[str, Any] = {}
-    for path, keys in find_files(source).items():
+    for path, keys in _find_files(source).items():
         found = reader.add(path, _local_copy(path, stack))
         if absent := [key for key in keys or () if key not in found]:
             raise CheckpointError(f"{path} lacks {absent[0]}, which its index puts there. Copy both again.")
@@ -69,7 +115,7 @@ def _local_copy(path: str, stack: ExitStack) -> str:
     return copy
 
 
-class _Reader:
+class _MappedFiles:
     """Maps one file at a time. Pages stay in memory while they are mapped, so it keeps mapping afresh."""
 
     def __init__(self) -> None:
@@ -120,7 +166,7 @@ def _version(path: str) -> object:
 
 def _holds_safetensors(name: str, path: str) -> bool:
     with open(path, "rb") as file:  # The format begins with a length of eight bytes, and then JSON.
-        return is_safetensors(name) or file.read(9).endswith(b"{")
+        return _is_safetensors(name) or file.read(9).endswith(b"{")
 
 
 def _is_mappable(name: str, path: str) -> bool:
@@ -139,3 +185,40 @@ def _map(name: str, path: str) -> tuple[list[str], Callable[[str], Any]]:
     if not isinstance(state, Mapping):
         raise TypeError(f"it holds a {type(state).__name__}")
     return list(state), state.__getitem__
+
+
+def _is_safetensors(path: storage.PathLike) -> bool:
+    return os.fspath(path).lower().endswith(".safetensors")
+
+
+def write_state(state: Any, path: storage.PathLike, advice: str) -> None:
+    """Replace the file atomically. ``advice`` is the next step if the format cannot hold this state."""
+    if not _is_safetensors(path):
+        with storage.atomic_write(path) as file:
+            torch.save(state, file)
+        return
+    from safetensors.torch import save_file
+
+    tensors = _unshared_tensors(state, advice)
+    with storage.atomic_write(path) as file:
+        mode = os.stat(file.name).st_mode
+        save_file(tensors, file.name, metadata={"format": "pt"})  # the mark that transformers looks for
+        os.chmod(file.name, mode)  # the library makes a new file, which only its owner could read
+
+
+def _unshared_tensors(state: Any, advice: str) -> dict[str, torch.Tensor]:
+    """The tensors, each in memory of its own. A tied weight is thus written under each of its names."""
+    tensors, seen = {}, set()
+    for key, value in state.items() if isinstance(state, Mapping) else [("this state", state)]:
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if not is_dense or value is state:
+            kind = (
+                "sparse tensor" if isinstance(value, torch.Tensor) and not is_dense else type(value).__name__
+            )
+            raise CheckpointError(
+                f"A safetensors file holds only dense tensors by name, but {key} is a {kind}. {advice}."
+            )
+        address = value.untyped_storage().data_ptr()
+        tensors[str(key)] = (value.clone() if address in seen else value).contiguous()
+        seen.add(address)
+    return tensors

@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin
 
-from nbkit.media.reading.layers import gif_layers, png_layers
-from nbkit.media.reading.source import Damaged, Timeline, take
+from nbkit.media.reading.decoder import DamagedFile, FrameTimes, read_exactly
+from nbkit.media.reading.subframes import parse_gif, parse_png
 from nbkit.media.values import Pixels
 
 # What browsers give a frame that states no delay.
@@ -21,11 +21,11 @@ _ORIENTATION = 0x0112
 
 
 @contextmanager
-def _blaming_the_file() -> Iterator[None]:
+def _as_damaged_file() -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, SyntaxError, IndexError, ValueError, struct.error) as error:
-        raise Damaged(error) from error
+        raise DamagedFile(error) from error
 
 
 def _rgba(image: Image.Image) -> Image.Image:
@@ -36,68 +36,81 @@ def _rgba(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.dstack([grey >> 8, alpha]).astype(np.uint8)).convert("RGBA")
 
 
-class Picture:
-    """The ``Source`` of a picture file. A subclass reads the headers and draws the frames."""
+class PillowDecoder:
+    """The ``Decoder`` of a picture file. A subclass reads the headers and draws the frames."""
 
     height: int
     width: int
-    timeline: Timeline
+    timeline: FrameTimes
 
-    def look(self) -> None:
+    def probe(self) -> None:
         if not (self.height and self.width and self.timeline.frames):
-            raise Damaged("it holds no picture")
+            raise DamagedFile("it holds no picture")
 
-    def count(self) -> None:
+    def count_frames(self) -> None:
         pass
 
     def frames(self, indices: Sequence[int], height: int, width: int) -> Iterator[Pixels]:
-        with _blaming_the_file():
+        with _as_damaged_file():
             for frame in self._draw(indices):
                 yield np.asarray(frame.resize((width, height), Image.Resampling.BILINEAR))
 
     def _draw(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         raise NotImplementedError
 
-    def _time(self, delays: Sequence[float], slack: float) -> None:
+    def _set_timeline(self, delays: Sequence[float], slack: float) -> None:
         shown = delays if len(delays) == 1 else [delay or _DEFAULT_DELAY_S for delay in delays]
-        self.timeline = Timeline([0.0, *itertools.accumulate(shown)], slack)
+        self.timeline = FrameTimes([0.0, *itertools.accumulate(shown)], slack)
 
 
-class Layered(Picture):
+class GifPngDecoder(PillowDecoder):
     """A GIF or PNG, of which only the first ``limit`` frames matter."""
 
     def __init__(self, file: IO[bytes], limit: int | None, *, is_gif: bool) -> None:
         self._file = file
-        height, width, layers = (gif_layers if is_gif else png_layers)(file)
-        self._layers = list(itertools.islice(layers, limit))
+        height, width, subframes = (parse_gif if is_gif else parse_png)(file)
+        self._subframes = list(itertools.islice(subframes, limit))
         # A GIF's first frame may be larger than its stated screen. Later ones are cropped to it.
-        first = self._layers[:1]
-        self.height = max([height, *(layer.top + layer.height for layer in first)])
-        self.width = max([width, *(layer.left + layer.width for layer in first)])
-        for layer in self._layers:
-            if layer.width * layer.height > max(self.height * self.width, 2**24):
-                raise Damaged(f"a frame of {layer.width}x{layer.height} does not fit the picture")
-        self._time([layer.seconds for layer in self._layers], 5.001e-3 if is_gif else 5.01e-4)
+        first = self._subframes[:1]
+        self.height = max([height, *(subframe.top + subframe.height for subframe in first)])
+        self.width = max([width, *(subframe.left + subframe.width for subframe in first)])
+        for subframe in self._subframes:
+            if subframe.width * subframe.height > max(self.height * self.width, 2**24):
+                raise DamagedFile(f"a frame of {subframe.width}x{subframe.height} does not fit the picture")
+        self._set_timeline(
+            [subframe.seconds for subframe in self._subframes], 5.001e-3 if is_gif else 5.01e-4
+        )
 
     def _draw(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         # All is laid over black in the end, so the canvas needs no alpha of its own.
         canvas, wanted = None, set(indices)
-        for index, layer in enumerate(self._layers[: indices[-1] + 1]):
-            still = Image.new("RGBA", (layer.width, layer.height)) if not layer.width * layer.height else None
-            still = still or _rgba(Image.open(io.BytesIO(layer.still(self._file)), formats=["GIF", "PNG"]))
-            canvas = canvas or Image.new("RGB", (self.width, self.height), layer.background)
-            box = (layer.left, layer.top, layer.left + layer.width, layer.top + layer.height)
-            before = canvas.crop(box) if layer.disposal == "restore" else layer.background
-            if not layer.blends:
-                canvas.paste(layer.background, box)
+        for index, subframe in enumerate(self._subframes[: indices[-1] + 1]):
+            still = (
+                Image.new("RGBA", (subframe.width, subframe.height))
+                if not subframe.width * subframe.height
+                else None
+            )
+            still = still or _rgba(
+                Image.open(io.BytesIO(subframe.as_image_file(self._file)), formats=["GIF", "PNG"])
+            )
+            canvas = canvas or Image.new("RGB", (self.width, self.height), subframe.background)
+            box = (
+                subframe.left,
+                subframe.top,
+                subframe.left + subframe.width,
+                subframe.top + subframe.height,
+            )
+            before = canvas.crop(box) if subframe.disposal == "restore" else subframe.background
+            if not subframe.blends:
+                canvas.paste(subframe.background, box)
             canvas.paste(still, box, still)
             if index in wanted:
                 yield canvas
-            if layer.disposal != "keep":
+            if subframe.disposal != "keep":
                 canvas.paste(before, box)
 
 
-class Oriented(Picture):
+class ExifDecoder(PillowDecoder):
     """A picture that Pillow draws rightly by itself, and that EXIF may turn."""
 
     def __init__(self, file: IO[bytes], height: int, width: int, exif: bytes) -> None:
@@ -121,32 +134,32 @@ class Oriented(Picture):
                 yield canvas
 
 
-class Jpeg(Oriented):
+class JpegDecoder(ExifDecoder):
     """One frame: further pictures in the file are previews or gain maps."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        with _blaming_the_file():
+        with _as_damaged_file():
             image = JpegImagePlugin.JpegImageFile(file)
         # Programs often tell Pillow to put up with cut files, so the end mark is looked for here.
         if b"\xff\xd9" not in file.read():
-            raise Damaged("it is cut short")
+            raise DamagedFile("it is cut short")
         super().__init__(file, image.height, image.width, image.info.get("exif", b""))
-        self._time([0.0], 0)
+        self._set_timeline([0.0], 0)
 
 
-class WebP(Oriented):
+class WebPDecoder(ExifDecoder):
     """Its chunks are read here, because libwebp makes its canvas as soon as it opens a file."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        end = 8 + int.from_bytes(take(file, 8)[4:], "little")
+        end = 8 + int.from_bytes(read_exactly(file, 8)[4:], "little")
         file.seek(0, os.SEEK_END)
         if file.tell() < end:
-            raise Damaged("it is cut short")
+            raise DamagedFile("it is cut short")
         position, width, height, exif, delays = 12, 0, 0, b"", []
         while position + 8 <= end:
             file.seek(position)
-            kind, length = struct.unpack("<4sI", take(file, 8))
-            data = take(file, min(length, 2**20 if kind == b"EXIF" else 16))
+            kind, length = struct.unpack("<4sI", read_exactly(file, 8))
+            data = read_exactly(file, min(length, 2**20 if kind == b"EXIF" else 16))
             bits = int.from_bytes(data[:16], "little")
             if kind == b"VP8X":
                 width, height = (bits >> 32) % 2**24 + 1, (bits >> 56) % 2**24 + 1
@@ -160,4 +173,4 @@ class WebP(Oriented):
                 exif = data
             position += 8 + length + length % 2
         super().__init__(file, height, width, exif)
-        self._time(delays or [0.0], 5.01e-4)
+        self._set_timeline(delays or [0.0], 5.01e-4)

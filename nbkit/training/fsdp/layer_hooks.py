@@ -8,54 +8,56 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from nbkit._torch.fsdp_units import NodeHook, Unit, Weights, in_backward
+from nbkit._torch.fsdp_units import NodeHook, Unit, UnitWeights, in_backward
 from nbkit.tensors.dtypes import is_dtensor
-from nbkit.training.fsdp.passes import Passes, alive
-from nbkit.training.fsdp.ungathered import refuse
+from nbkit.training.fsdp.runtime import FSDPRuntime, alive
+from nbkit.training.fsdp.ungathered import raise_ungathered
 
 # Kept apart from the model, so that no snapshot holds them. They must not keep the model alive either.
-_node_hooks: "weakref.WeakKeyDictionary[_Hooks, NodeHook]" = weakref.WeakKeyDictionary()
+_node_hooks: "weakref.WeakKeyDictionary[_LayerHooks, NodeHook]" = weakref.WeakKeyDictionary()
 
 
-def hook_layers(passes: Passes) -> None:
+def hook_layers(runtime: FSDPRuntime) -> None:
     """Hook each module that has parameters of its own and is not a unit."""
-    hooks = {unit: _Hooks(passes, unit, unit.weights) for unit in passes.units if unit.weights is not None}
-    for layer in passes.units[0].module.modules():
-        owner = passes.owner_of(layer)
+    hooks = {
+        unit: _LayerHooks(runtime, unit, unit.weights) for unit in runtime.units if unit.weights is not None
+    }
+    for layer in runtime.units[0].module.modules():
+        owner = runtime.owner_of(layer)
         has_weights = next(layer.parameters(recurse=False), None) is not None
         # A parametrization runs whenever its weight is looked at.
         if has_weights and owner.module is not layer and not isinstance(layer, ParametrizationList):
             layer.register_forward_pre_hook(hooks[owner].before)
-            if owner is not passes.units[0] and hooks[owner].weights.freed_after_forward:
+            if owner is not runtime.units[0] and hooks[owner].weights.freed_after_forward:
                 layer.register_forward_hook(hooks[owner].after, prepend=True)
 
 
-class _Hooks:
+class _LayerHooks:
     """The hooks for one unit's layers."""
 
-    def __init__(self, passes: Passes, unit: Unit, weights: Weights) -> None:
-        self._passes, self._unit, self.weights = passes, unit, weights
+    def __init__(self, runtime: FSDPRuntime, unit: Unit, weights: UnitWeights) -> None:
+        self._runtime, self._unit, self.weights = runtime, unit, weights
 
     def before(self, layer: nn.Module, args: Any) -> None:
         """Refuse a call on shards. torch would take an input of one element for the same on all ranks."""
         if torch.compiler.is_compiling() or self._unit.running or self.weights.is_whole:
             return
         if in_backward():  # which is recomputing the layer
-            self._passes.reach(self._unit)
+            self._runtime.reach(self._unit)
         elif not any(map(is_dtensor, args)):
-            refuse(self._passes)
+            raise_ungathered(self._runtime)
 
     def after(self, layer: nn.Module, args: Any, output: Any) -> None:
         """Backward can come to a layer from a loss that the unit has kept, or a hook has taken from it."""
         if torch.compiler.is_compiling() or not (self._unit.running and torch.is_grad_enabled()):
             return
         if (hook := _node_hooks.get(self)) is None:
-            hook = _node_hooks[self] = NodeHook(partial(_Hooks._need_weights, weakref.ref(self)))
+            hook = _node_hooks[self] = NodeHook(partial(_LayerHooks._need_weights, weakref.ref(self)))
         for each in output if type(output) is tuple else (output,):
             if isinstance(each, torch.Tensor):
-                hook.attach(each, self._passes.entered_at)
+                hook.attach(each, self._runtime.entered_at)
 
     @staticmethod
-    def _need_weights(reference: "weakref.ref[_Hooks]", _: object) -> None:
+    def _need_weights(reference: "weakref.ref[_LayerHooks]", _: object) -> None:
         if not (hooks := alive(reference)).weights.is_whole:
-            hooks._passes.reach(hooks._unit)
+            hooks._runtime.reach(hooks._unit)

@@ -7,16 +7,16 @@ from typing import IO, Protocol
 from nbkit.media.values import Pixels
 
 
-class Damaged(Exception):
+class DamagedFile(Exception):
     """The file is at fault, not the request."""
 
 
-class Miscounted(Exception):
+class FrameCountChanged(Exception):
     """The frames are not those that were listed. The source has a new timeline, so plan again."""
 
 
 @dataclass
-class Timeline:
+class FrameTimes:
     """When each frame appears and, last, when the last one ends, in seconds from the first."""
 
     times: list[float]
@@ -28,26 +28,26 @@ class Timeline:
         return len(self.times) - 1
 
 
-class Source(Protocol):
+class Decoder(Protocol):
     """An open file. Making one reads headers only, so that a picture can be refused for its size."""
 
     height: int
     width: int
-    timeline: Timeline
+    timeline: FrameTimes
 
-    def look(self) -> None:
+    def probe(self) -> None:
         """Decode what it takes to know the shown size, and where the frames begin."""
 
-    def count(self) -> None:
+    def count_frames(self) -> None:
         """Decode what it takes to make the timeline exact."""
 
     def frames(self, indices: Sequence[int], height: int, width: int) -> Iterator[Pixels]:
         """Some frames in rising order, each ``h w 3`` and valid only until the next."""
 
 
-def take(file: IO[bytes], count: int) -> bytes:
+def read_exactly(file: IO[bytes], count: int) -> bytes:
     """The next ``count`` bytes, which must all be there."""
     data = file.read(count)
     if len(data) < count:
-        raise Damaged("it is cut short")
+        raise DamagedFile("it is cut short")
     return data

@@ -1,23 +1,51 @@
 """On a rank: causes planted on the last rank, for the profiler, the census, the search and the watch."""
 
+import gc
 import math
 import time
 
 import torch
 import torch.distributed as dist
 
+from nbkit.display import format_bytes
 from nbkit.display.muting import muted
 from nbkit.distributed import get_device
 from nbkit.doctor import training
-from nbkit.monitor import memory_holders, profile, watch_layers
+from nbkit.monitor import memory_holders, profile, track_memory, watch_layers
+from nbkit.monitor.memory import gauges
 from nbkit.monitor.timing.timers import wait_for_device
 
+BLOCK_BYTES = 1 << 27
 LEAKED_BYTES = 1 << 26
 LARGEST_BATCH = 3
 
 
 def _is_last() -> bool:
     return dist.get_rank() == dist.get_world_size() - 1
+
+
+def wrong_memory_readings() -> list[str]:
+    """Allocate a block of known size, and list the readings that miss it."""
+    device = get_device()
+    gc.collect()
+    with track_memory(device=device) as tracked:
+        block = torch.ones(BLOCK_BYTES, dtype=torch.uint8, device=device)
+        sample = gauges.sample_rank()
+        # Resident memory also moves with the interpreter's own, and a GPU's allocator rounds a block up.
+        slack = 1 << 21 if device.type == "cuda" else BLOCK_BYTES // 8
+        pairs = {"allocated": (sample.allocated_bytes or 0, tracked.start_bytes + block.nbytes)}
+        if device.type == "cuda":
+            pairs["allocated"] = sample.allocated_bytes or 0, torch.cuda.memory_allocated()
+            pairs["reserved"] = sample.reserved_bytes or 0, (reserved := torch.cuda.memory_reserved())
+            if (used := sample.card.used_bytes) is not None:  # less than ours means another card's reading
+                pairs["the card's use"] = min(used, reserved), reserved
+        del block
+    pairs["the peak's rise"] = tracked.extra_bytes, BLOCK_BYTES
+    return [
+        f"{name} reads {format_bytes(got)}, not {format_bytes(wanted)}"
+        for name, (got, wanted) in pairs.items()
+        if abs(got - wanted) > slack
+    ]
 
 
 def profile_a_slow_rank() -> tuple[str, bool]:

@@ -97,6 +97,6 @@ _CHECKS: dict[str, Callable[[IO[bytes], int], bool]] = {
 CONTAINERS = tuple(_CHECKS)
 
 
-def is_cut_short(file: IO[bytes], container: str) -> bool:
+def is_truncated(file: IO[bytes], container: str) -> bool:
     file.seek(0, os.SEEK_END)
     return _CHECKS[container](file, file.tell())

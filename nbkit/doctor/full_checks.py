@@ -17,8 +17,8 @@ import torch.distributed as dist
 import nbkit
 from nbkit.display import format_bytes, format_duration
 from nbkit.display.muting import muted
-from nbkit.doctor import answers, collectives, compiled, readings, step_cost, training
-from nbkit.doctor.report import Check, Problem, Skipped
+from nbkit.doctor import collectives, compiled, monitors, step_cost, training
+from nbkit.doctor.runner import Check, Problem, Skipped
 from nbkit.errors import DeadlockError, RankDiedError, RankError
 from nbkit.group.hosts.placement import REPAIR_SETTINGS
 
@@ -28,7 +28,7 @@ _LARGE_BYTES = 1 << 26
 _MORE_DETAIL = "On GPUs, run again with NCCL_DEBUG=WARN."
 
 
-class Proofs:
+class FullChecks:
     """The checks share one group, which is replaced after a failure so that it cannot spoil the next."""
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ class Proofs:
 
     def _distance(self, steps: int, what: str) -> float:
         """How far the ranks' weights are from one plain process's, which must be rounding only."""
-        wanted = training.right_weights(steps, self.group.size)
+        wanted = training.reference_weights(steps, self.group.size)
         held = self.group.run(training.weights)
         worst = float(torch.stack([(each[k] - wanted[k]).abs().max() for each in held for k in wanted]).max())
         if not worst <= _TOLERANCE:
@@ -176,7 +176,7 @@ class Proofs:
         if differing := [key for key in expected if not torch.equal(expected[key], held[key])]:
             raise Problem(f"{what}, {differing[0]} differs from the run that went straight on")
 
-    def _trained_on(self, kind: str) -> dict[str, torch.Tensor]:
+    def _train_past_snapshot(self, kind: str) -> dict[str, torch.Tensor]:
         """The weights two steps after a snapshot of the second."""
         self.group.run(training.begin, kind, 2)
         self.group.snapshot("doctor")
@@ -186,7 +186,7 @@ class Proofs:
 
     def _rewind(self) -> str:
         for kind in _KINDS:
-            straight = self._trained_on(kind)
+            straight = self._train_past_snapshot(kind)
             self.group.restore()
             self.group.run(training.train, 2)
             self._same_bits(straight, f"after {kind} was restored")
@@ -197,7 +197,7 @@ class Proofs:
             self.group.run(training.begin, kind, 0)
             call = self.group.submit(training.train_until_told)
             with self.group.paused():
-                steps = self.group.run(training.look_and_set_an_end)[0]
+                steps = self.group.run(training.inspect_and_set_end)[0]
             call.result()
             looked_at = self.group.run(training.weights)[0]
             self.group.run(training.begin, kind, steps)
@@ -205,21 +205,21 @@ class Proofs:
         return "DDP and FSDP runs that were paused and looked at end as they would have, bit for bit"
 
     def _determinism(self) -> str:
-        reports = self.group.run(training.repeats_itself)
+        reports = self.group.run(training.check_repeatable)
         if failures := [text for ok, text in reports if not ok]:
             raise Problem(failures[0])
         return str(reports[0][1])
 
     def _memory_readings(self) -> str:
-        for rank, found in enumerate(self.group.run(readings.disagreements)):
+        for rank, found in enumerate(self.group.run(monitors.wrong_memory_readings)):
             if found:
                 raise Problem(f"on rank {rank}, {'; '.join(found)}")
         source = "the allocator's and the driver's" if self._gpus else "its size"
-        return f"those of a block of {format_bytes(readings.BLOCK_BYTES)} agree with {source}"
+        return f"those of a block of {format_bytes(monitors.BLOCK_BYTES)} agree with {source}"
 
     def _profile(self) -> str:
         self.group.run(training.begin, "DDP", 2)
-        finding, on_own_device = self.group.run(answers.profile_a_slow_rank)[0]
+        finding, on_own_device = self.group.run(monitors.profile_a_slow_rank)[0]
         if not on_own_device:
             raise Problem(
                 "the profiler saw no work on the GPU", "torch.profiler needs CUPTI, and leave to use it."
@@ -229,18 +229,18 @@ class Proofs:
         return str(finding)
 
     def _memory_holders(self) -> str:
-        found = self.group.run(answers.bytes_of_a_leak)
-        if any(abs(nbytes - answers.LEAKED_BYTES) > 1024 for nbytes in found):
-            raise Problem(f"graphs of {answers.LEAKED_BYTES} bytes were counted as {found}")
-        return f"a leak of {format_bytes(answers.LEAKED_BYTES)} in graphs is put down to its variable"
+        found = self.group.run(monitors.bytes_of_a_leak)
+        if any(abs(nbytes - monitors.LEAKED_BYTES) > 1024 for nbytes in found):
+            raise Problem(f"graphs of {monitors.LEAKED_BYTES} bytes were counted as {found}")
+        return f"a leak of {format_bytes(monitors.LEAKED_BYTES)} in graphs is put down to its variable"
 
     def _batch_size(self) -> str:
         for kind in _KINDS:
             self.group.run(training.begin, kind, 2)
             with muted():
-                size = self.group.find_batch_size(answers.step_of, start=2)
-            if size != answers.LARGEST_BATCH:
-                raise Problem(f"under {kind} it found {size}, where {answers.LARGEST_BATCH} is the largest")
+                size = self.group.find_batch_size(monitors.step_of, start=2)
+            if size != monitors.LARGEST_BATCH:
+                raise Problem(f"under {kind} it found {size}, where {monitors.LARGEST_BATCH} is the largest")
             self.group.run(training.train, 2)
             self._distance(4, f"after a search under {kind}")
         return "the largest is found though one rank runs out in mid-step, and DDP and FSDP train on rightly"
@@ -249,7 +249,7 @@ class Proofs:
         expected = f"on rank {self.group.size - 1} at step 2, in the forward pass of layer 3 (Tanh)"
         for kind in _KINDS:
             self.group.run(training.begin, kind, 0)
-            if expected not in (finding := self.group.run(answers.watch_a_bad_layer)[0]):
+            if expected not in (finding := self.group.run(monitors.watch_a_bad_layer)[0]):
                 raise Problem(f"under {kind}, a NaN was planted {expected}, but the finding is: {finding}")
         return f"under DDP and FSDP, a NaN is found {expected}"
 
@@ -266,7 +266,7 @@ class Proofs:
     def _device_assert(self) -> str:
         if not self._gpus:
             raise Skipped("there is no GPU")
-        self._before_loss = self._trained_on("DDP")
+        self._before_loss = self._train_past_snapshot("DDP")
         error = self.group.submit(training.step_with, training.assert_on_device).exception()
         _expect(error, RankError, "device-side assert", "held on the GPU is lost")
         return "reported as an error that loses the GPU's state, and the rank's process lived"
@@ -274,7 +274,7 @@ class Proofs:
     def _restart(self) -> str:
         cause = "a rank was killed" if self.group.alive else "the assert"
         if self.group.alive:
-            self._before_loss = self._trained_on("FSDP")
+            self._before_loss = self._train_past_snapshot("FSDP")
             _expect(self.group.submit(_kill_last_rank).exception(), RankDiedError, "SIGKILL")
         with contextlib.redirect_stdout(None):
             self.group.recover()
