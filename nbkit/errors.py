@@ -1,4 +1,4 @@
-"""The exceptions that nbkit raises of its own."""
+"""nbkit's own exceptions, and how IPython displays them."""
 
 import functools
 import re
@@ -26,19 +26,19 @@ def _highlighted(frame: re.Match[str]) -> str:
 
 
 def _brief(error: BaseException) -> list[str]:
-    """The message, with the ranks' frames in it coloured as IPython colours its own."""
+    """Render an error without its traceback, and colour the ranks' frames in its message as IPython would."""
     message = _RAISED.sub(rf"\1{_RED}\2{_PLAIN}", _FRAME.sub(_highlighted, str(error)))
     return [f"{_RED}{type(error).__name__}{_PLAIN}: {message}"]
 
 
 def briefly(error: _Error) -> _Error:
-    """Have IPython show an error's message alone, as it does for a GroupError."""
+    """Make IPython show an error's message without a traceback, as it does for a ``GroupError``."""
     vars(error)["_render_traceback_"] = functools.partial(_brief, error)
     return error
 
 
 def fault_of(error: BaseException | None) -> str:
-    """A few words on what ended a cell, for a mark in a chart."""
+    """Describe in a few words the error that ended a cell, to label a chart. No error gives ""."""
     if error is None or isinstance(error, KeyboardInterrupt):
         return "stopped" if error else ""
     line = str(error).partition("\n")[0]

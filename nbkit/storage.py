@@ -27,11 +27,12 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 
-# An upload to these appears whole or not at all, and a rename there would be a second copy.
+# An upload to an object store appears whole or not at all, and a rename there would be a second copy.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
-# These add to a file in place. Others overwrite it (gcsfs, FTP), or may do so after a failed request (s3fs).
+# These filesystems append in place. Others overwrite the file (gcsfs, FTP), or may do so after a failed
+# request (s3fs).
 _APPENDING = {"abfs", "az", "oss", "sftp", "smb", "hdfs", "webhdfs", "file"}
-# Stores that can join objects, and the least size that the first must have.
+# These stores can concatenate objects, if the first has at least this many bytes.
 _JOINS_FROM_BYTES = {"gs": 0, "gcs": 0, "s3": 5 * 2**20}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -155,7 +156,7 @@ def _protocols(filesystem: Any) -> set[str]:
 
 
 class _Tail(io.BytesIO):
-    """Appends on closing, by replacing the file with a longer one. A failure leaves it as it was."""
+    """A buffer that appends to a remote file on closing, by replacing it. A failure leaves the file as is."""
 
     def __init__(self, filesystem: Any, path: str) -> None:
         self._filesystem, self._path = filesystem, path
@@ -165,7 +166,7 @@ class _Tail(io.BytesIO):
             return
         data, filesystem, path = self.getvalue(), self._filesystem, self._path
         super().close()
-        try:  # Not exists(), which in many stores takes any failed request for a missing file.
+        try:  # many stores' exists() takes any failed request for a missing file
             size = filesystem.info(path)["size"]
         except FileNotFoundError:
             size = 0
@@ -185,7 +186,7 @@ class _Tail(io.BytesIO):
 
 
 def no_room(error: BaseException, path: PathLike, outcome: str) -> OSError | None:
-    """If ``error`` says that a disk is full, one that also names the path and the next step."""
+    """Return an ``OSError`` that names the path and a remedy if ``error`` means a full disk, else None."""
     for code in _NO_ROOM:
         if getattr(error, "errno", None) == code or f"(os error {code})" in str(error):
             advice = "Raise the limit on a file's size" if code == errno.EFBIG else "Free some space"
@@ -198,7 +199,7 @@ def no_room(error: BaseException, path: PathLike, outcome: str) -> OSError | Non
 
 @contextmanager
 def explaining_no_room(path: PathLike) -> Iterator[None]:
-    """Raise ``no_room`` if a disk fills up. torch and safetensors hide that behind errors of their own."""
+    """Turn a full disk into ``no_room``'s error, even where torch or safetensors hide it behind their own."""
     earlier = sys.exception()
     try:
         yield
@@ -291,6 +292,10 @@ def _upload(filesystem: Any, path: str, mode: str) -> Iterator[IO[Any]]:
 
 class Roots(Mapping[str, str]):
     """Names for the places where a team keeps data, so that code need not spell them out.
+
+    Args:
+        roots: Paths or URLs by name. They may also be given as keywords.
+        user: The folder name that ``user_path`` uses. By default it is the login name.
 
     >>> roots = Roots(scratch="/scratch", archive="s3://lab/archive", user="ada")
     >>> roots.path("archive", "run-1")

@@ -1,4 +1,4 @@
-"""What autograd keeps, and looking at tensors without being seen by what is being recorded."""
+"""Reading what autograd has saved, and hiding nbkit's own operations from dispatch modes."""
 
 import contextlib
 import functools
@@ -29,19 +29,19 @@ _UNSEEN = contextlib.nullcontext()
 
 
 def saved_by(node: Any) -> Iterator[Any]:
-    """What a node keeps for its backward pass, as it is packed: unpacking could run a checkpoint again."""
+    """Yield what a node saved for backward, still packed: unpacking could rerun a checkpointed block."""
     cls: type = type(node)
     for name in _saved_names(cls) if _SAVED.check() else ():
         try:
             saved = getattr(node, name)
-        except RuntimeError:  # a custom function's, after the backward pass has freed them
+        except RuntimeError:  # backward has already freed a custom function's saved tensors
             continue
         for each in saved if isinstance(saved, tuple | list) else [saved]:
             yield from packed_in(each)
 
 
 def packed_in(saved: Any) -> list[Any]:
-    """What one of autograd's saved tensors holds. A checkpoint's hook leads to its inputs."""
+    """Return a ``SavedTensor``'s data and its unpack hook, through which a checkpoint holds its inputs."""
     is_saved = type(saved) is getattr(torch._C._autograd, "SavedTensor", None) and _SAVED.check()
     return [saved.data, saved.unpack_hook] if is_saved else []
 
@@ -76,7 +76,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def unseen() -> AbstractContextManager[Any]:
-    """Hides operations from dispatch modes, such as a selective checkpoint's, which counts them."""
+    """Return a context that hides operations from dispatch modes, such as a selective checkpoint's."""
     if not torch._C._len_torch_dispatch_stack():
         return _UNSEEN
     from torch.utils._python_dispatch import _disable_current_modes

@@ -29,7 +29,7 @@ _RECORDER = needs(
 )
 
 RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-# Every collective reads these, and finding a group's backends takes longer than the reading.
+# Each group's counters are cached, since they are read at every collective and are slow to look up.
 _counters: "weakref.WeakKeyDictionary[Any, list[Callable[[], int]]]" = weakref.WeakKeyDictionary()
 
 
@@ -51,7 +51,7 @@ def is_nccl(backend: Any) -> bool:
 
 
 def operations_issued(group: Any) -> int:
-    """Collectives issued on a group, from Python or C++. gloo also counts each send and recv."""
+    """Count the collectives issued on a group, from Python or C++. gloo also counts each send and recv."""
     if (counters := _counters.get(group)) is None:
         counters = _counters[group] = [
             backend._get_sequence_number_for_group
@@ -62,7 +62,7 @@ def operations_issued(group: Any) -> int:
 
 
 def forget_counters(group: Any) -> None:
-    """Call it when a group has been given new backends."""
+    """Drop a group's cached counters. Call it after the group has been given new backends."""
     _counters.pop(group, None)
 
 

@@ -1,4 +1,4 @@
-"""The compiler's settings and marks, and the dispatcher beneath it."""
+"""Changing ``torch.compile``'s private settings, and intercepting operations at the dispatcher."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -9,7 +9,7 @@ import torch
 from nbkit._torch.internals import needs
 
 DYNAMO = "torch._dynamo"
-"""It takes seconds to import, which an optimizer's constructor does."""
+"""The compiler's module, which takes seconds to import. The first optimizer's constructor imports it."""
 
 _CONFIGS = {
     area: needs(module, "patch", lost=f"compile_options cannot change the {area} settings")

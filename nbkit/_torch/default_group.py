@@ -1,4 +1,4 @@
-"""Letting code that makes, splits and destroys the default process group run where that is already there."""
+"""Patches that let a script call ``init_process_group`` and its kin on a rank that already has a group."""
 
 import functools
 import inspect
@@ -59,7 +59,7 @@ def split_group(
     group_desc: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    """As torch's, but through ``new_group``: a rank that waits in NCCL's own split could not be released."""
+    """Replace torch's ``split_group`` with ``new_group``, since a wait in NCCL's split cannot be released."""
     members = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
     chosen = [rank for split in split_ranks or () for rank in split]
     if (
@@ -77,7 +77,7 @@ def split_group(
             timeout,
             backend or dist.get_backend(parent_pg),
             pg_options,
-            use_local_synchronization=len(members) < dist.get_world_size(),  # the others make no call
+            use_local_synchronization=len(members) < dist.get_world_size(),  # only the parent's ranks call
             group_desc=group_desc,
         )
         for split in split_ranks

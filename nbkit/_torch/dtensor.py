@@ -17,14 +17,14 @@ MARKS = ("_distribute_module_applied",)
 
 
 def finished_tensor(value: Any) -> Any:
-    """The result behind a functional collective's placeholder; any other value as it is."""
+    """Wait for a functional collective's placeholder and return its result. Other values pass through."""
     module = sys.modules.get("torch.distributed._functional_collectives")
     placeholder: Any = getattr(module, "AsyncCollectiveTensor", ())
     return value.wait() if isinstance(value, placeholder) else value
 
 
 def is_mask_buffer(cls: type) -> bool:
-    """Whether this is where a row-wise embedding keeps its mask, until its output has been reduced."""
+    """Whether ``cls`` is where a row-wise embedding keeps its mask until its output is reduced."""
     return cls.__name__ == "MaskBuffer" and str(cls.__module__).startswith("torch.distributed.tensor")
 
 

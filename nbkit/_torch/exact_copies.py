@@ -1,4 +1,4 @@
-"""Taking torch's objects apart so that they come back exactly, with all that shared memory sharing it."""
+"""Taking torch's objects apart for a snapshot, and rebuilding them exactly, with storages still shared."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _DTENSOR = needs(
     lost="sharded models are left out of snapshots",
 )
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_CACHES = ("_hash", "_pg_registry")  # a hash of strings holds in one process only
+_CACHES = ("_hash", "_pg_registry")  # a mesh's caches, which are valid in one process only
 
 
 def unobserved_by_subclasses() -> Any:
@@ -34,7 +34,7 @@ def unobserved_by_subclasses() -> Any:
 
 
 def has_own_storage(tensor: torch.Tensor) -> bool:
-    """Whether it is no more than a class, a storage and a way to view that."""
+    """Whether a tensor is fully described by its class, its storage, and a dtype, shape and strides."""
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     odd = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     return plain and tensor.layout == torch.strided and not odd
@@ -43,7 +43,7 @@ def has_own_storage(tensor: torch.Tensor) -> bool:
 def over_storage(
     cls: type[torch.Tensor], storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any
 ) -> torch.Tensor:
-    """FSDP frees a storage by shrinking it under its tensors, so it must stay as small as it is."""
+    """Build a tensor on a storage without growing it. FSDP frees weights by shrinking their storage."""
     size = storage.nbytes()
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
     if storage.nbytes() != size:
@@ -65,7 +65,7 @@ def new_dtensor(cls: Any, local: torch.Tensor, spec: Any) -> Any:
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:
-    """torch refuses to say for one of several views whose base was then written to, as FSDP leaves."""
+    """Return ``tensor.is_leaf``, or False where torch raises, as for views whose base FSDP wrote to."""
     try:
         return tensor.is_leaf
     except RuntimeError:
@@ -73,7 +73,7 @@ def is_leaf(tensor: torch.Tensor) -> bool:
 
 
 def autograd_state(tensor: torch.Tensor) -> tuple[bool, Any, dict[str, Any]]:
-    """What autograd keeps on a leaf. Any other tensor comes back without its graph."""
+    """Return a leaf's ``requires_grad``, gradient and hooks. Any other tensor is saved without its graph."""
     if not is_leaf(tensor):
         return False, None, {}
     tables = {name: hooks for name in _HOOK_TABLES if (hooks := getattr(tensor, name))}
@@ -81,7 +81,8 @@ def autograd_state(tensor: torch.Tensor) -> tuple[bool, Any, dict[str, Any]]:
 
 
 def set_autograd_state(tensor: torch.Tensor, requires_grad: bool, grad: Any, tables: dict[str, Any]) -> None:
-    tensor.requires_grad = requires_grad or bool(tables)  # a frozen tensor keeps hooks, but takes none
+    # A frozen tensor can have hooks, but cannot be given any.
+    tensor.requires_grad = requires_grad or bool(tables)
     for name, hooks in tables.items():
         setattr(tensor, name, hooks)
     tensor.requires_grad = requires_grad
@@ -90,7 +91,7 @@ def set_autograd_state(tensor: torch.Tensor, requires_grad: bool, grad: Any, tab
 
 
 def set_gradient(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
-    """Also one of another shape or dtype, as FSDP leaves while gradients accumulate."""
+    """Set ``tensor.grad``, even to another shape or dtype, as FSDP has while gradients accumulate."""
     if grad is None or (grad.shape, grad.dtype, grad.device) == (tensor.shape, tensor.dtype, tensor.device):
         tensor.grad = grad
         return
@@ -102,12 +103,15 @@ def set_gradient(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
 
 
 def calls_step_hooks(cls: Any) -> bool:
-    """A class learns to when one is constructed. Accelerate's wrapper never is, and must not learn."""
+    """Whether an optimizer class's ``step`` runs hooks, which ``Optimizer.__init__`` patches it to do.
+
+    Accelerate's wrapper never calls that constructor, and a restore must not patch it either.
+    """
     return bool(getattr(cls.step, "hooked", False))
 
 
 def new_hooked_optimizer(cls: Any) -> Any:
-    """An empty one."""
+    """Create an optimizer without calling ``__init__``, and patch its class to run step hooks."""
     optimizer = object.__new__(cls)
     optimizer._patch_step_function()
     return optimizer
@@ -119,7 +123,7 @@ def mesh_state(mesh: Any) -> dict[str, Any]:
 
 
 def set_mesh_state(mesh: Any, state: dict[str, Any], group_named: Callable[[str], Any]) -> None:
-    """A mesh knows its process groups by name, and those that were made again have other names."""
+    """Restore a mesh, with the present names of its process groups. A remade group has a new name."""
     groups = [group_named(name) for name in state.get("_dim_group_names", ())]
     vars(mesh).update(state)
     if groups:
@@ -129,26 +133,27 @@ def set_mesh_state(mesh: Any, state: dict[str, Any], group_named: Callable[[str]
 
 
 def hooks_made() -> int:
+    """Return the id that the next hook will get."""
     return RemovableHandle.next_id
 
 
 def skip_hook_ids(count: int) -> None:
-    """Or a new hook would take the id, and so the place, of one that was restored."""
+    """Make new hooks' ids start at ``count`` or later, so that none replaces a restored hook."""
     RemovableHandle.next_id = max(RemovableHandle.next_id, count)
 
 
 def version(tensor: torch.Tensor) -> int:
-    """It grows with most writes in place."""
+    """Return a tensor's version counter, which most in-place writes increase. An inference tensor gives 0."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def has_numbers(tensor: torch.Tensor) -> bool:
-    """False for one on the meta device, and for a whole weight that FSDP has freed."""
+    """Whether a plain tensor has memory. A meta tensor has none, nor has a weight that FSDP has freed."""
     return has_own_storage(tensor) and bool(tensor.untyped_storage().nbytes())
 
 
 def operator_name(value: Any) -> str | None:
-    """Such as ``aten.linear.default``, for what ``torch.ops`` holds. Traced graphs call these."""
+    """Return a ``torch.ops`` operator's name, such as ``aten.linear.default``, or else None."""
     kinds = torch._ops.OpOverload, torch._ops.OpOverloadPacket
     return str(value) if issubclass(type(value), kinds) else None
 

@@ -1,4 +1,4 @@
-"""A tensor of which each rank holds one run of elements, which a DTensor cannot describe."""
+"""A tensor of which each rank holds one contiguous range of elements, which a DTensor cannot describe."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -27,18 +27,18 @@ class Cut(NamedTuple):
     bounds: tuple[int, ...]
     rank: int
     group: Any
-    """None if this rank holds it all."""
+    """The process group, or None if this rank holds the whole tensor."""
 
 
 class FlatShard(torch.Tensor):
-    """It has the whole tensor's shape, and can be copied, cast and gathered, but not computed with."""
+    """One rank's part of a tensor, with the whole shape. It can be copied, cast and gathered, but no more."""
 
     local: torch.Tensor
     cut: Cut
     origin: Hashable = None
-    """For a parameter: equal among all the objects that stand for it."""
+    """A key that is equal for all shards that stand for the same parameter."""
     original: torch.Tensor | None = None
-    """For a parameter: the object that an optimizer would be given for it alone, if there is one."""
+    """The parameter that an optimizer holds for this one under ``use_orig_params``, and otherwise None."""
 
     def __new__(cls, local: torch.Tensor, cut: Cut) -> "FlatShard":
         _SUBCLASSES.require()
@@ -62,13 +62,13 @@ class FlatShard(torch.Tensor):
         return f"FlatShard({self.local.numel()} values of {list(self.shape)}, {self.dtype})"
 
     def as_parameter(self, requires_grad: bool, origin: Hashable) -> "FlatShard":
-        """Make this very object pass for a ``Parameter``."""
+        """Make ``isinstance`` take this shard for a ``Parameter``, and return it."""
         vars(self).update(_is_param=True, origin=origin)
         self.requires_grad_(requires_grad)
         return self
 
     def like(self, local: torch.Tensor) -> "FlatShard":
-        """Other values, cut in the same way."""
+        """Return a shard with the same cut as this one, which holds ``local``."""
         return FlatShard(local, self.cut)
 
     def own_part(self, other: torch.Tensor) -> torch.Tensor:
@@ -87,7 +87,7 @@ class FlatShard(torch.Tensor):
         return "cuda" if group is not None and "nccl" in str(dist.get_backend(group)) else "cpu"
 
     def whole(self) -> torch.Tensor:
-        """All of it, in new memory. This is a collective."""
+        """Gather the whole tensor into new memory. This is a collective."""
         shape, order, bounds, rank, group = self.cut
         flat = self.local.new_empty(shape.numel(), device=self.wire)
         flat[bounds[rank] : bounds[rank + 1]] = self.local
@@ -97,7 +97,7 @@ class FlatShard(torch.Tensor):
         return flat.view([shape[dim] for dim in order]).permute(self._restoring()).to(self.device)
 
     def boxes(self) -> dict[tuple[int, ...], torch.Tensor]:
-        """``local`` as views that are rectangles of the whole tensor, by the index of their first element."""
+        """Split ``local`` into views that are rectangles of the whole tensor, keyed by their first index."""
         shape, order, bounds, rank, _ = self.cut
         found, used, back = {}, 0, self._restoring()
         for corner, sizes in _rectangles([shape[dim] for dim in order], bounds[rank], bounds[rank + 1]):

@@ -49,7 +49,7 @@ class Flattened(NamedTuple):
     places: list[tuple[nn.Module, str]]
     """The modules that it belongs to, with its name in each."""
     flat: torch.Tensor
-    """This rank's shard of the flat parameter, and ``span`` is where in it this one lies."""
+    """This rank's shard of the flat parameter, of which ``span`` is this parameter's part."""
     span: slice
     original: torch.Tensor | None
     """What an optimizer holds instead of ``flat``, under ``use_orig_params``."""
@@ -73,7 +73,7 @@ def _holds_flattened(state: dict[str, Any]) -> bool:
 
 
 def is_untouched(model: nn.Module, wrapper: type) -> bool:
-    """Whether no part is a wrapper, or inside one. Every summary asks, so it is one quick pass."""
+    """Whether no module of a model is an FSDP wrapper or inside one. Every summary calls this."""
     return not any(isinstance(module, wrapper) or _holds_flattened(module.__dict__) for module in tree(model))
 
 
@@ -84,7 +84,7 @@ def _handle(wrapper: Any) -> Any:
 
 
 def flattened(wrapper: Any) -> Iterator[Flattened]:
-    """The parameters that this very wrapper has flattened. While they are summoned, there are none."""
+    """Yield the parameters of this wrapper, but not of nested ones. ``summon_full_params`` leaves none."""
     if (handle := _handle(wrapper)) is None or handle._training_state.name == "SUMMON_FULL_PARAMS":
         return
     flat = handle.flat_param
@@ -121,13 +121,13 @@ def flattened(wrapper: Any) -> Iterator[Flattened]:
 
 
 def _gradient(flat: Any, memory: torch.Tensor, span: slice, original: Any) -> torch.Tensor | None:
-    """It is there on all ranks or on none, even on those that hold nothing of this parameter."""
+    """Return this rank's part of a parameter's gradient. It is None on all ranks or on none of them."""
     if flat.grad is None or flat.grad.shape != memory.shape:  # under no_sync it is whole, and not yet reduced
         return None
     gradient: torch.Tensor = flat.grad.detach()[span]
     if original is not None and not original.requires_grad:
         return None
-    # An optimizer's zero_grad drops only the views, and only the next pass drops what they viewed.
+    # An optimizer's zero_grad drops only the views. The flat gradient stays until the next pass.
     return gradient if original is None or original.grad is not None else torch.zeros_like(gradient)
 
 
@@ -156,7 +156,7 @@ def _free_copies(handle: Any) -> None:
 
 
 def abandon_pass(wrapper: Any) -> None:
-    """Do for one wrapper what the end of a backward pass does, without its collectives."""
+    """Reset one wrapper as the end of a backward pass would, but without its collectives."""
     handle = _handle(wrapper)
     if not vars(wrapper).get("_exec_order_data"):
         return
@@ -185,7 +185,7 @@ def abandon_pass(wrapper: Any) -> None:
 
 
 def drop_gradients(wrapper: Any) -> None:
-    """Forget the gradients so far, in all the places where they wait."""
+    """Drop a wrapper's gradients, from the flat parameter, its saved shard and the original parameters."""
     if (handle := _handle(wrapper)) is not None:
         flat = handle.flat_param
         vars(flat).pop("_saved_grad_shard", None)
@@ -194,12 +194,12 @@ def drop_gradients(wrapper: Any) -> None:
 
 
 def without_pending_pass(state: dict[str, Any]) -> dict[str, Any]:
-    """A flat parameter's attributes, without the hook into a graph that no snapshot keeps."""
+    """Return a flat parameter's attributes without its hook into the graph, which no snapshot keeps."""
     if "_post_backward_hook_state" not in state:
         return state
     return {name: value for name, value in state.items() if name != "_post_backward_hook_state"}
 
 
 def saved_gradients(wrapper: Any) -> list[tuple[Any, str]]:
-    """Where the reduced gradient waits during a pass."""
+    """Return the object and attribute name under which the reduced gradient waits during a pass."""
     return [(handle.flat_param, "_saved_grad_shard")] if (handle := _handle(wrapper)) is not None else []

@@ -36,7 +36,7 @@ _REGISTRY = needs(
 )
 _STATES = needs("torch.distributed._composable_state", "_insert_module_state", lost=_REGISTRY.lost)
 
-# How the names of the attributes begin that either FSDP leaves on the modules that it manages.
+# FSDP1 and FSDP2 leave attributes with these prefixes on the modules that they manage.
 MARKS = ("__composable_api", "_is_fsdp_managed", "_fsdp_use_orig")
 
 
@@ -55,7 +55,7 @@ def fsdp_parts(module: Any) -> tuple[Any, list[Any]]:
 
 
 def register_again(module: Any) -> None:
-    """Make a restored module known to torch, which files its state under keys that differ by process."""
+    """Register a restored module's FSDP state with torch again, under this process's keys."""
     state = vars(module)
     if not (stale := [key for key in state if key.startswith(MARKS[0])]):
         return
@@ -71,7 +71,7 @@ def register_again(module: Any) -> None:
 
 
 def unreduced_gradients(module: Any) -> list[tuple[Any, str]]:
-    """Where gradients accumulate while they are not being synchronized."""
+    """Return the objects and attribute names under which gradients accumulate while sync is off."""
     groups = fsdp_parts(module)[1]
     parameters = [parameter for group in groups for parameter in group.fsdp_params]
     return [
@@ -81,7 +81,7 @@ def unreduced_gradients(module: Any) -> list[tuple[Any, str]]:
 
 
 def on_reset(module: Any, callback: Callable[[bool], None]) -> None:
-    """Call back when a pass of this module is abandoned, with whether all ranks are sure to do the same."""
+    """Call ``callback`` when a pass is abandoned. Its argument says whether all ranks abandon the pass."""
     fsdp_parts(module)[0].nbkit_on_reset = callback
 
 
@@ -91,7 +91,7 @@ def _tell_of_reset(module: Any, on_all_ranks: bool) -> None:
 
 
 def drop_unfinished(module: Any) -> None:
-    """Forget the gradients so far, and a gather that will never be answered."""
+    """Drop a module's gradients, and any pending all-gather, which will never complete."""
     _tell_of_reset(module, True)
     for group in fsdp_parts(module)[1]:
         group._all_gather_result = None  # torch's own reset would wait on it, and raise
@@ -102,7 +102,7 @@ def drop_unfinished(module: Any) -> None:
 
 
 def abandon_pass(module: Any) -> None:
-    """Let a sharded module forget a pass that was cut short. Until all do, the model refuses to reshard."""
+    """Reset a sharded module after a pass was cut short. The model cannot reshard until all are reset."""
     _tell_of_reset(module, False)
     state, groups = fsdp_parts(module)
     if not hasattr(state, "_reset_iter_state"):
@@ -112,7 +112,7 @@ def abandon_pass(module: Any) -> None:
 
 
 def _abandon_by_hand(state: Any, groups: list[Any]) -> None:
-    """For torch 2.10 and 2.11, which have no ``reset_iter_state``."""
+    """Do the work of ``_reset_iter_state`` on torch 2.10 and 2.11, which lack it."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     idle = type(state._training_state).IDLE

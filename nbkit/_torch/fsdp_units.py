@@ -1,4 +1,8 @@
-"""Standing between FSDP2 and its collectives. Only the objects of the given modules are changed."""
+"""FSDP2's private state, wrapped so that ``wrap_fsdp`` decides when each gather and reduction happens.
+
+A ``Unit`` wraps an ``FSDPState``, and its ``UnitWeights`` wraps the ``FSDPParamGroup``. Only those objects
+are patched, so other models under ``fully_shard`` are not affected.
+"""
 
 import functools
 import weakref
@@ -43,7 +47,7 @@ _NEEDED = (
 
 
 def can_take_over() -> bool:
-    """Whether this torch has all that is used here. If not, it warns."""
+    """Whether this torch has every private name that this module uses. It warns if one is missing."""
     return all(internal.check() for internal in _NEEDED)
 
 
@@ -52,12 +56,12 @@ def in_backward() -> bool:
 
 
 def keeps_graph() -> bool:
-    """Whether the running backward pass leaves its graph for another."""
+    """Whether the running backward pass retains its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call back at the end of the running backward pass, after those who asked before."""
+    """Run a callback at the end of the running backward pass, after those that were queued earlier."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -80,13 +84,13 @@ class NodeHook:
         self._carrier._backward_hooks = OrderedDict({0: callback})
 
     def attach(self, tensor: torch.Tensor, clock: int) -> None:
-        """To the node that made a tensor, or what it is a view of, if that was after ``clock``."""
+        """Hook the node that made a tensor, or a view's base, if that node was made since ``clock``."""
         if made_since(base := base_or_self(tensor), clock):
             base.grad_fn._register_hook_dict(self._carrier)  # type: ignore[union-attr]
 
 
 def base_or_self(tensor: torch.Tensor) -> torch.Tensor:
-    """What a view is a view of, or the tensor itself."""
+    """Return a view's base, or the tensor itself if it is no view."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -108,14 +112,14 @@ def _call(owner: Any, name: str, *args: Any) -> Any:
 
 
 def _hook_inputs_weakly(group: Any, args: Any, kwargs: Any) -> Any:
-    """FSDP's node in the graph would hold the model, which is then never freed if a layer keeps a loss."""
+    """Add FSDP's post-backward node with a weak reference, so that a kept loss does not keep the model."""
     return type(group)._register_post_backward_hook(weakref.proxy(group), args, kwargs)
 
 
 class Unit:
-    """A sharded module whose hooks have been removed, so that its owner enters and leaves it by hand.
+    """A sharded module without FSDP's forward hooks, so that its owner calls ``enter`` and ``leave``.
 
-    The owner does that under ``torch.compiler.disable``, and so too ends a backward pass in ``UnitWeights``.
+    The owner must call them, and ``UnitWeights.end_backward``, under ``torch.compiler.disable``.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -128,13 +132,14 @@ class Unit:
         self._state._pre_forward_hook_handle.remove()
         self._state._post_forward_hook_handle.remove()
         hook_outputs = self._state._register_pre_backward_hook
-        # The owner finds more of the output than FSDP would. Under torch.func, FSDP has work of its own.
+        # The owner hooks the output itself, and finds more tensors than FSDP would. Only under torch.func is
+        # FSDP's own hook still needed.
         self._state._register_pre_backward_hook = lambda output: (
             hook_outputs(output) if torch._C._are_functorch_transforms_active() else output
         )
 
     def start(self) -> None:
-        """Make this the root. Otherwise the first unit to run takes itself for it."""
+        """Make this unit FSDP's root. Otherwise the first unit to run would become the root."""
         self._state._lazy_init()
         self._state._root_post_backward_final_callback = torch.compiler.disable(self._end_backward)
 
@@ -178,7 +183,7 @@ class UnitWeights:
         group._register_post_backward_hook = functools.partial(_hook_inputs_weakly, group)
 
     def intercept(self, before_gather: Callable[[], None], reduce: Callable[[], None]) -> None:
-        """Hear of each gather before it starts, and be called in place of the end of the unit's backward."""
+        """Call ``before_gather`` before each gather starts, and ``reduce`` in place of ``post_backward``."""
         group = self._group
 
         def unshard(async_op: bool = False) -> None:
@@ -194,12 +199,12 @@ class UnitWeights:
 
     @property
     def shards(self) -> list[nn.Parameter]:
-        """The real parameters."""
+        """The sharded parameters, which the optimizer updates."""
         return [parameter.sharded_param for parameter in self._parameters]
 
     @property
     def wholes(self) -> list[nn.Parameter]:
-        """The copies that forward runs with. They have no memory between gathers."""
+        """The unsharded copies that forward runs with. They have no memory between gathers."""
         return [p._unsharded_param for p in self._parameters if hasattr(p, "_unsharded_param")]
 
     @property
@@ -221,7 +226,7 @@ class UnitWeights:
         return self._group._partial_reduce_output is not None
 
     def make_wholes(self, shards: int) -> None:
-        """Make the copies now. FSDP would at the first gather, which a rank that skips the unit never has."""
+        """Create the unsharded copies now. FSDP would wait for a gather, but a rank may skip this unit."""
         for parameter in self._parameters:
             if not hasattr(parameter, "_unsharded_param"):
                 parts = parameter.all_gather_inputs
@@ -231,7 +236,9 @@ class UnitWeights:
                 parameter.free_unsharded_param()
 
     def overwritten(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each parameter's name, and a flag on its device: whether the whole copy differs from the shard."""
+        """Yield names, each with a flag on the device that says whether the whole copy differs from the
+        shard.
+        """
         for parameter in self._parameters:
             shard, whole = (
                 getattr(tensor, "_local_tensor", tensor).detach()
@@ -240,7 +247,7 @@ class UnitWeights:
             if type(shard) is type(whole) is torch.Tensor and shard.numel():
                 start = parameter.mesh_info.shard_mesh_rank * parameter.padded_sharded_param_size[0]
                 here, there = shard.to(whole, non_blocking=True), whole[start : start + len(shard)]
-                if not (here.is_cpu and torch.equal(here, there)):  # which on a GPU would wait
+                if not (here.is_cpu and torch.equal(here, there)):  # torch.equal would wait for a GPU
                     yield str(parameter._param_fqn), (here != there).any() & ~here.isnan().any()
 
     def gather(self) -> None:
@@ -248,12 +255,12 @@ class UnitWeights:
         self._group.wait_for_unshard()
 
     def serve_gather(self) -> None:
-        """Give this rank's shards to a gather that others need, and change nothing here."""
+        """Supply this rank's shards to a gather that only others need, and leave this unit's state as is."""
         group = self._group
         before, pending = group._sharded_state, group._all_gather_result
         self._set_sharded_state(type(before).SHARDED, None)
         try:
-            with group.use_training_state(self._states.IDLE):  # which runs it on the current stream
+            with group.use_training_state(self._states.IDLE):  # an idle group gathers on the current stream
                 self._unshard(False)
         finally:
             self._set_sharded_state(before, pending)
@@ -295,7 +302,7 @@ class UnitWeights:
                     parameter.unsharded_accumulated_grad = torch.zeros_like(whole, dtype=dtype)
 
     def serve_reduction(self, positions: Sequence[int]) -> None:
-        """Add zeros to a reduction that others need. This rank's gradients may be unfinished, and wait."""
+        """Supply zeros to a reduction that only others need. This rank's unfinished gradients are kept."""
         group = self._group
         held = [(p._unsharded_param.grad, p.unsharded_accumulated_grad) for p in self._parameters]
         state, reshards = group._training_state, group.reshard_after_backward
@@ -318,11 +325,11 @@ class UnitWeights:
         self._group._training_state = self._states.IDLE
 
     def note_requires_grad(self) -> None:
-        """Note that user code will see the whole copies in the parameters' place, and may freeze them."""
+        """Record ``requires_grad`` before user code sees the whole copies, since it may freeze them."""
         self._noted_requires_grad = [whole.requires_grad for whole in self.wholes]
 
     def sync_requires_grad(self) -> None:
-        """Make each parameter and its copy agree with whichever was frozen or unfrozen since ``note_requires_grad``."""
+        """Copy a change of ``requires_grad`` since ``note_requires_grad`` to the shard or its whole copy."""
         noted, self._noted_requires_grad = self._noted_requires_grad, []
         for was, parameter in zip(noted, self._parameters, strict=False):
             shard, whole = parameter.sharded_param, parameter._unsharded_param
@@ -339,5 +346,6 @@ class UnitWeights:
         self._to_sharded()
 
     def _reshard_unless_pinned(self) -> None:
-        if not self.pinned or self._group._training_state == self._states.IDLE:  # idle: the user asked
+        # If idle, the user called reshard().
+        if not self.pinned or self._group._training_state == self._states.IDLE:
             self._reshard()

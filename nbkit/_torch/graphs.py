@@ -1,4 +1,4 @@
-"""CUDA graphs that have captured collectives. NCCL's abort waits for as long as one of them exists."""
+"""Tracking CUDA graphs that have captured collectives. NCCL's abort waits for as long as one exists."""
 
 import functools
 import sys
@@ -38,7 +38,7 @@ def hold_collectives() -> bool:
 
 
 def reset_captures() -> None:
-    """Call it before an abort. Such a graph could never run again, and now says so when it is replayed."""
+    """Reset the graphs that hold collectives, before an abort. Replaying one afterwards raises."""
     graphs = list(_communicating)
     _communicating.clear()
     for graph in graphs:

@@ -31,7 +31,7 @@ class Internal:
 
     @functools.cache  # noqa: B019 (the registry keeps each one anyway)
     def complaint(self) -> str | None:
-        """What is missing and what that costs, or None if all is there."""
+        """Return a sentence on which names are missing and what that costs, or None if none is."""
         try:
             module = import_module(self.module)
         except ImportError:
@@ -45,19 +45,19 @@ class Internal:
         return f"torch {torch.__version__} has no {absent}, so {self.lost}." if absent else None
 
     def check(self) -> bool:
-        """Whether all is there. If not, it warns, and the caller goes on without."""
+        """Return whether torch has all the names, and warn if it does not."""
         if complaint := self.complaint():
             warnings.warn(complaint, RuntimeWarning, stacklevel=3)
         return not complaint
 
     def require(self) -> None:
-        """Raise unless all is there."""
+        """Raise ``MissingInternalError`` unless torch has all the names."""
         if complaint := self.complaint():
             raise MissingInternalError(f"{complaint} Upgrade nbkit, or install an earlier torch.")
 
 
 def needs(module: str, names: str, *, lost: str) -> Internal:
-    """Declare names, separated by spaces. ``lost`` completes the sentence "torch has no X, so ..."."""
+    """Declare private names of a module, separated by spaces. ``lost`` completes "torch has no X, so ..."."""
     _registry.append(internal := Internal(module, tuple(names.split()), lost))
     return internal
 
@@ -72,7 +72,7 @@ def members(owner: str, names: str) -> str:
 
 
 def complaints() -> list[str]:
-    """A sentence for each declaration in this package that this torch does not meet. It takes seconds."""
+    """Check every declaration in this package, and return a sentence for each unmet one. It takes seconds."""
     package = import_module("nbkit._torch")
     for found in pkgutil.iter_modules(package.__path__, "nbkit._torch."):
         import_module(found.name)

@@ -1,4 +1,4 @@
-"""torch's profiler, read without the seconds that it takes to make Python objects of all its events."""
+"""Running torch's profiler and reading its raw events, which saves the seconds that torch's parsing takes."""
 
 import os
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ _NEEDED = (
         lost=_LOST,
     ),
 )
-# Whatever is being recorded: given fewer of these, torch prints a warning at each switch.
+# All of these are switched, whichever are recorded. With fewer, torch prints a warning at each switch.
 _SWITCHED = [ProfilerActivity.CPU, ProfilerActivity.CUDA, ProfilerActivity.XPU]
 
 # How torch names its events.
@@ -40,7 +40,7 @@ WRAPPING = ("autograd::engine::evaluate_function", "PythonSubclass", "PythonDisp
 
 
 class Event(NamedTuple):
-    """Something that ran, in ``time.time_ns`` units."""
+    """One profiled operation, range or kernel. Its times are in ``time.time_ns`` units."""
 
     start: int
     end: int
@@ -49,11 +49,11 @@ class Event(NamedTuple):
     """The thread's id, or on a GPU, the stream's."""
     on_gpu: bool = False
     is_range: bool = False
-    """It comes from ``record_function``."""
+    """Whether the event comes from ``record_function``."""
     launched: int = 0
-    """For a GPU's work: when the operation behind it began on the host, if that is known."""
+    """When the host operation that launched this GPU event began, or 0 if that is not known."""
     launcher: int = 0
-    """That operation's thread."""
+    """The thread of the host operation that launched this GPU event."""
 
 
 class Kineto:
@@ -69,7 +69,7 @@ class Kineto:
         return bool(torch.autograd.profiler._is_profiler_enabled)
 
     def start(self) -> None:
-        # Read at the first start. Otherwise, two lines on stderr announce each profile of each rank.
+        # Kineto reads this variable at its first start. Without it, each profile prints two lines on stderr.
         quieted = "KINETO_LOG_LEVEL" not in os.environ
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         try:
@@ -79,7 +79,7 @@ class Kineto:
                 del os.environ["KINETO_LOG_LEVEL"]
 
     def switch(self, on: bool) -> None:
-        """Unlike a stop and a new start, this frees no event that a range or a collective has yet to end."""
+        """Pause or resume recording. A stop would free events that an open range or collective needs."""
         self._profile.toggle_collection_dynamic(on, _SWITCHED)
 
     def stop(self) -> list[Event]:

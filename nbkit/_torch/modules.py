@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from nbkit._torch.internals import members, needs
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# Each of these says something of the hooks in another table.
+# Each of these tables holds a flag for some hooks of the table that it maps to.
 _FLAGS = {
     "_forward_pre_hooks_with_kwargs": "_forward_pre_hooks",
     "_forward_hooks_always_called": "_forward_hooks",
@@ -45,7 +45,7 @@ needs(
 CHILDREN = "_modules"
 """The attribute in which a module keeps its children."""
 COMPILED_CHILD, RECOMPUTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
-"""What ``torch.compile`` and ``checkpoint_wrapper`` call the module that they stand for."""
+"""The attributes in which ``torch.compile`` and ``checkpoint_wrapper`` keep the module that they wrap."""
 
 
 def packed_weights(module: nn.Module) -> Iterator[tuple[torch.Tensor, bool]]:
@@ -81,13 +81,13 @@ def contents(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any], M
 
 
 def children_of(module: nn.Module) -> Mapping[str, Any]:
-    """Like ``contents``, but only the children, and none for a module whose constructor failed."""
+    """Return a module's children by name, with repeats. A module whose constructor failed has none."""
     children: Mapping[str, Any] = vars(module).get(CHILDREN, {})
     return children
 
 
 def tree(root: nn.Module) -> Iterator[nn.Module]:
-    """Unlike ``modules()``, this takes any module on the heap, even one whose constructor failed."""
+    """Yield a module and all below it. Unlike ``modules()``, this accepts one whose constructor failed."""
     seen, waiting = set(), [root]
     while waiting:
         if (module := waiting.pop()) is not None and id(module) not in seen:
@@ -97,7 +97,7 @@ def tree(root: nn.Module) -> Iterator[nn.Module]:
 
 
 def drop_forward_hook(module: nn.Module, hook: object) -> None:
-    """Remove one whose handle is lost, as in a copy of the module."""
+    """Remove a forward hook or pre-hook without its handle, which a copy of the module lacks."""
     for table in (module._forward_hooks, module._forward_pre_hooks):
         for key in [key for key, each in table.items() if each is hook]:
             del table[key]
@@ -110,7 +110,7 @@ def own_parameters(module: nn.Module) -> Mapping[str, Any]:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """Likewise its buffers. Assigning to the answer changes the module."""
+    """Return a module's own table of buffers. Assigning to the table changes the module."""
     buffers: dict[str, Any] = vars(module).get("_buffers", {})
     return buffers if isinstance(buffers, dict) else {}
 
@@ -118,7 +118,7 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def with_contents(
     module: nn.Module, parameters: Mapping[str, Any], children: Mapping[str, Any], dropped: tuple[str, ...]
 ) -> nn.Module:
-    """A shallow copy with other parameters and children, and without the attributes that begin so."""
+    """Copy a module shallowly with other parameters and children. ``dropped`` has prefixes to omit."""
     copy = object.__new__(type(module))
     state = {key: value for key, value in vars(module).items() if not key.startswith(dropped)}
     vars(copy).update({key: value for key, value in state.items() if key not in parameters})
@@ -152,12 +152,12 @@ def _is_from(hook: Any, packages: tuple[str, ...]) -> bool:
 
 
 def is_parametrized_class(cls: type) -> bool:
-    """Whether ``register_parametrization`` made this class, for one module. It refuses to be pickled."""
+    """Whether ``register_parametrization`` made this class for one module. Such a module refuses pickling."""
     return getattr(vars(cls).get("__getstate__"), "__module__", None) == parametrize.__name__
 
 
 def new_parametrized(cls: type[nn.Module], names: list[str]) -> nn.Module:
-    """An empty module, of a new subclass in which these names are computed by their parametrizations."""
+    """Create a module without calling ``__init__``, in a new subclass that parametrizes ``names``."""
     _PARAMETRIZE.require()
     module = object.__new__(cls)
     parametrize._inject_new_class(module)

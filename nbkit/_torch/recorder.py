@@ -1,4 +1,4 @@
-"""When this rank began its collectives, from torch's flight recorder."""
+"""Reading from torch's flight recorder when this rank began each collective."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from nbkit._torch.backends import RECORDERS, collectives_so_far, is_transfer, re
 Collective = tuple[str, int]
 
 _TORCH_RING_SIZE = 2000
-_RING_MARGIN = 8  # for the collectives of a report itself
+_RING_MARGIN = 8  # leaves room for the collectives that a straggler report makes
 _STARTS_KEPT = 50_000
 
 
@@ -31,7 +31,7 @@ class CollectiveLog:
         self._count: int | None = None
 
     def keep_up(self, count: int, *, wanted: bool) -> None:
-        """Take ``collectives_so_far()``, and read the ring if it may overflow before the next call."""
+        """Note the count of collectives and, if ``wanted``, read the ring before it can overflow."""
         if self._count is not None:
             self._longest_burst = max(self._longest_burst, count - self._count)
         self._count = count
@@ -41,7 +41,7 @@ class CollectiveLog:
             self.read()
 
     def read(self) -> None:
-        """Add what the ring holds now. This takes milliseconds."""
+        """Copy the ring's entries into ``starts``. This takes milliseconds."""
         since, self._read_at_ns = self._read_at_ns, time.time_ns()
         self._count_when_read = collectives_so_far()
         recorded = False

@@ -1,4 +1,4 @@
-"""Process groups that their members make by themselves: those of a snapshot, and gloo beside NCCL."""
+"""Making process groups without the ranks outside them: a snapshot's groups, and gloo ones beside NCCL."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ _torchs: Any = dist.distributed_c10d
 
 
 class GroupRecipe(NamedTuple):
-    """What tells a process group from others, in any process."""
+    """The name, members and backend of a process group, from which another process can make it again."""
 
     name: str
     members: tuple[int, ...]
@@ -18,7 +18,7 @@ class GroupRecipe(NamedTuple):
 
 
 def recipes() -> list[GroupRecipe]:
-    """Of this rank's groups, oldest first. Members that make them in that order cannot deadlock."""
+    """Describe this rank's groups, oldest first. Members that make them in that order cannot deadlock."""
     return [
         GroupRecipe(name, c10d.members(group), str(dist.get_backend(group)))
         for name, group in c10d.process_groups().items()
@@ -26,7 +26,10 @@ def recipes() -> list[GroupRecipe]:
 
 
 def groups_for(wanted: list[GroupRecipe], call: int) -> dict[str, Any]:
-    """By their old names. All members of a group must ask, and ``call`` must be new each time."""
+    """Find or make a process group for each recipe, and return the groups by the recipes' names.
+
+    All members of a group must call this. ``call`` goes into the names of new groups, so it must not repeat.
+    """
     present, groups = recipes(), {}
     for old in wanted:
         alike = [
@@ -38,9 +41,9 @@ def groups_for(wanted: list[GroupRecipe], call: int) -> dict[str, Any]:
 
 
 def host_group(group: Any) -> Any:
-    """A group of the same members that takes tensors on the CPU: this one if it does, and else one of gloo.
+    """Return a group of the same members that takes CPU tensors: ``group`` if it does, or else a gloo one.
 
-    All members must ask. They make it the first time.
+    All members must call this, since the first call makes the gloo group.
     """
     if "gloo" in str(dist.get_backend(group)):
         return group
@@ -49,17 +52,17 @@ def host_group(group: Any) -> Any:
 
 
 def is_host_group_of(host: str, name: str) -> bool:
-    """By the names of two groups that have the same members."""
+    """Whether the group named ``host`` is what ``host_group`` made for the group named ``name``."""
     return _stem(host) == f"host-{_stem(name)}"
 
 
 def _stem(name: str) -> str:
-    """What stays of a name when its group is made again."""
+    """Return a group's name without the suffix that it gets when it is made again."""
     return name.partition("@")[0]
 
 
 def _make(recipe: GroupRecipe, name: str) -> str:
-    """Ranks outside it take no part, so it cannot be named by the counter that all advance together."""
+    """Make a group under an explicit name. torch's own naming uses a counter that all ranks must advance."""
     name += f"-{recipe.members[0]}"  # the groups of one mesh dimension may share their name
     naming, _torchs._process_group_name = _torchs._process_group_name, lambda *_, **__: name
     order: Any = {} if list(recipe.members) == sorted(recipe.members) else {"sort_ranks": False}

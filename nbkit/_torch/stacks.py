@@ -1,4 +1,4 @@
-"""How torch's own code is known in a stack. These are file and function names, which can only be matched."""
+"""The file and function names by which torch's own code is recognised in a stack."""
 
 import os
 
@@ -17,4 +17,4 @@ PASS_FUNCTIONS = ("backward", "_call_impl")
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 DELICATE = tuple(TORCH + folder for folder in ("optim", "distributed/fsdp", "distributed/optim"))
-"""Code that would leave half of a step or of a transition behind, if it were stopped."""
+"""Folders whose code must not be interrupted, or a step or a change of FSDP's state would be half done."""

@@ -11,18 +11,19 @@ from nbkit._torch.internals import needs
 
 _LOST = "each rank gets a copy of its own of large tensors"
 _STORAGE = needs("torch", "UntypedStorage._cdata", lost=_LOST)
-_POINTER_WORDS = 3  # of a C++ DataPtr: the address, and its owner with the owner's deleter
+_POINTER_WORDS = 3  # a C++ DataPtr holds the address, the owner and the owner's deleter
 
 
 def resizable_storage(memory: Any) -> torch.UntypedStorage:
-    """A storage that keeps a writable buffer alive and uses it, until it is resized and so gets its own.
+    """Return a storage that uses a writable buffer and keeps it alive. Resizing gives it memory of its own.
 
-    ``resize_``, ``out=`` and FSDP all refuse one that ``frombuffer`` made. So an ordinary storage, whose own
-    pages are never touched, trades memory with that. Where that cannot be done, it gets a copy.
+    ``resize_``, ``out=`` and FSDP all refuse a storage that ``frombuffer`` made. So an ordinary storage,
+    whose own pages are never touched, swaps data pointers with such a one. If that fails, the buffer is
+    copied.
     """
     borrowed = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     storage: Any = torch.UntypedStorage(borrowed.nbytes(), device="cpu")
-    # Not _swap_data_ptr_, which also trades the mark of being resizable.
+    # torch's _swap_data_ptr_ will not do, since it also swaps the flag that allows resizing.
     if (offset := _pointer_offset()) is not None:
         ours, theirs = (_words(each, offset, _POINTER_WORDS) for each in (storage, borrowed))
         ours[:], theirs[:] = theirs[:], ours[:]
@@ -37,7 +38,7 @@ def _words(storage: Any, offset: int, count: int) -> Any:
 
 @functools.cache
 def _pointer_offset() -> int | None:
-    """The word of a C++ storage at which its DataPtr begins, found on a scratch one."""
+    """Find the word at which a C++ storage keeps its DataPtr, or return None if the layout is unknown."""
     if not _STORAGE.check():
         return None
     scratch = torch.UntypedStorage(12345, device="cpu")

@@ -1,4 +1,4 @@
-"""Fused kernels, views, and what else training needs of tensors and their files."""
+"""Small private parts of torch for tensors, initialisers, state dicts and checkpoint files."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ _URL_WRITER = needs(
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor of which this one is a view."""
+    """Return the tensor of which this one is a view, or None if it is no view."""
     return tensor._base if _BASE.check() else None
 
 
@@ -39,7 +39,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def default_initializer(module: nn.Module) -> Any:
-    """The method that a module's constructor calls to set its weights. Attention layers hide theirs."""
+    """Return a module's ``reset_parameters`` method, which is private in attention layers, or None."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
@@ -52,6 +52,6 @@ def url_writer(url: str) -> Any:
 
 
 def copy_versions(source: Any, state: Any) -> Any:
-    """``state`` with the layer versions of the state dict ``source``, or layers would take it for old."""
+    """Give ``state`` the layer versions of ``source``, or layers would load it as an old format."""
     state._metadata = getattr(source, "_metadata", None)
     return state

@@ -24,7 +24,10 @@ def interface_of(address: str) -> str | None:
 
 
 def listening_address(choice: str | None) -> str:
-    """One address of this host, from an address, interface or host name; by default the host's own name."""
+    """Return the address of this host that ``choice`` names: an address, an interface or a host name.
+
+    With None, it is what the host's name resolves to, or if that is loopback, the first outward address.
+    """
     interfaces = _interfaces()
     own = [address for addresses in interfaces.values() for address in addresses if "%" not in address]
     if choice and interfaces.get(choice):

@@ -19,9 +19,9 @@ def group_size(group: dist.ProcessGroup | None = None) -> int:
 
 
 def wire_device(device: torch.device, group: dist.ProcessGroup | None = None) -> torch.device:
-    """Where a tensor that is now on ``device`` has to be for a collective: NCCL takes no CPU tensors."""
+    """Return the device to which a tensor on ``device`` must move for a collective in ``group``."""
     backend = str(dist.get_backend(group)) if is_initialized() else "gloo"
-    # The answer for a group never depends on the tensor, or ranks could pick different backends.
+    # The type of device depends only on the group's backend, or ranks could pick different backends.
     if "nccl" in backend:
         return device if device.type == "cuda" else get_device()
     return torch.device("cpu") if "gloo" in backend else get_device()
@@ -60,7 +60,7 @@ def all_reduce_mean(
             f"all_reduce_mean takes a number or a tensor, not {type(value).__name__} {value!r:.80}. "
             "For a dict, use nbkit.distributed.reduce_losses."
         )
-    # One dtype on the wire, because a rank with nothing to report may pass 0 where others pass 0.5.
+    # All ranks must send one dtype, and a rank with nothing to report may pass 0 where others pass 0.5.
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     total = tensor.to(
         wire_device(tensor.device, group), wide, copy=True, memory_format=torch.contiguous_format
@@ -78,14 +78,14 @@ def all_reduce_mean(
 def all_gather(value: T, *, group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's value, in rank order: a number, a tensor or anything else that pickles.
 
-    Tensors may differ in shape, and arrive detached on the device of this rank's own. Those inside a list,
-    dict or dataclass arrive on the CPU.
+    Tensors may differ in shape. They arrive detached, on the device of the tensor that this rank passed.
+    Those inside a list, dict or dataclass arrive on the CPU.
 
     >>> all_gather(7)
     [7]
     """
     device = value.device if isinstance(value, torch.Tensor) else None
-    # A copy, since pickling a view would send all of the storage behind it.
+    # The tensor is copied, since pickling a view would send all of the storage behind it.
     own = to_full(value.detach()).to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
     if torch.cuda.is_initialized() and any(getattr(leaf, "is_cuda", None) is True for _, leaf in leaves(own)):
         own = map_tensors(torch.Tensor.cpu, own)  # or each rank would open a context on the sender's card

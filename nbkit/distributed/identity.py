@@ -1,11 +1,12 @@
-"""Who this process is: from the process group, or before one exists, from the launcher's variables."""
+"""This process's rank and device, from the process group or else from the launcher's variables."""
 
 import os
 
 import torch
 import torch.distributed as dist
 
-# torchrun's variables first: it often runs inside a Slurm step, whose own describe the agents.
+# torchrun's variables come first. It often runs inside a Slurm step, and Slurm's variables then describe
+# torchrun's agents and not the ranks.
 _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -72,11 +73,11 @@ def get_device() -> torch.device:
 
 
 def declare_supervised() -> None:
-    """Note that something outside this process tells a slow rank from an absent one, and reports that."""
+    """Note that a group's controller watches this rank, and reports any wait that can never end."""
     global _supervised
     _supervised = True
 
 
 def is_supervised() -> bool:
-    """Whether a wait for other ranks needs no time limit of its own."""
+    """Whether a controller watches this rank, so that a wait for other ranks needs no time limit."""
     return _supervised

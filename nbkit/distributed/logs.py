@@ -13,7 +13,7 @@ _current: "LogFiles | None" = None
 
 
 class _Tee:
-    """Stands in for a standard stream, and leaves all but writing to it."""
+    """Replaces a standard stream, and copies writes to a file. Other attributes are the stream's."""
 
     def __init__(self, stream: IO[str], file: IO[str], timestamps: bool, quiet: bool) -> None:
         self.stream, self.file, self.timestamps, self.quiet = stream, file, timestamps, quiet
@@ -45,7 +45,7 @@ class _Tee:
 
 
 class LogFiles:
-    """What ``log_to_files`` returns: the two paths, a way to force a line, and a way to stop."""
+    """What ``log_to_files`` returns. It has ``stdout_path``, ``stderr_path``, ``print`` and ``close``."""
 
     def __init__(self, stem: str, timestamps: bool, quiet: bool) -> None:
         self.stdout_path, self.stderr_path = f"{stem}.out", f"{stem}.err"
@@ -64,7 +64,7 @@ class LogFiles:
         self._tees["stdout"].write(sep.join(map(str, values)) + end, force=True)
 
     def close(self) -> None:
-        """Stop copying, and give the streams back."""
+        """Close the files, and restore ``sys.stdout`` and ``sys.stderr``."""
         for name, tee in self._tees.items():
             if getattr(sys, name) is tee:
                 setattr(sys, name, tee.stream)
@@ -85,9 +85,13 @@ def log_to_files(
 ) -> LogFiles:
     r"""Copy ``sys.stdout`` and ``sys.stderr`` to the next numbered pair, like ``000-rank1.out`` and ``.err``.
 
-    ``timestamps`` starts each line of the files with the time. With ``quiet_others``, what ranks other than
-    0 print goes to their files only, except through the result's ``print``. It lasts until ``close()``, the
-    end of a ``with`` block or the next call. Writes from C code are not copied.
+    Copying lasts until ``close()``, the end of a ``with`` block or the next call. Writes from C code are not
+    copied.
+
+    Args:
+        folder: A local path or an fsspec URL. It is made if it is missing.
+        timestamps: Start each line of the files with the time.
+        quiet_others: On ranks other than 0, send stdout to the file only. The result's ``print`` still shows.
 
     >>> with log_to_files("memory://docs/logs") as logs:
     ...     print("step 1")

@@ -77,7 +77,7 @@ def _exchange(message: torch.Tensor, size: int) -> list[bytes]:
 
 
 def _stack(items: list[tuple[str, torch.Tensor | float]]) -> torch.Tensor:
-    """The values as float64, on the accelerator if any is there."""
+    """Stack the losses into one float64 tensor, which is on the accelerator if any of them is."""
     tensors = []
     for name, value in items:
         if not isinstance(name, str):

@@ -32,10 +32,15 @@ class Membership(NamedTuple):
 def init_distributed(backend: str | None = None, *, timeout: float | timedelta | None = None) -> Membership:
     """Join the group that torchrun, Slurm or Open MPI describes, or run alone if there is none.
 
-    Safe to call twice, and on an nbkit rank. ``backend`` is NCCL with a GPU and gloo without. ``timeout``,
-    in seconds, limits the wait for the other ranks and each later collective. ``MASTER_ADDR`` and
-    ``MASTER_PORT`` are used where set; otherwise ranks meet on the job's first host, at a port derived
-    from the job's id.
+    It is safe to call twice, and on an nbkit rank. ``MASTER_ADDR`` and ``MASTER_PORT`` are used where set.
+    Otherwise ranks meet on the job's first host, at a port derived from the job's id.
+
+    Args:
+        backend: By default NCCL with a GPU, and gloo without.
+        timeout: The limit, in seconds, on the wait for the other ranks and on each later collective.
+
+    Returns:
+        A named tuple of ``rank``, ``world_size``, ``local_rank``, ``device`` and ``backend``.
 
     >>> rank, world_size, local_rank, device, backend = init_distributed()
     >>> rank, world_size, backend
@@ -82,7 +87,7 @@ def _join(backend: str, rank: int, size: int, device: torch.device, timeout: tim
 
 
 def meeting_point() -> tuple[str, int]:
-    """The host and port of rank 0's store, which every rank works out alike."""
+    """Return the host and port of rank 0's store. Every rank derives the same from its environment."""
     env = os.environ
     under_mpi = "OMPI_COMM_WORLD_SIZE" in env
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
@@ -103,7 +108,7 @@ def meeting_point() -> tuple[str, int]:
         )
     port = env.get("MASTER_PORT", "").strip()
     if not port:
-        # Below Linux's ephemeral ports, and different for jobs that share a host.
+        # The port is below Linux's ephemeral range, and differs between jobs that share a host.
         return host, (20000 + zlib.crc32(job.encode()) % 10000 if job else 29500)
     if not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"MASTER_PORT={port!r} is not a port number. Correct or unset the variable.")

@@ -22,8 +22,12 @@ class Watchdog:
 
     The stacks go to stderr at once, even while the loop is blocked in C code. The exception follows as soon
     as Python can deliver it: immediately in a sleep, a lock or a read, but in a collective only when that
-    returns. ``on_timeout`` replaces both: it is called with the report on another thread, once per stall,
-    and may end the process.
+    returns.
+
+    Args:
+        timeout_s: The longest allowed time between two calls of ``step()``.
+        on_timeout: Replaces the stacks and the exception. It is called with the report on another thread,
+            once per stall, and may end the process.
 
     >>> with Watchdog(60) as watchdog:
     ...     for batch in range(3):
@@ -42,7 +46,7 @@ class Watchdog:
         self._outer_handler: Any = None
 
     def start(self) -> Self:
-        """Begin watching. ``with`` does this."""
+        """Begin watching. Entering a ``with`` block calls this."""
         self._last_step = monotonic()
         if self._thread is None:
             self._stopping.clear()
@@ -55,12 +59,12 @@ class Watchdog:
         return self
 
     def step(self) -> None:
-        """Report progress."""
+        """Report progress, which restarts the time limit."""
         self._last_step = monotonic()
         self._raise_if_stalled()
 
     def stop(self) -> None:
-        """End watching. Leaving ``with`` does this."""
+        """Stop watching. Leaving a ``with`` block calls this."""
         report, self._report = self._report, None
         self._stopping.set()
         if self._thread is not None and self._thread is not threading.current_thread():

@@ -1,4 +1,4 @@
-"""On a rank: each kind of collective against its known answer, and how fast data moves."""
+"""Run on ranks: checking each kind of collective against its known result, and timing ``all_reduce``."""
 
 import time
 
@@ -36,7 +36,7 @@ def wrong_answers() -> list[str]:
 
 
 def time_all_reduce(nbytes: int) -> float:
-    """The seconds that one takes."""
+    """Return the mean seconds that an ``all_reduce`` of ``nbytes`` takes."""
     data = torch.zeros(nbytes // 4, device=get_device())
     dist.all_reduce(data)
     data[0].item()  # waits for a GPU

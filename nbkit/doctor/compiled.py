@@ -1,4 +1,4 @@
-"""On a rank: a fault while a compiled model is being queued behind a collective.
+"""Run on ranks: one rank fails while the others queue a compiled model's kernels behind a collective.
 
 A GPU's queue holds about a thousand kernels. A healthy rank then waits inside a launch, and if that holds the
 GIL, nothing can abort the collective.
@@ -29,7 +29,7 @@ def _through_all_layers(state: SimpleNamespace) -> torch.Tensor:
 
 
 def begin() -> str:
-    """Returns the compiler. Inductor needs Triton on a GPU, and on the CPU it would prove nothing."""
+    """Compile and run the model, and return the backend's name. Inductor needs a GPU and Triton."""
     backend = (
         "inductor" if get_device().type == "cuda" and importlib.util.find_spec("triton") else "aot_eager"
     )

@@ -1,4 +1,4 @@
-"""``doctor --full``: nbkit's promises, put to the test on this machine's devices."""
+"""The checks of ``doctor --full``, which train, plant faults and measure on this machine's devices."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _MORE_DETAIL = "On GPUs, run again with NCCL_DEBUG=WARN."
 
 
 class FullChecks:
-    """The checks share one group, which is replaced after a failure so that it cannot spoil the next."""
+    """The checks that need a group. They share one, which is replaced after a failed check."""
 
     def __init__(self) -> None:
         self._group: nbkit.Group | None = None
@@ -67,12 +67,12 @@ class FullChecks:
 
     @property
     def group(self) -> nbkit.Group:
-        """A rank on each GPU. With one GPU, two NCCL ranks share it, since one rank has nothing to repair."""
+        """The shared group, with a rank on each GPU. A single GPU gets two, so that repair is tested."""
         if self._group is None:
             options: dict[str, Any] = {"devices": "cpu"}
             if self._gpus:
                 cards = [*range(self._gpus)] if self._gpus > 1 else [0, 0]
-                # cuBLAS reads its workspace once, and by the determinism check that has long happened.
+                # cuBLAS reads this variable only once, long before the determinism check could set it.
                 options = {"devices": cards, "backend": "nccl", "env": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}}
             self._group = nbkit.start(name="doctor", **options)
         return self._group
@@ -85,14 +85,15 @@ class FullChecks:
         if wrong := sorted({name for names in self.group.run(collectives.wrong_answers) for name in names}):
             raise Problem(f"wrong results from {', '.join(wrong)}")
         small, large = (max(self.group.run(collectives.time_all_reduce, n)) for n in (4, _LARGE_BYTES))
-        carried = _LARGE_BYTES * 2 * (self.group.size - 1) / self.group.size  # by each link of a ring
+        # The bytes that each link of a ring carries.
+        carried = _LARGE_BYTES * 2 * (self.group.size - 1) / self.group.size
         return (
             f"six kinds are right; all_reduce takes {format_duration(small)} for one value, and has a bus "
             f"bandwidth of {carried / large / 1e9:.2f} GB/s at {format_bytes(_LARGE_BYTES)}"
         )
 
     def _distance(self, steps: int, what: str) -> float:
-        """How far the ranks' weights are from one plain process's, which must be rounding only."""
+        """Return how far the ranks' weights are from one process's, or raise if that exceeds rounding."""
         wanted = training.reference_weights(steps, self.group.size)
         held = self.group.run(training.weights)
         worst = float(torch.stack([(each[k] - wanted[k]).abs().max() for each in held for k in wanted]).max())
@@ -105,7 +106,7 @@ class FullChecks:
         return f"within {self._distance(5, 'after 5 steps'):.0e} of one process after 5 steps"
 
     def _survives(self, plant: Callable[[], Future[Any]], expected: type[BaseException], words: str) -> str:
-        """For each kind: train, meet a fault in mid-step, and train on."""
+        """Under DDP and then FSDP: train, plant a fault in mid-step, and check that training goes on."""
         worst, slowest = 0.0, 0.0
         for kind in _KINDS:
             self.group.run(training.begin, kind, 2)
@@ -177,7 +178,7 @@ class FullChecks:
             raise Problem(f"{what}, {differing[0]} differs from the run that went straight on")
 
     def _train_past_snapshot(self, kind: str) -> dict[str, torch.Tensor]:
-        """The weights two steps after a snapshot of the second."""
+        """Train two steps, take a snapshot, train two more, and return the weights."""
         self.group.run(training.begin, kind, 2)
         self.group.snapshot("doctor")
         self.group.run(training.train, 2)

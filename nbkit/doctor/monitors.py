@@ -1,4 +1,4 @@
-"""On a rank: causes planted on the last rank, for the profiler, the census, the search and the watch."""
+"""Run on ranks: problems with a known cause, which nbkit's monitoring tools must then find."""
 
 import gc
 import math
@@ -25,7 +25,7 @@ def _is_last() -> bool:
 
 
 def wrong_memory_readings() -> list[str]:
-    """Allocate a block of known size, and list the readings that miss it."""
+    """Allocate a block of known size, and describe each memory reading that disagrees with it."""
     device = get_device()
     gc.collect()
     with track_memory(device=device) as tracked:
@@ -49,7 +49,7 @@ def wrong_memory_readings() -> list[str]:
 
 
 def profile_a_slow_rank() -> tuple[str, bool]:
-    """The finding, and whether the products were seen on this rank's own device."""
+    """Profile a slowed last rank. Return the finding, and whether work was timed on the right device."""
     device = get_device()
     matrix = torch.ones((4096, 4096) if device.type == "cuda" else (512, 512), device=device)
     with muted(), profile() as result:
@@ -63,6 +63,7 @@ def profile_a_slow_rank() -> tuple[str, bool]:
 
 
 def bytes_of_a_leak() -> int:
+    """Leak ``LEAKED_BYTES`` in autograd graphs, and return how many bytes ``memory_holders`` blames."""
     weight = torch.ones(1, device=get_device(), requires_grad=True)
     losses = [(torch.ones(LEAKED_BYTES // 16, device=get_device()) * weight).sum() for _ in range(4)]
     rows = [row for row in memory_holders().rows if row.device == str(losses[0].device)]
@@ -70,6 +71,7 @@ def bytes_of_a_leak() -> int:
 
 
 def step_of(size: int) -> None:
+    """Take a step in which the last rank runs out of memory if ``size`` is over ``LARGEST_BATCH``."""
     try:
         training.step_with(training.run_out_of_memory if size > LARGEST_BATCH else lambda: None)
     finally:
@@ -77,6 +79,7 @@ def step_of(size: int) -> None:
 
 
 def watch_a_bad_layer() -> str:
+    """Make layer 3 return NaN on the last rank at step 2, and return the finding of ``watch_layers``."""
     run = training.current_run()
     with muted(), watch_layers(run.model) as watch:
         run.train(2)

@@ -93,7 +93,7 @@ def _if_installed(check: Check, *packages: str) -> Check:
 
 
 def checks(*, full: bool) -> list[Check]:
-    """A ``full`` examination starts its own group, and asks only for what training needs."""
+    """List the quick checks. With ``full``, missing packages are skipped and the group check is left out."""
     gpus = Check("GPUs", _gpus, "Run pip install nvidia-ml-py, and check that nvidia-smi works.")
     encoder = Check("encoder", _encoder, "Run pip install --force-reinstall av: its wheels include H.264.")
     widgets = Check(

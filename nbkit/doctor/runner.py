@@ -11,7 +11,7 @@ _INDENT = " " * 37
 
 
 class Problem(Exception):
-    """A finding, and optionally a better remedy than its check's."""
+    """A check failed. The arguments are what it found and, optionally, a remedy to replace the check's."""
 
 
 class Skipped(Exception):
@@ -20,20 +20,20 @@ class Skipped(Exception):
 
 @dataclass
 class Check:
-    """``run`` returns what it found, or raises."""
+    """One row of the table. ``run`` returns what it found, or raises."""
 
     name: str
     run: Callable[[], str]
     remedy: str = ""
     limit_s: float = 120.0
     vital: bool = True
-    """If not, its problem is a warning."""
+    """Whether a failure counts. Otherwise it is printed as a warning."""
     after_failure: Callable[[], object] = bool
-    """Ends whatever a failed or hanging ``run`` has left."""
+    """Called after a failed or hanging ``run``, to end whatever that has left behind."""
 
 
 def run_checks(checks: Iterable[Check]) -> int:
-    """Print a row for each check as it ends. Returns 1 if any failed."""
+    """Run the checks, and print a row as each ends. Return 1 if any failed, and otherwise 0."""
     failed = []
     for check in checks:
         began = time.monotonic()
@@ -42,7 +42,7 @@ def run_checks(checks: Iterable[Check]) -> int:
         except Skipped as reason:
             verdict, finding = "skipped", str(reason)
         except (Exception, KeyboardInterrupt) as error:
-            if isinstance(error, KeyboardInterrupt) and not error.args:  # the user's, not a rank's
+            if isinstance(error, KeyboardInterrupt) and not error.args:  # Ctrl-C, and not an interrupted rank
                 raise
             said = error.args if isinstance(error, Problem) else [f"{type(error).__name__}: {error}"]
             verdict, finding = "PROBLEM" if check.vital else "warning", "\n".join([*said, check.remedy][:2])
@@ -56,7 +56,7 @@ def run_checks(checks: Iterable[Check]) -> int:
 
 
 def _within_limit(check: Check) -> str:
-    """On a daemon thread, so that even a call which is stuck in a driver can be left behind."""
+    """Run a check on a daemon thread, so that even a call that is stuck in a driver can be abandoned."""
     outcome: Future[str] = Future()
 
     def run() -> None:

@@ -1,4 +1,8 @@
-"""On a rank: the time of a step here, and in a baseline process in which nbkit has touched nothing."""
+"""Run on ranks: timing a training step here, and in a baseline process that nbkit has not set up.
+
+Each rank starts one baseline process, and those form a process group of their own. A rank sends the kind of
+step over stdin, and reads the seconds back from stdout.
+"""
 
 import os
 import statistics
@@ -20,7 +24,7 @@ _BASELINE = f"import sys, {__name__} as cost; cost.serve_as_baseline(*sys.argv[1
 
 
 class _TimedLoop:
-    """A training loop that never waits for the GPU of its own accord."""
+    """A small training loop that waits for the GPU only at the start and the end of a timing."""
 
     def __init__(self, kind: str, width: int) -> None:
         self._model = _wrap(nn.Sequential(*(nn.Linear(width, width) for _ in range(4))), kind)
@@ -55,7 +59,7 @@ def _wrap(layers: nn.Sequential, kind: str) -> nn.Module:
 
 
 def _fitting_width() -> int:
-    """The least at which a step on these devices is long enough to resemble a real one."""
+    """Return the least model width at which a step takes long enough to resemble a real one."""
     for width in _WIDTHS:
         if nbkit.all_reduce_mean(_TimedLoop("DDP", width).seconds_per_step()) >= _LEAST_STEP_S:
             break
@@ -63,7 +67,7 @@ def _fitting_width() -> int:
 
 
 def baseline_environment(user_settings: Mapping[str, str | None]) -> dict[str, str]:
-    """This rank's, but with the user's own values for nbkit's settings. None is for one that is unset."""
+    """Return this rank's environment with nbkit's settings put back to the user's. None unsets a variable."""
     variables = {**os.environ, **user_settings}
     if "NCCL_HOSTID" in os.environ:  # ranks that share a card cannot do without this one
         variables["NCCL_NVLS_ENABLE"] = "0"
@@ -71,7 +75,7 @@ def baseline_environment(user_settings: Mapping[str, str | None]) -> dict[str, s
 
 
 def compare(meeting_file: str, user_settings: Mapping[str, str | None]) -> dict[str, tuple[float, float]]:
-    """For each kind of step, its median seconds here and in the baseline, which take turns."""
+    """Return the median seconds of each kind of step, here and in the baseline. The two take turns."""
     command = [
         sys.executable,
         "-c",

@@ -1,4 +1,4 @@
-"""A small training run whose right weights are known, and faults to plant in the middle of a step."""
+"""Run on ranks: a small training run whose correct weights are known, and faults to plant in a step."""
 
 import sys
 import time
@@ -35,7 +35,7 @@ def _batch(number: int, size: int) -> torch.Tensor:
 
 
 def reference_weights(steps: int, size: int) -> dict[str, torch.Tensor]:
-    """What one plain process reaches on all ranks' batches."""
+    """Return the weights that one plain process reaches on the batches of ``size`` ranks."""
     model = _model()
     optimizer = _optimizer(model)
     for number in range(steps):
@@ -46,7 +46,7 @@ def reference_weights(steps: int, size: int) -> dict[str, torch.Tensor]:
 
 
 class ToyRun:
-    """One rank's part of the run, with "DDP" or "FSDP"."""
+    """One rank's model, optimizer and step count. ``kind`` is "DDP" or "FSDP"."""
 
     def __init__(self, kind: str) -> None:
         self.layers = _model().to(nbkit.get_device())
@@ -59,7 +59,7 @@ class ToyRun:
         self.end = sys.maxsize
 
     def train(self, steps: int) -> None:
-        """Gradients are cleared last, so any that a fault has left behind would spoil the next step."""
+        """Take some steps. Gradients are cleared last, so that any left by a fault show in the weights."""
         rank, size = dist.get_rank(), dist.get_world_size()
         for _ in range(steps):
             _loss(self.model, _batch(self.steps, size)[rank::size].to(nbkit.get_device())).backward()
@@ -88,7 +88,7 @@ def train_until_told() -> None:
 
 
 def inspect_and_set_end() -> int:
-    """It leaves gradients behind, which must not reach the run."""
+    """In a pause, leave stray gradients that must not reach the run, and have it end three steps later."""
     _loss(current_run().model, _batch(0, 1).to(nbkit.get_device())).backward()
     current_run().end = current_run().steps + 3
     return current_run().end
@@ -111,7 +111,7 @@ def load(folder: str) -> None:
 
 
 def step_with(fault: Callable[..., None], *args: Any) -> None:
-    """A step in which the last rank meets a fault half way through the backward pass."""
+    """Take a step in which the last rank calls ``fault`` half way through the backward pass."""
 
     def plant(module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
         if dist.get_rank() == dist.get_world_size() - 1:
@@ -134,7 +134,7 @@ def raise_error() -> None:
 
 
 def run_out_of_memory() -> None:
-    """On a GPU it fills a small quota rather than the card, which other jobs may be using."""
+    """Allocate until that fails. On a GPU this fills a small quota, since other jobs may share the card."""
     device, held = nbkit.get_device(), []
     if device.type == "cuda":
         quota = torch.cuda.memory_reserved() + 8 * _CHUNK_BYTES
@@ -162,7 +162,7 @@ def assert_on_device() -> None:
 
 
 def check_repeatable() -> tuple[bool, str]:
-    """Whether two seeded runs do the same operations with the same results, and the report."""
+    """Run ``check_determinism`` on a short training step, and return its verdict and its text."""
 
     def short_run() -> torch.Tensor:
         layers = nn.Conv2d(3, 8, 3), nn.Dropout(0.2), nn.Flatten(), nn.Linear(8 * 36, 4)

@@ -1,4 +1,11 @@
-"""Video grids: any tensor to a picture, inline or in a file, and back."""
+"""Video grids: turning tensors into pictures, inline or in a file, and reading videos back.
+
+::
+
+    tensors -> clips.collect -> grid.Grid -> encode.encode -> a file, or a preview in the cell
+
+A ``Grid`` draws its frames only when an encoder asks for them, and ``values`` turns their numbers into bytes.
+"""
 
 from nbkit.media.encode import save_video
 from nbkit.media.grid import video_grid

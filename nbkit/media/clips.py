@@ -1,4 +1,4 @@
-"""From whatever the user holds to rows of clips, each a ``c t h w`` view. No pixels are copied here."""
+"""Splitting the user's tensors, lists and dicts into rows of clips, each a ``c t h w`` view."""
 
 import re
 import sys
@@ -38,14 +38,14 @@ _USUAL = (
 
 
 class ClipRow(NamedTuple):
-    """One row of a grid, with the label at its side."""
+    """The clips of one row of a grid, and the label that is drawn above them."""
 
     label: str | None
     clips: list[Array]
 
 
 def warn(message: str) -> None:
-    """Warn from the line that called nbkit."""
+    """Issue a warning that points at the first line outside ``nbkit.media``."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("nbkit.media"):
         level, frame = level + 1, frame.f_back
@@ -53,7 +53,7 @@ def warn(message: str) -> None:
 
 
 def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> list[ClipRow]:
-    """One row for each entry of a dict, or else a single row without a label."""
+    """Return one row for each entry of a dict, or a single unlabelled row for any other input."""
     axes = _parse(layout)
     entries = videos.items() if isinstance(videos, Mapping) else [(None, videos)]
     rows = []
@@ -78,7 +78,7 @@ def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> lis
 
 
 def _parse(layout: str) -> list[list[str]]:
-    """Each dimension's axis names: several for a group such as ``(b t)``, none for ``1``."""
+    """Return each dimension's axis names: several for a group such as ``(b t)``, and none for ``1``."""
     if not isinstance(layout, str) or not re.fullmatch(r"(?:[\w\s]|\([\w\s]*\))*", layout):
         raise ValueError(f'layout={layout!r} cannot be read. Name each axis, as in "b c t h w".')
     spaced = " ".join(layout) if layout.isalpha() else layout
@@ -157,6 +157,7 @@ def _split(
 
 
 def _hint(shape: tuple[int, ...]) -> str:
+    """Suggest the usual layout that fits a shape best, as a sentence for an error or a warning."""
     fitting = []
     for layout in _USUAL:
         if len(names := layout.split()) == len(shape):

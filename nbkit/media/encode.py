@@ -23,7 +23,7 @@ QUIET_S = 2.0
 
 
 class OutputFormat(NamedTuple):
-    """A writer is named, not imported, so that av and imageio load only when they are used."""
+    """How to write one format. The writer is given by name, so av and imageio load only when used."""
 
     module: str
     writer: str
@@ -71,7 +71,7 @@ def encode(source: FrameSource, file: IO[bytes], format: str, fps: Fraction, qua
 
 @dataclass(repr=False)
 class EncodingProgress(Layout):
-    """The progress bar of a slow encoding, in frames."""
+    """The progress bar of a slow encoding, counted in frames."""
 
     name: str
     done: int
@@ -86,7 +86,7 @@ class EncodingProgress(Layout):
 
 
 class WithProgress:
-    """A film that shows how far its encoder has come, once that has taken a while."""
+    """A ``FrameSource`` that shows a progress bar once its encoder has run for ``QUIET_S`` seconds."""
 
     def __init__(self, source: FrameSource, name: str) -> None:
         self.length, self.height, self.width, self.grey = (
@@ -104,7 +104,7 @@ class WithProgress:
     def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
         chosen = range(self.length) if indices is None else indices
         for index, frame in zip(chosen, self._source.frames(chosen), strict=True):
-            self._done = index if len(chosen) > 1 else self._done  # a look at one frame is no progress
+            self._done = index if len(chosen) > 1 else self._done  # sampling one frame is no progress
             if monotonic() >= self._quiet_until and is_live():
                 self._shown = True
                 self._live.tick()
@@ -126,8 +126,13 @@ def save_video(
 ) -> PathT:
     """Write clips as a grid, and return ``path``. An existing file is replaced only once all went well.
 
-    The suffix picks the format: ``.mp4``, ``.gif``, ``.webp``, ``.apng``, or ``.png`` for a contact sheet.
-    ``quality`` runs from 0 to 100, and the other options are those of ``video_grid``.
+    Args:
+        videos: The clips, as for ``video_grid``.
+        path: A local path or an fsspec URL. Its suffix picks the format: ``.mp4``, ``.gif``, ``.webp``,
+            ``.apng``, or ``.png`` for a contact sheet.
+        fps: Frames per second.
+        quality: From 0 (smallest) to 100 (best).
+        **grid_options: The options of ``video_grid``.
 
     >>> import torch
     >>> save_video(torch.rand(4, 3, 8, 16, 16), "memory://docs/clips.gif", fps=12.5)

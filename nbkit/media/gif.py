@@ -1,4 +1,4 @@
-"""Looping GIFs that last as long as they should."""
+"""Writing looping GIFs, with delays that add up to the clip's true duration."""
 
 import math
 import struct
@@ -18,7 +18,7 @@ _LOOP = b"!\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
 
 
 def schedule(length: int, fps: Fraction) -> tuple[list[int], list[int]]:
-    """The frames to keep, and when each starts and the last ends, in hundredths of a second.
+    """Return the frames to keep, and when each starts and the last ends, in hundredths of a second.
 
     Times are rounded rather than delays, so errors do not add up. Above 50 fps, frames are dropped.
 
@@ -59,7 +59,7 @@ def write_gif(source: FrameSource, file: IO[bytes], fps: Fraction, quality: floa
 
 
 def _changes(indices: Pixels, shown: Pixels) -> tuple[tuple[int, int], Pixels, int | None]:
-    """The corner and pixels of the box that differs, and the entry that stands for an unchanged pixel."""
+    """Return the changed box's corner and pixels, and the transparent index of its unchanged pixels."""
     changed = indices != shown
     rows, columns = np.flatnonzero(changed.any(1)), np.flatnonzero(changed.any(0))
     if not len(rows):

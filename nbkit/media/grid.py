@@ -32,7 +32,7 @@ class GridOptions(TypedDict, total=False):
 
 
 class FrameSource(Protocol):
-    """Frames that are drawn when asked for, so that no encoder needs them all in memory."""
+    """A video whose frames are drawn on demand, so that an encoder need not hold them all in memory."""
 
     length: int
     height: int
@@ -40,7 +40,7 @@ class FrameSource(Protocol):
     grey: bool
 
     def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
-        """All frames, or some in rising order, each ``3 h w`` and valid only until the next."""
+        """Yield all frames, or those at rising ``indices``. Each is ``3 h w``, and valid until the next."""
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -50,7 +50,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 class Grid:
-    """The ``FrameSource`` of a batch. See ``video_grid`` for the options."""
+    """The ``FrameSource`` that draws a batch of clips side by side. See ``video_grid`` for the options."""
 
     def __init__(
         self,
@@ -117,6 +117,7 @@ class Grid:
             yield from canvas[: len(chunk)]
 
     def _shape(self, rows: int | None, columns: int | None) -> tuple[int, int]:
+        """Return how many rows of cells each ``ClipRow`` wraps into, and the number of columns."""
         count = max(len(row.clips) for row in self._rows)
         rows = None if rows is None else whole_number("rows", rows, 1)
         if columns is not None:
@@ -139,7 +140,7 @@ class Grid:
 
 
 def _frames_of(clip: Array, indices: Sequence[int]) -> Array:
-    """A clip that has ended holds its last frame."""
+    """Select frames of a clip, and repeat its last frame for indices past its end."""
     last = clip.shape[1] - 1
     if isinstance(indices, range) and indices[-1] <= last:
         return clip[:, indices.start : indices.stop : indices.step]

@@ -43,7 +43,7 @@ def write_apng(source: FrameSource, file: IO[bytes], fps: Fraction, quality: flo
 
 
 def write_sheet(source: FrameSource, file: IO[bytes], fps: Fraction, quality: float) -> None:
-    """Evenly spaced frames in reading order, in a picture that is about square."""
+    """Write a contact sheet: evenly spaced frames in reading order, in a picture that is about square."""
     chosen = np.linspace(0, source.length - 1, min(source.length, SHEET_FRAMES)).round().astype(int).tolist()
     columns = min(math.ceil(math.sqrt(len(chosen) * source.height / source.width)), len(chosen))
     down, across = source.height + _SHEET_GAP, source.width + _SHEET_GAP

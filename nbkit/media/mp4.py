@@ -1,4 +1,4 @@
-"""H.264 in MP4, as every browser plays it."""
+"""Writing H.264 in MP4, with the settings that every browser can play."""
 
 import os
 import shutil
@@ -17,9 +17,9 @@ from nbkit.media.grid import FrameSource
 # Each encoder thread holds frames of its own, so more would cost memory for little speed.
 _MAX_THREADS = 2
 _X264_PARAMS = [
-    "psy=0:aq-mode=0",  # be true to the pixels, not pleasing: these are results
+    "psy=0:aq-mode=0",  # favour exact pixels over a pleasing picture
     "me=dia:weightp=0:partitions=i8x8,p8x8",  # narrower searches, which cost about 0.1 dB
-    "subme=4:rc-lookahead=16",  # finer ones, which gain more than that where things move
+    "subme=4:rc-lookahead=16",  # finer searches, which gain more than 0.1 dB where things move
     "chromaloc=1",  # colour is averaged over each 2x2 block, so it sits at the centre
 ]
 _CHROMA_OFFSET = 4
@@ -27,7 +27,7 @@ _BLOCKS_SAMPLED = 8192
 
 
 def _edge_loss(source: FrameSource) -> float:
-    """The levels of colour that 4:2:0 loses at sharp edges, beyond what it loses everywhere to noise."""
+    """Estimate the colour levels that 4:2:0 subsampling loses at sharp edges, beyond its loss to noise."""
     if source.grey or min(source.height, source.width) < 2:
         return 0.0
     frame = next(source.frames([source.length // 2]))
@@ -45,7 +45,8 @@ def _edge_loss(source: FrameSource) -> float:
 
 
 def _x264_options(source: FrameSource, quality: float) -> dict[str, str]:
-    # Colour is kept finely, except in flat scenes: no bits can bring back what 4:2:0 took from their edges.
+    # Colour gets extra bits, except in flat scenes with sharp edges. There 4:2:0 subsampling has already lost
+    # what the bits would keep.
     easing = np.interp(_edge_loss(source), [2, 6], [0, 2 * _CHROMA_OFFSET]) * min((100 - quality) / 25, 1)
     return {
         "preset": "veryfast",
@@ -87,7 +88,7 @@ def write_mp4(source: FrameSource, file: IO[bytes], fps: Fraction, quality: floa
 
 @contextmanager
 def _named(file: IO[bytes]) -> Iterator[str]:
-    """A path whose content becomes the file's."""
+    """Yield a path whose content ends up in ``file``: its own path, or else a temporary one."""
     name = getattr(file, "name", None)
     if isinstance(name, str) and os.path.isfile(name):
         yield os.path.abspath(name)

@@ -1,4 +1,8 @@
-"""Choosing a GIF's colours, and finding each pixel's."""
+"""Choosing a GIF's palette, and mapping each pixel to an index in it.
+
+A ``Quantizer`` starts with an ``ExactPalette``, which loses nothing. When the video has more colours than
+fit, it changes to a ``KMeansPalette``.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +22,7 @@ _FAR_SQUARED = 48**2
 
 
 def _cells(frame: Pixels) -> NDArray[np.uint32]:
-    """Each pixel's cell in a colour cube of 64 steps a side."""
+    """Return each pixel's cell in a colour cube of 64 steps a side."""
     red, green, blue = frame >> 2
     cells = np.left_shift(red, 6, dtype=np.uint16)
     cells |= green
@@ -28,14 +32,15 @@ def _cells(frame: Pixels) -> NDArray[np.uint32]:
 
 
 def _nearest(colours: Colours, centres: Colours) -> NDArray[np.intp]:
-    # |x - c|^2 without the |x|^2 that all share, in pieces too small for BLAS to start threads on.
+    # This is |x - c|^2 without the |x|^2 that all centres share. The pieces are small, so that BLAS starts no
+    # threads.
     weights = np.vstack([-2 * centres.T, (centres**2).sum(1)])
     extended = np.column_stack([colours, np.ones(len(colours), np.float32)])
     return np.concatenate([(extended[i : i + 200] @ weights).argmin(1) for i in range(0, len(colours), 200)])
 
 
 def _cluster(pixels: Pixels, size: int) -> Colours:
-    """k-means over the cube's occupied cells. With few enough of them, their colours are kept exactly."""
+    """Choose up to ``size`` colours by k-means over the cube's occupied cells, or one a cell if they fit."""
     _, member, counts = np.unique(_cells(pixels), return_inverse=True, return_counts=True)
     colours = (np.stack([np.bincount(member, channel) for channel in pixels], 1) / counts[:, None]).astype(
         "f"
@@ -43,7 +48,7 @@ def _cluster(pixels: Pixels, size: int) -> Colours:
     if len(colours) <= size:
         return colours
     generator = np.random.default_rng(0)
-    # Common colours are all kept, and rare ones stand in for each other.
+    # Subsample the rare colours, and weight those that are kept to make up for the rest.
     chance = np.minimum(counts * max(_COLOURS_CLUSTERED / len(colours), 0.05), 1)
     kept = generator.random(len(colours)) < chance
     colours, weights = colours[kept], (counts / chance)[kept]
@@ -76,7 +81,7 @@ def _as_table(colours: Colours | Pixels) -> bytes:
 
 
 def _keys(pixels: Pixels) -> NDArray[np.uint32]:
-    """Each colour as one number."""
+    """Pack each pixel's colour into one integer."""
     keys: NDArray[np.uint32] = pixels[0].astype(np.uint32)
     for channel in pixels[1:]:
         keys <<= 8
@@ -85,7 +90,7 @@ def _keys(pixels: Pixels) -> NDArray[np.uint32]:
 
 
 class Quantizer:
-    """Turns a film's frames, in order, into entries of ``table``, which may change with each."""
+    """Maps a video's frames, in order, to indices into ``table``, which may change with each frame."""
 
     def __init__(self, source: FrameSource, size: int) -> None:
         self._size, self._grey = size, source.grey and size == 256
@@ -116,7 +121,7 @@ class Quantizer:
         return indices
 
     def _index_changes(self, frame: Pixels) -> Pixels | None:
-        """The last frame's entries, mended where the pixels differ. None if that would be no quicker."""
+        """Update the last frame's indices where the pixels changed, or return None if too many did."""
         if self._last is None or not isinstance(self._palette, ExactPalette):
             return None
         before, indices = self._last
@@ -132,7 +137,7 @@ class Quantizer:
 
 
 class ExactPalette:
-    """Every colour that has been met, for as long as they all fit."""
+    """A palette of every colour seen so far, which serves for as long as they all fit."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -141,7 +146,7 @@ class ExactPalette:
         self.table = b""
 
     def index(self, pixels: Pixels) -> Pixels | None:
-        """The entry of each pixel, or None if there are too many colours."""
+        """Return each pixel's palette index, or None if there are now too many colours."""
         keys = _keys(pixels)
         indices = self._entries.take(keys, mode="wrap")
         new = keys[self._keys.take(indices, mode="wrap") != keys] if len(self._keys) else keys
@@ -156,14 +161,14 @@ class ExactPalette:
 
 
 class KMeansPalette:
-    """One palette for the whole film, so that colours do not flicker. It changes only for a new scene."""
+    """A clustered palette that frames share, so that colours do not flicker. A new scene changes it."""
 
     def __init__(self, pixels: Pixels, size: int) -> None:
         self._size, self._pixels = size, pixels
         self._adopt(_cluster(pixels, size))
 
     def index(self, frame: Pixels) -> Pixels:
-        """The palette entry of each pixel. ``table`` may change with it."""
+        """Return each pixel's palette index. New colours may change ``table``."""
         cells = _cells(frame)
         indices, misfits = self._look_up(frame, cells)
         room = self._size - len(self._centres)
@@ -183,13 +188,13 @@ class KMeansPalette:
         self._entries = np.full(64**3, _UNSEEN, np.uint16)
 
     def _look_up(self, frame: Pixels, cells: NDArray[np.uint32]) -> tuple[Pixels, Pixels]:
-        """Entries from a table that is filled as cells are first met, and the new pixels that fit none."""
+        """Return each pixel's index from a lazily filled table, and the new pixels that fit badly."""
         indices = self._entries.take(cells, mode="wrap")
         if indices.max() < _UNSEEN:
             return indices.astype(np.uint8), np.empty((3, 0), np.uint8)
         where = np.flatnonzero(indices == _UNSEEN)
         new_cells, pixels = cells.ravel()[where], frame.reshape(3, -1).take(where, axis=1)
-        if len(where) > 20_000:  # marking beats sorting
+        if len(where) > 20_000:  # for many pixels, a mask is quicker than np.unique's sort
             marks = np.zeros(64**3, bool)
             marks[new_cells] = True
             unique = np.flatnonzero(marks)

@@ -35,7 +35,7 @@ _CAPTION = "font:12px var(--jp-code-font-family,monospace);opacity:0.7;margin:2p
 
 @dataclass(repr=False)
 class Preview(View):
-    """Encoded pixels, the width to draw them at, and what to say about them."""
+    """An encoded video as a view, with the width to draw it at and its captions."""
 
     data: bytes
     format: str
@@ -64,7 +64,7 @@ class Preview(View):
 
 
 class Gallery(View):
-    """Several ranks' previews side by side under their ranks; those that are alike, once."""
+    """Several ranks' previews side by side, labelled by rank. Identical previews are shown once."""
 
     def __init__(self, by_rank: Mapping[int, Preview]) -> None:
         alike = ranks_by_value((rank, (view.data, view.title)) for rank, view in by_rank.items())
@@ -87,7 +87,7 @@ def _caption(text: str) -> str:
 
 
 class Downsampled:
-    """A film at a fraction of its size, with every ``stride``-th frame."""
+    """A ``FrameSource`` that shrinks another by ``fraction``, and keeps every ``stride``-th frame."""
 
     def __init__(self, source: FrameSource, fraction: float, stride: int) -> None:
         self._source, self._stride, self.grey = source, stride, source.grey
@@ -111,7 +111,7 @@ def zoom_for(grid: Grid) -> int:
 
 
 def enlarge(grid: Grid, *, always: bool = False) -> None:
-    """Enlarge in pixels where the browser's doing so would not do: it would enlarge the labels too."""
+    """Scale up a grid's clips if it has labels, which the browser's zoom would enlarge too, or ``always``."""
     if grid.labelled or always:
         clip_side = max(max(clip.shape[2:]) for clip in grid.clips)
         for scale in range(max(_TARGET_CLIP // clip_side, 1), 0, -1):
@@ -129,6 +129,7 @@ def make_preview(
     *,
     fixed_scale: bool,
 ) -> Preview:
+    """Encode a grid, and reduce its size and frame rate until it fits in ``max_bytes``."""
     budget = math.inf if max_bytes is None else max_bytes
     frames = f"{grid.length} frames at {float(rate):g} fps" if grid.length > 1 else "1 frame"
     summary = f"{len(grid.clips)} clip{'s' * (len(grid.clips) != 1)}, {frames}"
@@ -160,7 +161,7 @@ def make_preview(
     note = f"Preview reduced to {' and '.join(changes)}. Pass max_bytes=None for all of it."
     width = grid.width * (1 if fixed_scale or grid.labelled else zoom_for(grid))
     if chosen == "png" and grid.length > 1:
-        width = int.from_bytes(data[16:20])  # a contact sheet's, from the PNG header
+        width = int.from_bytes(data[16:20])  # the contact sheet's width, from the PNG header
     return Preview(data, chosen, width, summary, note=note if changes else "")
 
 

@@ -13,9 +13,10 @@ from nbkit.media.preview import MAX_BYTES, Preview, enlarge, make_preview, zoom_
 
 
 def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridOptions]) -> Any:
-    """An ipywidgets widget that shows one exact frame at a time. Its ``slider`` holds the frame's number.
+    """Return a widget that shows one exact frame at a time. Its ``slider`` holds the frame's number.
 
-    In a saved notebook it displays as ``show_video`` would.
+    The arguments are those of ``save_video``. In a saved notebook the widget displays as ``show_video``
+    would.
     """
     import ipywidgets
     from PIL import Image
@@ -30,7 +31,8 @@ def scrub_video(videos: Videos, *, fps: float = 16, **grid_options: Unpack[GridO
     picture = ipywidgets.HTML()
     slider = ipywidgets.IntSlider(max=grid.length - 1, description="frame")
     play = ipywidgets.Play(max=grid.length - 1, interval=max(round(1000 / rate), 1))
-    play.set_trait("repeat" if play.has_trait("repeat") else "_repeat", True)  # by ipywidgets' version
+    # The name differs between ipywidgets versions.
+    play.set_trait("repeat" if play.has_trait("repeat") else "_repeat", True)
     ipywidgets.jslink((play, "value"), (slider, "value"))
 
     def draw(_: object = None) -> None:

@@ -1,4 +1,4 @@
-"""From numbers to colours: choosing one range for a batch, and converting a piece of a clip."""
+"""Turning numbers into colours: choosing one value range for a batch, and converting clips to bytes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,11 +34,12 @@ def _pieces(clip: Array) -> Iterator[Array]:
 
 
 def _widen(piece: Array) -> Array:
-    """A piece in a dtype that has all the arithmetic."""
+    """Convert a piece to a dtype that supports all arithmetic, which bfloat16 and float8 do not."""
     if isinstance(piece, np.ndarray):
         return piece
     if piece.dtype is torch.bfloat16 and piece.is_cpu:
-        # It is the top half of a float32. On pieces this small, torch's threads cost more than they save.
+        # A bfloat16 is the top half of a float32. numpy does the shift, since on pieces this small torch's
+        # threads cost more than they save.
         bits: NDArray[np.int32] = np.left_shift(piece.view(torch.int16).numpy(), 16, dtype=np.int32)
         return bits.view(np.float32)
     return piece if piece.dtype is torch.float64 else piece.float()
@@ -77,7 +78,7 @@ class ValueStats:
 
 
 def _guess_range(stats: ValueStats) -> tuple[float, float]:
-    """0..1, unless the floats are plainly in another usual range. A model's overshoot does not count."""
+    """Return 0..1, unless the floats are plainly in -1..1 or 0..255. A model's overshoot is ignored."""
     low, high = stats.low, stats.high
     if low >= -0.25 and high <= 1.25:
         return 0.0, 1.0
@@ -116,7 +117,7 @@ def _checked(value_range: Any) -> tuple[float, float]:
 
 
 class PixelConverter:
-    """Turns pieces of a batch's clips into bytes, all by the same rule."""
+    """Converts pieces of a batch's clips to bytes, with one value range and colormap for the whole batch."""
 
     def __init__(self, clips: Sequence[Array], value_range: ValueRange, colormap: Any) -> None:
         auto = isinstance(value_range, str) and value_range == "auto"
@@ -150,7 +151,7 @@ class PixelConverter:
         self.grey = not self._has_nan and colormap is None and all(len(clip) == 1 for clip in clips)
 
     def convert(self, piece: Array) -> Pixels:
-        """``c t h w`` numbers as ``c t h w`` bytes, in one channel or three."""
+        """Convert ``c t h w`` numbers to ``c t h w`` bytes, with one channel or three."""
         kind = _kind(piece)
         low, high = self._ranges[kind]
         piece = _widen(piece)
@@ -189,7 +190,7 @@ def _quantise_array(piece: NDArray[Any], low: float, high: float, *, clamp: bool
 
 
 def _quantise_tensor(piece: torch.Tensor, low: float, high: float) -> Pixels:
-    """On the tensor's own device, so that only bytes cross to the host."""
+    """Convert a piece on its own device, so that only bytes are copied to the host."""
     scaled = (piece - low).mul_(255 / (high - low)).add_(0.5).nan_to_num_(0).clamp_(0, 255)
     return scaled.to(torch.uint8).cpu().numpy()
 

@@ -12,7 +12,7 @@ _MAX_CORES = 4096
 
 
 class Affinity(NamedTuple):
-    """The cores that the process was pinned to, or none and the reason. True if it was pinned."""
+    """What ``set_numa_affinity`` returns: the ``cores``, or the ``reason`` for none. It is true if pinned."""
 
     cores: tuple[int, ...]
     reason: str | None = None

@@ -11,7 +11,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_blocks(model: nn.Module, classes: BlockClasses | None = None) -> list[nn.Module]:
-    """The submodules of the given classes, or else the repeated ones, with inner blocks before outer."""
+    """Return the submodules of the given classes, or else the repeated ones. Inner blocks come first."""
     if classes is None:
         return list(dict.fromkeys(_repeated(model) or _repeated_layers(model)))
     wanted = tuple(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else (classes,)
@@ -29,7 +29,7 @@ def find_blocks(model: nn.Module, classes: BlockClasses | None = None) -> list[n
 
 
 def children_first(model: nn.Module) -> list[nn.Module]:
-    """Each module once, in the order of ``Module.apply``."""
+    """List each module once, with children before their parent, as ``Module.apply`` visits them."""
     below = (module for child in model.children() for module in children_first(child))
     return [*dict.fromkeys(below), model]
 
@@ -39,6 +39,7 @@ def _can_be_called_and_has_weights(module: nn.Module) -> bool:
 
 
 def _repeated(parent: nn.Module) -> list[nn.Module]:
+    """Find the composite modules whose class repeats among their siblings."""
     counts = Counter(map(type, parent.children()))
     found: list[nn.Module] = []
     for child in parent.children():
@@ -53,6 +54,7 @@ def _repeated(parent: nn.Module) -> list[nn.Module]:
 
 
 def _repeated_layers(model: nn.Module) -> list[nn.Module]:
+    """Find the layers whose class repeats in a ``Sequential``, for a model that has no composite blocks."""
     # An in-place activation on a layer's output would remove the hook that FSDP leaves there.
     if any(getattr(module, "inplace", False) for module in model.modules()):
         return []

@@ -33,8 +33,11 @@ def compile_model(
 ) -> M:
     """Compile a model in place and return it, so that its state-dict keys stay as they are.
 
-    ``blocks=True``, or some classes, compiles each repeated block by itself. That is quicker, since like
-    blocks share their code, and suits ``wrap_fsdp``. Other options go to ``torch.compile``.
+    Args:
+        model: The module to compile.
+        blocks: True compiles each repeated block by itself, and classes choose the blocks. That is quicker,
+            since like blocks share their code, and it suits ``wrap_fsdp``.
+        **options: Passed to ``torch.compile``, as are ``mode``, ``fullgraph`` and ``dynamic``.
 
     >>> list(compile_model(nn.Linear(2, 2), backend="eager").state_dict())
     ['weight', 'bias']
@@ -61,8 +64,10 @@ def compile_options(
 ) -> Iterator[None]:
     """Change the compiler's settings within a block. torch compiles at the first call, so put that inside.
 
-    ``duck_shapes=False`` stops it from assuming that dimensions of equal size stay equal. ``preset="conv"``
-    tunes inductor for convolution-heavy models, at the price of a longer compile.
+    Args:
+        recompile_limit: How often one function may be compiled again before it runs uncompiled.
+        duck_shapes: False stops the compiler from assuming that dimensions of equal size stay equal.
+        preset: "conv" tunes inductor for convolution-heavy models, at the price of a longer compile.
 
     >>> with compile_options(recompile_limit=32, duck_shapes=False):
     ...     model = compile_model(nn.Linear(2, 2), backend="eager")

@@ -78,8 +78,13 @@ class ConfigTree(Layout):
 def show_config(config: Any, *, title: str = "config", save_to: storage.PathLike | None = None) -> ConfigTree:
     """A tree of a dict, dataclass, Namespace or OmegaConf config, with tokens and passwords masked.
 
-    It displays as a cell's last line, or with ``print``. With ``save_to``, rank 0 also writes the masked
-    config: as JSON for a ``.json`` path, else as the tree.
+    The result displays as a cell's last line, or with ``print``.
+
+    Args:
+        config: The config to show.
+        title: The tree's first line.
+        save_to: A path to which rank 0 also writes the masked config: as JSON for ``.json``, else as the
+            tree.
 
     >>> show_config({"optimizer": {"lr": 0.001}, "hf_token": "hf_abc"})
     config
@@ -101,7 +106,7 @@ def show_config(config: Any, *, title: str = "config", save_to: storage.PathLike
 
 
 class ValueTable(Layout):
-    """Names and values, as a table. ``values`` holds them as a dict."""
+    """A table of names and values, as ``flags`` and ``show_environment`` return. ``values`` is their dict."""
 
     def __init__(self, heading: str, values: dict[str, Any]) -> None:
         self.heading, self.values = heading, values

@@ -1,4 +1,8 @@
-"""Running a function again, to find the first operation that does not repeat."""
+"""``check_determinism``: running a function again, to find the first operation that does not repeat.
+
+A dispatch mode records checksums of the inputs and outputs of each tensor operation. Each later run's record
+is then compared with the first's.
+"""
 
 import linecache
 import os
@@ -23,7 +27,8 @@ from nbkit.tensors import to_local
 from nbkit.tensors.nested import leaves
 from nbkit.tensors.shards import fingerprint
 
-# Memory that nothing has written yet differs between runs, harmlessly. These keep it out of the comparison.
+# Uninitialised memory differs between runs, harmlessly. These patterns of operation names keep it out of the
+# comparison.
 _ALLOCATES = re.compile(r"aten\.(new_)?empty")
 _NOT_COMPUTED = re.compile(
     r"(c10d|_c10d_functional|fsdp|profiler|prim)\.|aten\.(resize_|set_|record_stream|_unsafe_view)"
@@ -114,7 +119,7 @@ def check_determinism(fn: Callable[[], object], *, runs: int = 2) -> Determinism
 
 
 class _OperationRecorder:
-    """Runs each tensor operation of one run, and notes it as a ``_Operation``."""
+    """Runs each tensor operation of one run, and records it as an ``_Operation``."""
 
     def __init__(self) -> None:
         self.operations: list[_Operation] = []
@@ -153,7 +158,7 @@ class _OperationRecorder:
         return result
 
     def place(self) -> tuple[str, int] | None:
-        """The innermost line of the user's own code, or None for a device mesh's cached bookkeeping."""
+        """Return the innermost line of user code, or None for a device mesh's cached operations."""
         frame: types.FrameType | None = sys._getframe()
         last = None
         while frame is not None and frame.f_code is not _OperationRecorder.run.__code__:

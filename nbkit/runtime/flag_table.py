@@ -1,4 +1,4 @@
-"""The switches in force in this process."""
+"""Reading torch's process-wide flags, and setting them again on a restored rank."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from nbkit.runtime.config import ValueTable
 
 
 def flags() -> ValueTable:
-    """A table of the flags that affect speed and repeatability, with the same in ``.values``.
+    """A table of the flags that affect speed and repeatability. Its ``values`` holds them as a dict.
 
     Each rank reports its own: under ``%%ranks`` they are shown once if alike, and by rank if not.
 
@@ -20,7 +20,7 @@ def flags() -> ValueTable:
     """
     backends = torch.backends
     cudnn: Any = backends.cudnn
-    # Only the newest of torch's three TF32 getters never raises.
+    # TF32 is read through fp32_precision, since torch's two older getters raise when the settings disagree.
     values = {
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "deterministic warn only": torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -45,7 +45,7 @@ def flags() -> ValueTable:
 
 
 def adopt_flags(theirs: dict[str, Any]) -> None:
-    """Take on the ``flags().values`` of a process that this one replaces, where they can still be set."""
+    """Set this process's flags to an earlier ``flags().values``, as far as they can still be changed."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
 
     def deterministic(_: bool) -> None:

@@ -35,7 +35,7 @@ def seed_everything(seed: int = 0, *, by_rank: bool = False) -> None:
         np.random.seed(seed)
         torch.manual_seed(seed)
         return
-    # Whole generator states, since the twister's own seeding maps some short keys to one stream.
+    # Set whole generator states, since the Mersenne Twister's seeding maps some short keys to one stream.
     streams = np.random.SeedSequence(seed, spawn_key=(get_rank(),)).spawn(3)
     for_python, for_numpy, for_torch = (stream.generate_state(624) for stream in streams)
     random.seed(for_python.tobytes())
@@ -77,7 +77,7 @@ def get_random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: Mapping[str, Any]) -> None:
-    """Go back to what ``get_random_state`` returned."""
+    """Restore the random state that ``get_random_state`` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])

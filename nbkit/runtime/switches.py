@@ -18,7 +18,7 @@ _PRECISIONS = ("", "cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.ma
 _in_force: dict[str, Any] | None = None
 
 running_groups: set[str] = set()
-"""The names of open groups, which a later ``set_determinism`` does not reach. ``nbkit.group`` keeps it."""
+"""The names of open groups, kept by ``nbkit.group``. ``set_determinism`` warns that it cannot reach them."""
 
 
 class Settings:
@@ -29,7 +29,7 @@ class Settings:
         self._summary = summary
 
     def restore(self) -> None:
-        """Put back what was in force before."""
+        """Restore the settings that were in force before."""
         self._undo.close()
 
     def __enter__(self) -> Self:
@@ -62,8 +62,9 @@ def _set(undo: ExitStack, owner: Any, name: str, value: object) -> None:
 
 
 def _set_tf32(undo: ExitStack, enabled: bool) -> None:
-    # torch has three APIs for this, and its older getters raise once they disagree. Setting through the
-    # oldest keeps all in step. To restore, the oldest go first and the newest mend what is still different.
+    # torch has three APIs for TF32, and its older getters raise once they disagree. Setting through the
+    # oldest keeps all three consistent. To restore, set the oldest first, and then correct what still differs
+    # through the newest.
     before = {path: _backend(path).fp32_precision for path in _PRECISIONS}
     legacy: list[Callable[[], object]] = []
     with suppress(RuntimeError):
@@ -123,10 +124,15 @@ def set_determinism(
 ) -> Settings:
     """Make torch choose repeatable algorithms, or stop. A call, or a context manager that restores all.
 
-    Enabling also sets cuDNN's deterministic mode and the cuBLAS workspace, and turns cuDNN's benchmark off.
-    ``tf32`` is left alone unless given: TF32 is repeatable, though less precise. With ``warn_only``, an
-    operation that has no repeatable form warns instead of raising. Groups started afterwards from this
-    process get the same settings; for ranks that are already running, call it there.
+    Groups that this process starts afterwards get the same settings. For ranks that are already running, call
+    it there.
+
+    Args:
+        enabled: True also sets cuDNN's deterministic mode and the cuBLAS workspace.
+        tf32: Whether to allow TF32, which is repeatable but less precise. None leaves it alone.
+        benchmark: Whether cuDNN picks algorithms by timing them. None turns that off if ``enabled``, and
+            otherwise leaves it alone.
+        warn_only: Warn, and do not raise, at an operation that has no repeatable form.
 
     >>> with set_determinism(tf32=False) as settings:
     ...     settings
@@ -135,7 +141,7 @@ def set_determinism(
     _check_flags(enabled=enabled, tf32=tf32, benchmark=benchmark, warn_only=warn_only)
     enabled = bool(enabled)
     needs_workspace = enabled and os.environ.get(_CUBLAS) not in _REPEATABLE_WORKSPACES
-    # What this call leaves alone stays as the last one set it, and must reach new groups too.
+    # A setting that this call leaves alone keeps the last call's value, which new groups must get too.
     earlier = _in_force or {}
     arguments = {
         "enabled": enabled,

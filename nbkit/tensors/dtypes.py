@@ -47,7 +47,7 @@ def is_half(value: torch.Tensor | torch.dtype | str) -> bool:
 
 
 def is_dtensor(value: object) -> bool:
-    """Whether ``value`` is a DTensor, without the second that importing the class takes."""
+    """Whether ``value`` is a DTensor. This avoids importing the class, which takes a second."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return dtensor is not None and isinstance(value, dtensor)
 
@@ -73,7 +73,7 @@ def to_local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_full(tensor: torch.Tensor) -> torch.Tensor:
-    """The whole of a DTensor, which takes a collective, or the tensor itself."""
+    """Gather a sharded tensor, which is a collective. Any other tensor is returned as it is."""
     if isinstance(tensor, FlatShard):
         return tensor.whole()
     if not is_dtensor(tensor):

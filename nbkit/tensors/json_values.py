@@ -21,7 +21,7 @@ from nbkit.tensors.nested import is_dataclass_instance
 
 
 def config_fields(value: Any) -> Any:
-    """A dataclass, Namespace or OmegaConf config as a dict or list. Anything else is returned as it is."""
+    """Convert a dataclass, Namespace or OmegaConf config to a dict or list, and leave other values alone."""
     if is_dataclass_instance(value):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):

@@ -32,7 +32,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def leaves(data: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """All that is not a container in nested data, with its dotted path. A module contains its tensors."""
+    """Yield each leaf of nested data with its dotted path. A module gives its parameters and buffers."""
     if id(data) in within:
         return
     is_module = isinstance(data, torch.nn.Module)
@@ -89,8 +89,12 @@ def to(
 ) -> T:
     """Move every tensor in nested data, keeping the containers' types and all else as it is.
 
-    ``dtype`` applies to floating-point tensors only, so token ids and masks keep theirs. A channels-last
-    format applies only to tensors with its number of dimensions. Copies to the CPU are complete on return.
+    Args:
+        data: A tensor, or lists, tuples, dicts and dataclasses with tensors in them.
+        device: Where to move the tensors. A ``torch.dtype`` in this position is taken as ``dtype``.
+        dtype: The dtype for floating-point tensors. Token ids and masks keep theirs.
+        memory_format: A channels-last format applies only to tensors with its number of dimensions.
+        non_blocking: Whether copies may be asynchronous. Those to the CPU are still complete on return.
 
     >>> to({"pixels": torch.zeros(1), "ids": torch.tensor([7])}, "cpu", "bf16")
     {'pixels': tensor([0.], dtype=torch.bfloat16), 'ids': tensor([7])}
@@ -117,7 +121,7 @@ def to(
         return tensor.to(target, non_blocking=non_blocking and (tensor.is_cuda or target.type != "cpu"))
 
     moved = map_tensors(move, data)
-    # One wait for all copies, in place of one for each.
+    # Wait once for each GPU, and not once for each tensor.
     for source in awaited:
         torch.cuda.current_stream(source).synchronize()
     return cast(T, moved)

@@ -9,7 +9,7 @@ Scalar = float | torch.Tensor
 
 
 def start_copy(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-    """A CPU tensor that receives ``tensor``, and the event that says when; None if it has arrived."""
+    """Start copying a tensor to the CPU. Return the copy, and a CUDA event to wait on or else None."""
     if not tensor.is_cuda:
         return tensor.cpu(), None
     host = tensor.to("cpu", non_blocking=True)

@@ -11,7 +11,7 @@ _GAMMA_TERMS = 10
 
 
 def _widened(logits: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
-    """The input in at least float32: 16-bit noise is coarse enough to bias the frequencies."""
+    """Check the arguments, and cast to at least float32, since 16-bit noise would bias the frequencies."""
     if not logits.is_floating_point():
         raise TypeError(
             f"Sampling needs a floating-point tensor, not {logits.dtype}. Convert it with .float()."
@@ -27,7 +27,7 @@ def _uniform(like: torch.Tensor, generator: torch.Generator | None) -> torch.Ten
 
 
 def _straight_through(hard: torch.Tensor, soft: torch.Tensor) -> torch.Tensor:
-    # In this order the values are exactly 0 and 1.
+    # With these parentheses the values are exactly 0 and 1, and the gradient is that of soft.
     return hard + (soft - soft.detach())
 
 
@@ -66,8 +66,16 @@ def sample_topk(
 ) -> torch.Tensor:
     """A vector with exactly ``k`` ones, at the largest logits after sum-of-gamma noise times ``temperature``.
 
-    The gradient is that of the noisy logits, centred and scaled to length 1, which ``hard=False`` gives
-    instead. The noise is that of implicit MLE: ``k`` draws of it add up to about one Gumbel draw.
+    Its gradient is that of the noisy logits, centred and scaled to length 1.
+
+    Args:
+        logits: The scores. One of -inf is masked, and takes no part in the gradient.
+        k: How many to choose along ``dim``.
+        temperature: The scale of the noise.
+        noise: Whether to add the noise of implicit MLE, of which ``k`` draws add up to about one Gumbel draw.
+        hard: False returns the centred and scaled logits in place of the ones and zeros.
+        dim: The dimension to choose along.
+        generator: The source of the noise. By default it is torch's global generator.
 
     >>> sample_topk(torch.tensor([3.0, 1.0, 2.0, 0.0]), 2, noise=False)
     tensor([1., 0., 1., 0.])
@@ -83,7 +91,7 @@ def sample_topk(
         scores = scores + temperature * (total - math.log(_GAMMA_TERMS) / k)
     # Masked logits, at -inf, take no part in the mean or the length.
     live = scores != -math.inf
-    # Measuring from the largest makes a constant row exactly zero, where its mean could be off by rounding.
+    # Subtracting the maximum first makes a constant row exactly zero. Its mean could be off by rounding.
     shifted = (scores - scores.detach().amax(dim, True)).where(live, 0)
     centred = (shifted - shifted.sum(dim, True) / live.sum(dim, True).clamp(min=1)).where(live, 0)
     squares = centred.square().sum(dim, True)

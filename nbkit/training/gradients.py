@@ -1,4 +1,4 @@
-"""The size of the gradients."""
+"""``grad_norm``: the norm of a model's gradients, whether or not they are sharded."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ def grad_norm(model: nn.Module | Iterable[torch.Tensor], p: float | str = 2.0) -
     def norm(values: torch.Tensor, dim: int | None = None) -> torch.Tensor:
         if values.numel() == 0:  # An uneven split leaves some ranks an empty shard.
             return values.new_zeros((), dtype=torch.float64)
-        # An exploding gradient is just when the norm matters, and its square overflows float32.
+        # The norm matters most when gradients explode, and their squares then overflow float32.
         wide = torch.complex128 if values.is_complex() else torch.float64
         result: torch.Tensor = torch.linalg.vector_norm(values, order, dim, dtype=wide)
         return result

@@ -14,7 +14,7 @@ _UNSET_INTEGER = 123
 
 
 def allocate(tensor: torch.Tensor, device: torch.device) -> None:
-    """Make a meta tensor real in place, with values that ``looks_unset`` knows."""
+    """Give a meta tensor memory in place, filled with a marker value that ``looks_unset`` detects."""
     real = torch.empty_like(tensor.detach(), device=device)
     local = to_local(real)
     is_float = local.is_floating_point() or local.is_complex()
@@ -22,12 +22,12 @@ def allocate(tensor: torch.Tensor, device: torch.device) -> None:
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
     vars(real).update(vars(tensor))
-    # Swapping keeps the object, and so every tie to it.
+    # Swapping keeps the Python object, so tied weights stay tied.
     torch.utils.swap_tensors(tensor, real)
 
 
 def looks_unset(tensor: torch.Tensor) -> bool:
-    """Whether what ``allocate`` put in this rank's part of a tensor is still there."""
+    """Whether this rank's part of a tensor still holds the marker value from ``allocate``."""
     local = to_local(tensor.detach())
     if local.is_floating_point() or local.is_complex():
         return bool(local.isnan().any())
@@ -39,9 +39,9 @@ def _as_numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def library_initializer(model: nn.Module) -> Callable[[nn.Module], object] | None:
-    """What initialises one module of a transformers model, whose layers do not do it themselves."""
+    """Return a function that initialises one module as transformers would, or None for other models."""
     initializers: dict[nn.Module, Callable[[nn.Module], object]] = {}
-    for owner in model.modules():  # an inner model comes later, and so has the last word on its layers
+    for owner in model.modules():  # an inner model comes later, so its initialiser wins for its layers
         if any(base.__name__ == "PreTrainedModel" for base in type(owner).__mro__):
             initializers.update(dict.fromkeys(owner.modules(), owner._init_weights))  # type: ignore[arg-type]
     return (lambda module: initializers.get(module, id)(module)) if initializers else None
@@ -50,7 +50,7 @@ def library_initializer(model: nn.Module) -> Callable[[nn.Module], object] | Non
 def first_values(
     model: nn.Module, tensors: Sequence[torch.Tensor], seed: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each of these meta tensors, with the whole value that its module would give it. The model stays as is.
+    """Yield each meta tensor with the whole value that its module would give it. The model is unchanged.
 
     It raises ``LookupError`` for a tensor that nothing initialises.
     """
@@ -83,7 +83,7 @@ def _own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def _standing_in(module: nn.Module, real: set[torch.Tensor]) -> Iterator[None]:
-    """Replace all tensors in a module with plain ones, which are on the meta device unless in ``real``."""
+    """Swap a module's tensors for blank ones within a block. Only those in ``real`` get memory."""
     places = [
         (part, name, tensor) for part in module.modules() for name, tensor in _own_tensors(part).items()
     ]

@@ -35,8 +35,11 @@ def add_weight_decay(
 ) -> list[dict[str, Any]]:
     """Two optimizer groups: first the parameters without decay, then the rest. Frozen ones are left out.
 
-    Biases and 0-d and 1-d parameters get no decay. Nor do those in ``skip``, which holds whole dotted
-    parts of names, such as "pos_embed" or "blocks.0", or patterns such as "*.embed*". Wrappers are ignored.
+    Args:
+        model: The model. Its biases and its 0-d and 1-d parameters get no decay.
+        weight_decay: The decay of the second group.
+        skip: Further parameters without decay: whole dotted parts of names, such as "pos_embed" or
+            "blocks.0", or patterns such as "*.embed*". The prefixes that wrappers add to names are ignored.
 
     >>> [(len(group["params"]), group["weight_decay"]) for group in add_weight_decay(nn.Linear(3, 2), 0.1)]
     [(1, 0.0), (1, 0.1)]

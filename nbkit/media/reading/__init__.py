@@ -1,1 +1,1 @@
-"""From a file to frames: one source for each family of formats, behind ``read_video``."""
+"""Reading a file's frames. ``read`` picks a ``Decoder``: Pillow for pictures, and FFmpeg for videos."""

@@ -1,4 +1,4 @@
-"""What every format's reader offers, and the two ways in which it can fail."""
+"""The interface of every format's decoder, and the two exceptions that a decoder raises."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ from nbkit.media.values import Pixels
 
 
 class DamagedFile(Exception):
-    """The file is at fault, not the request."""
+    """The file cannot be decoded. The message is a clause that says why."""
 
 
 class FrameCountChanged(Exception):
-    """The frames are not those that were listed. The source has a new timeline, so plan again."""
+    """The decoded frames differ from those listed. The decoder has a new timeline, so plan again."""
 
 
 @dataclass
 class FrameTimes:
-    """When each frame appears and, last, when the last one ends, in seconds from the first."""
+    """The second at which each frame appears, counted from the first, followed by the end of the last."""
 
     times: list[float]
     #: How far the format's rounding may have moved a time.
@@ -29,24 +29,24 @@ class FrameTimes:
 
 
 class Decoder(Protocol):
-    """An open file. Making one reads headers only, so that a picture can be refused for its size."""
+    """An open file. The constructor reads only headers, so that a huge picture can be refused in time."""
 
     height: int
     width: int
     timeline: FrameTimes
 
     def probe(self) -> None:
-        """Decode what it takes to know the shown size, and where the frames begin."""
+        """Decode just enough to know the displayed size, and where the frames begin."""
 
     def count_frames(self) -> None:
-        """Decode what it takes to make the timeline exact."""
+        """Decode just enough to make ``timeline`` exact."""
 
     def frames(self, indices: Sequence[int], height: int, width: int) -> Iterator[Pixels]:
-        """Some frames in rising order, each ``h w 3`` and valid only until the next."""
+        """Yield the frames at rising ``indices``. Each is ``h w 3``, and valid only until the next."""
 
 
 def read_exactly(file: IO[bytes], count: int) -> bytes:
-    """The next ``count`` bytes, which must all be there."""
+    """Read ``count`` bytes, or raise ``DamagedFile`` if the file ends first."""
     data = file.read(count)
     if len(data) < count:
         raise DamagedFile("it is cut short")

@@ -1,4 +1,4 @@
-"""Video proper, through FFmpeg. A frame's number is its place in a decode of the whole file."""
+"""Decoding video files with FFmpeg. A frame's number is its position in a decode of the whole file."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,15 +19,16 @@ from nbkit.media.values import Pixels
 _HDR_TRANSFERS = (16, 18)
 # No codec stores a frame further than this from its place in time.
 _REORDERING = 32
-# In these a packet is one frame and bears its time. Others have hidden frames, fields or placeholders.
+# In these containers and codecs, each packet is one frame and carries its time. Others may have hidden
+# frames, fields or placeholders.
 _LISTING_CONTAINERS = ("mov", "matroska")
 _LISTING_CODECS = ("h264", "hevc", "vp9", "av1", "prores", "mjpeg", "ffv1", "png", "rawvideo")
-# Without the last two, the picture comes out about one level darker.
+# Without the last two flags, the picture comes out about one level darker.
 _EXACT = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 class _Packet(NamedTuple):
-    """A packet that is to be shown. ``place`` also counts those that a trimmed clip hides."""
+    """A packet whose frame is shown. Its ``place`` also counts the packets that a trimmed clip hides."""
 
     place: int
     pts: Any
@@ -37,7 +38,7 @@ class _Packet(NamedTuple):
 
 
 class FFmpegDecoder:
-    """The ``Decoder`` of a video file, of which only the first ``limit`` frames matter.
+    """The ``Decoder`` of a video file's first ``limit`` frames.
 
     Where the packets list the frames, decoding starts at a key frame and each frame is checked against the
     list. Otherwise, or once that check fails, frames are counted by decoding from the first.
@@ -100,8 +101,12 @@ class FFmpegDecoder:
         raise DamagedFile(f"frame {indices[-1]} could not be decoded")
 
     def _seek_and_decode(self, start: int) -> Iterator[tuple[int, Any]]:
-        """Numbered frames, from a key frame on, for as long as they are those that the packets list."""
-        # In an open GOP, frames that are stored after a key frame but shown before it need the one before.
+        """Yield numbered frames from the last key frame at or before ``start``.
+
+        If a frame is not the one that the packets list, this recounts and raises ``FrameCountChanged``.
+        """
+        # In an open GOP, a frame that is stored after a key frame but shown before it needs the previous key
+        # frame. So key frames are chosen by the time at which they are shown.
         keys = [packet for packet in self._packets if packet.is_key and packet.pts <= self._stamps[start]]
         key = max(keys, key=lambda packet: packet.pts, default=None)
         first = 0 if key is None else self._stamps.index(key.pts)
@@ -129,7 +134,7 @@ class FFmpegDecoder:
         return av.open(self._file, "r", options=options, metadata_errors="replace")
 
     def _decode(self, place: int = 0, *, threads: bool = True) -> Any:
-        """The frames from a packet on. Packets are skipped, because a seek goes by another clock."""
+        """Yield the frames from packet ``place`` on. It skips packets, since a seek uses other timestamps."""
         with self._open() as container:
             stream = container.streams.best("video")
             codec = stream.codec_context
@@ -137,7 +142,7 @@ class FFmpegDecoder:
             for number, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
                 if number >= place:
                     yield from codec.decode(packet)
-                elif number == 0:  # it may hold settings that are not repeated
+                elif number == 0:  # the first packet may hold codec settings that are not repeated
                     codec.decode(packet)
                     codec.decode(None)
                     codec.flush_buffers()
@@ -148,7 +153,8 @@ class FFmpegDecoder:
         if stamps:
             slack, tick = min(float(self._tick), 1e-3), float(self._tick)
             times = [(stamp - stamps[0]) * tick for stamp in stamps]
-            # Times that a steady rate explains were rounded, as Matroska's are to milliseconds.
+            # If a constant frame rate explains the times, use that rate: the stored times were rounded, as
+            # Matroska's are to milliseconds.
             steady = [
                 1 / rate
                 for rate in self._rates
@@ -162,13 +168,13 @@ class FFmpegDecoder:
 
 
 def _in_order(stamps: Iterable[Any]) -> list[int]:
-    """Sorted, or none if they cannot tell the frames apart."""
+    """Return the timestamps sorted, or an empty list if any is missing or repeated."""
     listed = list(stamps)
     return [] if None in listed or len(set(listed)) < len(listed) else sorted(listed)
 
 
 def _list_packets(container: Any, stream: Any, kind: str) -> Iterator[_Packet]:
-    """Packets are read but not decoded, which is quick."""
+    """Yield the packets whose frames are shown. They are not decoded, so this is quick."""
     count, shown = 0, []
     for packet in container.demux(stream):
         if packet.is_corrupt:
@@ -177,7 +183,8 @@ def _list_packets(container: Any, stream: Any, kind: str) -> Iterator[_Packet]:
             shown.append(packet.pts or 0)
             yield _Packet(count, packet.pts, packet.dts, packet.duration or 0, packet.is_keyframe)
         count += bool(packet.size)
-    # A clip that was trimmed also lists more frames than it gives, but those that it gives fill its time.
+    # An MP4 that has fewer packets than it states is truncated, unless it was trimmed. A trimmed clip's
+    # frames still fill its stated duration.
     if kind == "mov" and count < stream.frames and stream.duration and len(shown) > 1:
         span = (max(shown) - min(shown)) * (len(shown) + 2) / (len(shown) - 1)
         if span < stream.duration:

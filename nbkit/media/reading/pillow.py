@@ -1,4 +1,4 @@
-"""Still and animated pictures, through Pillow. Their sizes and times are read before any pixel."""
+"""Decoding still and animated pictures with Pillow. Sizes and delays are read before any pixel is."""
 
 import io
 import itertools
@@ -64,7 +64,7 @@ class PillowDecoder:
 
 
 class GifPngDecoder(PillowDecoder):
-    """A GIF or PNG, of which only the first ``limit`` frames matter."""
+    """Decodes the first ``limit`` frames of a GIF or PNG, by drawing its subframes on a canvas."""
 
     def __init__(self, file: IO[bytes], limit: int | None, *, is_gif: bool) -> None:
         self._file = file
@@ -72,46 +72,35 @@ class GifPngDecoder(PillowDecoder):
         self._subframes = list(itertools.islice(subframes, limit))
         # A GIF's first frame may be larger than its stated screen. Later ones are cropped to it.
         first = self._subframes[:1]
-        self.height = max([height, *(subframe.top + subframe.height for subframe in first)])
-        self.width = max([width, *(subframe.left + subframe.width for subframe in first)])
-        for subframe in self._subframes:
-            if subframe.width * subframe.height > max(self.height * self.width, 2**24):
-                raise DamagedFile(f"a frame of {subframe.width}x{subframe.height} does not fit the picture")
-        self._set_timeline(
-            [subframe.seconds for subframe in self._subframes], 5.001e-3 if is_gif else 5.01e-4
-        )
+        self.height = max([height, *(patch.top + patch.height for patch in first)])
+        self.width = max([width, *(patch.left + patch.width for patch in first)])
+        for patch in self._subframes:
+            if patch.width * patch.height > max(self.height * self.width, 2**24):
+                raise DamagedFile(f"a frame of {patch.width}x{patch.height} does not fit the picture")
+        self._set_timeline([patch.seconds for patch in self._subframes], 5.001e-3 if is_gif else 5.01e-4)
 
     def _draw(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        # All is laid over black in the end, so the canvas needs no alpha of its own.
+        # Transparent pixels end up over black, so the canvas needs no alpha channel.
         canvas, wanted = None, set(indices)
-        for index, subframe in enumerate(self._subframes[: indices[-1] + 1]):
-            still = (
-                Image.new("RGBA", (subframe.width, subframe.height))
-                if not subframe.width * subframe.height
-                else None
-            )
+        for index, patch in enumerate(self._subframes[: indices[-1] + 1]):
+            still = Image.new("RGBA", (patch.width, patch.height)) if not patch.width * patch.height else None
             still = still or _rgba(
-                Image.open(io.BytesIO(subframe.as_image_file(self._file)), formats=["GIF", "PNG"])
+                Image.open(io.BytesIO(patch.as_image_file(self._file)), formats=["GIF", "PNG"])
             )
-            canvas = canvas or Image.new("RGB", (self.width, self.height), subframe.background)
-            box = (
-                subframe.left,
-                subframe.top,
-                subframe.left + subframe.width,
-                subframe.top + subframe.height,
-            )
-            before = canvas.crop(box) if subframe.disposal == "restore" else subframe.background
-            if not subframe.blends:
-                canvas.paste(subframe.background, box)
+            canvas = canvas or Image.new("RGB", (self.width, self.height), patch.background)
+            box = (patch.left, patch.top, patch.left + patch.width, patch.top + patch.height)
+            before = canvas.crop(box) if patch.disposal == "restore" else patch.background
+            if not patch.blends:
+                canvas.paste(patch.background, box)
             canvas.paste(still, box, still)
             if index in wanted:
                 yield canvas
-            if subframe.disposal != "keep":
+            if patch.disposal != "keep":
                 canvas.paste(before, box)
 
 
 class ExifDecoder(PillowDecoder):
-    """A picture that Pillow draws rightly by itself, and that EXIF may turn."""
+    """Decodes a format that Pillow plays correctly by itself, and applies its EXIF orientation."""
 
     def __init__(self, file: IO[bytes], height: int, width: int, exif: bytes) -> None:
         self._file = file
@@ -135,12 +124,12 @@ class ExifDecoder(PillowDecoder):
 
 
 class JpegDecoder(ExifDecoder):
-    """One frame: further pictures in the file are previews or gain maps."""
+    """Decodes a JPEG as one frame. Further pictures in the file are previews or gain maps."""
 
     def __init__(self, file: IO[bytes]) -> None:
         with _as_damaged_file():
             image = JpegImagePlugin.JpegImageFile(file)
-        # Programs often tell Pillow to put up with cut files, so the end mark is looked for here.
+        # Programs often set Pillow to accept truncated files, so look for the end marker here.
         if b"\xff\xd9" not in file.read():
             raise DamagedFile("it is cut short")
         super().__init__(file, image.height, image.width, image.info.get("exif", b""))
@@ -148,7 +137,7 @@ class JpegDecoder(ExifDecoder):
 
 
 class WebPDecoder(ExifDecoder):
-    """Its chunks are read here, because libwebp makes its canvas as soon as it opens a file."""
+    """Decodes a WebP. It parses the chunks itself, since libwebp allocates the whole canvas on opening."""
 
     def __init__(self, file: IO[bytes]) -> None:
         end = 8 + int.from_bytes(read_exactly(file, 8)[4:], "little")

@@ -48,18 +48,18 @@ class _ReadRequest:
     max_bytes: int | None = MAX_BYTES
 
     def check_frame(self, decoder: Decoder) -> None:
-        """Each frame is decoded whole, however small the result."""
+        """Refuse a file whose frames are too large to decode. Resizing happens only after decoding."""
         needed = _PIXEL_BYTES * decoder.height * decoder.width
         if self.max_bytes is not None and needed > max(self.max_bytes, _ORDINARY_FRAME_BYTES):
             raise ValueError(
-                f"{self.name} states a size of {decoder.width}x{decoder.height}. Decoding one frame would take "
-                f"{format_bytes(needed)}, over the limit of {format_bytes(self.max_bytes)}. "
+                f"{self.name} states a size of {decoder.width}x{decoder.height}. Decoding one frame would "
+                f"take {format_bytes(needed)}, over the limit of {format_bytes(self.max_bytes)}. "
                 "If that size is right, raise max_bytes."
             )
         _check_memory(needed)
 
     def plan(self, decoder: Decoder) -> tuple[list[int], int, int]:
-        """The frames, height and width of the result, once it is known to be allowed."""
+        """Return the frame indices, height and width of the result, or raise if it would be too large."""
         timeline, height, width = decoder.timeline, decoder.height, decoder.width
         stop = timeline.frames if self.stop is None else min(self.stop, timeline.frames)
         if stop <= self.start:
@@ -87,7 +87,7 @@ class _ReadRequest:
 
 
 def _check_memory(needed: int) -> None:
-    """Pillow allocates piece by piece, so the system would end the process before it refused."""
+    """Raise if the host lacks the memory. Pillow allocates in pieces, so it would be killed, not refused."""
     import psutil
 
     if needed > psutil.virtual_memory().total:
@@ -95,7 +95,7 @@ def _check_memory(needed: int) -> None:
 
 
 def _on_screen(timeline: FrameTimes, start: int, stop: int, seconds: ArrayLike) -> list[int]:
-    """The frame that is being shown at each of some times after frame ``start`` appears."""
+    """Return the frame that is on screen at each of ``seconds``, counted from frame ``start``."""
     moments = np.add(seconds, timeline.times[start] + timeline.slack)
     later: list[int] = np.searchsorted(timeline.times[start + 1 : stop], moments, side="right").tolist()
     return [start + count for count in later]
@@ -140,12 +140,12 @@ def read_video(
     with _opened(request) as decoder:
         request.check_frame(decoder)
         decoder.probe()
-        request.plan(decoder)  # so that a long film is refused before its frames are counted
+        request.plan(decoder)  # refuses a long video before its frames are counted
         decoder.count_frames()
         try:
             return _collect(decoder, *request.plan(decoder))
         except FrameCountChanged:
-            pass
+            pass  # the decoder has corrected its timeline, so plan and read again
         return _collect(decoder, *request.plan(decoder))
 
 

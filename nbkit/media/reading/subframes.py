@@ -1,4 +1,4 @@
-"""A GIF or PNG taken apart into still pictures, each with its place and what becomes of it.
+"""Parsing a GIF or PNG into subframes: still pictures, each with its position, delay and disposal.
 
 Pillow decodes the stills. Its own playback draws some disposals and blends wrongly.
 """
@@ -21,7 +21,7 @@ _PIECE_BYTES = 2**24
 
 @dataclass
 class Subframe:
-    """One frame's own pixels. The bytes at ``spans`` of the file complete the still that ``head`` begins."""
+    """The rectangle that one frame draws. ``head`` and the file's bytes at ``spans`` make an image of it."""
 
     left: int
     top: int
@@ -51,7 +51,7 @@ def _chunk(kind: bytes, data: bytes) -> bytes:
 
 
 def parse_png(file: IO[bytes]) -> tuple[int, int, Iterator[Subframe]]:
-    """The height, width and frames. An APNG's poster, which stands in where it cannot play, is no frame."""
+    """Return a PNG's height, width and subframes. An APNG's fallback picture is not counted as a frame."""
     file.seek(16)
     header = read_exactly(file, 13)
     if read_exactly(file, 4) != _chunk(b"IHDR", header)[-4:]:
@@ -102,7 +102,7 @@ def _png_frames(file: IO[bytes], whole: Subframe, coding: bytes) -> Iterator[Sub
 
 
 def parse_gif(file: IO[bytes]) -> tuple[int, int, Iterator[Subframe]]:
-    """The height, width and frames."""
+    """Return a GIF's height, width and subframes."""
     file.seek(6)
     width, height, flags, background, _ = struct.unpack("<HHBBB", read_exactly(file, 7))
     table = read_exactly(file, _table_bytes(flags))

@@ -1,4 +1,7 @@
-"""Whether a container ends where it says. FFmpeg takes most files that do not for shorter videos."""
+"""Detecting a truncated video file, which FFmpeg would usually read as a shorter video.
+
+Each container has a function that walks its structure, and returns True if the file ends too early.
+"""
 
 import os
 import struct
@@ -79,7 +82,7 @@ def _flv(file: IO[bytes], size: int) -> bool:
 
 
 def _mpegts(file: IO[bytes], size: int) -> bool:
-    """It states no length, but comes in packets that each begin with the same byte."""
+    """MPEG-TS states no length, so check that the file ends on a whole packet. Each begins with 0x47."""
     tail = _at(file, max(size - 1024, 0), 1024)
     layouts = ((188, 188), (188, 192), (204, 204))
     return not any(set(tail[-last::-stride]) == {0x47} for last, stride in layouts)
@@ -93,7 +96,8 @@ _CHECKS: dict[str, Callable[[IO[bytes], int], bool]] = {
     "flv": _flv,
     "mpegts": _mpegts,
 }
-#: FFmpeg's names for them. Playlists are left out: they would make it open other files and URLs.
+#: FFmpeg's names for the containers that can be read. Playlists are left out, since they would make FFmpeg
+#: open other files and URLs.
 CONTAINERS = tuple(_CHECKS)
 
 

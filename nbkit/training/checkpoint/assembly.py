@@ -1,4 +1,9 @@
-"""Putting together, from what each rank saved, the entry that one object should load."""
+"""Assembling the state that one object should load, from the entries that each rank saved.
+
+Each rank saved one entry for each name. Where the ranks held different parts of a model, ``parts`` merges
+their keys, and each weight is taken from a rank that saved it. An optimizer's state then follows its
+parameters. All of this works on encoded state, so no tensor is read.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,20 +16,20 @@ from nbkit.training.checkpoint.parts import MergedKeys, Outline, SavedKey
 from nbkit.training.checkpoint.values import as_node, fields_of
 
 Entry = dict[str, Any]
-"""One name's encoded ``state``, and what ``objects.describe`` said of it."""
+"""What was saved under one name: its encoded ``state``, and the header from ``objects.describe``."""
 
 
 class Assembly:
-    """A checkpoint's entries as ``rank`` needs them. That is None for a reader that did not save them."""
+    """A checkpoint's entries as ``rank`` needs them. ``rank`` is None at another world size, or to export."""
 
     def __init__(self, folder: Folder, rank: int | None) -> None:
         self._folder, self._rank = folder, rank
         self._files: dict[int, dict[str, Entry]] = {}
         self.entries = self._file(rank or 0)
         self.differing = set(folder.manifest.by_rank if rank is None else ())
-        """The names of which one rank's state stands in for that of others."""
+        """The names whose state differed by rank, so that one rank's has to serve for all."""
         self.left_over: dict[str, set[str]] = {}
-        """For each model that was put together: the saved keys that this rank did not take."""
+        """The saved keys that this rank did not take, for each model that was assembled."""
         self._sources: dict[str, dict[str, SavedKey]] = {}
 
     def _file(self, rank: int) -> dict[str, Entry]:
@@ -39,7 +44,7 @@ class Assembly:
         return [self._file(rank)[name] for rank in range(size)]
 
     def weights(self, name: str, target: Outline | None) -> Entry:
-        """A model's or an EMA's entry under a target's keys, or without one, all of it."""
+        """Return a model's or an EMA's entry with the keys of ``target``, or with all keys for None."""
         own = self.entries[name]
         is_staged = target is not None and target.stages
         has_weights = own["kind"] == "model" or "weights" in own
@@ -83,7 +88,10 @@ class Assembly:
         return own | {"state": state}
 
     def optimizer(self, name: str, groups: list[list[str | None]] | None) -> Entry:
-        """An optimizer's entry for groups of named parameters, or for all. Its models must come first."""
+        """Return an optimizer's entry for these groups of parameter names, or for all if None.
+
+        Call ``weights`` for the optimizer's models first, since that decides where each parameter comes from.
+        """
         own = self.entries[name]
         if groups is None and name not in self.differing:
             return own
@@ -125,13 +133,13 @@ class Assembly:
 
 
 def outline_of(entry: Mapping[str, Any], keys: Iterable[str] | None = None) -> Outline:
-    """From a saved entry, or from a live object's description and its keys."""
+    """Build an ``Outline`` from a saved entry, or from a live object's header and its ``keys``."""
     keys = next(iter(_tables(entry).values())) if keys is None else keys
     return Outline(list(keys), entry.get("stages", {}), entry.get("numbered", False))
 
 
 def _tables(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Encoded tensors by key: one such table for a model, and one for each decay of an EMA."""
+    """Return an entry's encoded tensors by key, in one table for a model and one for each decay of an EMA."""
     state = fields_of(entry["state"])
     if entry["kind"] == "model":
         return {"": state}
@@ -143,7 +151,7 @@ def _with(node: Any, **fields: Any) -> Any:
 
 
 def _regrouped(entries: list[Entry], groups: list[dict[str, tuple[int, int]]]) -> Entry:
-    """An optimizer's entry for these parameters, each given by its rank and its position in the group."""
+    """Build an optimizer's entry. ``groups`` gives each parameter's saved rank and position."""
     saved = [fields_of(entry["state"]) for entry in entries]
     saved_states = [fields_of(theirs["state"]) for theirs in saved]
     states, nodes, parameters, count = {}, [], [], 0
@@ -171,7 +179,7 @@ def _regrouped(entries: list[Entry], groups: list[dict[str, tuple[int, int]]]) -
 
 
 def joined_shares(shares: list[Any]) -> Any:
-    """One optimizer's encoded state, from ranks that each keep it for some of the parameters."""
+    """Merge the encoded states of an optimizer whose ranks each hold some parameters' state, as in ZeRO."""
     states: dict[int, Any] = {}
     for share in reversed(shares):
         states |= fields_of(fields_of(share)["state"])

@@ -27,7 +27,7 @@ VERSION = 1
 MANIFEST = "nbkit-checkpoint.json"
 COUNTER_WORDS = ("epoch", "step", "iter")
 COUNTER = re.compile(rf"({'|'.join(COUNTER_WORDS)})[a-z]*[=_-]?(\d+)", re.IGNORECASE)
-"""A count of progress in a checkpoint's name, with its word."""
+"""Matches a counter in a checkpoint's name, such as ``step-100``. The groups are the word and the number."""
 _DATA = re.compile(r"data-[0-9a-f]{12}")
 
 
@@ -37,7 +37,7 @@ class NewerFormatError(CheckpointError):
 
 @dataclass(frozen=True)
 class Manifest:
-    """The one file that says which data is the checkpoint, and by which damage is found."""
+    """The file that names the data folder, and has the sizes and checksums that reveal damage."""
 
     version: int
     data: str
@@ -50,7 +50,7 @@ class Manifest:
 
 
 def normalized(path: storage.PathLike) -> str:
-    """A path that a later change of directory, or a background thread, cannot misread."""
+    """Make a local path absolute, so that a change of directory cannot redirect a background save."""
     filesystem, inner = storage.resolve(path)
     return os.path.abspath(inner) if filesystem is None else os.fspath(path).rstrip("/")
 
@@ -104,7 +104,7 @@ def discard(path: str, data: str) -> None:
 
 
 def series_pattern(path: str) -> re.Pattern[str]:
-    """What the names of a run's other checkpoints look like: this one's, with other numbers."""
+    """Return a pattern for the names of the same run's checkpoints, which differ only in their counters."""
     name = path.rpartition("/")[2]
     if not re.search(r"\d", name):
         raise ValueError(f"keep= needs a numbered name, such as 'step-100', not {name!r}.")

@@ -17,7 +17,8 @@ from nbkit.training.checkpoint.folder import (
 from nbkit.training.checkpoint.save import finish_background_save
 
 _SUFFIX = re.compile(r"\.(ckpt|pth|pt)(\.tar)?$")
-# Before a counter, such a word is part of the run's name, as in shapenet-part-step-5.
+# This matches hidden and temporary names. A word like "part" before a counter belongs to the run's name, as
+# in shapenet-part-step-5.
 _UNFINISHED = re.compile(rf"^\.|[._-](tmp|temp|part|partial|incomplete)\b(?!.*({'|'.join(COUNTER_WORDS)}))")
 
 
@@ -58,6 +59,7 @@ def latest_checkpoint(folder: storage.PathLike) -> str | None:
 
 
 def _progress(name: str) -> tuple[int, ...]:
+    """Return a sort key for a checkpoint's name, which is greater the further training had come."""
     # Lightning adds -v1 to a name that is taken.
     stem = re.sub(r"-v\d+$", "", _SUFFIX.sub("", name).lower())
     if re.search(r"(^|[._-])(last|latest)$", stem):

@@ -1,40 +1,44 @@
-"""Naming the weights of a model of which each rank saved a part, as a pipeline's stages are."""
+"""Merging the keys of a model of which each rank saved a part, such as a pipeline stage.
+
+A stage's *place* is its index in the pipeline.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 
 class Outline(NamedTuple):
-    """The weights that one rank has of a model."""
+    """The keys of one rank's part of a model, and the pipeline stages that they belong to."""
 
     keys: list[str]
     stages: Mapping[str, int]
-    """For each pipeline stage among them: the prefix of its keys, and its place."""
+    """The place of each of this rank's stages, by the prefix of its keys."""
     numbered: bool
     """Whether nbkit made up those prefixes, to hold several stages in one module."""
 
     def locate(self, key: str) -> tuple[int | None, str]:
-        """The place of a key's stage, if it has one, and the key within that stage."""
+        """Return the place of a key's stage, or None if it has none, and the key within that stage."""
         prefix = max(filter(key.startswith, self.stages), key=len, default=None)
         return (None, key) if prefix is None else (self.stages[prefix], key.removeprefix(prefix))
 
     def by_place(self, key: str) -> str:
+        """Return a key with its stage's place as the prefix."""
         place, inner = self.locate(key)
         return inner if place is None else f"{place}.{inner}"
 
 
 class SavedKey(NamedTuple):
-    """Where a weight was saved."""
+    """The rank that saved a weight, and the key under which it did."""
 
     rank: int
     key: str
 
 
 class MergedKeys:
-    """All ranks' weights under the keys that one model would give them.
+    """The keys that one whole model would have. ``sources`` lists where each of them was saved.
 
     Keys stay as they are where that tells the stages apart. Otherwise each begins with its stage's place.
-    ``values`` has something for each source that is equal where the weights are.
+    ``values`` gives each saved key a token, which is equal for equal weights.
     """
 
     def __init__(self, outlines: list[Outline], values: Mapping[SavedKey, object]) -> None:
@@ -67,7 +71,10 @@ class MergedKeys:
         )
 
     def match(self, target: Outline, rank: int | None) -> dict[str, str]:
-        """For as many of a target's keys as possible, the whole model's. ``rank`` saved what it now holds."""
+        """Map as many of a target's keys as possible to merged keys.
+
+        ``rank`` is the loading rank, whose own saved keys are tried too, or None at another world size.
+        """
         plain = {key: key for key in self.sources}
         by_place = {self._outlines[s.rank].by_place(s.key): key for key, (s, *_) in self.sources.items()}
         choices = [plain, by_place]

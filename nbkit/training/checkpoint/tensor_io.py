@@ -1,4 +1,9 @@
-"""x"""
+"""Writing and reading a checkpoint's tensors, in the format of ``torch.distributed.checkpoint``.
+
+Saving is split into the steps of torch's ``save``, so that the writing itself needs no collective. Reading
+needs no collective either, and does not unpickle torch's index. Import this module only when it is needed,
+since torch's package is slow to import.
+"""
 
 import io
 import zipfile
@@ -35,11 +40,11 @@ class TensorWriter:
         self._writer.set_up_storage_writer(self._rank == 0)
 
     def propose(self) -> Any:
-        """What this rank could write."""
+        """Return a plan of all that this rank could write."""
         return self._writer.prepare_local_plan(self._planner.create_local_plan())
 
     def divide(self, proposals: list[Any]) -> list[Any]:
-        """On rank 0: what each rank shall write."""
+        """On rank 0, turn all ranks' proposals into a plan for each rank, without duplicates."""
         plans, self._metadata = self._planner.create_global_plan(proposals)
         return list(self._writer.prepare_global_plan(plans))
 
@@ -48,7 +53,7 @@ class TensorWriter:
         return self._writer.write_data(self._planner.finish_plan(plan), self._planner).wait()
 
     def finish(self, results: list[Any]) -> dict[str, Any]:
-        """On rank 0: write torch's index, and return the same as JSON."""
+        """On rank 0, write torch's index, and return the same information as JSON values."""
         self._writer.finish(self._metadata, results)
         places = {(r.index.fqn, tuple(r.index.offset)): r.storage_data for theirs in results for r in theirs}
         entries: dict[str, Any] = self._metadata.state_dict_metadata
@@ -73,7 +78,7 @@ class TensorWriter:
 
 
 def read_tensors(folder: Folder, index: dict[str, Any], targets: dict[str, torch.Tensor]) -> None:
-    """Read into each target the pieces that overlap this rank's part of it."""
+    """Fill this rank's part of each target from the saved pieces that overlap it, under any sharding."""
     targets = {key: target for key, target in targets.items() if target.numel()}
     pieces = {(key, tuple(piece["at"])): piece for key in targets for piece in index[key]["pieces"]}
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)

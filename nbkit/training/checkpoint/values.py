@@ -1,4 +1,4 @@
-"""Nested state as JSON and a flat dict of tensors, so that loading never has to unpickle."""
+"""Encoding nested state as JSON and a flat dict of tensors, so that loading never has to unpickle."""
 
 import argparse
 import base64
@@ -21,7 +21,7 @@ _NAMESPACES: dict[str, Any] = {"namespace": argparse.Namespace, "simple_namespac
 
 
 def encode(value: Any, key: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """``value`` as JSON, in which each dict is ``{tag: content}``. Its tensors are added to ``tensors``."""
+    """Encode ``value`` as JSON, where each dict is ``{tag: content}``. Its tensors go into ``tensors``."""
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUMm":
@@ -70,9 +70,9 @@ def encode(value: Any, key: str, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 def decode(node: Any, tensor: Callable[[str], Any], *, portable: bool = False) -> Any:
-    """The value that was encoded, with ``tensor(key)`` for each tensor.
+    """Rebuild an encoded value, calling ``tensor(key)`` for each of its tensors.
 
-    ``portable`` keeps to the types that a default ``torch.load`` reads.
+    With ``portable``, the result has only types that a default ``torch.load`` reads.
     """
 
     def inner(child: Any) -> Any:
@@ -122,7 +122,7 @@ def decode(node: Any, tensor: Callable[[str], Any], *, portable: bool = False) -
 
 
 def rename_tensors(node: Any, names: Mapping[str, str]) -> Any:
-    """Encoded state with some of its tensors under new keys."""
+    """Return encoded state in which the tensor keys in ``names`` are replaced."""
     if isinstance(node, list):
         return [rename_tensors(item, names) for item in node]
     if isinstance(node, dict):
@@ -141,12 +141,15 @@ def fields_of(node: Any) -> dict[Any, Any]:
 
 
 def as_node(fields: Mapping[Any, Any]) -> Any:
-    """The reverse of ``fields_of``."""
+    """Build an encoded dict from items whose values are already encoded. It reverses ``fields_of``."""
     return {"dict": [list(item) for item in fields.items()]}
 
 
 def unshared(tensor: Callable[[str], torch.Tensor]) -> Callable[[str], torch.Tensor]:
-    """For ``decode``. What ranks saved alike has one key, but two parameters must not share a step count."""
+    """Wrap a ``tensor`` function for ``decode``, so that a key that is asked for again gives a copy.
+
+    Equal tensors may be saved under one key, but two parameters must not share a step count.
+    """
     seen: set[str] = set()
 
     def own(key: str) -> torch.Tensor:

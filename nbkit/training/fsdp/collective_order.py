@@ -1,4 +1,11 @@
-"""Keeping FSDP's collectives paired when the ranks take different ways through a model."""
+"""Keeping FSDP's collectives paired when the ranks take different paths through a model.
+
+Before each gather or reduction, the ranks vote on which comes next. A rank that does not need the winner
+*serves* it: it supplies its shard to a gather, or zeros to a reduction. A last vote says that all are done.
+
+Once all ranks have made the same pass twice, they follow it as a *plan*, without voting. A rank that departs
+from the plan first serves the rest of it. So a pass is always the whole plan, followed by votes.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +22,14 @@ from nbkit.distributed.addresses import let_gloo_cross_hosts
 from nbkit.distributed.unanimity import is_unanimous
 
 _MAX_PATIENCE = 64
-# A ballot is a set of bits. These come first, then a gather and a reduction for each unit, and then a bit
-# for each parameter.
+# A vote is a set of bits, and the result is their union over the ranks. These header bits come first, then a
+# gather bit and a reduction bit for each unit, and then a bit for each parameter's gradient.
 _FORWARD, _BACKWARD, _UNEVEN = 1, 2, 4
 _HEADER = 3
 
 
 class UnitCollective(NamedTuple):
-    """One collective: a gather of a unit's weights, or a reduction of the gradients at some positions."""
+    """A gather of a unit's weights or, if ``gradients`` lists parameters by position, their reduction."""
 
     unit: int
     gradients: tuple[int, ...] = ()
@@ -30,7 +37,7 @@ class UnitCollective(NamedTuple):
 
 @dataclass
 class _PassHistory:
-    """The last pass, and how often in a row all ranks have made that same one."""
+    """The collectives of the last pass, which become the plan after ``patience`` repeats on all ranks."""
 
     ops: list[UnitCollective] = field(default_factory=list)
     repeats: int = 0
@@ -49,11 +56,13 @@ class _PassHistory:
 
 
 class CollectiveOrder:
-    """The order of the collectives in one direction, forward or backward.
+    """Agrees with the other ranks on the order of the collectives in one direction, forward or backward.
 
-    Before each collective the ranks vote, and those that do not need it ``serve`` it. Once all have made the
-    same pass twice, they follow it as a plan without voting. A rank that leaves the plan serves the rest of
-    it, so a pass always consists of the whole plan and then votes, of which the last says that all are done.
+    Args:
+        groups: Process groups that together reach all ranks that take part.
+        sizes: The number of parameters in each unit.
+        serve: Takes part in a collective that only other ranks need.
+        backward: Whether the units run in reverse order.
     """
 
     def __init__(
@@ -65,7 +74,7 @@ class CollectiveOrder:
         backward: bool,
     ) -> None:
         let_gloo_cross_hosts()
-        self._groups = list(map(host_group, groups))  # a ballot on a GPU would make the host wait for it
+        self._groups = list(map(host_group, groups))  # a vote on a GPU would make the host wait for it
         self._spans_all_ranks = [group.size() for group in groups] == [get_world_size()]
         self._serve, self._backward = serve, backward
         self._units = len(sizes)
@@ -81,12 +90,12 @@ class CollectiveOrder:
         self._uneven = False
 
     def forget(self) -> None:
-        """Drop the plans. All ranks must, after a fault that may have let only some of them learn."""
+        """Drop the plans. All ranks must call it after a fault, since their plans may now differ."""
         self._histories.clear()
         self.begin()
 
     def wait_for(self, wanted: UnitCollective) -> UnitCollective:
-        """Serve other ranks until it is this turn. The one returned may have more gradients in it."""
+        """Serve other ranks until ``wanted`` is next. Return it with any gradients that other ranks added."""
         done = len(self._issued)
         if done < len(self._plan) and self._plan[done] == wanted:
             self._issued.append(wanted)
@@ -100,11 +109,11 @@ class CollectiveOrder:
         return op
 
     def mark_uneven(self) -> None:
-        """Have ``finish`` say so on all ranks."""
+        """Make ``finish`` report on all ranks that they did not all need the same collectives."""
         self._uneven = True
 
     def finish(self) -> bool:
-        """Serve other ranks until all are done, and say whether any needed what another did not."""
+        """Serve other ranks until all are done. Return whether the ranks needed different collectives."""
         self._serve_plan()
         op, uneven = self._vote(None)
         while op is not None:
@@ -114,12 +123,12 @@ class CollectiveOrder:
         return uneven
 
     def on_any_rank(self, bits: int) -> int:
-        """The bits that any rank has set. There may be as many as a ballot has."""
+        """Return the union of all ranks' ``bits``, which may be as long as a vote."""
         size = self._starts[-1] // 8 + 1
         with unseen():
             for group in self._groups:
-                # Gloo can end a process whose all_reduce meets one of another size. This is a kind of
-                # collective that a rank which is elsewhere, by mistake, is unlikely to be in.
+                # This is an all_to_all, since gloo can kill a process whose all_reduce meets one of another
+                # size. A rank that is elsewhere by mistake is unlikely to be in an all_to_all.
                 sent = bytearray(bits.to_bytes(size) * group.size())
                 received = bytearray(len(sent))
                 output, own = (torch.frombuffer(each, dtype=torch.uint8) for each in (received, sent))
@@ -138,11 +147,12 @@ class CollectiveOrder:
         self._serve(op)
 
     def _flag(self, op: UnitCollective) -> int:
-        """Where a turn is on the ballot. The first one wins, which lets a rank that is behind catch up."""
+        """Return a collective's bit in a vote. The lowest bit wins, so a rank that is behind catches up."""
         place = self._units - 1 - op.unit if self._backward else op.unit
         return _HEADER + 2 * place + bool(op.gradients)
 
     def _vote(self, wanted: UnitCollective | None) -> tuple[UnitCollective | None, bool]:
+        """Vote once. Return the winner, or None if all ranks are done, and whether the pass is uneven."""
         vote = (_BACKWARD if self._backward else _FORWARD) | (_UNEVEN if self._uneven else 0)
         if wanted is not None:
             vote |= 1 << self._flag(wanted)
@@ -165,5 +175,5 @@ class CollectiveOrder:
 
 
 def _set_bits(bits: int, start: int, end: int) -> Iterator[int]:
-    """Which bits of a range are set, counted from its start."""
+    """Yield the positions of the set bits from ``start`` to ``end``, counted from ``start``."""
     return (place - start for place in range(start, end) if bits >> place & 1)

@@ -1,4 +1,4 @@
-"""The ways into a sharded model other than calling it: methods such as ``generate``, and submodules."""
+"""Making methods such as ``generate``, and submodules, gather weights as ``forward`` does."""
 
 import functools
 import inspect
@@ -38,7 +38,7 @@ def check_names(model: nn.Module, units: list[nn.Module], names: tuple[str, ...]
 
 
 def add_entry_points(runtime: FSDPRuntime, names: tuple[str, ...]) -> None:
-    """Make these methods and submodules, and the common ones, gather weights as ``forward`` does."""
+    """Wrap the named methods and submodules, and the common ones, so that they gather weights."""
     root = runtime.units[0]
     wanted = dict.fromkeys([*COMMON_ENTRY_POINTS, *names])
     for unit in runtime.units:
@@ -48,9 +48,9 @@ def add_entry_points(runtime: FSDPRuntime, names: tuple[str, ...]) -> None:
             members = {name: _explaining(runtime, name) for name in _own_methods(root.module)} | members
             members["zero_grad"] = _zero_grad(runtime, root.module)
         if members:
-            # FSDP gave the module a class that it shares with others. Methods on a copy of that class are
-            # left behind with it when the model is sent elsewhere, which attributes would not be. They hold
-            # the model weakly, since caches, such as the compiler's, keep classes for good.
+            # FSDP gave the module a class that it shares with others, so the wrappers go on a copy of that
+            # class. Unlike attributes, they are then left behind when the model is pickled. They hold the
+            # model weakly, since caches such as the compiler's keep classes for good.
             shared = type(unit.module)
             unit.module.__class__ = type(shared.__name__, shared.__bases__, {**vars(shared), **members})
     for name in wanted:
@@ -68,7 +68,7 @@ def _submodule(model: nn.Module, path: str) -> nn.Module | None:
 
 
 def _method(module: nn.Module, name: str) -> Callable[..., Any] | None:
-    """A plain method, of the class or handed on from an inner model as peft does."""
+    """Return a module's bound method, or None. It may be delegated to an inner model, as peft does."""
     found = getattr(module, name, None)
     is_method = inspect.ismethod(found) and isinstance(found.__self__, nn.Module)
     return found if is_method and (name == "forward" or name not in vars(module)) else None
@@ -82,7 +82,7 @@ def _own_methods(model: nn.Module) -> list[str]:
 
 
 def _explaining(runtime: FSDPRuntime, name: str) -> Callable[..., Any]:
-    """A method of the model that gathers nothing, and says so if it turns out to need weights."""
+    """Wrap a method that is no entry point, so that it raises a clear error if it uses sharded weights."""
     shared, model = type(runtime.units[0].module), weakref.ref(runtime)
 
     @functools.wraps(getattr(shared, name))
@@ -97,10 +97,11 @@ def _explaining(runtime: FSDPRuntime, name: str) -> Callable[..., Any]:
 
 
 def _entry(runtime: FSDPRuntime, unit: Unit, name: str) -> Callable[..., Any]:
+    """Wrap a unit's method, so that a call from outside the unit enters and leaves it as ``forward`` does."""
     shared, model, own_unit = type(unit.module), weakref.ref(runtime), weakref.ref(unit)
 
     def original(module: nn.Module) -> Any:
-        # Looked up at each call, so that an edited class takes effect.
+        # The method is looked up at each call, so that an edited class takes effect.
         method = getattr(shared, name, None)
         return method.__get__(module) if method else shared.__getattr__(module, name)
 
@@ -148,7 +149,8 @@ def _zero_grad(runtime: FSDPRuntime, model: nn.Module) -> Callable[..., None]:
     @functools.wraps(shared.zero_grad)
     def zero_grad(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         shared.zero_grad(module, *args, **kwargs)
-        # Between forward and backward the module shows whole copies, but the gradients are the shards'.
+        # Between forward and backward the module holds the whole weights, but the gradients are on the
+        # shards.
         hidden = [
             shard for weights in alive(reference).weights if weights.is_whole for shard in weights.shards
         ]

@@ -1,4 +1,4 @@
-"""Giving every rank rank 0's weights, a block at a time, and making those that are on the meta device."""
+"""Broadcasting rank 0's weights a block at a time, and initialising those that are on the meta device."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -23,9 +23,10 @@ def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[tuple[str, tor
 
 
 class InitialWeights:
-    """Within ``with``, call ``prepare`` on each unit just before sharding it, from the inside out.
+    """Gives all ranks the same first weights, while holding at most one more whole block in memory.
 
-    No rank ever holds more than one whole block that it did not hold before.
+    Within ``with``, call ``prepare`` on each unit just before sharding it, inner units first. Leaving the
+    block broadcasts the buffers, and raises if anything was left uninitialised.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class InitialWeights:
         named = dict(_tensors(model))
         self._groups = [] if mesh is None else groups_of(mesh)
         self._shard: int = 0 if mesh is None else mesh.get_local_rank(mesh.ndim - 1)
-        # Under tensor parallelism, what is not split among a group's ranks must start alike on them too.
+        # A tensor that tensor parallelism does not split must also start equal on the ranks of its group.
         inner = dict.fromkeys(group for tensor in named.values() for group in _mesh_groups(tensor))
         self._alike = {
             name: [group for group in inner if not _mesh_groups(tensor).get(group)]
@@ -48,7 +49,8 @@ class InitialWeights:
         self._everyone = [*self._groups, *inner]
         for group in inner:
             self._shard = self._shard * group.size() + group.rank()
-        # Rank 0 decides. Where it has real weights, as when it alone read a file, the others receive them.
+        # Rank 0 decides what needs initialising. Where it has real weights, as when it alone read a file, the
+        # others receive them.
         self._meta: list[str] = self._first([name for name, tensor in named.items() if tensor.is_meta])
         if init is not None and not self._meta:
             raise ValueError(
@@ -70,12 +72,13 @@ class InitialWeights:
         self._stack = ExitStack()
 
     def _first(self, value: Any) -> Any:
+        """Return the first rank's ``value``. This is a collective."""
         return next(iter(gather_over(self._everyone, value).values()))
 
     def __enter__(self) -> Self:
         if self._meta:
-            # A parent may initialise blocks that are already sharded. With one stream on all ranks, each
-            # shard would then get the same rows.
+            # A parent may initialise blocks that are already sharded. Each shard gets a seed of its own,
+            # since with one seed all shards would get the same rows.
             seed = self._first(int(torch.randint(2**31, (), device="cpu"))) + self._shard
             on_gpu = self._device.type == "cuda"
             self._stack.enter_context(torch.random.fork_rng([self._device] if on_gpu else []))
@@ -86,7 +89,7 @@ class InitialWeights:
 
     @torch.no_grad()
     def prepare(self, unit: nn.Module) -> None:
-        """Make real, initialise and broadcast all in ``unit`` that an inner unit has not taken."""
+        """Allocate and initialise a unit's tensors and broadcast its parameters, except for inner units'."""
         if self._meta and self._device.type == "cpu":
             # The last block's whole weights have left holes between its shards, which glibc would keep.
             with suppress(AttributeError, OSError):
@@ -143,7 +146,7 @@ def _broadcast(tensor: torch.Tensor, groups: list[dist.ProcessGroup]) -> None:
     local = to_local(tensor.detach())
     for group in groups if local.numel() else ():
         wire = local.to(wire_device(local.device, group)).contiguous()
-        # As bytes, since the backends lack some dtypes.
+        # The tensor is sent as bytes, since the backends lack some dtypes.
         dist.broadcast(wire.view(-1).view(torch.uint8), group=group, group_src=0)
         if wire.data_ptr() != local.data_ptr():
             local.copy_(wire)

@@ -1,4 +1,4 @@
-"""Hooks on the layers within a unit, for when one is reached by a way that does not pass the unit's own."""
+"""Hooks on the layers inside a unit, for when forward or backward reaches one without passing the unit."""
 
 import weakref
 from functools import partial
@@ -13,7 +13,8 @@ from nbkit.tensors.dtypes import is_dtensor
 from nbkit.training.fsdp.runtime import FSDPRuntime, alive
 from nbkit.training.fsdp.ungathered import raise_ungathered
 
-# Kept apart from the model, so that no snapshot holds them. They must not keep the model alive either.
+# Node hooks are kept outside the model, so that no snapshot holds them. The keys are weak, so that they do
+# not keep the model alive.
 _node_hooks: "weakref.WeakKeyDictionary[_LayerHooks, NodeHook]" = weakref.WeakKeyDictionary()
 
 
@@ -25,7 +26,7 @@ def hook_layers(runtime: FSDPRuntime) -> None:
     for layer in runtime.units[0].module.modules():
         owner = runtime.owner_of(layer)
         has_weights = next(layer.parameters(recurse=False), None) is not None
-        # A parametrization runs whenever its weight is looked at.
+        # A parametrization is skipped, since it runs whenever its weight is read.
         if has_weights and owner.module is not layer and not isinstance(layer, ParametrizationList):
             layer.register_forward_pre_hook(hooks[owner].before)
             if owner is not runtime.units[0] and hooks[owner].weights.freed_after_forward:
@@ -39,16 +40,16 @@ class _LayerHooks:
         self._runtime, self._unit, self.weights = runtime, unit, weights
 
     def before(self, layer: nn.Module, args: Any) -> None:
-        """Refuse a call on shards. torch would take an input of one element for the same on all ranks."""
+        """Refuse a call on shards. torch alone would take a one-element input as replicated, and go on."""
         if torch.compiler.is_compiling() or self._unit.running or self.weights.is_whole:
             return
-        if in_backward():  # which is recomputing the layer
+        if in_backward():  # activation checkpointing is recomputing the layer
             self._runtime.reach(self._unit)
         elif not any(map(is_dtensor, args)):
             raise_ungathered(self._runtime)
 
     def after(self, layer: nn.Module, args: Any, output: Any) -> None:
-        """Backward can come to a layer from a loss that the unit has kept, or a hook has taken from it."""
+        """Make backward gather the unit at this layer's output, from which a side loss may have been made."""
         if torch.compiler.is_compiling() or not (self._unit.running and torch.is_grad_enabled()):
             return
         if (hook := _node_hooks.get(self)) is None:

@@ -83,7 +83,7 @@ def check_apart(model: nn.Module, mesh: Any) -> None:
 
 
 def groups_of(mesh: Any) -> list[dist.ProcessGroup]:
-    """Process groups such that a collective on each in turn reaches all of the mesh's ranks."""
+    """Return process groups such that one collective on each, in turn, reaches all of the mesh's ranks."""
     if mesh.size() == 1:
         return []
     if mesh.size() == dist.get_world_size():
@@ -92,7 +92,7 @@ def groups_of(mesh: Any) -> list[dist.ProcessGroup]:
 
 
 def gather_over(groups: list[dist.ProcessGroup], value: T) -> dict[int, T]:
-    """The value of each rank that ``groups`` reach, by rank, in order."""
+    """Gather a value from every rank that ``groups`` reach, and return the values sorted by rank."""
     found = {get_rank(): value}
     for group in groups:
         found = {rank: theirs for part in all_gather(found, group=group) for rank, theirs in part.items()}

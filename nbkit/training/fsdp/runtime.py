@@ -1,4 +1,14 @@
-"""A sharded model's forward and backward passes, from the first unit entered to the last one left."""
+"""Running a sharded model's forward and backward passes, in place of FSDP's own hooks.
+
+::
+
+    forward:   _enter (gather) -> the unit runs -> _leave (hook its output) ... -> _end_forward
+    backward:  _reach (gather again) -> autograd -> _reduce (its gradients) ... -> _end_backward
+
+A forward pass lasts from entering any unit, by any entry point, until that call returns. A backward pass
+lasts from the first gradient that reaches the model until autograd is done. Each gather and reduction first
+waits for its place in the ``CollectiveOrder``.
+"""
 
 import sys
 import weakref
@@ -23,7 +33,7 @@ T = TypeVar("T")
 
 
 class _UnitCall(NamedTuple):
-    """A unit that is running, and how things stood when it was entered."""
+    """A running call of a unit, with the autograd clock and the exception being handled at its start."""
 
     unit: Unit
     entry_point: object
@@ -33,18 +43,14 @@ class _UnitCall(NamedTuple):
 
 
 class FSDPRuntime:
-    """Enters and leaves a model's units in place of FSDP's hooks, and puts their collectives in lockstep.
-
-    A forward pass lasts from entering any unit, by any method, until that call returns. A backward pass
-    lasts from the first gradient that reaches the model until autograd is done.
-    """
+    """Enters and leaves one model's units, and keeps their collectives in the same order on all ranks."""
 
     def __init__(self, modules: list[nn.Module], mesh: Any) -> None:
         self.units = [Unit(module) for module in modules]
         self.weights = [unit.weights for unit in self.units if unit.weights is not None]
         self._owners = self._find_owners()
         self.when_restored: list[Callable[[], object]] = []
-        """What enters this model in registries, which a snapshot does not hold."""
+        """Callbacks that register the model again after a restore, since a snapshot holds no registries."""
         self.ranks: int = mesh.size()
         self.has_inner_dtensors = any(s.device_mesh.ndim > mesh.ndim for w in self.weights for s in w.shards)  # type: ignore[attr-defined]
         self.enter, self.leave, self.reach, reduce, self._finish_backward = map(
@@ -60,8 +66,8 @@ class FSDPRuntime:
         self._write_detector = WriteDetector()
         self._whole_ids: set[int] = set()
         self._started = self._in_backward = self._builds_graph = False
-        # Parameters as (unit, position): those that this rank's backward reached, and those that got their
-        # first gradient from a reduction in which this rank had only zeros.
+        # Both sets hold parameters as (unit, position). This rank's backward reached those in _used. Those in
+        # _padded got their first gradient from a reduction to which this rank added only zeros.
         self._used: set[tuple[int, int]] = set()
         self._padded: set[tuple[int, int]] = set()
 
@@ -85,11 +91,11 @@ class FSDPRuntime:
         return self._owners.get(id(part), self.units[0])
 
     def entered_by(self, entry_point: object) -> bool:
-        """Whether the innermost unit that is running was entered by this way."""
+        """Whether the innermost running unit was entered through this entry point."""
         return bool(self._calls) and self._calls[-1].entry_point is entry_point
 
     def _find_owners(self) -> dict[int, Unit]:
-        """Outer units come first, so the innermost has the last word."""
+        """Map each module's id to its innermost unit. Inner units come later, and so win."""
         return {id(part): unit for unit in self.units for part in unit.module.modules()}
 
     def _after_restore(self) -> None:
@@ -121,7 +127,7 @@ class FSDPRuntime:
         return map_tensors(partial(_cast, unit.compute_dtype), (args, kwargs))
 
     def _leave(self, output: Any, entry_point: object) -> Any:
-        """End what ``enter`` began, also when the unit has raised, and return the output to use."""
+        """Finish the call that ``enter`` began, even if the unit raised, and return the output to use."""
         if not self.entered_by(entry_point) or (call := self._calls.pop()).nested:
             return output
         unit = call.unit
@@ -141,7 +147,7 @@ class FSDPRuntime:
         return output
 
     def _begin_forward(self) -> None:
-        if self._in_backward:  # which raised
+        if self._in_backward:  # the last backward pass raised, and so never ended
             self._abandon()
         if not self._started:
             self._start()
@@ -151,7 +157,8 @@ class FSDPRuntime:
         self._write_detector.begin()
 
     def _start(self) -> None:
-        # Weakly, since the garbage collector cannot follow a cycle through a tensor's hook.
+        """Make the whole weights and hook their gradients, once, before the first forward pass."""
+        # The hook holds the runtime weakly, since the garbage collector cannot follow a cycle through it.
         on_gradient = partial(_begin_backward_of, weakref.ref(self))
         # What is made here is used in training too, even if the first pass is for inference.
         with torch.inference_mode(False), torch.no_grad(), unseen():
@@ -168,7 +175,11 @@ class FSDPRuntime:
         self._started = True
 
     def _watch_output(self, call: _UnitCall, output: Any) -> tuple[Any, bool]:
-        """Have backward gather the unit again when it reaches the output. Also says whether it can."""
+        """Hook a unit's output, so that backward gathers the unit again when it gets there.
+
+        If backward could arrive by a tensor that was not found, the weights are pinned instead. Returns the
+        output to use, and whether a backward pass may follow.
+        """
         tensors, complete = tensors_within(output)
         if holds_weights := any(id(base_or_self(tensor)) in self._whole_ids for tensor in tensors):
             output = map_result(self._copy_if_weight, output)
@@ -194,6 +205,7 @@ class FSDPRuntime:
         return output, torch.is_grad_enabled() and (bool(new) or hidden)
 
     def _copy_if_weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Clone an output that is a whole weight or a view of one, since that memory will be freed."""
         # A parameter that is returned under no_grad can still be trained by what is done with it later.
         with torch.set_grad_enabled(torch.is_grad_enabled() or id(tensor) in self._whole_ids):
             return tensor.clone() if id(base_or_self(tensor)) in self._whole_ids else tensor
@@ -208,7 +220,7 @@ class FSDPRuntime:
                 weights.release()
 
     def _reach(self, unit: Unit) -> None:
-        """Gather a unit again, as backward comes to it."""
+        """Gather a unit's weights again, because backward has reached it."""
         self._begin_backward()
         unit.enter_backward()
 
@@ -216,7 +228,7 @@ class FSDPRuntime:
         if self._in_backward:
             return
         self._in_backward = True
-        # With create_graph, as for a gradient penalty, a later backward reads the weights unannounced.
+        # With create_graph, as for a gradient penalty, a later backward reads the weights and passes no hook.
         self._builds_graph = torch.is_grad_enabled()
         for weights in self.weights:
             weights.pinned |= self._builds_graph
@@ -229,12 +241,14 @@ class FSDPRuntime:
             (self._backward if self._in_backward else self._forward).wait_for(UnitCollective(index))
 
     def _reduce(self, index: int) -> None:
+        """Reduce a unit's gradients, with zeros for any that other ranks have and this one lacks."""
         self._begin_backward()
         weights = self.weights[index]
         reduces, across_replicas = weights.syncing
         own = wanted = weights.with_gradients() if reduces else ()
         if reduces and (weights.half_reduced or not across_replicas):
-            # These are summed in one flat buffer, so every reduction must hold the same gradients.
+            # Gradients that wait for the reduction across replicas are summed in one flat buffer, so every
+            # reduction must hold the same ones.
             wanted = tuple(position for position, shard in enumerate(weights.shards) if shard.requires_grad)
         if wanted:
             wanted = self._backward.wait_for(UnitCollective(index, wanted)).gradients
@@ -273,12 +287,13 @@ class FSDPRuntime:
             self._used.clear()
             self._padded.clear()
         self._in_backward = False
-        # A forward that takes gradients itself goes on, and FSDP has just put its weights away.
+        # If this backward ran inside a forward, that forward goes on and needs the weights that FSDP just
+        # freed.
         for unit in dict.fromkeys(call.unit for call in self._calls):
             unit.enter((), {})
 
     def _drop_padding(self) -> None:
-        """An optimizer skips a gradient of None, but takes zeros for a step: decay and momentum would act."""
+        """Reset to None the gradients that no rank computed. Zeros would let decay and momentum act."""
         everything = [(i, position) for i, unit in enumerate(self.weights) for position in range(len(unit))]
         own = sum(1 << bit for bit, each in enumerate(everything) if each in self._used)
         used = self._backward.on_any_rank(own)
@@ -305,7 +320,7 @@ class FSDPRuntime:
 
 
 def alive(reference: "weakref.ref[T]") -> T:
-    """A part of the model, for code that holds it weakly."""
+    """Dereference a weak reference to a part of the model, or raise if the model has been deleted."""
     if (part := reference()) is None:
         raise RuntimeError(
             "The sharded model that made this tensor has been deleted, so backward cannot gather its "

@@ -1,4 +1,4 @@
-"""Saying what to do when code computes with weights that nothing has gathered."""
+"""The error for code that computes with weights that nothing has gathered, which says what to change."""
 
 import sys
 import traceback
@@ -11,16 +11,16 @@ from nbkit.training.fsdp.runtime import FSDPRuntime
 
 
 class UngatheredError(RuntimeError):
-    """A model was entered by a way that does not gather its weights."""
+    """A model was called through a method or submodule that does not gather its weights."""
 
 
 def raise_ungathered(runtime: FSDPRuntime) -> None:
-    """Raise for the layer that is being called, naming the call that led to it."""
+    """Raise ``UngatheredError`` for the layer that is being called, naming the call that led to it."""
     raise UngatheredError(_reason(runtime, traceback.walk_stack(sys._getframe())))
 
 
 def explain_mixed_tensors(runtime: FSDPRuntime, error: Exception) -> None:
-    """Raise in place of an error that is torch's refusal to mix this model's shards with plain tensors."""
+    """Raise ``UngatheredError`` if ``error`` is torch's refusal to mix this model's shards with tensors."""
     if "mixed torch.Tensor and DTensor" in str(error):
         frames = [
             *reversed([*traceback.walk_tb(error.__traceback__)]),
@@ -49,7 +49,7 @@ def _reason(runtime: FSDPRuntime, frames: Iterable[tuple[FrameType, int]]) -> st
             called = f"{path}.{method}()"
             advice = "Call it from a method of the model, and name that in wrap_fsdp(methods=[...])"
         return f"{called} uses sharded weights, which only forward and named methods gather. {advice}."
-    if runtime.has_inner_dtensors:  # then it may be tensor parallelism that torch speaks of
+    if runtime.has_inner_dtensors:  # torch's error may be about tensor parallelism
         return None
     return (
         "A block's sharded weights are used outside that block's forward, where they are not "

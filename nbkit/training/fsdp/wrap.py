@@ -48,20 +48,22 @@ def wrap_fsdp(
 ) -> M:
     """Shard a model over the ranks, in place, and return it. All ranks start from rank 0's weights.
 
-    ``strategy`` is "full" (ZeRO-3), "grad_op" (ZeRO-2), "hybrid" (shard within each host, or within
-    ``shard_size`` ranks, and replicate across) or "ddp" (replicate). The model is gathered a block at a time:
-    ``blocks`` names their classes, and by default they are the modules that repeat.
+    Make the optimizer after this call.
 
-    ``precision`` is what to compute in: "bf16", "fp16", or "auto" for bf16 where the GPU has it natively.
-    Weights, gradients and outputs keep their own dtype. ``activation_checkpointing`` recomputes each block
-    in backward. ``cpu_offload`` keeps shards, gradients and optimizer state in host memory.
-
-    ``methods`` names further ways into the model, methods or submodules, that must gather weights as
-    ``forward`` does. Common ones, such as ``encode``, ``decode`` and ``generate``, need no naming. ``mesh``
-    gives the ranks to shard over, such as ``mesh["dp"]`` for a model that is already tensor parallel.
-
-    A model built under ``torch.device("meta")`` is initialised a block at a time, by each module's
-    ``reset_parameters`` and then ``init(module)``. Make the optimizer after this call.
+    Args:
+        model: The model. One built under ``torch.device("meta")`` is initialised a block at a time.
+        strategy: "full" (ZeRO-3), "grad_op" (ZeRO-2), "hybrid" (shard within each host, and replicate across
+            hosts) or "ddp" (replicate).
+        blocks: The classes of the modules that are gathered one at a time. By default, those that repeat.
+        precision: The dtype to compute in: "bf16", "fp16", or "auto" for bf16 where the GPU has it natively.
+            Weights, gradients and outputs keep their own dtype.
+        shard_size: For "hybrid", the number of ranks to shard over, in place of those of one host.
+        activation_checkpointing: Recompute each block in backward.
+        cpu_offload: Keep shards, gradients and optimizer state in host memory.
+        init: For a model on the meta device, called with each module after its ``reset_parameters``.
+        mesh: The ranks to shard over, such as ``mesh["dp"]`` for a model that is already tensor parallel.
+        methods: Further methods or submodules that must gather weights as ``forward`` does. Common ones, such
+            as ``encode``, ``decode`` and ``generate``, need no naming.
 
     >>> import warnings
     >>> with warnings.catch_warnings(action="ignore"):  # Alone, it warns that nothing is sharded.
@@ -155,7 +157,7 @@ def _is_wrapped(model: nn.Module, options: dict[str, Any]) -> bool:
 
 
 def _follow_first_rank(model: nn.Module, mesh: Any) -> None:
-    """Check that the ranks' models are alike and can be sharded, and take on the first one's modes."""
+    """Check that the ranks' models match and can be sharded, and copy rank 0's modes and frozen flags."""
     layout = [
         (name, tuple(t.shape), str(t.dtype))
         for name, t in (*model.named_parameters(), *model.named_buffers())
@@ -247,7 +249,7 @@ def _derives_from_buffers(module: nn.Module) -> bool:
 
 
 def _without_ties(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
-    """The units that share no parameter with another. The rest go with the root, which keeps the ties."""
+    """Return the units that share no parameter with another. The rest join the root, which keeps the ties."""
 
     def owners(module: nn.Module, unit: nn.Module) -> Iterator[tuple[nn.Parameter, nn.Module]]:
         unit = module if module in units else unit

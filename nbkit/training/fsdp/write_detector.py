@@ -1,4 +1,4 @@
-"""Noticing a forward pass that writes to its weights. It sees copies, so what it writes would be lost."""
+"""Detecting a forward pass that writes to its weights. It writes to copies, so the change would be lost."""
 
 from collections import deque
 
@@ -12,10 +12,10 @@ _LONGEST_GAP = 256
 
 
 class WriteDetector:
-    """Compares the copies with the shards, since a write through ``.data`` leaves no other trace.
+    """Compares the whole weights with the shards, since a write through ``.data`` leaves no other trace.
 
-    That takes time, so it is done in a model's first passes and then ever more rarely. The host does not wait
-    for a GPU's answer, so there a write is reported at the end of a later pass.
+    Comparing takes time, so it is done in a model's first passes and then ever more rarely. The host does not
+    wait for a GPU's answer, so on a GPU a write is reported at the end of a later pass.
     """
 
     def __init__(self) -> None:
@@ -27,13 +27,13 @@ class WriteDetector:
         self._overwritten = []
 
     def inspect(self, weights: UnitWeights | None) -> None:
-        """Look at a unit that has just run."""
+        """Start comparing the weights of a unit that has just run, if this pass is due for a check."""
         if self._forward_count >= self._due and weights is not None and weights.is_whole:
             with unseen(), torch.no_grad():
                 self._overwritten += weights.overwritten()
 
     def end(self) -> None:
-        """End a pass, and raise if a write has come to light. The next pass is then looked at too."""
+        """End a pass, and raise if a write was found. The pass after such an error is checked too."""
         if self._overwritten:
             names, flags = zip(*self._overwritten, strict=True)
             with unseen():

@@ -1,4 +1,8 @@
-"""x"""
+"""Reading and writing files of weights: safetensors, torch's own, and folders of either with an index.
+
+``open_weights`` finds the files and maps them into memory, so that a rank reads only the parts that it
+touches. It runs no code from a file. ``write_state`` writes one file.
+"""
 
 import json
 import os
@@ -19,12 +23,13 @@ from nbkit.errors import CheckpointError
 
 Source = Mapping[str, Any] | storage.PathLike
 
-# What to look for in a folder, best first. Libraries put other pickles beside a model, so names count there.
+# These are the file endings to look for in a folder, best first. A .bin file must be named like a model,
+# since libraries put other pickles beside one.
 _ENDINGS = (".safetensors.index.json", ".safetensors", ".bin.index.json", "model.bin", ".pt", ".pth")
 
 
 def _find_files(path: storage.PathLike) -> dict[str, list[str] | None]:
-    """Each file, with the keys that an index expects in it, or None if there is no index."""
+    """Return the files that a path stands for, each with the keys that an index puts in it, or with None."""
     path = os.fspath(path)
     if not storage.exists(path):
         raise CheckpointError(f"There are no weights at {path}: the path does not exist.")
@@ -68,7 +73,7 @@ def _read_index(path: str) -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that has not been read. ``view`` gives all of it, but only what is then touched is read."""
+    """A tensor that has not been read. ``view()`` returns all of it, but only the parts used are read."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -76,7 +81,7 @@ class Stored:
 
 
 def open_weights(source: Source, stack: ExitStack) -> dict[str, Any]:
-    """The entries of a source, with each dense tensor as a ``Stored``, good until ``stack`` is closed."""
+    """Return a source's entries. Each dense tensor is a ``Stored``, valid until ``stack`` closes."""
     if isinstance(source, Mapping):
         return _entries(source, source.__getitem__)
     if not isinstance(source, str | os.PathLike):
@@ -116,7 +121,7 @@ def _local_copy(path: str, stack: ExitStack) -> str:
 
 
 class _MappedFiles:
-    """Maps one file at a time. Pages stay in memory while they are mapped, so it keeps mapping afresh."""
+    """Maps one file at a time, and remaps often, since pages stay in memory while they are mapped."""
 
     def __init__(self) -> None:
         self._mapped: tuple[str, Callable[[str], torch.Tensor]] | None = None
@@ -170,7 +175,7 @@ def _holds_safetensors(name: str, path: str) -> bool:
 
 
 def _is_mappable(name: str, path: str) -> bool:
-    """Only what torch wrote before version 1.6 is not."""
+    """Whether a file can be memory-mapped. Only those that torch wrote before version 1.6 cannot."""
     return _holds_safetensors(name, path) or zipfile.is_zipfile(path)
 
 
@@ -192,7 +197,10 @@ def _is_safetensors(path: storage.PathLike) -> bool:
 
 
 def write_state(state: Any, path: storage.PathLike, advice: str) -> None:
-    """Replace the file atomically. ``advice`` is the next step if the format cannot hold this state."""
+    """Write a state dict atomically, in the format that the path's suffix names.
+
+    ``advice`` ends the error that is raised if a safetensors file cannot hold this state.
+    """
     if not _is_safetensors(path):
         with storage.atomic_write(path) as file:
             torch.save(state, file)
@@ -207,7 +215,7 @@ def write_state(state: Any, path: storage.PathLike, advice: str) -> None:
 
 
 def _unshared_tensors(state: Any, advice: str) -> dict[str, torch.Tensor]:
-    """The tensors, each in memory of its own. A tied weight is thus written under each of its names."""
+    """Return tensors that share no memory, as safetensors requires. A tied weight is copied for each name."""
     tensors, seen = {}, set()
     for key, value in state.items() if isinstance(state, Mapping) else [("this state", state)]:
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
