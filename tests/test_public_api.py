@@ -1,28 +1,70 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 import nbkit
 from tests import public_api
+from tests.public_api import Page, only_adds_options
 
 
-def only_adds_options(old, new):
-    """Whether each call that fits the old signature means the same under the new one."""
-    if old.partition("(")[0] != new.partition("(")[0] or "(" not in old:
-        return False
-    before, after = (line.partition("(")[2][:-1].split(", ") for line in (old, new))
-    added = [each for each in after if each not in before]
-    kept = [each for each in after if each in before]
-    by_keyword = after[after.index("*") :] if "*" in before and "*" in after else after[len(before) :]
-    return kept == before and all(("=" in each or each == "*") and each in by_keyword for each in added)
+def pinned():
+    return public_api.PINNED.read_text().splitlines()
 
 
-def test_public_names_and_signatures_are_those_pinned():
-    """The file only grows: a signature that gains an option keeps its old line too."""
-    current, pinned = set(public_api.current()), set(public_api.PINNED.read_text().splitlines())
-    assert current - pinned == set()
-    assert [old for old in pinned - current if not any(only_adds_options(old, new) for new in current)] == []
+def test_no_pinned_name_is_gone_or_takes_other_arguments():
+    assert list(filter(public_api.is_broken, pinned())) == []
+
+
+def test_the_pin_has_what_the_docs_show_and_no_more():
+    assert pinned() == public_api.current(public_api.user_pages()), "Run python -m tests.public_api"
+
+
+def test_each_path_that_the_docs_spell_out_is_pinned():
+    """This also catches a name that no subpackage exports, which the pin cannot see."""
+    paths = set()
+    for page in public_api.user_pages():
+        paths.update(page.imports(), re.findall(r"(?<![\w/.-])nbkit(?:\.[a-zA-Z]\w*)+", page.code))
+    subpackages = {f"nbkit.{part}" for part in public_api.SUBPACKAGES}
+    file_names = {"nbkit.log"}
+    assert paths - subpackages - file_names - set(map(public_api.name_of, pinned())) == set()
+
+
+def test_each_top_level_name_is_shown():
+    assert [name for name in nbkit.__all__ if f"nbkit.{name}" not in pinned()] == []
+
+
+@pytest.mark.parametrize(
+    ("markdown", "names"),
+    [
+        ("Use `nbkit.storage.join`.", ["storage.join"]),
+        ("In `nbkit.storage`, `join(a, b)` adds names, unlike `os.path.exists`.", ["storage.join"]),
+        ("Call `show()`, and then join the ranks.", []),
+        ("```python\nfrom nbkit.storage import join as j, remove\n```", ["storage.join", "storage.remove"]),
+        ("`nbkit.storage.Roots(a='/').path('a')`", ["storage.Roots", "storage.Roots.path"]),
+        ("`nbkit.get_rank()`", ["distributed.get_rank", "get_rank"]),
+        ("`group.close()`", ["Group", "group.Group", "group.Group.close"]),
+    ],
+)
+def test_what_counts_as_shown(markdown, names):
+    lines = public_api.current([Page.of(markdown)])
+    assert [public_api.name_of(line).removeprefix("nbkit.") for line in lines] == names
+
+
+@pytest.mark.parametrize(
+    ("line", "broken"),
+    [
+        ("nbkit.storage.open_file(path, mode='rb', **options)", False),
+        ("nbkit.storage.atomic_write(path)", False),
+        ("nbkit.storage.atomic_write(path, mode='w')", True),
+        ("nbkit.storage.exists(path, follow=True)", True),
+        ("nbkit.storage.Roots.gone()", True),
+        ("nbkit.gone", True),
+    ],
+)
+def test_what_counts_as_broken(line, broken):
+    assert public_api.is_broken(line) == broken
 
 
 @pytest.mark.parametrize(
@@ -51,4 +93,4 @@ def test_every_class_is_documented():
 
 
 def test_the_reference_is_up_to_date():
-    assert public_api.REFERENCE.read_text() == public_api.reference()
+    assert public_api.REFERENCE.read_text() == public_api.reference(public_api.user_pages())
