@@ -1,4 +1,4 @@
-"""Looping GIFs that last as long as they should."""
+"""Writing looping GIFs, with delays that add up to the clip's true duration."""
 
 import math
 import struct
@@ -8,8 +8,8 @@ from typing import IO
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from nbkit.media.grid import Film
-from nbkit.media.palette import Indexer
+from nbkit.media.grid import FrameSource
+from nbkit.media.palette import Quantizer
 from nbkit.media.values import Pixels
 
 # Delays are in hundredths of a second, and browsers slow any under two to ten.
@@ -18,7 +18,7 @@ _LOOP = b"!\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
 
 
 def schedule(length: int, fps: Fraction) -> tuple[list[int], list[int]]:
-    """The frames to keep, and when each starts and the last ends, in hundredths of a second.
+    """Return the frames to keep, and when each starts and the last ends, in hundredths of a second.
 
     Times are rounded rather than delays, so errors do not add up. Above 50 fps, frames are dropped.
 
@@ -31,15 +31,17 @@ def schedule(length: int, fps: Fraction) -> tuple[list[int], list[int]]:
     return [index * length // kept for index in range(kept)], times
 
 
-def write_gif(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> None:
-    kept, times = schedule(film.length, fps)
-    indexer = Indexer(film, min(round(4 * 64 ** (quality / 75)), 256))
+def write_gif(source: FrameSource, file: IO[bytes], fps: Fraction, quality: float) -> None:
+    kept, times = schedule(source.length, fps)
+    quantizer = Quantizer(source, min(round(4 * 64 ** (quality / 75)), 256))
     first_table = last_table = b""
-    for number, frame in enumerate(film.frames(None if len(kept) == film.length else kept)):
-        indices, table = indexer.index(frame), indexer.table
+    for number, frame in enumerate(source.frames(None if len(kept) == source.length else kept)):
+        indices, table = quantizer.index(frame), quantizer.table
         if number == 0:
             first_table, shown = table, indices
-            file.write(b"GIF89a" + struct.pack("<HH3B", film.width, film.height, 0xF7, 0, 0) + table + _LOOP)
+            file.write(
+                b"GIF89a" + struct.pack("<HH3B", source.width, source.height, 0xF7, 0, 0) + table + _LOOP
+            )
         corner, patch, clear = _changes(indices, shown) if table == last_table else ((0, 0), indices, None)
         picture = Image.fromarray(patch)
         picture.putpalette(table)
@@ -57,7 +59,7 @@ def write_gif(film: Film, file: IO[bytes], fps: Fraction, quality: float) -> Non
 
 
 def _changes(indices: Pixels, shown: Pixels) -> tuple[tuple[int, int], Pixels, int | None]:
-    """The corner and pixels of the box that differs, and the entry that stands for an unchanged pixel."""
+    """Return the changed box's corner and pixels, and the transparent index of its unchanged pixels."""
     changed = indices != shown
     rows, columns = np.flatnonzero(changed.any(1)), np.flatnonzero(changed.any(0))
     if not len(rows):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nbkit.media.clips import Array, Videos, collect
-from nbkit.media.values import PIECE_VALUES, Painter, Pixels, ValueRange
+from nbkit.media.values import PIECE_VALUES, PixelConverter, Pixels, ValueRange
 
 _LABEL_HEIGHT = 16
 _CHUNK_BYTES = 2**22
@@ -31,8 +31,8 @@ class GridOptions(TypedDict, total=False):
     sizes: Mapping[str, int] | None
 
 
-class Film(Protocol):
-    """Frames that are drawn when asked for, so that no encoder needs them all in memory."""
+class FrameSource(Protocol):
+    """A video whose frames are drawn on demand, so that an encoder need not hold them all in memory."""
 
     length: int
     height: int
@@ -40,7 +40,7 @@ class Film(Protocol):
     grey: bool
 
     def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
-        """All frames, or some in rising order, each ``3 h w`` and valid only until the next."""
+        """Yield all frames, or those at rising ``indices``. Each is ``3 h w``, and valid until the next."""
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -50,7 +50,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 class Grid:
-    """The ``Film`` of a batch. See ``video_grid`` for the options."""
+    """The ``FrameSource`` that draws a batch of clips side by side. See ``video_grid`` for the options."""
 
     def __init__(
         self,
@@ -72,9 +72,9 @@ class Grid:
         self.labelled = self._rows[0].label is not None
         self.clips = [clip for row in self._rows for clip in row.clips]
         self._bands, self._columns = self._shape(rows, columns)
-        self._painter = Painter(self.clips, value_range, colormap)
+        self._converter = PixelConverter(self.clips, value_range, colormap)
         self.length = max(clip.shape[1] for clip in self.clips)
-        self.grey = self._painter.grey and len(set(self._background.flat)) == 1
+        self.grey = self._converter.grey and len(set(self._background.flat)) == 1
         self.arrange(whole_number("scale", scale, 1))
 
     def arrange(self, scale: int) -> None:
@@ -110,13 +110,14 @@ class Grid:
         for start in range(0, len(indices), len(canvas)):
             chunk = indices[start : start + len(canvas)]
             for clip, y, x in self._tiles:
-                pixels = self._painter.paint(_frames_of(clip, chunk)).swapaxes(0, 1)
+                pixels = self._converter.convert(_frames_of(clip, chunk)).swapaxes(0, 1)
                 if self.scale > 1:
                     pixels = pixels.repeat(self.scale, 2).repeat(self.scale, 3)
                 canvas[: len(chunk), :, y : y + pixels.shape[2], x : x + pixels.shape[3]] = pixels
             yield from canvas[: len(chunk)]
 
     def _shape(self, rows: int | None, columns: int | None) -> tuple[int, int]:
+        """Return how many rows of cells each ``ClipRow`` wraps into, and the number of columns."""
         count = max(len(row.clips) for row in self._rows)
         rows = None if rows is None else whole_number("rows", rows, 1)
         if columns is not None:
@@ -139,7 +140,7 @@ class Grid:
 
 
 def _frames_of(clip: Array, indices: Sequence[int]) -> Array:
-    """A clip that has ended holds its last frame."""
+    """Select frames of a clip, and repeat its last frame for indices past its end."""
     last = clip.shape[1] - 1
     if isinstance(indices, range) and indices[-1] <= last:
         return clip[:, indices.start : indices.stop : indices.step]

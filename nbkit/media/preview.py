@@ -14,8 +14,16 @@ import numpy as np
 from nbkit.display import Live, View, rank_label, show
 from nbkit.display.ranks import ranks_by_value
 from nbkit.media.clips import Videos
-from nbkit.media.encode import DEFAULT_QUALITY, FORMATS, Watched, as_format, as_rate, check_quality, encode
-from nbkit.media.grid import Film, Grid, GridOptions, whole_number
+from nbkit.media.encode import (
+    DEFAULT_QUALITY,
+    FORMATS,
+    WithProgress,
+    as_format,
+    as_rate,
+    check_quality,
+    encode,
+)
+from nbkit.media.grid import FrameSource, Grid, GridOptions, whole_number
 from nbkit.media.values import Pixels
 
 MAX_BYTES = 1_000_000
@@ -27,7 +35,7 @@ _CAPTION = "font:12px var(--jp-code-font-family,monospace);opacity:0.7;margin:2p
 
 @dataclass(repr=False)
 class Preview(View):
-    """Encoded pixels, the width to draw them at, and what to say about them."""
+    """An encoded video as a view, with the width to draw it at and its captions."""
 
     data: bytes
     format: str
@@ -56,7 +64,7 @@ class Preview(View):
 
 
 class Gallery(View):
-    """Several ranks' previews side by side under their ranks; those that are alike, once."""
+    """Several ranks' previews side by side, labelled by rank. Identical previews are shown once."""
 
     def __init__(self, by_rank: Mapping[int, Preview]) -> None:
         alike = ranks_by_value((rank, (view.data, view.title)) for rank, view in by_rank.items())
@@ -78,20 +86,20 @@ def _caption(text: str) -> str:
     return f'<div style="{_CAPTION}">{escape(text)}</div>' if text else ""
 
 
-class Reduced:
-    """A film at a fraction of its size, with every ``stride``-th frame."""
+class Downsampled:
+    """A ``FrameSource`` that shrinks another by ``fraction``, and keeps every ``stride``-th frame."""
 
-    def __init__(self, film: Film, fraction: float, stride: int) -> None:
-        self._film, self._stride, self.grey = film, stride, film.grey
-        self.length = math.ceil(film.length / stride)
-        self.height, self.width = (max(round(side * fraction), 1) for side in (film.height, film.width))
+    def __init__(self, source: FrameSource, fraction: float, stride: int) -> None:
+        self._source, self._stride, self.grey = source, stride, source.grey
+        self.length = math.ceil(source.length / stride)
+        self.height, self.width = (max(round(side * fraction), 1) for side in (source.height, source.width))
 
     def frames(self, indices: Sequence[int] | None = None) -> Iterator[Pixels]:
         from PIL import Image
 
         chosen = [index * self._stride for index in (range(self.length) if indices is None else indices)]
         size = (self.width, self.height)
-        for frame in self._film.frames(chosen):
+        for frame in self._source.frames(chosen):
             planes = (Image.fromarray(plane).resize(size, Image.Resampling.BOX) for plane in frame)
             yield np.stack([np.asarray(plane) for plane in planes])
 
@@ -103,7 +111,7 @@ def zoom_for(grid: Grid) -> int:
 
 
 def enlarge(grid: Grid, *, always: bool = False) -> None:
-    """Enlarge in pixels where the browser's doing so would not do: it would enlarge the labels too."""
+    """Scale up a grid's clips if it has labels, which the browser's zoom would enlarge too, or ``always``."""
     if grid.labelled or always:
         clip_side = max(max(clip.shape[2:]) for clip in grid.clips)
         for scale in range(max(_TARGET_CLIP // clip_side, 1), 0, -1):
@@ -121,6 +129,7 @@ def make_preview(
     *,
     fixed_scale: bool,
 ) -> Preview:
+    """Encode a grid, and reduce its size and frame rate until it fits in ``max_bytes``."""
     budget = math.inf if max_bytes is None else max_bytes
     frames = f"{grid.length} frames at {float(rate):g} fps" if grid.length > 1 else "1 frame"
     summary = f"{len(grid.clips)} clip{'s' * (len(grid.clips) != 1)}, {frames}"
@@ -140,11 +149,11 @@ def make_preview(
         if len(data) <= budget:
             break
     while len(data) > budget:
-        film = Reduced(grid, fraction, stride)
+        source = Downsampled(grid, fraction, stride)
         excess = len(data) / budget * 1.15
-        if film.length > 1 and (rate / stride >= 16 or max(film.height, film.width) <= 96):
+        if source.length > 1 and (rate / stride >= 16 or max(source.height, source.width) <= 96):
             stride, excess = stride * 2, excess / 1.5
-        elif max(film.height, film.width) <= 8:
+        elif max(source.height, source.width) <= 8:
             raise ValueError(f"No preview fits in max_bytes={max_bytes}. Pass more, or None for no limit.")
         fraction /= math.sqrt(min(max(excess, 1), 16))
         data = _encoded(grid, fraction, stride, chosen, rate, quality)
@@ -152,24 +161,26 @@ def make_preview(
     note = f"Preview reduced to {' and '.join(changes)}. Pass max_bytes=None for all of it."
     width = grid.width * (1 if fixed_scale or grid.labelled else zoom_for(grid))
     if chosen == "png" and grid.length > 1:
-        width = int.from_bytes(data[16:20])  # a contact sheet's, from the PNG header
+        width = int.from_bytes(data[16:20])  # the contact sheet's width, from the PNG header
     return Preview(data, chosen, width, summary, note=note if changes else "")
 
 
 def _encoded(grid: Grid, fraction: float, stride: int, format: str, rate: Fraction, quality: float) -> bytes:
-    film = Watched(grid if (fraction, stride) == (1, 1) else Reduced(grid, fraction, stride), "preview")
+    source = WithProgress(
+        grid if (fraction, stride) == (1, 1) else Downsampled(grid, fraction, stride), "preview"
+    )
     file, complete = io.BytesIO(), False
     try:
         encode(
-            film,
+            source,
             file,
             format,
-            max(rate * film.length / grid.length, Fraction(1, 100)).limit_denominator(1001),
+            max(rate * source.length / grid.length, Fraction(1, 100)).limit_denominator(1001),
             quality,
         )
         complete = True
     finally:
-        film.finish(complete=complete)
+        source.finish(complete=complete)
     return file.getvalue()
 
 

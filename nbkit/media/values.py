@@ -1,4 +1,4 @@
-"""From numbers to colours: choosing one range for a batch, and converting a piece of a clip."""
+"""Turning numbers into colours: choosing one value range for a batch, and converting clips to bytes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,17 +34,18 @@ def _pieces(clip: Array) -> Iterator[Array]:
 
 
 def _widen(piece: Array) -> Array:
-    """A piece in a dtype that has all the arithmetic."""
+    """Convert a piece to a dtype that supports all arithmetic, which bfloat16 and float8 do not."""
     if isinstance(piece, np.ndarray):
         return piece
     if piece.dtype is torch.bfloat16 and piece.is_cpu:
-        # It is the top half of a float32. On pieces this small, torch's threads cost more than they save.
+        # A bfloat16 is the top half of a float32. numpy does the shift, since on pieces this small torch's
+        # threads cost more than they save.
         bits: NDArray[np.int32] = np.left_shift(piece.view(torch.int16).numpy(), 16, dtype=np.int32)
         return bits.view(np.float32)
     return piece if piece.dtype is torch.float64 else piece.float()
 
 
-class Survey:
+class ValueStats:
     """The finite extremes of some clips, a sample of their values, and how many pixels are NaN."""
 
     def __init__(self, clips: Sequence[Array]) -> None:
@@ -76,12 +77,12 @@ class Survey:
         return np.concatenate(picks, dtype=np.float64)
 
 
-def _recognise(survey: Survey) -> tuple[float, float]:
-    """0..1, unless the floats are plainly in another usual range. A model's overshoot does not count."""
-    low, high = survey.low, survey.high
+def _guess_range(stats: ValueStats) -> tuple[float, float]:
+    """Return 0..1, unless the floats are plainly in -1..1 or 0..255. A model's overshoot is ignored."""
+    low, high = stats.low, stats.high
     if low >= -0.25 and high <= 1.25:
         return 0.0, 1.0
-    sample = survey.sample()
+    sample = stats.sample()
     exactly_signed = -1.001 <= low < -0.5 and high <= 1.001
     if exactly_signed or (low >= -1.5 and high <= 1.5 and np.mean(sample < -0.25) > 0.1):
         warn("The values look like -1..1 and are drawn so. Pass value_range=(-1, 1) to confirm, or another.")
@@ -92,13 +93,13 @@ def _recognise(survey: Survey) -> tuple[float, float]:
         )
         return 0.0, 255.0
     if np.mean((sample < -0.25) | (sample > 1.25)) > 0.05:
-        _warn_clamped(survey, "0..1")
+        _warn_clamped(stats, "0..1")
     return 0.0, 1.0
 
 
-def _warn_clamped(survey: Survey, limits: str) -> None:
+def _warn_clamped(stats: ValueStats, limits: str) -> None:
     warn(
-        f"The values span {survey.low:.3g}..{survey.high:.3g} and were clamped to {limits}. "
+        f"The values span {stats.low:.3g}..{stats.high:.3g} and were clamped to {limits}. "
         'Pass value_range=(low, high), or "auto" for their full span.'
     )
 
@@ -115,31 +116,33 @@ def _checked(value_range: Any) -> tuple[float, float]:
     )
 
 
-class Painter:
-    """Turns pieces of a batch's clips into bytes, all by the same rule."""
+class PixelConverter:
+    """Converts pieces of a batch's clips to bytes, with one value range and colormap for the whole batch."""
 
     def __init__(self, clips: Sequence[Array], value_range: ValueRange, colormap: Any) -> None:
         auto = isinstance(value_range, str) and value_range == "auto"
         given = None if auto or value_range is None else _checked(value_range)
         self._colours = None if colormap is None else _colour_table(colormap, clips)
-        floats, ints = (Survey([clip for clip in clips if _kind(clip) == kind]) for kind in ("float", "int"))
+        floats, ints = (
+            ValueStats([clip for clip in clips if _kind(clip) == kind]) for kind in ("float", "int")
+        )
         if auto:
             low, high = min(floats.low, ints.low), max(floats.high, ints.high)
             given = (low, high) if 0 < high - low < math.inf else None
         self._ranges = {
             "bool": (0.0, 1.0),
             "int": given or (0.0, 255.0),
-            "float": given or _recognise(floats),
+            "float": given or _guess_range(floats),
         }
         if not given and (ints.low < 0 or ints.high > 255):
             _warn_clamped(ints, "0..255")
         elif not given and ints.high == 1:
             warn("The integers are all 0 or 1, which look black. For a mask, pass value_range=(0, 1).")
         self._inside = {
-            kind: survey.all_finite
-            and self._ranges[kind][0] <= survey.low
-            and survey.high <= self._ranges[kind][1]
-            for kind, survey in (("float", floats), ("int", ints))
+            kind: stats.all_finite
+            and self._ranges[kind][0] <= stats.low
+            and stats.high <= self._ranges[kind][1]
+            for kind, stats in (("float", floats), ("int", ints))
         }
         self._has_nan = floats.nan_pixels > 0
         if self._has_nan:
@@ -147,8 +150,8 @@ class Painter:
         #: Whether every pixel will be grey.
         self.grey = not self._has_nan and colormap is None and all(len(clip) == 1 for clip in clips)
 
-    def paint(self, piece: Array) -> Pixels:
-        """``c t h w`` numbers as ``c t h w`` bytes, in one channel or three."""
+    def convert(self, piece: Array) -> Pixels:
+        """Convert ``c t h w`` numbers to ``c t h w`` bytes, with one channel or three."""
         kind = _kind(piece)
         low, high = self._ranges[kind]
         piece = _widen(piece)
@@ -187,7 +190,7 @@ def _quantise_array(piece: NDArray[Any], low: float, high: float, *, clamp: bool
 
 
 def _quantise_tensor(piece: torch.Tensor, low: float, high: float) -> Pixels:
-    """On the tensor's own device, so that only bytes cross to the host."""
+    """Convert a piece on its own device, so that only bytes are copied to the host."""
     scaled = (piece - low).mul_(255 / (high - low)).add_(0.5).nan_to_num_(0).clamp_(0, 255)
     return scaled.to(torch.uint8).cpu().numpy()
 

@@ -78,8 +78,13 @@ class ConfigTree(Layout):
 def show_config(config: Any, *, title: str = "config", save_to: storage.PathLike | None = None) -> ConfigTree:
     """A tree of a dict, dataclass, Namespace or OmegaConf config, with tokens and passwords masked.
 
-    It displays as a cell's last line, or with ``print``. With ``save_to``, rank 0 also writes the masked
-    config: as JSON for a ``.json`` path, else as the tree.
+    The result displays as a cell's last line, or with ``print``.
+
+    Args:
+        config: The config to show.
+        title: The tree's first line.
+        save_to: A path to which rank 0 also writes the masked config: as JSON for ``.json``, else as the
+            tree.
 
     >>> show_config({"optimizer": {"lr": 0.001}, "hf_token": "hf_abc"})
     config
@@ -100,8 +105,8 @@ def show_config(config: Any, *, title: str = "config", save_to: storage.PathLike
     return tree
 
 
-class Listing(Layout):
-    """Names and values, as a table. ``values`` holds them as a dict."""
+class ValueTable(Layout):
+    """A table of names and values, as ``flags`` and ``show_environment`` return. ``values`` is their dict."""
 
     def __init__(self, heading: str, values: dict[str, Any]) -> None:
         self.heading, self.values = heading, values
@@ -111,7 +116,7 @@ class Listing(Layout):
         return [Table([self.heading, "value"], rows, "<<")]
 
 
-def show_environment(*names: str) -> Listing:
+def show_environment(*names: str) -> ValueTable:
     """A table of environment variables, chosen by name or pattern, with tokens and passwords masked.
 
     With no names, it lists those that affect torch, CUDA, NCCL and the launcher.
@@ -127,7 +132,7 @@ def show_environment(*names: str) -> Listing:
     chosen = {key for key in os.environ if any(fnmatchcase(key, name) for name in names or _USUAL_VARIABLES)}
     chosen |= {name for name in names if not set(name) & set("*?[")}
     # Among variables, unlike config entries, a name that ends in KEY is nearly always a credential.
-    return Listing(
+    return ValueTable(
         "variable",
         {
             key: _masked(os.environ.get(key), "secret" if key.endswith("_KEY") else key)

@@ -16,7 +16,7 @@ import nbkit
 from nbkit._torch import internals
 from nbkit.display import format_bytes
 from nbkit.doctor import collectives
-from nbkit.doctor.report import Check, Problem, Skipped
+from nbkit.doctor.runner import Check, Problem, Skipped
 from nbkit.monitor.memory import nvml
 
 _LEAST_SHARED_MEMORY = 1 << 30
@@ -93,7 +93,7 @@ def _if_installed(check: Check, *packages: str) -> Check:
 
 
 def checks(*, full: bool) -> list[Check]:
-    """A ``full`` examination starts its own group, and asks only for what training needs."""
+    """List the quick checks. With ``full``, missing packages are skipped and the group check is left out."""
     gpus = Check("GPUs", _gpus, "Run pip install nvidia-ml-py, and check that nvidia-smi works.")
     encoder = Check("encoder", _encoder, "Run pip install --force-reinstall av: its wheels include H.264.")
     widgets = Check(

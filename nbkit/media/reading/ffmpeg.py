@@ -1,4 +1,4 @@
-"""Video proper, through FFmpeg. A frame's number is its place in a decode of the whole file."""
+"""Decoding video files with FFmpeg. A frame's number is its position in a decode of the whole file."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,22 +12,23 @@ from av.video.frame import PictureType
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from nbkit.media.clips import warn
-from nbkit.media.reading.endings import CONTAINERS, is_cut_short
-from nbkit.media.reading.source import Damaged, Miscounted, Timeline
+from nbkit.media.reading.decoder import DamagedFile, FrameCountChanged, FrameTimes
+from nbkit.media.reading.truncation import CONTAINERS, is_truncated
 from nbkit.media.values import Pixels
 
 _HDR_TRANSFERS = (16, 18)
 # No codec stores a frame further than this from its place in time.
 _REORDERING = 32
-# In these a packet is one frame and bears its time. Others have hidden frames, fields or placeholders.
+# In these containers and codecs, each packet is one frame and carries its time. Others may have hidden
+# frames, fields or placeholders.
 _LISTING_CONTAINERS = ("mov", "matroska")
 _LISTING_CODECS = ("h264", "hevc", "vp9", "av1", "prores", "mjpeg", "ffv1", "png", "rawvideo")
-# Without the last two, the picture comes out about one level darker.
+# Without the last two flags, the picture comes out about one level darker.
 _EXACT = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 class _Packet(NamedTuple):
-    """A packet that is to be shown. ``place`` also counts those that a trimmed clip hides."""
+    """A packet whose frame is shown. Its ``place`` also counts the packets that a trimmed clip hides."""
 
     place: int
     pts: Any
@@ -36,8 +37,8 @@ class _Packet(NamedTuple):
     is_key: bool
 
 
-class Recording:
-    """The ``Source`` of a video file, of which only the first ``limit`` frames matter.
+class FFmpegDecoder:
+    """The ``Decoder`` of a video file's first ``limit`` frames.
 
     Where the packets list the frames, decoding starts at a key frame and each frame is checked against the
     list. Otherwise, or once that check fails, frames are counted by decoding from the first.
@@ -50,7 +51,7 @@ class Recording:
         with self._open() as container:
             stream = container.streams.best("video") if container.streams.video else None
             if stream is None or stream.codec_context is None:
-                raise Damaged("it has no video stream in a known codec")
+                raise DamagedFile("it has no video stream in a known codec")
             kind, codec = container.format.name.split(",")[0], stream.codec_context
             self.height, self.width = codec.height, codec.width
             self._aspect = stream.sample_aspect_ratio or 1
@@ -61,15 +62,15 @@ class Recording:
             self._listed = bool(
                 self._stamps and kind in _LISTING_CONTAINERS and codec.codec.canonical_name in _LISTING_CODECS
             )
-        if len(self._packets) != self._limit and is_cut_short(file, kind):
-            raise Damaged(f"it is cut short after {len(self._packets)} frames")
+        if len(self._packets) != self._limit and is_truncated(file, kind):
+            raise DamagedFile(f"it is cut short after {len(self._packets)} frames")
         self.timeline = self._timeline(self._stamps, len(self._packets))
 
-    def look(self) -> None:
+    def probe(self) -> None:
         with closing(self._decode(threads=False)) as frames:
             first = next(frames, None)
         if first is None:
-            raise Damaged("no frame could be decoded")
+            raise DamagedFile("no frame could be decoded")
         self._turns = round(first.rotation / 90) % 4
         shown = (first.height, max(round(first.width * self._aspect), 1))
         self.height, self.width = shown[::-1] if self._turns % 2 else shown
@@ -77,7 +78,7 @@ class Recording:
         # A clip that was cut out of another may begin with frames whose references are gone.
         self._listed = self._listed and first.pts == self._stamps[0]
 
-    def count(self) -> None:
+    def count_frames(self) -> None:
         if not self._listed:
             with closing(self._decode()) as frames:
                 stamps = [frame.pts for frame in itertools.islice(frames, self._limit)]
@@ -87,7 +88,7 @@ class Recording:
     def frames(self, indices: Sequence[int], height: int, width: int) -> Iterator[Pixels]:
         converter, wanted = VideoReformatter(), set(indices)
         height, width = (width, height) if self._turns % 2 else (height, width)
-        numbered = self._checked(indices[0]) if self._listed else enumerate(self._decode())
+        numbered = self._seek_and_decode(indices[0]) if self._listed else enumerate(self._decode())
         for index, frame in numbered:
             if index in wanted:
                 # Not planar RGB: swscale's fast path to it leaves the last columns of some widths unwritten.
@@ -97,11 +98,15 @@ class Recording:
                 yield np.rot90(rgb, self._turns)
             if index == indices[-1]:
                 return
-        raise Damaged(f"frame {indices[-1]} could not be decoded")
+        raise DamagedFile(f"frame {indices[-1]} could not be decoded")
 
-    def _checked(self, start: int) -> Iterator[tuple[int, Any]]:
-        """Numbered frames, from a key frame on, for as long as they are those that the packets list."""
-        # In an open GOP, frames that are stored after a key frame but shown before it need the one before.
+    def _seek_and_decode(self, start: int) -> Iterator[tuple[int, Any]]:
+        """Yield numbered frames from the last key frame at or before ``start``.
+
+        If a frame is not the one that the packets list, this recounts and raises ``FrameCountChanged``.
+        """
+        # In an open GOP, a frame that is stored after a key frame but shown before it needs the previous key
+        # frame. So key frames are chosen by the time at which they are shown.
         keys = [packet for packet in self._packets if packet.is_key and packet.pts <= self._stamps[start]]
         key = max(keys, key=lambda packet: packet.pts, default=None)
         first = 0 if key is None else self._stamps.index(key.pts)
@@ -118,10 +123,10 @@ class Recording:
                 if not first:
                     raise
         self._listed, listed = False, self.timeline.frames
-        self.count()
+        self.count_frames()
         if self.timeline.frames < listed:
             warn(f"{self._name} lists {listed} frames, but only {self.timeline.frames} can be decoded.")
-        raise Miscounted
+        raise FrameCountChanged
 
     def _open(self) -> Any:
         self._file.seek(0)
@@ -129,7 +134,7 @@ class Recording:
         return av.open(self._file, "r", options=options, metadata_errors="replace")
 
     def _decode(self, place: int = 0, *, threads: bool = True) -> Any:
-        """The frames from a packet on. Packets are skipped, because a seek goes by another clock."""
+        """Yield the frames from packet ``place`` on. It skips packets, since a seek uses other timestamps."""
         with self._open() as container:
             stream = container.streams.best("video")
             codec = stream.codec_context
@@ -137,18 +142,19 @@ class Recording:
             for number, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
                 if number >= place:
                     yield from codec.decode(packet)
-                elif number == 0:  # it may hold settings that are not repeated
+                elif number == 0:  # the first packet may hold codec settings that are not repeated
                     codec.decode(packet)
                     codec.decode(None)
                     codec.flush_buffers()
             yield from codec.decode(None)
 
-    def _timeline(self, stamps: list[int], count: int) -> Timeline:
+    def _timeline(self, stamps: list[int], count: int) -> FrameTimes:
         period = 1 / (self._rates[0] if self._rates else Fraction(25))
         if stamps:
             slack, tick = min(float(self._tick), 1e-3), float(self._tick)
             times = [(stamp - stamps[0]) * tick for stamp in stamps]
-            # Times that a steady rate explains were rounded, as Matroska's are to milliseconds.
+            # If a constant frame rate explains the times, use that rate: the stored times were rounded, as
+            # Matroska's are to milliseconds.
             steady = [
                 1 / rate
                 for rate in self._rates
@@ -156,29 +162,30 @@ class Recording:
             ]
             last = next((packet.duration for packet in self._packets if packet.pts == stamps[-1]), 0) * tick
             if not steady or last > steady[0] + slack:
-                return Timeline([*times, times[-1] + (last or float(period))], min(slack, tick / 2))
+                return FrameTimes([*times, times[-1] + (last or float(period))], min(slack, tick / 2))
             period = steady[0]
-        return Timeline([index * period.numerator / period.denominator for index in range(count + 1)])
+        return FrameTimes([index * period.numerator / period.denominator for index in range(count + 1)])
 
 
 def _in_order(stamps: Iterable[Any]) -> list[int]:
-    """Sorted, or none if they cannot tell the frames apart."""
+    """Return the timestamps sorted, or an empty list if any is missing or repeated."""
     listed = list(stamps)
     return [] if None in listed or len(set(listed)) < len(listed) else sorted(listed)
 
 
 def _list_packets(container: Any, stream: Any, kind: str) -> Iterator[_Packet]:
-    """Packets are read but not decoded, which is quick."""
+    """Yield the packets whose frames are shown. They are not decoded, so this is quick."""
     count, shown = 0, []
     for packet in container.demux(stream):
         if packet.is_corrupt:
-            raise Damaged(f"it is cut short or damaged at frame {count}")
+            raise DamagedFile(f"it is cut short or damaged at frame {count}")
         if packet.size and not packet.is_discard:
             shown.append(packet.pts or 0)
             yield _Packet(count, packet.pts, packet.dts, packet.duration or 0, packet.is_keyframe)
         count += bool(packet.size)
-    # A clip that was trimmed also lists more frames than it gives, but those that it gives fill its time.
+    # An MP4 that has fewer packets than it states is truncated, unless it was trimmed. A trimmed clip's
+    # frames still fill its stated duration.
     if kind == "mov" and count < stream.frames and stream.duration and len(shown) > 1:
         span = (max(shown) - min(shown)) * (len(shown) + 2) / (len(shown) - 1)
         if span < stream.duration:
-            raise Damaged(f"it is cut short after {count} of {stream.frames} frames")
+            raise DamagedFile(f"it is cut short after {count} of {stream.frames} frames")

@@ -1,4 +1,14 @@
-"""A sharded model's forward and backward passes, from the first unit entered to the last one left."""
+"""Running a sharded model's forward and backward passes, in place of FSDP's own hooks.
+
+::
+
+    forward:   _enter (gather) -> the unit runs -> _leave (hook its output) ... -> _end_forward
+    backward:  _reach (gather again) -> autograd -> _reduce (its gradients) ... -> _end_backward
+
+A forward pass lasts from entering any unit, by any entry point, until that call returns. A backward pass
+lasts from the first gradient that reaches the model until autograd is done. Each gather and reduction first
+waits for its place in the ``CollectiveOrder``.
+"""
 
 import sys
 import weakref
@@ -12,39 +22,35 @@ from torch import nn
 from nbkit._torch import fsdp_units
 from nbkit._torch.autograd import unseen
 from nbkit._torch.fsdp2 import abandon_pass, on_reset
-from nbkit._torch.fsdp_units import Unit, autograd_clock, base_of, made_since
+from nbkit._torch.fsdp_units import Unit, autograd_clock, base_or_self, made_since
 from nbkit.tensors.nested import map_tensors
-from nbkit.training.fsdp.audit import Audit
-from nbkit.training.fsdp.lockstep import Lockstep, Turn
+from nbkit.training.fsdp.collective_order import CollectiveOrder, UnitCollective
 from nbkit.training.fsdp.meshes import groups_of
 from nbkit.training.fsdp.outputs import map_result, tensors_within
+from nbkit.training.fsdp.write_detector import WriteDetector
 
 T = TypeVar("T")
 
 
-class _Call(NamedTuple):
-    """A unit that is running, and how things stood when it was entered."""
+class _UnitCall(NamedTuple):
+    """A running call of a unit, with the autograd clock and the exception being handled at its start."""
 
     unit: Unit
-    way: object
+    entry_point: object
     nested: bool
     clock: int
     handling: BaseException | None
 
 
-class Passes:
-    """Enters and leaves a model's units in place of FSDP's hooks, and puts their collectives in lockstep.
-
-    A forward pass lasts from entering any unit, by any method, until that call returns. A backward pass
-    lasts from the first gradient that reaches the model until autograd is done.
-    """
+class FSDPRuntime:
+    """Enters and leaves one model's units, and keeps their collectives in the same order on all ranks."""
 
     def __init__(self, modules: list[nn.Module], mesh: Any) -> None:
         self.units = [Unit(module) for module in modules]
         self.weights = [unit.weights for unit in self.units if unit.weights is not None]
         self._owners = self._find_owners()
         self.when_restored: list[Callable[[], object]] = []
-        """What enters this model in registries, which a snapshot does not hold."""
+        """Callbacks that register the model again after a restore, since a snapshot holds no registries."""
         self.ranks: int = mesh.size()
         self.has_inner_dtensors = any(s.device_mesh.ndim > mesh.ndim for w in self.weights for s in w.shards)  # type: ignore[attr-defined]
         self.enter, self.leave, self.reach, reduce, self._finish_backward = map(
@@ -54,14 +60,14 @@ class Passes:
         sizes = [len(weights) for weights in self.weights]
         # Only shards are gathered, so a replica may run forward by itself.
         shard_groups = [mesh.get_group(mesh.ndim - 1)] if self._shards > 1 else []
-        self._forward = Lockstep(shard_groups, sizes, self._serve, backward=False)
-        self._backward = Lockstep(groups_of(mesh), sizes, self._serve, backward=True)
-        self._calls: list[_Call] = []
-        self._audit = Audit()
+        self._forward = CollectiveOrder(shard_groups, sizes, self._serve, backward=False)
+        self._backward = CollectiveOrder(groups_of(mesh), sizes, self._serve, backward=True)
+        self._calls: list[_UnitCall] = []
+        self._write_detector = WriteDetector()
         self._whole_ids: set[int] = set()
         self._started = self._in_backward = self._builds_graph = False
-        # Parameters as (unit, position): those that this rank's backward reached, and those that got their
-        # first gradient from a reduction in which this rank had only zeros.
+        # Both sets hold parameters as (unit, position). This rank's backward reached those in _used. Those in
+        # _padded got their first gradient from a reduction to which this rank added only zeros.
         self._used: set[tuple[int, int]] = set()
         self._padded: set[tuple[int, int]] = set()
 
@@ -84,12 +90,12 @@ class Passes:
         """The innermost unit around a part of the model."""
         return self._owners.get(id(part), self.units[0])
 
-    def entered_by(self, way: object) -> bool:
-        """Whether the innermost unit that is running was entered by this way."""
-        return bool(self._calls) and self._calls[-1].way is way
+    def entered_by(self, entry_point: object) -> bool:
+        """Whether the innermost running unit was entered through this entry point."""
+        return bool(self._calls) and self._calls[-1].entry_point is entry_point
 
     def _find_owners(self) -> dict[int, Unit]:
-        """Outer units come first, so the innermost has the last word."""
+        """Map each module's id to its innermost unit. Inner units come later, and so win."""
         return {id(part): unit for unit in self.units for part in unit.module.modules()}
 
     def _after_restore(self) -> None:
@@ -108,11 +114,11 @@ class Passes:
         unit.module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
         unit.module.register_forward_hook(leave, always_call=True)
 
-    def _enter(self, unit: Unit, args: Any, kwargs: Any, way: object) -> Any:
+    def _enter(self, unit: Unit, args: Any, kwargs: Any, entry_point: object) -> Any:
         """Gather a unit's weights, and return the arguments to run it with."""
         if not self._calls and not (self._in_backward and fsdp_units.in_backward()):
             self._begin_forward()
-        self._calls.append(_Call(unit, way, unit.running, autograd_clock(), sys.exception()))
+        self._calls.append(_UnitCall(unit, entry_point, unit.running, autograd_clock(), sys.exception()))
         if not unit.running:
             unit.running = True
             return unit.enter(args, kwargs)
@@ -120,9 +126,9 @@ class Passes:
             return args, kwargs
         return map_tensors(partial(_cast, unit.compute_dtype), (args, kwargs))
 
-    def _leave(self, output: Any, way: object) -> Any:
-        """End what ``enter`` began, also when the unit has raised, and return the output to use."""
-        if not self.entered_by(way) or (call := self._calls.pop()).nested:
+    def _leave(self, output: Any, entry_point: object) -> Any:
+        """Finish the call that ``enter`` began, even if the unit raised, and return the output to use."""
+        if not self.entered_by(entry_point) or (call := self._calls.pop()).nested:
             return output
         unit = call.unit
         unit.running = False
@@ -130,28 +136,29 @@ class Passes:
         if outermost and sys.exception() is not call.handling:
             self._abandon()
             return output
-        self._audit.inspect(unit.weights)
+        self._write_detector.inspect(unit.weights)
         output, awaits_backward = self._watch_output(call, output)
         output = unit.leave(output)
         if unit.output_dtype is not None:
             output = map_result(partial(_cast, unit.output_dtype), output)
         if outermost:
             self._end_forward(awaits_backward)
-            self._audit.conclude()
+            self._write_detector.end()
         return output
 
     def _begin_forward(self) -> None:
-        if self._in_backward:  # which raised
+        if self._in_backward:  # the last backward pass raised, and so never ended
             self._abandon()
         if not self._started:
             self._start()
         for weights in self.weights:
-            weights.adopt_freezing()
+            weights.sync_requires_grad()
         self._forward.begin()
-        self._audit.begin()
+        self._write_detector.begin()
 
     def _start(self) -> None:
-        # Weakly, since the garbage collector cannot follow a cycle through a tensor's hook.
+        """Make the whole weights and hook their gradients, once, before the first forward pass."""
+        # The hook holds the runtime weakly, since the garbage collector cannot follow a cycle through it.
         on_gradient = partial(_begin_backward_of, weakref.ref(self))
         # What is made here is used in training too, even if the first pass is for inference.
         with torch.inference_mode(False), torch.no_grad(), unseen():
@@ -167,15 +174,24 @@ class Passes:
                         whole.requires_grad = trainable
         self._started = True
 
-    def _watch_output(self, call: _Call, output: Any) -> tuple[Any, bool]:
-        """Have backward gather the unit again when it reaches the output. Also says whether it can."""
+    def _watch_output(self, call: _UnitCall, output: Any) -> tuple[Any, bool]:
+        """Hook a unit's output, so that backward gathers the unit again when it gets there.
+
+        If backward could arrive by a tensor that was not found, the weights are pinned instead. Returns the
+        output to use, and whether a backward pass may follow.
+        """
         tensors, complete = tensors_within(output)
-        if holds_weights := any(id(base_of(tensor)) in self._whole_ids for tensor in tensors):
-            output = map_result(self._apart_from_weights, output)
+        if holds_weights := any(id(base_or_self(tensor)) in self._whole_ids for tensor in tensors):
+            output = map_result(self._copy_if_weight, output)
             tensors, complete = tensors_within(output)
             holds_weights = any(id(tensor) in self._whole_ids for tensor in tensors)
         # Writing into a view, as `out += x` does, drops the view's hooks but not those of its base.
-        new = {id(t): t for tensor in tensors for t in (tensor, base_of(tensor)) if made_since(t, call.clock)}
+        new = {
+            id(t): t
+            for tensor in tensors
+            for t in (tensor, base_or_self(tensor))
+            if made_since(t, call.clock)
+        }
         # The garbage collector cannot follow a cycle through a graph, and a layer may keep a loss. So only
         # the outermost output keeps the model alive, and only until backward has freed its graph.
         hook = partial(
@@ -188,22 +204,23 @@ class Passes:
             call.unit.weights.pinned = True
         return output, torch.is_grad_enabled() and (bool(new) or hidden)
 
-    def _apart_from_weights(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy_if_weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Clone an output that is a whole weight or a view of one, since that memory will be freed."""
         # A parameter that is returned under no_grad can still be trained by what is done with it later.
         with torch.set_grad_enabled(torch.is_grad_enabled() or id(tensor) in self._whole_ids):
-            return tensor.clone() if id(base_of(tensor)) in self._whole_ids else tensor
+            return tensor.clone() if id(base_or_self(tensor)) in self._whole_ids else tensor
 
     def _end_forward(self, awaits_backward: bool) -> None:
         if self._shards > 1:
             self._forward.finish()
         for weights in self.weights:
             if weights.is_whole and (awaits_backward or weights.pinned):
-                weights.show()
+                weights.note_requires_grad()
             elif weights.is_whole:
                 weights.release()
 
     def _reach(self, unit: Unit) -> None:
-        """Gather a unit again, as backward comes to it."""
+        """Gather a unit's weights again, because backward has reached it."""
         self._begin_backward()
         unit.enter_backward()
 
@@ -211,7 +228,7 @@ class Passes:
         if self._in_backward:
             return
         self._in_backward = True
-        # With create_graph, as for a gradient penalty, a later backward reads the weights unannounced.
+        # With create_graph, as for a gradient penalty, a later backward reads the weights and passes no hook.
         self._builds_graph = torch.is_grad_enabled()
         for weights in self.weights:
             weights.pinned |= self._builds_graph
@@ -221,29 +238,31 @@ class Passes:
 
     def _before_gather(self, index: int) -> None:
         if self._shards > 1 and (self._in_backward or self._calls):
-            (self._backward if self._in_backward else self._forward).wait_for(Turn(index))
+            (self._backward if self._in_backward else self._forward).wait_for(UnitCollective(index))
 
     def _reduce(self, index: int) -> None:
+        """Reduce a unit's gradients, with zeros for any that other ranks have and this one lacks."""
         self._begin_backward()
         weights = self.weights[index]
         reduces, across_replicas = weights.syncing
         own = wanted = weights.with_gradients() if reduces else ()
         if reduces and (weights.half_reduced or not across_replicas):
-            # These are summed in one flat buffer, so every reduction must hold the same gradients.
+            # Gradients that wait for the reduction across replicas are summed in one flat buffer, so every
+            # reduction must hold the same ones.
             wanted = tuple(position for position, shard in enumerate(weights.shards) if shard.requires_grad)
         if wanted:
-            wanted = self._backward.wait_for(Turn(index, wanted)).gradients
+            wanted = self._backward.wait_for(UnitCollective(index, wanted)).gradients
             self._used.update((index, position) for position in own)
             if wanted != own:
                 self._note_padding(index, wanted)
         weights.end_backward(wanted)
 
-    def _serve(self, turn: Turn) -> None:
-        if turn.gradients:
-            self._note_padding(turn.unit, turn.gradients)
-            self.weights[turn.unit].serve_reduction(turn.gradients)
+    def _serve(self, op: UnitCollective) -> None:
+        if op.gradients:
+            self._note_padding(op.unit, op.gradients)
+            self.weights[op.unit].serve_reduction(op.gradients)
         else:
-            self.weights[turn.unit].serve_gather()
+            self.weights[op.unit].serve_gather()
 
     def _note_padding(self, index: int, positions: tuple[int, ...]) -> None:
         shards = self.weights[index].shards
@@ -259,7 +278,7 @@ class Passes:
         uneven = self._backward.finish()
         for weights in self.weights:
             if late or uneven:
-                weights.settle()
+                weights.wait_for_reductions()
             if weights.pinned and not self._builds_graph:
                 weights.release()
         if not any(weights.half_reduced for weights in self.weights):
@@ -268,12 +287,13 @@ class Passes:
             self._used.clear()
             self._padded.clear()
         self._in_backward = False
-        # A forward that takes gradients itself goes on, and FSDP has just put its weights away.
+        # If this backward ran inside a forward, that forward goes on and needs the weights that FSDP just
+        # freed.
         for unit in dict.fromkeys(call.unit for call in self._calls):
             unit.enter((), {})
 
     def _drop_padding(self) -> None:
-        """An optimizer skips a gradient of None, but takes zeros for a step: decay and momentum would act."""
+        """Reset to None the gradients that no rank computed. Zeros would let decay and momentum act."""
         everything = [(i, position) for i, unit in enumerate(self.weights) for position in range(len(unit))]
         own = sum(1 << bit for bit, each in enumerate(everything) if each in self._used)
         used = self._backward.on_any_rank(own)
@@ -300,7 +320,7 @@ class Passes:
 
 
 def alive(reference: "weakref.ref[T]") -> T:
-    """A part of the model, for code that holds it weakly."""
+    """Dereference a weak reference to a part of the model, or raise if the model has been deleted."""
     if (part := reference()) is None:
         raise RuntimeError(
             "The sharded model that made this tensor has been deleted, so backward cannot gather its "
@@ -310,16 +330,16 @@ def alive(reference: "weakref.ref[T]") -> T:
 
 
 def _reach_output(
-    passes: "weakref.ref[Passes]", unit: "weakref.ref[Unit]", kept: list[Passes], _: object
+    runtime: "weakref.ref[FSDPRuntime]", unit: "weakref.ref[Unit]", kept: list[FSDPRuntime], _: object
 ) -> None:
-    alive(passes).reach(alive(unit))
+    alive(runtime).reach(alive(unit))
     if not fsdp_units.keeps_graph():
         kept.clear()
 
 
-def _begin_backward_of(reference: "weakref.ref[Passes]", _: object) -> None:
-    if (passes := reference()) and not passes._in_backward:
-        passes._begin_backward()
+def _begin_backward_of(reference: "weakref.ref[FSDPRuntime]", _: object) -> None:
+    if (runtime := reference()) and not runtime._in_backward:
+        runtime._begin_backward()
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""``doctor --full``: nbkit's promises, put to the test on this machine's devices."""
+"""The checks of ``doctor --full``, which train, plant faults and measure on this machine's devices."""
 
 import contextlib
 import functools
@@ -17,8 +17,8 @@ import torch.distributed as dist
 import nbkit
 from nbkit.display import format_bytes, format_duration
 from nbkit.display.muting import muted
-from nbkit.doctor import answers, collectives, compiled, readings, step_cost, training
-from nbkit.doctor.report import Check, Problem, Skipped
+from nbkit.doctor import collectives, compiled, monitors, step_cost, training
+from nbkit.doctor.runner import Check, Problem, Skipped
 from nbkit.errors import DeadlockError, RankDiedError, RankError
 from nbkit.group.hosts.placement import REPAIR_SETTINGS
 
@@ -28,8 +28,8 @@ _LARGE_BYTES = 1 << 26
 _MORE_DETAIL = "On GPUs, run again with NCCL_DEBUG=WARN."
 
 
-class Proofs:
-    """The checks share one group, which is replaced after a failure so that it cannot spoil the next."""
+class FullChecks:
+    """The checks that need a group. They share one, which is replaced after a failed check."""
 
     def __init__(self) -> None:
         self._group: nbkit.Group | None = None
@@ -67,12 +67,12 @@ class Proofs:
 
     @property
     def group(self) -> nbkit.Group:
-        """A rank on each GPU. With one GPU, two NCCL ranks share it, since one rank has nothing to repair."""
+        """The shared group, with a rank on each GPU. A single GPU gets two, so that repair is tested."""
         if self._group is None:
             options: dict[str, Any] = {"devices": "cpu"}
             if self._gpus:
                 cards = [*range(self._gpus)] if self._gpus > 1 else [0, 0]
-                # cuBLAS reads its workspace once, and by the determinism check that has long happened.
+                # cuBLAS reads this variable only once, long before the determinism check could set it.
                 options = {"devices": cards, "backend": "nccl", "env": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}}
             self._group = nbkit.start(name="doctor", **options)
         return self._group
@@ -85,15 +85,16 @@ class Proofs:
         if wrong := sorted({name for names in self.group.run(collectives.wrong_answers) for name in names}):
             raise Problem(f"wrong results from {', '.join(wrong)}")
         small, large = (max(self.group.run(collectives.time_all_reduce, n)) for n in (4, _LARGE_BYTES))
-        carried = _LARGE_BYTES * 2 * (self.group.size - 1) / self.group.size  # by each link of a ring
+        # The bytes that each link of a ring carries.
+        carried = _LARGE_BYTES * 2 * (self.group.size - 1) / self.group.size
         return (
             f"six kinds are right; all_reduce takes {format_duration(small)} for one value, and has a bus "
             f"bandwidth of {carried / large / 1e9:.2f} GB/s at {format_bytes(_LARGE_BYTES)}"
         )
 
     def _distance(self, steps: int, what: str) -> float:
-        """How far the ranks' weights are from one plain process's, which must be rounding only."""
-        wanted = training.right_weights(steps, self.group.size)
+        """Return how far the ranks' weights are from one process's, or raise if that exceeds rounding."""
+        wanted = training.reference_weights(steps, self.group.size)
         held = self.group.run(training.weights)
         worst = float(torch.stack([(each[k] - wanted[k]).abs().max() for each in held for k in wanted]).max())
         if not worst <= _TOLERANCE:
@@ -105,7 +106,7 @@ class Proofs:
         return f"within {self._distance(5, 'after 5 steps'):.0e} of one process after 5 steps"
 
     def _survives(self, plant: Callable[[], Future[Any]], expected: type[BaseException], words: str) -> str:
-        """For each kind: train, meet a fault in mid-step, and train on."""
+        """Under DDP and then FSDP: train, plant a fault in mid-step, and check that training goes on."""
         worst, slowest = 0.0, 0.0
         for kind in _KINDS:
             self.group.run(training.begin, kind, 2)
@@ -176,8 +177,8 @@ class Proofs:
         if differing := [key for key in expected if not torch.equal(expected[key], held[key])]:
             raise Problem(f"{what}, {differing[0]} differs from the run that went straight on")
 
-    def _trained_on(self, kind: str) -> dict[str, torch.Tensor]:
-        """The weights two steps after a snapshot of the second."""
+    def _train_past_snapshot(self, kind: str) -> dict[str, torch.Tensor]:
+        """Train two steps, take a snapshot, train two more, and return the weights."""
         self.group.run(training.begin, kind, 2)
         self.group.snapshot("doctor")
         self.group.run(training.train, 2)
@@ -186,7 +187,7 @@ class Proofs:
 
     def _rewind(self) -> str:
         for kind in _KINDS:
-            straight = self._trained_on(kind)
+            straight = self._train_past_snapshot(kind)
             self.group.restore()
             self.group.run(training.train, 2)
             self._same_bits(straight, f"after {kind} was restored")
@@ -197,7 +198,7 @@ class Proofs:
             self.group.run(training.begin, kind, 0)
             call = self.group.submit(training.train_until_told)
             with self.group.paused():
-                steps = self.group.run(training.look_and_set_an_end)[0]
+                steps = self.group.run(training.inspect_and_set_end)[0]
             call.result()
             looked_at = self.group.run(training.weights)[0]
             self.group.run(training.begin, kind, steps)
@@ -205,21 +206,21 @@ class Proofs:
         return "DDP and FSDP runs that were paused and looked at end as they would have, bit for bit"
 
     def _determinism(self) -> str:
-        reports = self.group.run(training.repeats_itself)
+        reports = self.group.run(training.check_repeatable)
         if failures := [text for ok, text in reports if not ok]:
             raise Problem(failures[0])
         return str(reports[0][1])
 
     def _memory_readings(self) -> str:
-        for rank, found in enumerate(self.group.run(readings.disagreements)):
+        for rank, found in enumerate(self.group.run(monitors.wrong_memory_readings)):
             if found:
                 raise Problem(f"on rank {rank}, {'; '.join(found)}")
         source = "the allocator's and the driver's" if self._gpus else "its size"
-        return f"those of a block of {format_bytes(readings.BLOCK_BYTES)} agree with {source}"
+        return f"those of a block of {format_bytes(monitors.BLOCK_BYTES)} agree with {source}"
 
     def _profile(self) -> str:
         self.group.run(training.begin, "DDP", 2)
-        finding, on_own_device = self.group.run(answers.profile_a_slow_rank)[0]
+        finding, on_own_device = self.group.run(monitors.profile_a_slow_rank)[0]
         if not on_own_device:
             raise Problem(
                 "the profiler saw no work on the GPU", "torch.profiler needs CUPTI, and leave to use it."
@@ -229,18 +230,18 @@ class Proofs:
         return str(finding)
 
     def _memory_holders(self) -> str:
-        found = self.group.run(answers.bytes_of_a_leak)
-        if any(abs(nbytes - answers.LEAKED_BYTES) > 1024 for nbytes in found):
-            raise Problem(f"graphs of {answers.LEAKED_BYTES} bytes were counted as {found}")
-        return f"a leak of {format_bytes(answers.LEAKED_BYTES)} in graphs is put down to its variable"
+        found = self.group.run(monitors.bytes_of_a_leak)
+        if any(abs(nbytes - monitors.LEAKED_BYTES) > 1024 for nbytes in found):
+            raise Problem(f"graphs of {monitors.LEAKED_BYTES} bytes were counted as {found}")
+        return f"a leak of {format_bytes(monitors.LEAKED_BYTES)} in graphs is put down to its variable"
 
     def _batch_size(self) -> str:
         for kind in _KINDS:
             self.group.run(training.begin, kind, 2)
             with muted():
-                size = self.group.find_batch_size(answers.step_of, start=2)
-            if size != answers.LARGEST_BATCH:
-                raise Problem(f"under {kind} it found {size}, where {answers.LARGEST_BATCH} is the largest")
+                size = self.group.find_batch_size(monitors.step_of, start=2)
+            if size != monitors.LARGEST_BATCH:
+                raise Problem(f"under {kind} it found {size}, where {monitors.LARGEST_BATCH} is the largest")
             self.group.run(training.train, 2)
             self._distance(4, f"after a search under {kind}")
         return "the largest is found though one rank runs out in mid-step, and DDP and FSDP train on rightly"
@@ -249,7 +250,7 @@ class Proofs:
         expected = f"on rank {self.group.size - 1} at step 2, in the forward pass of layer 3 (Tanh)"
         for kind in _KINDS:
             self.group.run(training.begin, kind, 0)
-            if expected not in (finding := self.group.run(answers.watch_a_bad_layer)[0]):
+            if expected not in (finding := self.group.run(monitors.watch_a_bad_layer)[0]):
                 raise Problem(f"under {kind}, a NaN was planted {expected}, but the finding is: {finding}")
         return f"under DDP and FSDP, a NaN is found {expected}"
 
@@ -266,7 +267,7 @@ class Proofs:
     def _device_assert(self) -> str:
         if not self._gpus:
             raise Skipped("there is no GPU")
-        self._before_loss = self._trained_on("DDP")
+        self._before_loss = self._train_past_snapshot("DDP")
         error = self.group.submit(training.step_with, training.assert_on_device).exception()
         _expect(error, RankError, "device-side assert", "held on the GPU is lost")
         return "reported as an error that loses the GPU's state, and the rank's process lived"
@@ -274,7 +275,7 @@ class Proofs:
     def _restart(self) -> str:
         cause = "a rank was killed" if self.group.alive else "the assert"
         if self.group.alive:
-            self._before_loss = self._trained_on("FSDP")
+            self._before_loss = self._train_past_snapshot("FSDP")
             _expect(self.group.submit(_kill_last_rank).exception(), RankDiedError, "SIGKILL")
         with contextlib.redirect_stdout(None):
             self.group.recover()
