@@ -17,6 +17,7 @@ from typing import Any, Self
 HANDSHAKE_S = 10.0
 SILENCE_S = 20.0
 """A peer that is silent for this long is lost."""
+_MOST_AT_ONCE = 1 << 18  # OpenSSL repeats a write that found no room only if it is given as much again
 
 
 @dataclass(frozen=True)
@@ -86,14 +87,14 @@ class TlsSocket:
         """Write what there is room for. After a ``BlockingIOError``, the same data must be written next."""
         try:
             with self._lock:
-                return self._secured.send(data)
+                return self._secured.send(memoryview(data)[:_MOST_AT_ONCE])
         except ssl.SSLWantWriteError:
             raise BlockingIOError from None
 
     def sendall(self, data: Any) -> None:
         view = memoryview(data).cast("B")
         while view:
-            view = view[self._when_ready(self._secured.send, view) :]
+            view = view[self._when_ready(self._secured.send, view[:_MOST_AT_ONCE]) :]
 
     def recv_into(self, buffer: Any, size: int = 0, flags: int = 0) -> int:
         return self._when_ready(self._secured.recv_into, buffer)

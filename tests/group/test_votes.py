@@ -1,0 +1,195 @@
+"""The vote before a step: what it covers, locally and under a launcher, and what it says when it cannot."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nbkit
+from nbkit.errors import RankError
+from tests.group import training
+from tests.group.training import run
+
+LAPSE = "A fault there could leave the ranks a step apart."
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBKIT_JOIN_DIR", str(tmp_path_factory.mktemp("join")))
+        command = ["sh", "-c", 'exec "$@" --nprocs 2', "sh"]
+        options = {"address": "127.0.0.1", "devices": "cpu", "start_method": "forkserver"}
+        with nbkit.start(2, launcher=command, name="voting", **options) as group:
+            yield group
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    """The launcher's processes stay for the whole module."""
+
+
+@pytest.fixture(params=["group", "launched"])
+def pair(request):
+    return request.getfixturevalue(request.param)
+
+
+def backward(number, group=None):
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    x, y = (part[rank::size] for part in training.batch(number))
+    run.model.zero_grad()
+    torch.nn.functional.mse_loss(run.model(x), y).backward()
+    for parameter in run.model.parameters() if run.kind == "plain" else ():
+        dist.all_reduce(parameter.grad, group=group)
+        parameter.grad /= size
+
+
+def train_to_a_fault(how):
+    def gradients(number):
+        backward(number)
+        if number == 2:
+            training.fail("raise")
+
+    step = torch.compile(run.optimizer.step, backend="eager") if how == "compiled" else run.optimizer.step
+    for number in range(5):
+        if how == "closure":
+            step(lambda: gradients(number))  # noqa: B023
+        elif how == "keyword":
+            step(closure=lambda: gradients(number))  # noqa: B023
+        else:
+            gradients(number)
+            step()
+
+
+def assert_all_have_taken(steps, group):
+    for model in group.pull("model"):
+        torch.testing.assert_close(model.state_dict(), training.reference(steps))
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [("plain", "loop"), ("ddp", "loop"), ("fsdp", "loop"), ("ddp", "closure"), ("plain", "keyword")],
+)
+def test_no_rank_steps_when_one_fails_after_the_gradients_were_averaged(pair, kind, how, capsys):
+    pair.run(training.set_up, kind)
+    with pytest.raises(RankError, match="planted") as caught:
+        pair.run(train_to_a_fault, how)
+    assert caught.value.ranks == (1,)
+    assert_all_have_taken(2, pair)
+    assert LAPSE not in capsys.readouterr().err
+
+
+def test_a_compiled_step_of_torchs_optimizer_is_voted_on(group):
+    group.run(training.set_up, "ddp")
+    with pytest.raises(RankError, match="planted"):
+        group.run(train_to_a_fault, "compiled")
+    assert_all_have_taken(2, group)
+
+
+def test_the_vote_holds_after_a_restart_that_keeps_the_launcher(launched):
+    launched.snapshot("keeps the relays")
+    launched.restart()
+    del launched.snapshots["keeps the relays"]
+    launched.run(training.set_up, "plain")
+    with pytest.raises(RankError, match="planted"):
+        launched.run(train_to_a_fault, "loop")
+    assert_all_have_taken(2, launched)
+
+
+def fail_between_two_optimizers():
+    first, second = (training.make_optimizer(part) for part in (run.model[0], run.model[1:]))
+    for number in range(3):
+        backward(number)
+        first.step()
+        if number == 1:
+            training.fail("raise")
+        second.step()
+
+
+def test_each_of_several_optimizers_is_voted_on(pair):
+    pair.run(training.set_up, "plain")
+    with pytest.raises(RankError, match="planted"):
+        pair.run(fail_between_two_optimizers)
+    torch.testing.assert_close(*(model.state_dict() for model in pair.pull("model")), rtol=0, atol=0)
+
+
+def train_with_a_probe_on_rank_zero():
+    probe = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+    for number in range(30):
+        backward(number)
+        if number == 20:
+            training.fail("raise")
+        run.optimizer.step()
+        if dist.get_rank() == 0:
+            probe.step()
+
+
+def test_an_optimizer_of_one_rank_is_left_out_with_one_line_and_the_shared_one_is_still_covered(pair, capsys):
+    pair.run(training.set_up, "ddp")
+    with pytest.raises(RankError, match="planted"):
+        pair.run(train_with_a_probe_on_rank_zero)
+    assert_all_have_taken(20, pair)
+    said = capsys.readouterr().err
+    assert said.count(LAPSE) == 1
+    assert "rank 1 did not join this Adam step" in said
+
+
+def train_in_pairs():
+    half = dist.get_rank() // 2
+    own = [dist.new_group([0, 1]), dist.new_group([2, 3])][half]
+    run.optimizer = training.make_optimizer(run.model)
+    for number in range(2 + 4 * half):
+        backward(number, own)
+        if number == 4:
+            training.fail("raise")
+        run.optimizer.step()
+
+
+def test_only_the_ranks_that_have_communicated_wait_for_each_other(group4, capsys):
+    group4.run(training.set_up, "plain")
+    with pytest.raises(RankError, match="planted"):
+        group4.run(train_in_pairs)
+    for model, steps in zip(group4.pull("model"), (2, 2, 4, 4), strict=True):
+        torch.testing.assert_close(model.state_dict(), training.reference(steps))
+    assert LAPSE not in capsys.readouterr().err
+
+
+def test_a_rank_that_has_not_communicated_waits_for_nobody(pair, tmp_path):
+    def train_alone():
+        if dist.get_rank() == 0:
+            training.make_optimizer(training.make_model()).step()
+            return (tmp_path / "stepped").touch()
+        deadline = time.monotonic() + 8  # less than a vote's patience
+        while not (tmp_path / "stepped").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    pair.run(train_alone)
+
+
+class Nudge(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.add_(1)
+
+
+def step_where_no_vote_is_possible(how):
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = Nudge([weight], {})
+    if how == "compiled":
+        torch.compile(optimizer.step, backend="eager", fullgraph=True)()
+    else:
+        weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        dist.barrier()
+        weight.sum().backward()
+    return weight.item()
+
+
+@pytest.mark.parametrize(
+    ("how", "words"), [("compiled", "torch.compile"), ("hook", "within the backward pass")]
+)
+def test_a_step_that_cannot_be_voted_on_is_taken_and_named_once(victim, how, words, capsys):
+    for _ in range(2):
+        assert victim.run(step_where_no_vote_is_possible, how) == [1, 1]
+    assert capsys.readouterr().err.count(words) == 1
