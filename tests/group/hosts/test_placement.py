@@ -23,7 +23,7 @@ def seated(tasks, *, devices=None, backend=None, cores=None):
         )
         for order, (host, cards) in enumerate(tasks)
     ]
-    chosen = launch._seat(
+    chosen = launch._place_ranks(
         ranks, placement.Options(len(ranks), devices, backend, {}, "spawn", "srun", None, None)
     )
     return chosen, [rank.start_rank.call_args.args[0] for rank in ranks]
