@@ -11,7 +11,7 @@ from nbkit.group.controller.shelf import Snapshot
 from nbkit.group.snapshots import Snapshots
 from nbkit.monitor.memory.batch_sizes.search import Search
 from nbkit.monitor.memory.batch_sizes.trial import DoesNotFit, try_size
-from nbkit.monitor.metrics.lineage import want_branches
+from nbkit.monitor.metrics.logger import want_branches
 
 _ABSURD = 2**31
 _NAME = "before find_batch_size"

@@ -1,6 +1,6 @@
 """Seeing a run: live metrics, memory, timings and summaries."""
 
-from nbkit.monitor import old_paths
+from nbkit import _migration
 from nbkit.monitor.memory.holders import memory_holders
 from nbkit.monitor.memory.usage import memory_stats, track_memory
 from nbkit.monitor.memory.watch import watch_memory
@@ -36,4 +36,4 @@ __all__ = [
     "watch_memory",
 ]
 
-old_paths.keep_importable()
+_migration.register_old_names(MetricHistory, MetricLogger, SmoothedValue)

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbkit._stored import Stored
 from nbkit._torch.tensors import lerp_all
 from nbkit.parallel import abandon_pass, as_module, named_parameters
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_local
 
 
-class EMA:
+class EMA(Stored):
     """An exponential moving average of a model's parameters, for one decay or several side by side.
 
     Make it after ``wrap_fsdp``: it is then sharded like the model, and updates need no communication. It is
     kept in at least float32, since a 16-bit average at 0.999 never moves. Buffers are not averaged.
     ``trainable_only`` saves the memory of parameters that are frozen for good.
 
+    >>> from torch import nn
     >>> model = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.zeros_(model.weight)
     >>> ema = EMA(model, decay=0.75)
@@ -29,7 +31,9 @@ class EMA:
     0.25
     """
 
-    _own: Sequence[torch.Tensor] = ()  # the model's weights, while it has the averaged ones
+    __module__ = "nbkit.training"
+    _STORED_AS = "EMA"
+    _INTERNAL = ("_parameter_names", "_averages", "_is_applied", "_own_weights")
 
     def __init__(
         self, model: nn.Module, decay: float | Sequence[float] = 0.999, *, trainable_only: bool = False
@@ -44,6 +48,8 @@ class EMA:
         self.model: nn.Module = as_module(model)
         self.updates = 0
         self._is_applied = False
+        #: A copy of the model's weights, while the model has the averaged ones.
+        self._own_weights: Sequence[torch.Tensor] = ()
         tracked = {
             name: parameter.detach()
             for name, parameter in named_parameters(self.model).items()
@@ -54,9 +60,7 @@ class EMA:
             raise ValueError(
                 f"{type(model).__name__} has no weights to average. Make the EMA after wrap_fsdp."
             )
-        self._keys = {
-            name: name for name in tracked
-        }  # in older pickles, the keys keep the wrappers' prefixes
+        self._parameter_names = list(tracked)
         self._averages = {
             d: [p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in tracked.values()]
             for d in self.decays
@@ -66,7 +70,7 @@ class EMA:
         """This rank's part of each parameter, looked up anew in case the model was changed."""
         parameters = named_parameters(self.model)
         weights = []
-        for name, average in zip(self._keys.values(), self._averages[self.decays[0]], strict=True):
+        for name, average in zip(self._parameter_names, self._averages[self.decays[0]], strict=True):
             now = parameters.get(name)
             if now is None or _layout(now) != _layout(average):
                 raise RuntimeError(
@@ -102,7 +106,7 @@ class EMA:
             weights = self._weights()
             own = [weight.clone() for weight in weights]
         try:
-            self._own, self._is_applied = own, True
+            self._own_weights, self._is_applied = own, True
             _copy_all(weights, self._averages[self.decays[0] if decay is None else decay])
             yield self.model
         except BaseException:
@@ -111,25 +115,27 @@ class EMA:
             raise
         finally:
             try:
-                self._give_back(own)
+                self._restore_weights(own)
             except KeyboardInterrupt:  # Half of the weights would stay averaged for good.
-                self._give_back(own)
+                self._restore_weights(own)
                 raise
 
-    def _give_back(self, own: Sequence[torch.Tensor]) -> None:
+    def _restore_weights(self, own: Sequence[torch.Tensor]) -> None:
         # FSDP may have moved a shard to new storage during its first forward pass.
         parameters = named_parameters(self.model)
-        _copy_all([parameters[name] for name in self._keys.values()], own)
-        self._own, self._is_applied = (), False
+        _copy_all([parameters[name] for name in self._parameter_names], own)
+        self._own_weights, self._is_applied = (), False
 
     def _after_restore(self) -> None:
         """A snapshot that was taken within ``applied`` does not hold the block that would end it."""
-        if self._own:
-            self._give_back(self._own)
+        if self._own_weights:
+            self._restore_weights(self._own_weights)
 
     def state_dict(self) -> dict[str, Any]:
         """The number of updates, and under each decay the averages by parameter name."""
-        averages = {str(d): dict(zip(self._keys.values(), a, strict=True)) for d, a in self._averages.items()}
+        averages = {
+            str(d): dict(zip(self._parameter_names, a, strict=True)) for d, a in self._averages.items()
+        }
         return {"updates": self.updates, "averages": averages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -149,6 +155,18 @@ class EMA:
         for decay, averages in own.items():
             _copy_all(list(averages.values()), [saved[decay][key] for key in averages])
         self.updates = state["updates"]
+
+    def _plain_state(self) -> dict[str, Any]:
+        return {
+            "names": self._parameter_names,
+            "averages": self._averages,
+            "is_applied": self._is_applied,
+            "own_weights": self._own_weights,
+        }
+
+    def _load_plain_state(self, state: dict[str, Any]) -> None:
+        self._parameter_names, self._averages = state["names"], state["averages"]
+        self._is_applied, self._own_weights = state["is_applied"], state["own_weights"]
 
     def __repr__(self) -> str:
         return f"EMA({type(self.model).__name__}, decays={self.decays}, updates={self.updates})"

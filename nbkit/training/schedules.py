@@ -7,14 +7,17 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from nbkit._stored import Stored
 
-class CosineWarmup(LRScheduler):
+
+class CosineWarmup(Stored, LRScheduler):
     """A linear rise from ``warmup_lr`` to each group's own rate, then half a cosine down to ``min_lr``.
 
     The peak is at step ``warmup_steps`` and the floor at ``total_steps``. With ``restarts``, the cosine
     runs that many more times after ``total_steps``, without warm-up, each time ``restart_mult`` times as
     long and from a peak ``restart_decay`` times as high. The rate then stays at the floor.
 
+    >>> import torch
     >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     >>> schedule = CosineWarmup(optimizer, warmup_steps=2, total_steps=4)
     >>> for _ in range(5):
@@ -23,6 +26,9 @@ class CosineWarmup(LRScheduler):
     ...     schedule.step()
     [0.0] [0.5] [1.0] [0.5] [0.0]
     """
+
+    __module__ = "nbkit.training"
+    _STORED_AS = "CosineWarmup"
 
     def __init__(
         self,

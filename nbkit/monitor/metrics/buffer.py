@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.monitor.metrics.curve import Floats
+from nbkit.display.axes import Floats
 from nbkit.monitor.metrics.meter import SmoothedValue
-from nbkit.monitor.metrics.track import Track
+from nbkit.monitor.metrics.tracker import MetricTracker
 from nbkit.tensors.readback import Scalar
 
 # Below this many updates, numpy's overhead outweighs its speed.
@@ -26,21 +26,21 @@ class BufferedMeters(dict[str, SmoothedValue]):
 
     __slots__ = (
         "add",
-        "diverted",
         "foreign",
         "has_tensors",
         "last_step",
         "rows",
         "steps",
-        "tracks",
+        "trackers",
+        "validation_trackers",
         "window",
     )
 
-    def __init__(self, window: int, add: Callable[..., None], tracks: dict[str, Track]) -> None:
+    def __init__(self, window: int, add: Callable[..., None], trackers: dict[str, MetricTracker]) -> None:
         self.window = window
         #: The run's tracks, which may have begun with an earlier logger, and those of a validation loop.
-        self.tracks = tracks
-        self.diverted: dict[str, Track] | None = None
+        self.trackers = trackers
+        self.validation_trackers: dict[str, MetricTracker] | None = None
         self.add = add
         self.rows: list[dict[str, Any]] = []
         self.steps: list[int] = []
@@ -65,8 +65,8 @@ class BufferedMeters(dict[str, SmoothedValue]):
         super().__setitem__(name, meter)
         if isinstance(meter, SmoothedValue):
             meter._fold()
-            if meter._track.samples:
-                self.tracks[name] = meter._track
+            if meter._tracker.samples:
+                self.trackers[name] = meter._tracker
             self._connect(name, meter)
         if type(meter).update is SmoothedValue.update:
             # So that meters[name].update(value, n) is stamped with the step and reaches the log file.
@@ -89,19 +89,25 @@ class BufferedMeters(dict[str, SmoothedValue]):
         for meter in self.own().values():
             meter._fold(wait=wait)
 
-    def route(self, tracks: dict[str, Track], diverted: dict[str, Track] | None) -> None:
+    def route(
+        self, trackers: dict[str, MetricTracker], validation_trackers: dict[str, MetricTracker] | None
+    ) -> None:
         """Send later values to other tracks."""
-        if tracks is not self.tracks or diverted is not self.diverted:
+        if trackers is not self.trackers or validation_trackers is not self.validation_trackers:
             self.fold()
-            self.tracks, self.diverted = tracks, diverted
+            self.trackers, self.validation_trackers = trackers, validation_trackers
             for name, meter in self.own().items():
                 self._connect(name, meter)
 
     def _connect(self, name: str, meter: SmoothedValue) -> None:
         window = meter._recent.maxlen
-        track = meter._track = self.tracks.setdefault(name, Track(window))
-        track.recent = deque(track.recent, window)
-        meter._diverted = None if self.diverted is None else self.diverted.setdefault(name, Track(window))
+        tracker = meter._tracker = self.trackers.setdefault(name, MetricTracker(window))
+        tracker.recent = deque(tracker.recent, window)
+        meter._validation_tracker = (
+            None
+            if self.validation_trackers is None
+            else self.validation_trackers.setdefault(name, MetricTracker(window))
+        )
 
     def deliver(self) -> None:
         """Hand the waiting updates to their meters. It does not wait for a GPU."""
@@ -141,7 +147,7 @@ class BufferedMeters(dict[str, SmoothedValue]):
             meter.update(float(value), n=weight)
 
 
-class Clock:
+class MetricStepCounter:
     """A logger's step. Outside ``log_every``, a step ends when a name comes round again."""
 
     __slots__ = ("counting", "followed", "names", "step")

@@ -8,9 +8,9 @@ import numpy as np
 
 from nbkit.display import Cell, Line
 from nbkit.display.chart import COLOURS, Mark, Trace, chart, charts_html
-from nbkit.monitor.metrics.curve import Curve
 from nbkit.monitor.metrics.headers import is_held_out, quantity
-from nbkit.monitor.metrics.record import Logged, Readings, by_metric
+from nbkit.monitor.metrics.records import RunRecords, StatsByRank, by_metric
+from nbkit.monitor.metrics.tracker import Curve
 
 CHARTS_SHOWN = 12
 _FEW_POINTS = 24
@@ -18,7 +18,7 @@ _FAULTS_SHOWN = 3
 _EXPLODED = 1e6
 
 
-class Choices(NamedTuple):
+class ChartOptions(NamedTuple):
     """What the controls set. ``span`` is the part of the steps that is shown, in percent."""
 
     runs: tuple[str, ...]
@@ -31,39 +31,39 @@ class Choices(NamedTuple):
 class _Source(NamedTuple):
     """One metric of one run."""
 
-    run: Logged
+    run: RunRecords
     metric: str
-    readings: Readings
+    stats: StatsByRank
 
     @property
     def quantity(self) -> str:
-        held_out = next(iter(self.readings.values())).held_out
+        held_out = next(iter(self.stats.values())).held_out
         return quantity(held_out[1] if held_out else self.metric)
 
     @property
     def kind(self) -> tuple[str, str]:
         """Lines of one kind have one colour in all charts."""
-        held_out = next(iter(self.readings.values())).held_out
+        held_out = next(iter(self.stats.values())).held_out
         return self.run.name, held_out[0] if held_out else "val" * is_held_out(self.metric)
 
 
-def _sources(runs: Sequence[Logged]) -> list[_Source]:
+def _sources(runs: Sequence[RunRecords]) -> list[_Source]:
     return [_Source(run, *each) for run in runs for each in by_metric(run.records, validation=True).items()]
 
 
-def quantities(runs: Sequence[Logged]) -> list[str]:
+def quantities(runs: Sequence[RunRecords]) -> list[str]:
     """The titles of the charts that these runs can have."""
     return list(dict.fromkeys(source.quantity for source in _sources(runs)))
 
 
-def draw_charts(runs: Sequence[Logged], choices: Choices, *, saved: bool = True) -> str:
+def draw_charts(runs: Sequence[RunRecords], options: ChartOptions, *, saved: bool = True) -> str:
     """A chart for each chosen quantity, with the chosen runs on one scale."""
-    runs = [run for run in runs if run.name in choices.runs]
+    runs = [run for run in runs if run.name in options.runs]
     sources, known = _sources(runs), quantities(runs)
-    titles = known[:CHARTS_SHOWN] if choices.metrics is None else [m for m in known if m in choices.metrics]
+    titles = known[:CHARTS_SHOWN] if options.metrics is None else [m for m in known if m in options.metrics]
     colours = dict(zip(dict.fromkeys(source.kind for source in sources), itertools.cycle(COLOURS)))
     last = max((run.steps for run in runs), default=0)
-    steps = last * choices.span[0] / 100, last * choices.span[1] / 100
+    steps = last * options.span[0] / 100, last * options.span[1] / 100
     charts, crowded = [], 0
     for title in titles:
         own = [source for source in sources if source.quantity == title]
@@ -76,12 +76,12 @@ def draw_charts(runs: Sequence[Logged], choices: Choices, *, saved: bool = True)
                 label = source.run.name if label == title else f"{source.run.name}, {label}"
             taken = {trace.colour for trace in traces}
             colour = next(each for each in (colours[source.kind], *COLOURS) if each not in taken)
-            traces.append(_trace(source, label, colour, choices.smoothing))
-            if bad := sorted({step for reading in source.readings.values() for step in reading.bad_steps}):
+            traces.append(_trace(source, label, colour, options.smoothing))
+            if bad := sorted({step for stat in source.stats.values() for step in stat.bad_steps}):
                 marks.append(Mark(bad, f"NaN or inf in {label}"))
         faults = {step for source in own for step, _ in source.run.faults}
         marks.append(Mark(sorted(faults), "fault", is_fault=True))
-        log = choices.log or _has_exploded(traces)
+        log = options.log or _has_exploded(traces)
         charts.append(chart(title, traces, marks, steps, log=log, saved=saved))
     hidden = [f"{len(known) - len(titles)} of {len(known)} metrics"] * (len(titles) < len(known))
     hidden += [f"{crowded} lines, as a chart has at most {len(COLOURS)}"] * bool(crowded)
@@ -91,7 +91,7 @@ def draw_charts(runs: Sequence[Logged], choices: Choices, *, saved: bool = True)
 
 
 def _trace(source: _Source, label: str, colour: str, smoothing: float) -> Trace:
-    curves = [reading.curve for reading in source.readings.values()]
+    curves = [stat.curve for stat in source.stats.values()]
     curve = Curve.pooled(curves)
     spread = Curve.spread(curves) if len(curves) > 1 else ()
     with np.errstate(all="ignore"):
@@ -99,7 +99,7 @@ def _trace(source: _Source, label: str, colour: str, smoothing: float) -> Trace:
     rows[1:] = np.nan_to_num(rows[1:])  # a sum of huge values can overflow
     rows[1], rows[4:] = rows[1].clip(rows[2], rows[3]), rows[4:].clip(rows[2], rows[3])
     steps, values, low, high, *ranks = rows[:, rows[0].argsort(kind="stable")]
-    dots = len(steps) <= _FEW_POINTS or any(reading.by_loop for reading in source.readings.values())
+    dots = len(steps) <= _FEW_POINTS or any(stat.by_loop for stat in source.stats.values())
     band = (ranks[0], ranks[1]) if ranks else None
     return Trace(label, colour, steps, values, (low, high), band, 0 if dots else smoothing, dots)
 
@@ -113,7 +113,7 @@ def _has_exploded(traces: Sequence[Trace]) -> bool:
     return bool(max(trace.reach[1].max() for trace in lines) / _EXPLODED > first)
 
 
-def _faults(run: Logged, whose: str) -> list[str]:
+def _faults(run: RunRecords, whose: str) -> list[str]:
     earlier = len(run.faults[:-_FAULTS_SHOWN])
     lines = [f"fault at step {step:,}{whose}: {text}" for step, text in run.faults[-_FAULTS_SHOWN:]]
     return [f"{earlier} earlier fault{'s' * (earlier > 1)}{whose}"] * bool(earlier) + lines

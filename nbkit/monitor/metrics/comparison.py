@@ -7,28 +7,28 @@ import numpy as np
 from nbkit.display import Block, Cell, Line
 from nbkit.display.table import Column, side_by_side
 from nbkit.display.units import column_format
-from nbkit.monitor.metrics.curve import Curve
-from nbkit.monitor.metrics.headers import better, quantity
-from nbkit.monitor.metrics.panel import Charted
-from nbkit.monitor.metrics.record import Logged, Readings, by_metric, latest
+from nbkit.monitor.metrics.headers import better_direction, quantity
+from nbkit.monitor.metrics.panel import ChartedView
+from nbkit.monitor.metrics.records import RunRecords, StatsByRank, by_metric, latest
+from nbkit.monitor.metrics.tracker import Curve
 
 _RUNS_LISTED, _METRICS_LISTED, _RUNS_CHARTED = 20, 30, 5
 
 
-def experiments(runs: Sequence[Logged]) -> list[Logged]:
+def experiments(runs: Sequence[RunRecords]) -> list[RunRecords]:
     """Without the runs that validate another, whose records have their figures too."""
     folded = {run_id for run in runs for record in run.records.values() for run_id in record.validators}
     return [run for run in runs if any(record.run_id not in folded for record in run.records.values())]
 
 
-class Comparison(Charted):
+class Comparison(ChartedView):
     """A row for each run, with each metric's last and best value."""
 
-    def __init__(self, runs: Sequence[Logged]) -> None:
+    def __init__(self, runs: Sequence[RunRecords]) -> None:
         self._all = runs
         self._runs = [run for run in experiments(runs) if by_metric(run.records, validation=True)]
 
-    def chartable(self) -> tuple[list[Logged], list[str]]:
+    def runs_to_chart(self) -> tuple[list[RunRecords], list[str]]:
         return self._runs, [run.name for run in self._runs[-_RUNS_CHARTED:]]
 
     def parts(self) -> tuple[Sequence[Block], Sequence[Block]]:
@@ -41,33 +41,33 @@ class Comparison(Charted):
         metrics = [by_metric(run.records, validation=True) for run in runs]
         names = list(dict.fromkeys(name for each in metrics for name in each))
         measured = [quantity(name) for name in names]
-        names.sort(key=lambda name: (not better(name), measured.index(quantity(name))))
+        names.sort(key=lambda name: (not better_direction(name), measured.index(quantity(name))))
         groups: list[Sequence[Column]] = [[("steps", [f"{run.steps:,}" for run in runs])]]
         groups += [_columns(name, [each.get(name) for each in metrics]) for name in names[:_METRICS_LISTED]]
         hidden = [f"{len(self._runs) - len(runs)} older runs"] * (len(self._runs) > len(runs))
         hidden += [f"{len(names) - _METRICS_LISTED} more metrics"] * (len(names) > _METRICS_LISTED)
         notes = [f"not listed: {' and '.join(hidden)}"] * bool(hidden)
-        if any(_is_blurred(readings) for each in metrics for readings in each.values()):
+        if any(_best_is_approximate(stats) for each in metrics for stats in each.values()):
             notes.append("Past 512 steps, best is the mean of each rank's best within a stretch of steps.")
         tables = side_by_side("run", [self._label(run) for run in runs], groups)
         return [*tables, *(Line(Cell(note, "muted")) for note in notes)]
 
-    def _label(self, run: Logged) -> str:
+    def _label(self, run: RunRecords) -> str:
         ids = {run_id for record in run.records.values() for run_id in record.validators}
         others = [each.name for each in self._all if any(r.run_id in ids for r in each.records.values())]
         return " + ".join([run.name, *others])
 
 
-def _columns(name: str, by_run: Sequence[Readings | None]) -> list[Column]:
+def _columns(name: str, by_run: Sequence[StatsByRank | None]) -> list[Column]:
     """The last value and the best, which is marked for the best run. If the name does not tell, both ends."""
-    last = [latest(readings) if readings else None for readings in by_run]
-    curves = [[reading.curve for reading in (readings or {}).values()] for readings in by_run]
+    last = [latest(stats) if stats else None for stats in by_run]
+    curves = [[stat.curve for stat in (stats or {}).values()] for stats in by_run]
     spans = [Curve.ends(each) if each else (np.zeros(0), np.zeros(0)) for each in curves]
     ends = {
         "lowest": [float(low.min()) if len(low) else None for low, _ in spans],
         "highest": [float(high.max()) if len(high) else None for _, high in spans],
     }
-    if way := better(name):
+    if way := better_direction(name):
         ends = {"best": ends["lowest" if way == "lower" else "highest"]}
     shown = column_format([*last, *(value for column in ends.values() for value in column)])
     known = [value for value in ends.get("best", []) if value is not None]
@@ -78,9 +78,9 @@ def _columns(name: str, by_run: Sequence[Readings | None]) -> list[Column]:
     return columns
 
 
-def _is_blurred(readings: Readings) -> bool:
+def _best_is_approximate(stats: StatsByRank) -> bool:
     """Whether ranks differ, and may have had their best at different steps of one stretch."""
-    curves = [reading.curve for reading in readings.values()]
+    curves = [stat.curve for stat in stats.values()]
     if len(curves) == 1 or all(curve.width == 1 or np.array_equal(*curve.extremes()) for curve in curves):
         return False
     return not np.array_equal(*Curve.spread(curves))

@@ -81,6 +81,6 @@ def quantity(metric: str) -> str:
     return _SPLIT.sub("", metric, count=1)
 
 
-def better(metric: str) -> Literal["lower", "higher"] | None:
+def better_direction(metric: str) -> Literal["lower", "higher"] | None:
     """Which way a metric improves, if its name tells."""
     return "lower" if _LOWER.search(metric) else "higher" if _HIGHER.search(metric) else None

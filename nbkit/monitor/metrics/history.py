@@ -6,24 +6,25 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from nbkit import storage
+from nbkit._stored import Stored
 from nbkit.display import Block, Layout, View
 from nbkit.display.live import display_live
 from nbkit.monitor.metrics.comparison import Comparison
-from nbkit.monitor.metrics.journal import read_records
+from nbkit.monitor.metrics.log_files import read_records
 from nbkit.monitor.metrics.meter import SmoothedValue
-from nbkit.monitor.metrics.record import Faults, Logged, Record
+from nbkit.monitor.metrics.records import Faults, MetricRecord, RunRecords
 from nbkit.monitor.metrics.runs import Run
 from nbkit.monitor.metrics.spreadsheet import to_csv
+from nbkit.storage import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-PathLike = str | os.PathLike[str]
 # A metric as it was logged: in which validation loop, if any, and under what name.
 _Source = tuple[str | None, str]
 _FAULTS_KEPT = 100
@@ -33,23 +34,33 @@ _LAG_S = 60.0
 
 
 @dataclass(eq=False)
-class _Entry:
+class _RunEntry:
     """A run as it comes in: each rank's latest frame, and when each was first heard from."""
 
     name: str
     began: float
     updated: float = 0.0
-    frames: dict[int, Record] = field(default_factory=dict)
+    records: dict[int, MetricRecord] = field(default_factory=dict)
     joined: dict[int, float] = field(default_factory=dict)
     faults: Faults = ()
     title: str | None = None
+
+    def plain_state(self) -> dict[str, Any]:
+        """Return the fields by name, for a history's pickle. Those names are part of the stored format."""
+        records = {rank: record.plain_state() for rank, record in self.records.items()}
+        return vars(self) | {"records": records, "joined": dict(self.joined)}
+
+    @classmethod
+    def from_plain_state(cls, state: dict[str, Any]) -> "_RunEntry":
+        records = {rank: MetricRecord.from_plain_state(each) for rank, each in state["records"].items()}
+        return replace(cls(**state), records=records)
 
 
 _histories: "weakref.WeakSet[MetricHistory]" = weakref.WeakSet()
 _histories_lock = threading.Lock()
 
 
-def history_with(records: Iterable[Record]) -> "MetricHistory | None":
+def history_with(records: Iterable[MetricRecord]) -> "MetricHistory | None":
     """The history that has been told of one of these records' runs. Of several, the one told last."""
     with _histories_lock:
         histories = list(_histories)
@@ -72,29 +83,33 @@ def _labels(sources: Iterable[_Source]) -> dict[_Source, str]:
     return {source: label for label, source in taken.items()}
 
 
-class MetricHistory(Layout):
+class MetricHistory(Stored, Layout):
     """The latest ``max_runs`` runs, by name or position. ``group.metrics`` is one.
 
     It displays as a comparison of the runs. Memory does not grow with the number of steps.
     """
 
+    __module__ = "nbkit.monitor"
+    _STORED_AS = "MetricHistory"
+    _INTERNAL = ("_max_runs", "_entries", "_owners", "_name_counts", "_lock")
+
     def __init__(self, *, max_runs: int = 100) -> None:
         if max_runs < 1:
             raise ValueError(f"max_runs={max_runs!r} would keep nothing. Pass 1 or more.")
         self._max_runs = max_runs
-        self._entries: list[_Entry] = []
-        self._owners: dict[tuple[int, str], _Entry] = {}
+        self._entries: list[_RunEntry] = []
+        self._owners: dict[tuple[int, str], _RunEntry] = {}
         self._name_counts: dict[str, int] = {}
-        self._begin()
+        self._register()
 
     def observe(self, rank: int, view: View) -> None:
         """Take note of a live frame from a rank. Views of other kinds are ignored. Safe from any thread."""
-        if isinstance(view, Record):
+        if isinstance(view, MetricRecord):
             with self._lock:
-                entry = self._owners.get((rank, view.run_id)) or self._place(rank, view)
-                entry.frames[rank], entry.updated = view, monotonic()
+                entry = self._owners.get((rank, view.run_id)) or self._match_run(rank, view)
+                entry.records[rank], entry.updated = view, monotonic()
                 if view.title and view.title != (entry.title or view.run_name):
-                    entry.name, entry.title = self._unused(view.title), view.title
+                    entry.name, entry.title = self._unique_name(view.title), view.title
 
     @classmethod
     def read(cls, *paths: PathLike) -> "MetricHistory":
@@ -114,12 +129,12 @@ class MetricHistory(Layout):
             entry = history._new_entry(run)
             labels = _labels(source for own in by_rank.values() for source in own)
             for rank, own in by_rank.items():
-                readings = {}
+                stats = {}
                 for (validation, name), meter in own.items():
                     meter._fold()
                     held_out = (validation, name) if validation else None
-                    readings[labels[validation, name]] = meter._track.reading()._replace(held_out=held_out)
-                entry.frames[rank] = Record(rank, run, run, last_step[run, rank] + 1, readings)
+                    stats[labels[validation, name]] = meter._tracker.stats()._replace(held_out=held_out)
+                entry.records[rank] = MetricRecord(rank, run, run, last_step[run, rank] + 1, stats)
         return history
 
     @property
@@ -167,9 +182,9 @@ class MetricHistory(Layout):
         return [
             {"run": run.name, "rank": rank, "metric": name, "step": round(step, 1), "value": value}
             for run in self.runs
-            for name, readings in run._metrics.items()
-            for rank, reading in readings.items()
-            for step, value in zip(*(row.tolist() for row in reading.curve.points()), strict=True)
+            for name, stats in run._metrics.items()
+            for rank, stat in stats.items()
+            for step, value in zip(*(row.tolist() for row in stat.curve.points()), strict=True)
             if math.isfinite(value)
         ]
 
@@ -198,69 +213,78 @@ class MetricHistory(Layout):
     def _ipython_display_(self) -> None:
         display_live(Comparison(self._logged()))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_lock"}
+    def _plain_state(self) -> dict[str, Any]:
+        with self._lock:
+            positions = {entry: position for position, entry in enumerate(self._entries)}
+            return {
+                "max_runs": self._max_runs,
+                "runs": [entry.plain_state() for entry in self._entries],
+                "owners": {key: positions[entry] for key, entry in self._owners.items()},
+                "name_counts": dict(self._name_counts),
+            }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._begin()
+    def _load_plain_state(self, state: dict[str, Any]) -> None:
+        self._max_runs, self._name_counts = state["max_runs"], state["name_counts"]
+        self._entries = [_RunEntry.from_plain_state(each) for each in state["runs"]]
+        self._owners = {key: self._entries[position] for key, position in state["owners"].items()}
+        self._register()
 
-    def _begin(self) -> None:
+    def _register(self) -> None:
         self._lock = threading.Lock()
         with _histories_lock:
             _histories.add(self)
 
-    def _logged(self) -> list[Logged]:
+    def _logged(self) -> list[RunRecords]:
         with self._lock:
             return [
-                Logged(entry.name, dict(entry.frames), entry.faults)
+                RunRecords(entry.name, dict(entry.records), entry.faults)
                 for entry in self._entries
-                if entry.frames
+                if entry.records
             ]
 
-    def _entry_of(self, records: Iterable[Record]) -> _Entry | None:
+    def _entry_of(self, records: Iterable[MetricRecord]) -> _RunEntry | None:
         return next(filter(None, (self._owners.get((each.rank, each.run_id)) for each in records)), None)
 
-    def _note_fault(self, records: Iterable[Record], text: str) -> None:
+    def _note_fault(self, records: Iterable[MetricRecord], text: str) -> None:
         with self._lock:
             if entry := self._entry_of(records):
                 step = min(record.step for record in records)
                 entry.faults = (*entry.faults, (step, text))[-_FAULTS_KEPT:]
 
-    def _place(self, rank: int, frame: Record) -> _Entry:
+    def _match_run(self, rank: int, frame: MetricRecord) -> _RunEntry:
         """Find the run of a new logger. Ranks share no id, so they pair by call, name and time."""
         now = monotonic()
         kind = frame.run_name, frame.call
-        alike = [e for e in self._entries if any((f.run_name, f.call) == kind for f in e.frames.values())]
-        taken = max((i for i, entry in enumerate(alike) if rank in entry.frames), default=-1)
+        alike = [e for e in self._entries if any((f.run_name, f.call) == kind for f in e.records.values())]
+        taken = max((i for i, entry in enumerate(alike) if rank in entry.records), default=-1)
         if taken + 1 < len(alike):
             entry = alike[taken + 1] if taken >= 0 and now - alike[taken + 1].updated < _LAG_S else alike[-1]
         else:
             entry = self._new_entry(frame.run_name)
             # A rank that sat out the previous run, and spoke first in this one, was put in the wrong run.
-            previous = alike[-1] if alike else _Entry("", now)
+            previous = alike[-1] if alike else _RunEntry("", now)
             for other, joined in list(previous.joined.items()):
                 if (
                     joined > previous.joined.get(rank, now)
                     and now - joined < joined - previous.began - _SKEW_S
                 ):
-                    moved = entry.frames[other] = previous.frames.pop(other)
+                    moved = entry.records[other] = previous.records.pop(other)
                     entry.joined[other] = previous.joined.pop(other)
                     self._owners[other, moved.run_id] = entry
         entry.joined[rank] = now
         self._owners[rank, frame.run_id] = entry
         return entry
 
-    def _new_entry(self, name: str) -> _Entry:
+    def _new_entry(self, name: str) -> _RunEntry:
         if len(self._entries) >= self._max_runs:
             oldest = min(self._entries, key=lambda entry: entry.updated)
             self._entries.remove(oldest)
             self._owners = {key: entry for key, entry in self._owners.items() if entry is not oldest}
-        entry = _Entry(self._unused(name), monotonic())
+        entry = _RunEntry(self._unique_name(name), monotonic())
         self._entries.append(entry)
         return entry
 
-    def _unused(self, name: str) -> str:
+    def _unique_name(self, name: str) -> str:
         while True:
             number = self._name_counts[name] = self._name_counts.get(name, 0) + 1
             found = name if number == 1 else f"{name} ({number})"

@@ -1,6 +1,5 @@
 """``MetricLogger``: named meters, and a live table of them around a loop."""
 
-import copy
 import functools
 import os
 import sys
@@ -11,38 +10,53 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nbkit import _migration
+from nbkit._stored import STATE_KEY, Stored
 from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
 from nbkit.distributed import all_gather, get_rank, get_world_size
 from nbkit.distributed.boundary import loop_gaps
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
-from nbkit.monitor.metrics.buffer import BufferedMeters, Clock
-from nbkit.monitor.metrics.curve import Curve
-from nbkit.monitor.metrics.frames import MetricFrame
+from nbkit.monitor.metrics.buffer import BufferedMeters, MetricStepCounter
 from nbkit.monitor.metrics.headers import Header, is_held_out, without_changed_numbers
 from nbkit.monitor.metrics.history import MetricHistory
-from nbkit.monitor.metrics.journal import Journal, OnLog
-from nbkit.monitor.metrics.lineage import Branch, Lineage, Validation
-from nbkit.monitor.metrics.lines import progress_line, total_line
-from nbkit.monitor.metrics.loop import LiveTable, Loop, kernel_remote, running_loops
-from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_weight
-from nbkit.monitor.metrics.record import Pass, by_metric
-from nbkit.monitor.metrics.scalars import as_scalar
-from nbkit.monitor.metrics.succession import Trainer, earlier_epochs, run_of_validator
+from nbkit.monitor.metrics.live_view import MetricFrame
+from nbkit.monitor.metrics.log_files import MetricWriter, OnLog
+from nbkit.monitor.metrics.loops import (
+    LiveTable,
+    Loop,
+    kernel_remote,
+    progress_line,
+    running_loops,
+    total_line,
+)
+from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_scalar, as_weight
+from nbkit.monitor.metrics.records import by_metric
+from nbkit.monitor.metrics.run_matching import TrainingLogger, earlier_epochs, run_of_validator
+from nbkit.monitor.metrics.run_state import RunState, ValidationHistory
 from nbkit.monitor.metrics.table import alerts
-from nbkit.monitor.metrics.track import Track
+from nbkit.monitor.metrics.tracker import MetricTracker
 from nbkit.tensors.readback import Scalar
 
 T = TypeVar("T")
 
 # Above this many ranks, whole curves travel only in a loop's last frame.
 _MANY_RANKS, _POINTS_FROM_MANY = 16, 64
-# Attributes as version 0.1 pickled them.
-_RENAMED = {"_inbox": "_meters", "_board_key": "_table_key"}
+_branches_wanted = True
 
 
-class MetricLogger(Layout):
+def want_branches(wanted: bool) -> None:
+    """Say whether loggers that are pickled from now on may start a new run when they are loaded.
+
+    The search for a batch size turns this off for its snapshot. Restoring that undoes only what was never
+    reported, so the loggers must go on with their runs.
+    """
+    global _branches_wanted
+    _branches_wanted = wanted
+
+
+class MetricLogger(Stored, Layout):
     """Keeps named metrics, and shows them live for all ranks. A drop-in for the DETR and MAE class.
 
     Args:
@@ -60,6 +74,13 @@ class MetricLogger(Layout):
     loss: 0.5000 (0.5000)  lr: 1.0000e-07 (1.0000e-07)  accuracy: 0.5000 (0.7500)
     """
 
+    __module__ = "nbkit.monitor"
+    _STORED_AS = "MetricLogger"
+    _INTERNAL = (
+        *("_run_state", "_meters", "_name", "_is_named", "_epochs", "_log_file", "_metric_writer"),
+        *("_step_counter", "_loop", "_last_loop", "_table_key", "_alerted"),
+    )
+
     def __init__(
         self,
         delimiter: str = "\t",
@@ -75,12 +96,12 @@ class MetricLogger(Layout):
         SmoothedValue(window)  # refuses a bad window now, not at the first update
         self.delimiter = delimiter
         self.window = window
-        self._lineage = Lineage()
-        self._meters = BufferedMeters(window, self.add, self._lineage.tracks)
+        self._run_state = RunState()
+        self._meters = BufferedMeters(window, self.add, self._run_state.trackers)
         self._name, self._is_named, self._epochs = name, bool(name), epochs
         self._log_file = None if log_file is None else os.fspath(log_file)
-        self._journal = Journal(self._log_file, on_log) if log_file or on_log is not None else None
-        self._clock = Clock()
+        self._metric_writer = MetricWriter(self._log_file, on_log) if log_file or on_log is not None else None
+        self._step_counter = MetricStepCounter()
         self._loop: Loop | None = None
         self._last_loop: Loop | None = None
         self._table_key: str | None = None
@@ -90,31 +111,31 @@ class MetricLogger(Layout):
     def update(self, /, **values: Any) -> None:
         """Log numbers or one-element tensors by name, skipping None. It never waits for a GPU."""
         # This runs in every step, and each attribute of a class with __getattr__ is slow to reach.
-        meters, clock = self._meters, self._clock
+        meters, counter = self._meters, self._step_counter
         for value in values.values():
             if type(value) is not float:
                 values = {name: as_scalar(name, v) for name, v in values.items() if v is not None}
                 meters.has_tensors |= any(type(v) is not float for v in values.values())
                 break
-        if clock.counting:
-            clock.count(values)
+        if counter.counting:
+            counter.count(values)
         meters.rows.append(values)
-        meters.steps.append(clock.step)
+        meters.steps.append(counter.step)
         if meters.foreign or len(meters.rows) >= BATCH:
             meters.deliver()
-        if clock.followed:
-            self._announce(values, 1.0)
+        if counter.followed:
+            self._notify(values, 1.0)
 
     def add(self, name: str, value: Any, *, n: float = 1) -> None:
         """Log a value that is the mean of ``n`` samples, so that uneven batches average rightly."""
         if value is None:
             return
         weight, scalar = as_weight(name, n), as_scalar(name, value)
-        if self._clock.counting:
-            self._clock.count({name: scalar})
+        if self._step_counter.counting:
+            self._step_counter.count({name: scalar})
         self._meters.deliver()
-        self._meters.push(name, scalar, weight, self._clock.step)
-        self._announce({name: scalar}, weight)
+        self._meters.push(name, scalar, weight, self._step_counter.step)
+        self._notify({name: scalar}, weight)
 
     @property
     def meters(self) -> dict[str, SmoothedValue]:
@@ -173,8 +194,8 @@ class MetricLogger(Layout):
 
     def flush(self) -> None:
         """Wait for values still on a GPU, and hand them to ``log_file`` and ``on_log``."""
-        if self._journal is not None:
-            self._journal.drain(wait=True)
+        if self._metric_writer is not None:
+            self._metric_writer.drain(wait=True)
 
     @property
     def history(self) -> MetricHistory:
@@ -187,27 +208,29 @@ class MetricLogger(Layout):
         """The step and all meters, as plain Python values."""
         self.flush()
         return {
-            "step": self._next_step() if self._loop else self._clock.step,
-            "names_this_step": sorted(self._clock.names),
+            "step": self._next_step() if self._loop else self._step_counter.step,
+            "names_this_step": sorted(self._step_counter.names),
             "meters": {name: meter.state_dict() for name, meter in self._meters.own().items()},
-            "validations": {name: each.state_dict() for name, each in self._lineage.validations.items()},
+            "validations": {name: each.state_dict() for name, each in self._run_state.validations.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from what ``state_dict`` returned."""
-        if state["step"] < self._clock.step:  # the curve that went further stays, as a run of its own
-            self._lineage.branch()
-            self._lineage.passes.clear()
-            self._lineage.validators.clear()
-            self._last_loop, self._lineage.earlier_passes = None, 0
-        self._clock.step, self._clock.names = state["step"], dict.fromkeys(state["names_this_step"])
+        state, run, counter = _migration.upgrade_logger_state_dict(state), self._run_state, self._step_counter
+        if state["step"] < counter.step:  # the curve that went further stays, as a run of its own
+            run.branch()
+            run.summaries.clear()
+            run.validators.clear()
+            self._last_loop, run.earlier_loops = None, 0
+        counter.step, counter.names = state["step"], dict.fromkeys(state["names_this_step"])
         for meter in self._meters.own().values():
             meter.reset()
-        for track in self._lineage.tracks.values():
-            track.reset()
+        for tracker in run.trackers.values():
+            tracker.reset()
         self._meters.last_step = -1
-        saved = state.get("validations", {})
-        self._lineage.validations = {name: Validation.loaded(each) for name, each in saved.items()}
+        run.validations = {
+            name: ValidationHistory.from_state_dict(each) for name, each in state["validations"].items()
+        }
         for name, meter_state in state["meters"].items():
             self.meters[name].load_state_dict(meter_state)
 
@@ -229,104 +252,105 @@ class MetricLogger(Layout):
     def __str__(self) -> str:
         return self.delimiter.join(f"{name}: {meter}" for name, meter in self.meters.items())
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _plain_state(self) -> dict[str, Any]:
         self.flush()
         self._meters.fold()
-        lineage = self._lineage.without_tracks(self._meters.own())
-        is_unused = self._table_key is None and not any(t.samples for t in self._lineage.tracks.values())
-        return self.__dict__ | {
-            "_meters": dict(self.meters),
-            "_clock": copy.copy(self._clock),
-            "_journal": None,
-            "_loop": None,
-            # Each copy of a blank logger, as ranks get one from the notebook, begins a run of its own.
-            "_lineage": Branch(lineage) if is_unused else lineage,
+        run = self._run_state
+        is_blank = self._table_key is None and not any(tracker.samples for tracker in run.trackers.values())
+        return {
+            "name": self._name,
+            "is_named": self._is_named,
+            "epochs": self._epochs,
+            "log_file": self._log_file,
+            "alerted": self._alerted,
+            "step": self._step_counter.step,
+            "names_this_step": list(self._step_counter.names),
+            "meters": dict(self.meters),
+            "last_loop": self._last_loop and self._last_loop.plain_state(),
+            "run": run.plain_state(self._meters.own()),
+            # Each copy of a blank logger, such as the one that ranks get from the notebook, is its own run.
+            "starts_new_run": is_blank and _branches_wanted,
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"_is_named": True, "_epochs": None} | {_RENAMED.get(k, k): v for k, v in state.items()}
-        lineage = state["_lineage"]
-        if isinstance(lineage, Branch):  # copy.copy does not go through it
-            lineage = lineage._trunk.branch()
-        meters = BufferedMeters(state["window"], self.add, lineage.tracks)
-        self.__dict__.update(state, _meters=meters, _lineage=lineage, _table_key=None)
-        for name, meter in state["_meters"].items():
-            self.meters[name] = meter
-        if "curves" in vars(lineage):
-            self._continue_from_version_1(vars(lineage).pop("step"), vars(lineage).pop("curves"))
-        on_log = self.__dict__.pop("_on_log", None)
-        if self._log_file or on_log is not None:
-            self._journal = Journal(self._log_file, on_log)
+    def _load_plain_state(self, state: dict[str, Any]) -> None:
+        self._name, self._is_named, self._epochs = state["name"], state["is_named"], state["epochs"]
+        self._log_file, self._alerted = state["log_file"], state["alerted"]
+        on_log = state.get("on_log")  # only a snapshot keeps it
+        self._metric_writer = (
+            MetricWriter(self._log_file, on_log) if self._log_file or on_log is not None else None
+        )
+        self._step_counter = MetricStepCounter()
+        self._step_counter.step = state["step"]
+        self._step_counter.names = dict.fromkeys(state["names_this_step"])
+        self._last_loop = state["last_loop"] and Loop.from_plain_state(state["last_loop"])
+        self._table_key = None
+        self._run_state = RunState.from_plain_state(state["run"])
+        if state["starts_new_run"]:
+            self._run_state.branch()
+        self._meters = BufferedMeters(self.window, self.add, self._run_state.trackers)
+        for name, meter in state["meters"].items():
+            self._meters[name] = meter
         self._set_loop(None)
 
-    def _continue_from_version_1(self, offset: int, curves: Mapping[str, Curve]) -> None:
-        """It counted its steps from 0, and kept the curves of earlier epochs' loggers beside its own."""
-        self._clock.step += offset
-        for name, track in self._lineage.tracks.items() if offset else ():
-            track.curve = Curve.pooled([curves.get(name, Curve()), track.curve.shifted(offset)])
-        if self._last_loop:
-            self._last_loop.result = Pass(0, self._last_loop.header, {})
-
     def _snapshot_state(self) -> dict[str, Any]:
-        """What a group's snapshot keeps: ``on_log`` too, and a new run each time that it is restored."""
-        state, on_log = self.__getstate__(), self._journal and self._journal._on_log
-        lineage = state["_lineage"]
-        return state | {
-            "_on_log": on_log,
-            "_lineage": lineage if isinstance(lineage, Branch) else Branch(lineage),
-        }
+        """Return the state for a group's snapshot. It keeps ``on_log``, and each restore starts a new run."""
+        stored, on_log = self.__getstate__(), self._metric_writer and self._metric_writer.on_log
+        stored[STATE_KEY] |= {"on_log": on_log, "starts_new_run": _branches_wanted}
+        return stored
 
     def _next_step(self) -> int:
         """The first step under which nothing has been logged."""
         self._meters.deliver()
-        return self._clock.step + (self._meters.last_step == self._clock.step)
+        return self._step_counter.step + (self._meters.last_step == self._step_counter.step)
 
     def _set_loop(self, loop: Loop | None) -> None:
         self._loop = loop
-        self._meters.route(self._lineage.tracks, loop.tracks if loop else None)
-        self._clock.counting = loop is None
-        self._clock.followed = self._journal is not None or (loop is None and self._table_key is not None)
+        self._meters.route(self._run_state.trackers, loop.trackers if loop else None)
+        self._step_counter.counting = loop is None
+        self._step_counter.followed = self._metric_writer is not None or (
+            loop is None and self._table_key is not None
+        )
 
-    def _announce(self, values: dict[str, Scalar], weight: float) -> None:
-        if self._journal is not None and values:
+    def _notify(self, values: dict[str, Scalar], weight: float) -> None:
+        if self._metric_writer is not None and values:
             validation = self._loop.validation if self._loop else None
-            self._journal.record(self._name or "run", self._clock.step, values, weight, validation)
+            self._metric_writer.record(
+                self._name or "run", self._step_counter.step, values, weight, validation
+            )
         if self._loop is None and self._table_key is not None:
             self._changed_outside_loop(self._table_key)
 
     def _frame(self) -> MetricFrame:
-        lineage, running = self._lineage, self._loop
+        run, running = self._run_state, self._loop
         self._meters.fold(wait=running is None)
-        lineage.reached = max(lineage.reached, self._clock.step)
-        readings = lineage.readings(running.validation if running else None, self._meters.diverted or {})
+        run.reached = max(run.reached, self._step_counter.step)
+        stats = run.stats(running.validation if running else None, self._meters.validation_trackers or {})
         if running and get_world_size() > _MANY_RANKS:
-            readings = {
-                name: r._replace(curve=r.curve.thinned(_POINTS_FROM_MANY)) for name, r in readings.items()
-            }
+            stats = {name: r._replace(curve=r.curve.thinned(_POINTS_FROM_MANY)) for name, r in stats.items()}
         loop, device = running or self._last_loop, device_in_use()
         return MetricFrame(
             get_rank(),
-            lineage.run_id,
+            run.run_id,
             self._name or "run",
-            self._clock.step,
-            readings,
+            self._step_counter.step,
+            stats,
             loop.progress() if loop else None,
-            tuple(lineage.passes),
+            tuple(run.summaries),
             peak_bytes(device),
             "resident" if device.type == "cpu" else "GPU memory",
-            current=loop.so_far(lineage.tracks) if loop else None,
-            earlier_passes=lineage.earlier_passes,
-            call=lineage.call,
-            title=lineage.title,
-            validation=lineage.validation_readings(readings),
-            validators=tuple(other.run_id for other in lineage.shown_validators().values()),
-            is_validator=lineage.is_validator,
-            beside=lineage.beside,
+            current=loop.so_far(run.trackers) if loop else None,
+            earlier_loops=run.earlier_loops,
+            call=run.call,
+            title=run.title,
+            validation=run.validator_stats(stats),
+            validators=tuple(other.run_id for other in run.shown_validators().values()),
+            is_validator=run.is_validator,
+            compare_with=run.compare_with,
         )
 
     def _table(self, key: str) -> LiveTable:
         table = LiveTable.of_this_cell(key)
-        table.give_to(self._frame)
+        table.set_source(self._frame)
         return table
 
     def _changed_outside_loop(self, key: str) -> None:
@@ -335,30 +359,32 @@ class MetricLogger(Layout):
             table.stale = True
             table.live.touch()
             if self._last_loop is None and not is_held_out(self._name or ""):
-                self._announce_training(key)
+                self._mark_as_training(key)
             table.live.tick()
             if remote := kernel_remote():
                 remote.obey()
 
-    def _announce_training(self, key: str) -> None:
-        Trainer(self._lineage, self._next_step, functools.partial(self._redraw, key)).announce()
+    def _mark_as_training(self, key: str) -> None:
+        TrainingLogger(self._run_state, self._next_step, functools.partial(self._redraw, key)).remember()
 
     def _redraw(self, key: str) -> None:
         if not isinstance(get_sink(), StreamSink):
             self._table(key).live.refresh()
 
-    def _join(self, lineage: Lineage) -> None:
+    def _join(self, run: RunState) -> None:
         """Go on with another logger's run, or begin a new one."""
-        if lineage is not self._lineage:
+        if run is not self._run_state:
             self._meters.fold()
-            early = {} if self._last_loop else self._lineage.tracks  # logged before the first loop
-            self._clock.step = max(self._clock.step, lineage.reached)
-            self._lineage = lineage
+            early = {} if self._last_loop else self._run_state.trackers  # logged before the first loop
+            self._step_counter.step = max(self._step_counter.step, run.reached)
+            self._run_state = run
             self._set_loop(self._loop)
-            for name, track in early.items():
-                if track.samples:
-                    point = np.array([[track.total / track.samples], [track.samples], [self._clock.step]])
-                    lineage.tracks.setdefault(name, Track(self.window)).absorb(*point)
+            for name, tracker in early.items():
+                if tracker.samples:
+                    point = np.array(
+                        [[tracker.total / tracker.samples], [tracker.samples], [self._step_counter.step]]
+                    )
+                    run.trackers.setdefault(name, MetricTracker(self.window)).absorb(*point)
 
     def _begin(self, text: str, total: int | None) -> tuple[Loop, str]:
         """Choose the table and the run for a loop."""
@@ -368,70 +394,72 @@ class MetricLogger(Layout):
             self._table_key = LiveTable.key_for(text or self._name or "")
         assert self._table_key is not None
         table = LiveTable.of_this_cell(self._table_key)
-        loop.is_loggers_first = self._last_loop is None and self._loop is None and not self._clock.step
+        loop.is_loggers_first = self._last_loop is None and self._loop is None and not self._step_counter.step
         if loop.is_loggers_first and table.source:
             table.source()  # so that its run has all that it logged
         if is_held_out(header.name or (self._is_named and self._name) or ""):
             self._begin_validation(loop, header, table)
-            table.validated = loop, self._lineage, self._name
+            table.validated = loop, self._run_state, self._name
         else:
             self._begin_training(loop, header, table)
-            self._announce_training(self._table_key)
-            table.trained = loop, self._lineage, self._name
-        loop.number = self._lineage.number_for(text)
+            self._mark_as_training(self._table_key)
+            table.trained = loop, self._run_state, self._name
+        loop.number = self._run_state.number_for(text)
         running_loops().append(loop)
         return loop, self._table_key
 
     def _begin_validation(self, loop: Loop, header: Header, table: LiveTable) -> None:
-        loop.validation, loop.tracks = header.name or self._name, {}
-        trainer = Trainer.of_this_cell()
-        trains = self._lineage.epochs or (trainer and trainer.lineage is self._lineage)
-        if not trains and (loop.is_loggers_first or self._lineage.validations):
-            self._join(run_of_validator(self._lineage, table, header, self._name or "", trainer))
+        loop.validation, loop.trackers = header.name or self._name, {}
+        training = TrainingLogger.of_this_cell()
+        trains = self._run_state.epochs or (training and training.run is self._run_state)
+        if not trains and (loop.is_loggers_first or self._run_state.validations):
+            self._join(run_of_validator(self._run_state, table, header, self._name or "", training))
 
     def _begin_training(self, loop: Loop, header: Header, table: LiveTable) -> None:
         if loop.is_loggers_first and (earlier := earlier_epochs(table, header, self._name)):
             self._join(earlier)
-        elif self._lineage.is_validator and len(self._lineage.passes) > 1:
-            self._join(Lineage())
-        lineage = self._lineage
-        if not self._is_named and self._last_loop and (name := lineage.title or self._name):
-            was_validation = self._last_loop.validation and not lineage.epochs
-            lineage.title = header.name if was_validation else without_changed_numbers(name, header.name)
-        lineage.is_validator = False
-        lineage.epochs += 1
-        lineage.counts_from_0 |= header.epoch == 0
+        elif self._run_state.is_validator and len(self._run_state.summaries) > 1:
+            self._join(RunState())
+        run = self._run_state
+        if not self._is_named and self._last_loop and (name := run.title or self._name):
+            was_validation = self._last_loop.validation and not run.epochs
+            run.title = header.name if was_validation else without_changed_numbers(name, header.name)
+        run.is_validator = False
+        run.epochs += 1
+        run.counts_from_0 |= header.epoch == 0
         outer = [each for each in running_loops() if each.total is not None]
         if (epochs := header.epochs or self._epochs) is not None:
-            done = lineage.epochs if header.epoch is None else header.epoch + lineage.counts_from_0
+            done = run.epochs if header.epoch is None else header.epoch + run.counts_from_0
             loop.epochs_left = max(epochs - done, 0)
         elif outer:
             loop.epochs_left = max((outer[-1].total or 0) - outer[-1].done - 1, 0)
-        if table.trained and table.trained[1] is lineage and (ended := table.trained[0].ended):
+        if table.trained and table.trained[1] is run and (ended := table.trained[0].ended):
             loop.between_s = loop.started - ended
         self._meters.fold()
-        loop.begin(lineage.tracks)
+        loop.begin(run.trackers)
 
     def _end(self, loop: Loop, first_step: int) -> None:
-        lineage, trainer = self._lineage, Trainer.of_this_cell()
+        run, training = self._run_state, TrainingLogger.of_this_cell()
         self._meters.fold()
-        lineage.add_pass(loop.end(lineage.tracks))
-        lineage.reached = self._clock.step = self._next_step()  # one left early has not counted its last item
-        self._last_loop, self._clock.names = loop, {}
+        run.add_summary(loop.end(run.trackers))
+        # A loop that was left early has not counted its last item.
+        run.reached = self._step_counter.step = self._next_step()
+        self._last_loop, self._step_counter.names = loop, {}
         if loop in running_loops():
             running_loops().remove(loop)
-        if loop.validation and loop.tracks is not None:
-            step = trainer.step() if trainer and lineage.is_validator else first_step
-            lineage.validations.setdefault(loop.validation, Validation()).add(loop.tracks, step)
-            lineage.turn_of(loop.validation, self._clock.step)
-            loop.tracks = None
+        if loop.validation and loop.trackers is not None:
+            step = training.step() if training and run.is_validator else first_step
+            run.validations.setdefault(loop.validation, ValidationHistory()).add(loop.trackers, step)
+            run.turn_of(loop.validation, self._step_counter.step)
+            loop.trackers = None
 
     def _iterate(
         self, iterable: Iterable[T], print_freq: int | None, header: str, total: int | None
     ) -> Iterator[T]:
         outer = self._loop
         loop, key = self._begin(header, total)
-        in_script, first_step, remote = isinstance(get_sink(), StreamSink), self._clock.step, kernel_remote()
+        in_script, remote = isinstance(get_sink(), StreamSink), kernel_remote()
+        first_step = self._step_counter.step
         # Under a launcher all ranks share one terminal, so the first speaks for them.
         speaks = not in_script or get_rank() == 0
         plain = in_script and not (sys.stdout.isatty() and is_live())
@@ -454,7 +482,7 @@ class MetricLogger(Layout):
                     loop.data_s += perf_counter() - asked
                     yield item
                     loop.done += 1
-                    self._clock.step += 1
+                    self._step_counter.step += 1
                     stepped = perf_counter()
                     gap()
                     if remote:
@@ -477,8 +505,8 @@ class MetricLogger(Layout):
                 self._print_alert()
             elif key in cell_state():  # else the loop was abandoned, and its cell has ended
                 self._table(key).live.finish()
-                if self._lineage.is_validator and (trainer := Trainer.of_this_cell()):
-                    trainer.redraw()
+                if self._run_state.is_validator and (training := TrainingLogger.of_this_cell()):
+                    training.redraw()
 
     def _print_line(self, loop: Loop) -> None:
         print(progress_line(loop.progress(), str(self), self.delimiter), flush=True)

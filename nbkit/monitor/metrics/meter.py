@@ -8,16 +8,48 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
+from nbkit import _migration
+from nbkit._stored import Stored
+from nbkit.display.axes import Floats
 from nbkit.distributed import all_gather, is_initialized
-from nbkit.monitor.metrics.curve import Curve, Floats
-from nbkit.monitor.metrics.scalars import as_scalar
-from nbkit.monitor.metrics.track import Track, over
+from nbkit.monitor.metrics.tracker import MetricTracker, window_statistic
+from nbkit.tensors import to_local
 from nbkit.tensors.readback import Readback, Scalar
 
 # Values are queued, and folded in by numpy this many at a time.
 BATCH = 1024
+
+
+def as_scalar(name: str, value: Any) -> Scalar:
+    """A float, or for a value on an accelerator a detached copy that stays there."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        if any(size != 1 for size in value.shape):
+            raise ValueError(
+                f"{name!r} has shape {tuple(value.shape)}, but a metric is one number. "
+                "Reduce it first, for example with .mean()."
+            )
+        if isinstance(value, torch.Tensor) and not value.is_meta:
+            value = tensor = to_local(value.detach())
+            if is_on_accelerator(tensor):
+                # A copy, because the caller may go on to change the tensor in place.
+                return tensor.reshape(()).clone()
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, (str, bytes)):
+            return float(number)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise TypeError(
+        f"{name!r} is the {type(value).__name__} {value!r:.60}, but a metric is one real number. "
+        "Pass a float, an int or a tensor with one element."
+    )
+
+
+def is_on_accelerator(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu
 
 
 def as_weight(name: str, n: Any) -> float:
@@ -27,7 +59,7 @@ def as_weight(name: str, n: Any) -> float:
     return float(weight)
 
 
-class SmoothedValue:
+class SmoothedValue(Stored):
     """A series of values, with statistics over the last ``window_size`` and an average over all.
 
     ``fmt`` is what ``str()`` fills with ``median``, ``avg``, ``global_avg``, ``max`` and ``value``.
@@ -40,10 +72,21 @@ class SmoothedValue:
     (1.5, 4.0, '1.5000 (4.0000)')
     """
 
+    __module__ = "nbkit.monitor"
+    _STORED_AS = "SmoothedValue"
+    _INTERNAL = (
+        *("fmt", "_recent", "_updates", "_count", "_total", "_peer_count", "_peer_total", "_tracker"),
+        *("_validation_tracker", "_queue", "_queue_has_tensors", "_in_flight", "_route", "_collect"),
+    )
+
     def __init__(self, window_size: int | None = 20, fmt: str | None = None) -> None:
         if window_size is not None and (not isinstance(window_size, int) or window_size < 1):
             raise ValueError(f"A window of {window_size!r} values is not possible. Pass 1 or more.")
         self.fmt = fmt
+        self._create_buffers(window_size)
+        self.reset()
+
+    def _create_buffers(self, window_size: int | None) -> None:
         self._recent: collections.deque[float] = collections.deque(maxlen=window_size)
         # Value, weight and step of each entry in turn.
         self._queue: list[Any] = []
@@ -52,10 +95,9 @@ class SmoothedValue:
         # Set by the logger that owns this meter: its way in, and the call that empties its buffer.
         self._route: Callable[..., None] | None = None
         self._collect: Callable[[], None] | None = None
-        self._track = Track(window_size)
+        self._tracker = MetricTracker(window_size)
         # Takes the values in its place while the logger is in a validation loop.
-        self._diverted: Track | None = None
-        self.reset()
+        self._validation_tracker: MetricTracker | None = None
 
     def reset(self) -> None:
         """Forget every value."""
@@ -68,7 +110,7 @@ class SmoothedValue:
         self._count = self._total = 0.0
         # The other ranks' share at the last synchronisation, kept apart so that it is never added twice.
         self._peer_count = self._peer_total = 0.0
-        (self._diverted or self._track).reset()
+        (self._validation_tracker or self._tracker).reset()
 
     def update(self, value: Any, n: float = 1) -> None:
         """Add a value that is the mean of ``n`` samples."""
@@ -117,17 +159,17 @@ class SmoothedValue:
     @property
     def median(self) -> float:
         """The median of the window: for an even number of values, the mean of the middle two."""
-        return over(self.deque, statistics.median)
+        return window_statistic(self.deque, statistics.median)
 
     @property
     def avg(self) -> float:
         """The mean of the window."""
-        return over(self.deque, lambda values: sum(values) / len(values))
+        return window_statistic(self.deque, lambda values: sum(values) / len(values))
 
     @property
     def max(self) -> float:
         """The largest value in the window."""
-        return over(self.deque, max)
+        return window_statistic(self.deque, max)
 
     @property
     def value(self) -> float:
@@ -136,6 +178,14 @@ class SmoothedValue:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything in the meter, as plain Python values."""
+        return self._plain_state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from what ``state_dict`` returned."""
+        self.reset()
+        self._set_values(_migration.upgrade_meter_state_dict(state))
+
+    def _plain_state(self) -> dict[str, Any]:
         self._fold()
         return {
             "window_size": self._recent.maxlen,
@@ -143,39 +193,20 @@ class SmoothedValue:
             "recent": list(self._recent),
             "updates": self._updates,
             "totals": [self._count, self._total, self._peer_count, self._peer_total],
-            "track": self._track.state_dict(),
+            "track": self._tracker.state_dict(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from what ``state_dict`` returned."""
-        self.reset()
+    def _load_plain_state(self, state: dict[str, Any]) -> None:
+        self._create_buffers(state["window_size"])
+        self._set_values(state)
+
+    def _set_values(self, state: Mapping[str, Any]) -> None:
         self.fmt = state["fmt"]
         self._recent = collections.deque(state["recent"], state["window_size"])
         self._updates = state["updates"]
         self._count, self._total, self._peer_count, self._peer_total = state["totals"]
-        self._track.recent = collections.deque(maxlen=state["window_size"])
-        if "track" in state:
-            self._track.load_state_dict(state["track"])
-        else:
-            self._track_from_version_1(Curve.from_plain(state["curve"]), state["nonfinite"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._fold()
-        return self.__dict__ | {
-            "_route": None,
-            "_collect": None,
-            "_queue": [],
-            "_in_flight": collections.deque(),
-            "_recent": self._recent.copy(),
-            "_track": self._track.copy(),
-            "_diverted": None,
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_track" not in state:
-            self._track, self._diverted = Track(self._recent.maxlen), None
-            self._track_from_version_1(self.__dict__.pop("_curve"), self.__dict__.pop("_nonfinite"))
+        self._tracker.recent = collections.deque(maxlen=state["window_size"])
+        self._tracker.load_state_dict(state["track"])
 
     def __str__(self) -> str:
         if self.fmt is None:
@@ -185,11 +216,6 @@ class SmoothedValue:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}>"
-
-    def _track_from_version_1(self, curve: Curve, nonfinite: tuple[int, float, int] | None) -> None:
-        track = self._track
-        track.recent, track.samples, track.total = self._recent.copy(), self._count, self._total
-        track.curve, track.nonfinite, track.bad_steps = curve, nonfinite, (nonfinite[0],) if nonfinite else ()
 
     def _push(self, value: Scalar, weight: float, step: int) -> None:
         if weight:  # the mean of an empty batch is NaN, and must not spoil the total
@@ -223,12 +249,12 @@ class SmoothedValue:
 
     def _absorb(self, values: Floats, weights: Floats, steps: Floats) -> None:
         self._recent.extend(values[-(self._recent.maxlen or 0) :].tolist())
-        added = (self._diverted or self._track).absorb(values, weights, steps)
+        added = (self._validation_tracker or self._tracker).absorb(values, weights, steps)
         self._count += added.samples
         self._total += added.total
 
-    def _own_totals(self, *, wait: bool = True) -> tuple[float, float]:
-        self._fold(wait=wait)
+    def _own_totals(self) -> tuple[float, float]:
+        self._fold()
         return self._count, self._total
 
     def _adopt_totals(self, by_rank: list[tuple[float, float]]) -> None:

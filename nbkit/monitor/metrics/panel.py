@@ -10,14 +10,14 @@ from nbkit.display import Block, Layout, Page, answering
 from nbkit.display.live import display_live
 from nbkit.display.panels import RESET, Interactive, Panel, html_widget
 from nbkit.display.table import framed
-from nbkit.monitor.metrics.charts import CHARTS_SHOWN, Choices, draw_charts, quantities
-from nbkit.monitor.metrics.record import Logged
+from nbkit.monitor.metrics.charts import CHARTS_SHOWN, ChartOptions, draw_charts, quantities
+from nbkit.monitor.metrics.records import RunRecords
 
 # Charts are drawn once a second, or less often if that would take more than this share of a core.
 _CHART_INTERVAL_S, _CHART_SHARE, _LONGEST_WAIT_S = 1.0, 0.0025, 5.0
 
 
-class Charted(Layout, Interactive):
+class ChartedView(Layout, Interactive):
     """Tables with charts between them. As text, only the tables."""
 
     @property
@@ -28,13 +28,13 @@ class Charted(Layout, Interactive):
         """What goes above the charts, and what goes below."""
         raise NotImplementedError
 
-    def chartable(self) -> tuple[list[Logged], list[str]]:
+    def runs_to_chart(self) -> tuple[list[RunRecords], list[str]]:
         """The runs to choose from, and the names of those to show until the user chooses."""
         raise NotImplementedError
 
     def html(self) -> str:
-        (above, below), (runs, shown) = self.parts(), self.chartable()
-        return Page(*above).html() + framed(draw_charts(runs, Choices(tuple(shown)))) + _html(below)
+        (above, below), (runs, shown) = self.parts(), self.runs_to_chart()
+        return Page(*above).html() + framed(draw_charts(runs, ChartOptions(tuple(shown)))) + _html(below)
 
     def bundle(self) -> dict[str, Any]:
         return {"text/plain": self.text(), "text/html": self.html()}
@@ -55,9 +55,9 @@ class ChartPanel(Panel):
 
     def __init__(self) -> None:
         super().__init__()
-        self._view: Charted
-        self._tabled: Charted | None = None
-        self._charted: tuple[Charted, Choices] | None = None
+        self._view: ChartedView
+        self._tabled: ChartedView | None = None
+        self._charted: tuple[ChartedView, ChartOptions] | None = None
         self._charts_due = 0.0
         self._is_syncing = False
         self._own: list[Any] = []
@@ -85,7 +85,9 @@ class ChartPanel(Panel):
         self._log = self._keep(w.Checkbox(description="log scale", **looks("250px")))
         slider = looks("280px") | {"continuous_update": False}
         self._smoothing = self._keep(
-            w.FloatSlider(value=Choices(()).smoothing, max=0.99, step=0.01, description="smoothing", **slider)
+            w.FloatSlider(
+                value=ChartOptions(()).smoothing, max=0.99, step=0.01, description="smoothing", **slider
+            )
         )
         self._span = self._keep(w.IntRangeSlider(value=(0, 100), description="range, %", **slider))
         for control in (self._metrics, self._runs, self._log, self._smoothing, self._span):
@@ -110,16 +112,16 @@ class ChartPanel(Panel):
         if final or view is not self._tabled:
             self._tabled, (above, below) = view, view.parts()
             self._above.value, self._below.value = RESET + _html(above), _html(below)
-        chosen = self._charted is not None and self._choices() != self._charted[1]
+        chosen = self._charted is not None and self._options() != self._charted[1]
         is_behind = self._charted is None or self._charted[0] is not view
         if final or is_first or chosen or (is_behind and monotonic() >= self._charts_due):
             self._draw_charts()
         return chosen
 
     def still(self) -> tuple[dict[str, Any], str]:
-        (above, below), (runs, shown) = self._view.parts(), self._view.chartable()
+        (above, below), (runs, shown) = self._view.parts(), self._view.runs_to_chart()
         self._offer(runs, shown)
-        html = _html(above) + framed(draw_charts(runs, self._choices())) + _html(below)
+        html = _html(above) + framed(draw_charts(runs, self._options())) + _html(below)
         return {"text/plain": self._view.text(), "text/html": html}, html
 
     def close(self) -> None:
@@ -154,20 +156,20 @@ class ChartPanel(Panel):
         self._buttons[2].button_style = "warning" if paused else ""
 
     def _draw_charts(self) -> None:
-        began, (runs, shown) = thread_time(), self._view.chartable()
+        began, (runs, shown) = thread_time(), self._view.runs_to_chart()
         self._offer(runs, shown)
-        self._charted = self._view, self._choices()
+        self._charted = self._view, self._options()
         html = draw_charts(runs, self._charted[1], saved=False)
         self._charts.value = html and framed(html)
         self._controls.layout.display = None if self._metrics.options or len(runs) > 1 else "none"
         wait = min(max((thread_time() - began) / _CHART_SHARE, _CHART_INTERVAL_S), _LONGEST_WAIT_S)
         self._charts_due = monotonic() + wait if html else 0.0
 
-    def _choices(self) -> Choices:
+    def _options(self) -> ChartOptions:
         chosen = tuple(self._runs.value), tuple(self._metrics.value)
-        return Choices(*chosen, self._log.value, self._smoothing.value, self._span.value)
+        return ChartOptions(*chosen, self._log.value, self._smoothing.value, self._span.value)
 
-    def _offer(self, runs: Sequence[Logged], shown: Sequence[str]) -> None:
+    def _offer(self, runs: Sequence[RunRecords], shown: Sequence[str]) -> None:
         self.widget  # noqa: B018
         with self._syncing():
             self._set_options("runs", self._runs, [run.name for run in runs], shown)

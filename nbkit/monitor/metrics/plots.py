@@ -32,7 +32,7 @@ def plot_runs(runs: Sequence[Run], metrics: Sequence[str], *, log: bool) -> Figu
             steps, values = run[metric]
             lines += axes.plot(steps, values, f"C{index % 10}", marker="." if len(steps) < 20 else "", lw=1.3)
             labels.append(run.name)
-            curves = [reading.curve.points() for reading in run._metrics[metric].values()]
+            curves = [stat.curve.points() for stat in run._metrics[metric].values()]
             by_rank = [np.interp(steps, *curve) for curve in curves if len(curve[0])]
             if len(by_rank) > 1:
                 low, high = np.min(by_rank, axis=0), np.max(by_rank, axis=0)

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nbkit.display import Block
-from nbkit.monitor.metrics.curve import Curve, Floats
-from nbkit.monitor.metrics.panel import Charted
-from nbkit.monitor.metrics.record import Faults, Logged, Record, average, by_metric
+from nbkit.display.axes import Floats
+from nbkit.monitor.metrics.panel import ChartedView
+from nbkit.monitor.metrics.records import Faults, MetricRecord, RunRecords, average, by_metric
 from nbkit.monitor.metrics.table import MetricTable
+from nbkit.monitor.metrics.tracker import Curve
 
 
 class Series(NamedTuple):
@@ -17,12 +18,10 @@ class Series(NamedTuple):
     values: Floats
 
 
-class Run(Charted):
+class Run(ChartedView):
     """What one logger recorded on all ranks. It displays as its last table; ``run["loss"]`` is a curve."""
 
-    _faults: Faults = ()
-
-    def __init__(self, name: str, frames: Mapping[int, Record], faults: Faults = ()) -> None:
+    def __init__(self, name: str, frames: Mapping[int, MetricRecord], faults: Faults = ()) -> None:
         self.name = name
         self._frames, self._faults = frames, faults
         self._metrics = by_metric(frames)
@@ -45,16 +44,16 @@ class Run(Charted):
     @property
     def averages(self) -> dict[str, float]:
         """Each metric's mean over all ranks, weighted by count."""
-        return {name: average(readings) for name, readings in self._metrics.items()}
+        return {name: average(stats) for name, stats in self._metrics.items()}
 
     def series(self, metric: str, *, rank: int | None = None) -> Series:
         """A metric's curve on one rank, or its weighted mean over all. NaN and inf are left out."""
         if metric not in self._metrics:
             raise KeyError(f"The run {self.name!r} has no metric {metric!r}. Choose from {self.metrics}.")
-        readings = self._metrics[metric]
-        if rank is not None and rank not in readings:
-            raise KeyError(f"Rank {rank} did not log {metric!r}. Choose from ranks {list(readings)}.")
-        curves = [reading.curve for owner, reading in readings.items() if rank in (None, owner)]
+        stats = self._metrics[metric]
+        if rank is not None and rank not in stats:
+            raise KeyError(f"Rank {rank} did not log {metric!r}. Choose from ranks {list(stats)}.")
+        curves = [stat.curve for owner, stat in stats.items() if rank in (None, owner)]
         return Series(*Curve.pooled(curves).points())
 
     def __getitem__(self, metric: str) -> Series:
@@ -66,8 +65,8 @@ class Run(Charted):
     def parts(self) -> tuple[Sequence[Block], Sequence[Block]]:
         return MetricTable(self._logged()).around_charts()
 
-    def chartable(self) -> tuple[list[Logged], list[str]]:
+    def runs_to_chart(self) -> tuple[list[RunRecords], list[str]]:
         return [self._logged()], [self.name]
 
-    def _logged(self) -> Logged:
-        return Logged(self.name, self._frames, self._faults)
+    def _logged(self) -> RunRecords:
+        return RunRecords(self.name, self._frames, self._faults)

@@ -17,11 +17,11 @@ from nbkit.display import (
 from nbkit.display.table import side_by_side
 from nbkit.display.units import column_format, needs_exponent
 from nbkit.monitor.metrics.headers import Header
-from nbkit.monitor.metrics.record import (
-    Logged,
-    Pass,
-    Progress,
-    Readings,
+from nbkit.monitor.metrics.records import (
+    LoopProgress,
+    LoopSummary,
+    RunRecords,
+    StatsByRank,
     average,
     by_metric,
     latest,
@@ -35,14 +35,16 @@ _ALERTS_SHOWN = 5
 _COLUMNS = ["metric", "value", "smoothed", "average", "over ranks", "trend"]
 
 
-def alerts(metrics: Mapping[str, Readings]) -> list[str]:
+def alerts(metrics: Mapping[str, StatsByRank]) -> list[str]:
     """A sentence for each of the first few metrics that were ever NaN or infinite."""
     found = []
-    for name, readings in metrics.items():
-        if bad := [(r.nonfinite[0], rank, *r.nonfinite[1:]) for rank, r in readings.items() if r.nonfinite]:
+    for name, stats in metrics.items():
+        if bad := [(r.nonfinite[0], rank, *r.nonfinite[1:]) for rank, r in stats.items() if r.nonfinite]:
             step, rank, value, _ = min(bad)
             times = sum(entry[3] for entry in bad)
-            more = f" ({times:,} such values on {_few([e[1] for e in bad])})" if times > 1 else ""
+            more = (
+                f" ({times:,} such values on {_brief_rank_label([e[1] for e in bad])})" if times > 1 else ""
+            )
             found.append((step, f"{name} was {value} on rank {rank} at step {step:,}{more}"))
     others = [f"and so were {len(found) - _ALERTS_SHOWN} more metrics"] * (len(found) > _ALERTS_SHOWN)
     return [alert for _, alert in sorted(found)[:_ALERTS_SHOWN]] + others
@@ -51,21 +53,21 @@ def alerts(metrics: Mapping[str, Readings]) -> list[str]:
 class MetricTable:
     """A run's figures, as blocks."""
 
-    def __init__(self, run: Logged) -> None:
+    def __init__(self, run: RunRecords) -> None:
         self._name, self._records = run.name, run.records
         self._metrics = by_metric(run.records)
         self._slowest = min(run.records.values(), key=lambda record: (record.step, record.rank))
 
     def blocks(self) -> list[Block]:
         """For text, which has a trend in place of a chart."""
-        return [*self._now(trend=True), *self._passes(), *self._alerts()]
+        return [*self._now(trend=True), *self._loop_averages(), *self._alerts()]
 
     def around_charts(self) -> tuple[list[Block], list[Block]]:
-        return [*self._now(trend=False), *self._alerts()], self._passes()
+        return [*self._now(trend=False), *self._alerts()], self._loop_averages()
 
     def log_line(self) -> str:
         progress = self._slowest.progress
-        values = [f"{name}: {format_number(smoothed(readings))}" for name, readings in self._metrics.items()]
+        values = [f"{name}: {format_number(smoothed(stats))}" for name, stats in self._metrics.items()]
         where = [progress.header, f"[{progress.position}]"] if progress else [f"step {self._slowest.step}"]
         pace = [self._pace(progress)] if progress else []
         return "  ".join(filter(None, [*where, *values, *pace, *alerts(self._metrics)]))
@@ -89,7 +91,7 @@ class MetricTable:
 
     def _heading(self) -> Line:
         progress = self._slowest.progress
-        ranks = Cell(_few(list(self._records)) if list(self._records) != [0] else "", "muted")
+        ranks = Cell(_brief_rank_label(list(self._records)) if list(self._records) != [0] else "", "muted")
         if progress is None:
             return Line(Cell(self._name, "strong"), f"step {self._slowest.step:,}", ranks)
         header = Cell(progress.header, "strong")
@@ -101,7 +103,7 @@ class MetricTable:
         stopped = Cell("stopped early" * progress.stopped_early, "muted")
         return Line(header, filled, progress.position, ranks, stopped, name)
 
-    def _pace(self, progress: Progress) -> str:
+    def _pace(self, progress: LoopProgress) -> str:
         parts = [f"elapsed {format_duration(progress.elapsed_s)}"]
         if not progress.ended and progress.total is not None:
             own = format_duration(progress.eta_s)
@@ -120,11 +122,11 @@ class MetricTable:
             parts.append(f"peak {fullest.memory_kind} {format_bytes(fullest.peak_bytes)}")
         return " · ".join(parts)
 
-    def _means(self, loop: Pass) -> dict[str, float]:
+    def _means(self, loop: LoopSummary) -> dict[str, float]:
         """Each metric's mean in a loop, over the ranks that are in it or have been."""
         sums: dict[str, tuple[float, float]] = {}
         for record in self._records.values():
-            for one in (record.current, *reversed(record.passes)):
+            for one in (record.current, *reversed(record.summaries)):
                 if one and one[:2] == loop[:2]:
                     for name, (samples, total) in one.sums.items():
                         before = sums.get(name, (0.0, 0.0))
@@ -134,17 +136,17 @@ class MetricTable:
 
     def _figures(self, name: str, means: Mapping[str, float] | None) -> list[float | None]:
         """Value, smoothed, average, and the lowest and highest rank. The average is of the heading's loop."""
-        readings, loop = self._metrics[name], self._slowest.current
-        source, metric = next(iter(readings.values())).held_out or (None, name)
+        stats, loop = self._metrics[name], self._slowest.current
+        source, metric = next(iter(stats.values())).held_out or (None, name)
         if means is None or loop is None:
-            mean: float | None = average(readings)
+            mean: float | None = average(stats)
         else:
             mean = means.get(metric) if source == loop.validation else None
-        medians = [reading.median for reading in readings.values()]
+        medians = [stat.median for stat in stats.values()]
         differ = len(set(medians)) > 1 and all(median == median for median in medians)
         ends = [min(medians), max(medians)] if differ else [None, None]
-        is_mean = any(reading.by_loop for reading in readings.values())
-        return [latest(readings), None if is_mean else smoothed(readings), mean, *ends]
+        is_mean = any(stat.by_loop for stat in stats.values())
+        return [latest(stats), None if is_mean else smoothed(stats), mean, *ends]
 
     def _table(self, figures: Mapping[str, Sequence[float | None]], trend: bool) -> Table:
         exponent = needs_exponent(next(iter(figures.values())))
@@ -154,12 +156,12 @@ class MetricTable:
         )
         rows = []
         for name, (value, median, mean, low, high) in figures.items():
-            readings = self._metrics[name]
-            spread = self._no_spread(readings) if low is None else f"{as_end(low)} … {as_end(high)}"
-            points = pooled(readings).thinned(_TREND_POINTS).points()[1].tolist() if trend else []
+            stats = self._metrics[name]
+            spread = self._no_spread(stats) if low is None else f"{as_end(low)} … {as_end(high)}"
+            points = pooled(stats).thinned(_TREND_POINTS).points()[1].tolist() if trend else []
             rows.append(
                 [
-                    Cell(name, "alert" if any(r.nonfinite for r in readings.values()) else "plain"),
+                    Cell(name, "alert" if any(r.nonfinite for r in stats.values()) else "plain"),
                     Cell(as_value(value)),
                     Cell(as_smooth(median), "strong"),
                     Cell(as_mean(mean)),
@@ -169,17 +171,17 @@ class MetricTable:
             )
         return Table(_COLUMNS, rows, "<>>>><")
 
-    def _no_spread(self, readings: Readings) -> str:
+    def _no_spread(self, stats: StatsByRank) -> str:
         if len(self._records) == 1:
             return ""
-        if len(readings) == 1:
-            return f"{rank_label(readings)} only"
-        lost = [rank for rank, reading in readings.items() if reading.median != reading.median]
-        return f"nan on {_few(lost)}" if lost else "equal"
+        if len(stats) == 1:
+            return f"{rank_label(stats)} only"
+        lost = [rank for rank, stat in stats.items() if stat.median != stat.median]
+        return f"nan on {_brief_rank_label(lost)}" if lost else "equal"
 
-    def _passes(self) -> list[Block]:
+    def _loop_averages(self) -> list[Block]:
         record = self._slowest
-        shown = record.passes
+        shown = record.summaries
         if not shown or (len(shown) == 1 and record.progress and record.progress.ended):
             return []
         means = [self._means(one) for one in shown]
@@ -198,12 +200,12 @@ class MetricTable:
         for name in names[:MAX_ROWS]:
             column = [each.get(name) for each in means]
             columns[name] = list(map(column_format(column), column))
-        hidden = [f"{record.earlier_passes:,} earlier loops"] * bool(record.earlier_passes)
+        hidden = [f"{record.earlier_loops:,} earlier loops"] * bool(record.earlier_loops)
         hidden += [f"{len(names) - MAX_ROWS} more metrics"] * (len(names) > MAX_ROWS)
         note = [Line(Cell(f"not listed: {' and '.join(hidden)}", "muted"))] if hidden and names else []
         return [*side_by_side("average of", labels, [[each] for each in columns.items()]), *note]
 
 
-def _few(ranks: list[int]) -> str:
+def _brief_rank_label(ranks: list[int]) -> str:
     label = rank_label(ranks)
     return label if len(label) <= 30 else f"{len(ranks)} ranks"

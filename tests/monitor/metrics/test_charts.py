@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from nbkit import MetricLogger
 from nbkit.display.axes import Axis
 from nbkit.monitor import MetricHistory
-from nbkit.monitor.metrics.charts import Choices, draw_charts
-from nbkit.monitor.metrics.curve import Curve
+from nbkit.monitor.metrics.charts import ChartOptions, draw_charts
+from nbkit.monitor.metrics.tracker import Curve
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -34,7 +34,7 @@ def history(**runs):
 
 
 def drawn(runs, **choices):
-    return draw_charts(runs._logged(), Choices(tuple(run.name for run in runs), **choices))
+    return draw_charts(runs._logged(), ChartOptions(tuple(run.name for run in runs), **choices))
 
 
 class Plot:

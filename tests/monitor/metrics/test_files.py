@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from nbkit import MetricLogger, storage
 from nbkit.display import end_cell
 from nbkit.monitor import MetricHistory
-from nbkit.monitor.metrics import journal, log_files
+from nbkit.monitor.metrics import log_files
 
 
 class Bucket(MemoryFileSystem):
@@ -126,13 +126,13 @@ def test_a_huge_line_is_refused_in_both_directions(tmp_path):
     log = MetricLogger(log_file=path)
     log.update(loss=1)
     with pytest.raises(ValueError, match="limit is 16,777,216"):
-        log.update(**{"x" * journal.MAX_LINE: 1})
+        log.update(**{"x" * log_files.MAX_LINE: 1})
     with path.open("a") as file:
         file.write("[" * 100_000 + "\n")
     with pytest.warns(UserWarning, match="first line 2"):
         assert MetricHistory.read(path)[0].metrics == ["loss"]
     with path.open("a") as file:
-        file.write(" " * (journal.MAX_LINE + 1))
+        file.write(" " * (log_files.MAX_LINE + 1))
     with pytest.raises(ValueError, match=r"Line 3 of .*log\.jsonl is over the limit of 16,777,216"):
         MetricHistory.read(path)
 

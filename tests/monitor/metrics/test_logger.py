@@ -84,7 +84,7 @@ def test_the_last_frame_is_sent_after_an_error(sink):
     _, view, final = sink.frames[-1]
     assert final
     assert "3/10  stopped early" in view.text()
-    assert view.readings["loss"].value == 1
+    assert view.stats["loss"].value == 1
 
 
 def test_a_loop_abandoned_in_an_earlier_cell_stays_quiet(sink):

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbkit import MetricLogger, SmoothedValue
-from nbkit.monitor.metrics import scalars
 from nbkit.tensors import readback
 
 
@@ -122,7 +121,7 @@ def test_values_on_an_accelerator_are_waited_for_only_when_read(monkeypatch, sin
             Event.waits += not Event.done
             Event.done = True
 
-    monkeypatch.setattr(scalars, "is_on_accelerator", lambda tensor: True)
+    monkeypatch.setattr("nbkit.monitor.metrics.meter.is_on_accelerator", lambda tensor: True)
     monkeypatch.setattr(readback, "start_copy", lambda tensor: (tensor, Event()))
     records, loss = [], torch.zeros(())
     log = MetricLogger(on_log=records.append)

@@ -11,7 +11,7 @@ import nbkit
 from nbkit import MetricLogger
 from nbkit.display import end_cell
 from nbkit.monitor import MetricHistory
-from nbkit.monitor.metrics import loop
+from nbkit.monitor.metrics import loops
 from tests.monitor.metrics.test_logger import history_of
 
 
@@ -120,7 +120,7 @@ def test_going_back_to_a_checkpoint_branches(sink):
     history = history_of(sink)
     assert curves(history) == {"train": [1, 2, 3, 4], "train (2)": [1, 2, 5]}
     assert curves(history, "val loss") == {"train": [7], "train (2)": [7]}
-    assert sink.frames[-1][1].chartable()[1] == ["train (2)", "train"]
+    assert sink.frames[-1][1].runs_to_chart()[1] == ["train (2)", "train"]
 
 
 @pytest.mark.parametrize(("header", "name"), [("train {}", "train"), ("gpt 2, round {}", "gpt 2, round")])
@@ -207,7 +207,7 @@ def test_the_time_left_covers_all_epochs_and_what_comes_between(
     sink, monkeypatch, options, header, first, nested
 ):
     now = [0.0]
-    monkeypatch.setattr(loop, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(loops, "perf_counter", lambda: now[0])
     log, epochs, seen = MetricLogger(**options), range(first, first + 5), []
     for epoch in MetricLogger().log_every(epochs, header="all") if nested else epochs:
         for step in log.log_every(range(10), header=header.format(epoch)):

@@ -7,19 +7,19 @@ from typing import Self
 from nbkit.display import Block, View
 from nbkit.monitor.metrics.comparison import experiments
 from nbkit.monitor.metrics.history import MetricHistory, history_with
-from nbkit.monitor.metrics.panel import Charted
-from nbkit.monitor.metrics.record import Logged, Record
+from nbkit.monitor.metrics.panel import ChartedView
+from nbkit.monitor.metrics.records import MetricRecord, RunRecords
 from nbkit.monitor.metrics.table import MetricTable
 
 in_this_kernel = MetricHistory()
 """The runs of the kernel's own loggers, so that their charts too can show earlier runs and faults."""
 
 
-class _Latest(Charted):
+class _LiveRunView(ChartedView):
     """Some ranks' latest frames, with what the history that has their run knows beyond them."""
 
     @property
-    def _records(self) -> Mapping[int, Record]:
+    def _records(self) -> Mapping[int, MetricRecord]:
         raise NotImplementedError
 
     @property
@@ -36,14 +36,17 @@ class _Latest(Charted):
     def log_line(self) -> str | None:
         return self._table().log_line()
 
-    def chartable(self) -> tuple[list[Logged], list[str]]:
+    def runs_to_chart(self) -> tuple[list[RunRecords], list[str]]:
         records, own = self._records.values(), self._run()
         if not self.has_buttons:
             return [], []
-        history, beside = history_with(records), {run_id for record in records for run_id in record.beside}
+        history, compare_with = (
+            history_with(records),
+            {run_id for record in records for run_id in record.compare_with},
+        )
         known = [] if history is None else experiments(history._logged())
         others = [run for run in reversed(known) if run.name != own.name]
-        shown = [run.name for run in others if any(r.run_id in beside for r in run.records.values())]
+        shown = [run.name for run in others if any(r.run_id in compare_with for r in run.records.values())]
         return [own, *others], [own.name, *shown]
 
     def call_ended(self, fault: str, *, latest: bool) -> None:
@@ -55,20 +58,20 @@ class _Latest(Charted):
     def _table(self) -> MetricTable:
         return MetricTable(self._run())
 
-    def _run(self) -> Logged:
+    def _run(self) -> RunRecords:
         records = self._records
         history, first = history_with(records.values()), next(iter(records.values()))
         entry = None if history is None else history._entry_of(records.values())
         if not entry:
-            return Logged(first.title or first.run_name, records)
-        return Logged(entry.name, records, entry.faults)
+            return RunRecords(first.title or first.run_name, records)
+        return RunRecords(entry.name, records, entry.faults)
 
 
-class MetricFrame(Record, _Latest):
+class MetricFrame(MetricRecord, _LiveRunView):
     """A record that draws itself."""
 
     @property
-    def _records(self) -> Mapping[int, Record]:
+    def _records(self) -> Mapping[int, MetricRecord]:
         return {self.rank: self}
 
     def __getstate__(self) -> dict[str, object]:
@@ -79,14 +82,14 @@ class MetricFrame(Record, _Latest):
         return MergedFrames(by_rank)
 
 
-class MergedFrames(_Latest):
+class MergedFrames(_LiveRunView):
     """All ranks' frames as one view."""
 
     def __init__(self, frames: Mapping[int, MetricFrame]) -> None:
         self._frames = dict(frames)
 
     @functools.cached_property
-    def _records(self) -> Mapping[int, Record]:
+    def _records(self) -> Mapping[int, MetricRecord]:
         """Ranks that are still in the run before are left out, so that no figure mixes two."""
         history = history_with(self._frames.values())
         if history is None:
@@ -94,4 +97,4 @@ class MergedFrames(_Latest):
         entries = [entry for frame in self._frames.values() if (entry := history._entry_of([frame]))]
         if len({id(entry) for entry in entries}) < 2:
             return self._frames
-        return dict(max(entries, key=lambda entry: entry.began).frames) or self._frames
+        return dict(max(entries, key=lambda entry: entry.began).records) or self._frames

@@ -6,15 +6,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import Any
 
-from nbkit.display import Live, get_sink
+from nbkit.display import Live, format_bytes, format_duration, get_sink
 from nbkit.display.answering import is_overdue
 from nbkit.display.live import FRAME_INTERVAL_S, answer_page, at_cell_end, cell_state
 from nbkit.display.notebook import NotebookSink
-from nbkit.monitor.metrics.frames import MetricFrame, in_this_kernel
-from nbkit.monitor.metrics.lineage import Lineage
-from nbkit.monitor.metrics.record import Pass, Progress
-from nbkit.monitor.metrics.track import Share, Track
+from nbkit.monitor.memory.usage import device_in_use, peak_bytes
+from nbkit.monitor.metrics.live_view import MetricFrame, in_this_kernel
+from nbkit.monitor.metrics.records import LoopProgress, LoopSummary
+from nbkit.monitor.metrics.run_state import RunState
+from nbkit.monitor.metrics.tracker import LoopSum, MetricTracker
 
 _RUNS_COMPARED = 7
 _LONGEST_INTERVAL_S = 1.0
@@ -23,16 +25,6 @@ _LONGEST_INTERVAL_S = 1.0
 class Loop:
     """The progress, timing and sums of one ``log_every``."""
 
-    #: Its name if it is a validation loop, which has ``tracks`` of its own.
-    validation: str | None = None
-    tracks: dict[str, Track] | None = None
-    number = 0
-    is_loggers_first = False
-    epochs_left: int | None = None
-    #: The time between the last epoch and this one, such as for validation.
-    between_s = 0.0
-    result: Pass | None = None
-
     def __init__(self, header: str, total: int | None) -> None:
         self.header = header
         self.total = total
@@ -40,10 +32,20 @@ class Loop:
         self.data_s = 0.0
         self.started = perf_counter()
         self.ended: float | None = None
-        self._shares: dict[Track, Share] = {}
+        #: The loop's name, if it is a validation loop. Its values then go to ``trackers``, not to the run's.
+        self.validation: str | None = None
+        self.trackers: dict[str, MetricTracker] | None = None
+        #: The loop's number among the run's loops whose headers differ only in their numbers.
+        self.number = 0
+        self.is_loggers_first = False
+        self.epochs_left: int | None = None
+        #: The time between the previous epoch and this one, such as for validation.
+        self.between_s = 0.0
+        self.result: LoopSummary | None = None
+        self._loop_sums: dict[MetricTracker, LoopSum] = {}
         self._marks = deque([(0, self.started, 0.0)], maxlen=20)
 
-    def progress(self) -> Progress:
+    def progress(self) -> LoopProgress:
         """Times are means over the last 20 reports while the loop runs, and over all of it afterwards."""
         now = self.ended or perf_counter()
         if self.done > self._marks[-1][0]:
@@ -54,7 +56,7 @@ class Loop:
         later_s = None
         if self.epochs_left is not None and self.total is not None and step_s is not None:
             later_s = self.epochs_left * (self.total * step_s + self.between_s)
-        return Progress(
+        return LoopProgress(
             self.header,
             self.done,
             self.total,
@@ -70,30 +72,55 @@ class Loop:
         self.started += seconds
         self._marks = deque([(done, at + seconds, data_s) for done, at, data_s in self._marks], maxlen=20)
 
-    def begin(self, run_tracks: Mapping[str, Track]) -> None:
+    def begin(self, run_trackers: Mapping[str, MetricTracker]) -> None:
         """Note what the run's tracks get from now on. One that begins later is this loop's altogether."""
-        for track in run_tracks.values():
-            track.shares.append(self._shares.setdefault(track, Share()))
+        for tracker in run_trackers.values():
+            tracker.loop_sums.append(self._loop_sums.setdefault(tracker, LoopSum()))
 
-    def so_far(self, run_tracks: Mapping[str, Track]) -> Pass:
+    def so_far(self, run_trackers: Mapping[str, MetricTracker]) -> LoopSummary:
         if self.result:
             return self.result
-        tracks = run_tracks if self.tracks is None else self.tracks
-        parts: dict[str, Share | Track] = {name: self._shares.get(t, t) for name, t in tracks.items()}
+        trackers = run_trackers if self.trackers is None else self.trackers
+        parts: dict[str, LoopSum | MetricTracker] = {
+            name: self._loop_sums.get(t, t) for name, t in trackers.items()
+        }
         sums = {
             name: (part.samples, part.total if math.isfinite(part.total) else math.nan)
             for name, part in parts.items()
             if part.samples
         }
-        return Pass(self.number, self.header, sums, self.validation, self.progress().stopped_early)
+        return LoopSummary(self.number, self.header, sums, self.validation, self.progress().stopped_early)
 
-    def end(self, run_tracks: Mapping[str, Track]) -> Pass:
+    def end(self, run_trackers: Mapping[str, MetricTracker]) -> LoopSummary:
         self.ended = perf_counter()
-        self.result = self.so_far(run_tracks)
-        while self._shares:
-            track, share = self._shares.popitem()
-            track.shares.remove(share)
+        self.result = self.so_far(run_trackers)
+        while self._loop_sums:
+            tracker, loop_sum = self._loop_sums.popitem()
+            tracker.loop_sums.remove(loop_sum)
         return self.result
+
+    def plain_state(self) -> dict[str, Any]:
+        """Return what a logger's pickle keeps of a loop that has ended."""
+        return {
+            "total": self.total,
+            "done": self.done,
+            "data_s": self.data_s,
+            "started": self.started,
+            "ended": self.ended,
+            "epochs_left": self.epochs_left,
+            "between_s": self.between_s,
+            "summary": tuple(self.result or ()),
+        }
+
+    @classmethod
+    def from_plain_state(cls, state: Mapping[str, Any]) -> "Loop":
+        summary = LoopSummary(*state["summary"])
+        loop = cls(summary.header, state["total"])
+        loop.result, loop.number, loop.validation = summary, summary.number, summary.validation
+        loop.done, loop.data_s = state["done"], state["data_s"]
+        loop.started, loop.ended = state["started"], state["ended"]
+        loop.epochs_left, loop.between_s = state["epochs_left"], state["between_s"]
+        return loop
 
 
 def running_loops() -> list[Loop]:
@@ -149,8 +176,8 @@ class LiveTable:
         self.source: Callable[[], MetricFrame] | None = None
         self.stale = False
         #: The last loop of each kind that began here, its run, and its logger's name.
-        self.trained: tuple[Loop, Lineage, str | None] | None = None
-        self.validated: tuple[Loop, Lineage, str | None] | None = None
+        self.trained: tuple[Loop, RunState, str | None] | None = None
+        self.validated: tuple[Loop, RunState, str | None] | None = None
         self._run_ids: deque[str] = deque(maxlen=_RUNS_COMPARED + 1)
         self._remote = kernel_remote()
         self._opened = perf_counter()
@@ -171,7 +198,7 @@ class LiveTable:
             table = cell_state()[key] = cls(key)
         return table
 
-    def give_to(self, source: Callable[[], MetricFrame]) -> None:
+    def set_source(self, source: Callable[[], MetricFrame]) -> None:
         """Draw ``source`` from now on, after sending what the previous one had not yet sent."""
         if source != self.source and self.stale:
             self.live.refresh()
@@ -183,8 +210,30 @@ class LiveTable:
         frame = self.source()
         if frame.run_id not in self._run_ids:
             self._run_ids.append(frame.run_id)
-        frame.beside += tuple(each for each in self._run_ids if each != frame.run_id)
+        frame.compare_with += tuple(each for each in self._run_ids if each != frame.run_id)
         if self._remote:
             frame.remote = self._remote
             in_this_kernel.observe(frame.rank, frame)
         return frame
+
+
+def progress_line(progress: LoopProgress, meters: str, delimiter: str) -> str:
+    device = device_in_use()
+    fields = [
+        progress.header,
+        f"[{progress.position}]",
+        f"eta: {format_duration(progress.eta_s)}" if progress.total is not None else "",
+        f"eta of all epochs: {format_duration(left_s + progress.later_s)}"
+        if progress.later_s and (left_s := progress.eta_s) is not None
+        else "",
+        meters,
+        f"time: {format_duration(progress.step_s)}",
+        f"data: {format_duration(progress.data_s)}",
+        f"max {'resident' if device.type == 'cpu' else 'mem'}: {format_bytes(peak_bytes(device))}",
+    ]
+    return delimiter.join(filter(None, fields))
+
+
+def total_line(progress: LoopProgress) -> str:
+    each = f"{format_duration(progress.step_s)} / it" if progress.done else "no steps"
+    return f"{progress.header} Total time: {format_duration(progress.elapsed_s)} ({each})".lstrip()

@@ -1,0 +1,145 @@
+"""What one rank has logged at one moment, and sums of that over the ranks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from nbkit.monitor.metrics.tracker import Curve, MetricStats
+
+StatsByRank = Mapping[int, MetricStats]
+Faults = tuple[tuple[int, str], ...]
+
+
+class LoopProgress(NamedTuple):
+    """How far a loop has come. The times are means per step."""
+
+    header: str
+    done: int
+    total: int | None
+    elapsed_s: float
+    step_s: float | None
+    data_s: float | None
+    ended: bool
+    #: What the epochs after this one will take, if their number is known.
+    later_s: float | None = None
+
+    @property
+    def eta_s(self) -> float | None:
+        if self.total is None or self.step_s is None:
+            return None
+        return max(self.total - self.done, 0) * self.step_s
+
+    @property
+    def position(self) -> str:
+        return f"{self.done:,}/{self.total:,}" if self.total is not None else f"{self.done:,} steps"
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.ended and self.total is not None and self.done < self.total
+
+
+class LoopSummary(NamedTuple):
+    """A loop, such as an epoch: its number among those like it, and each metric's samples and total."""
+
+    number: int
+    header: str
+    sums: dict[str, tuple[float, float]]
+    #: Its name, if it is a validation loop.
+    validation: str | None = None
+    stopped_early: bool = False
+
+
+@dataclass(repr=False, eq=False)
+class MetricRecord:
+    """One rank's logger at one moment. Each record is complete, so none depends on an earlier one."""
+
+    rank: int
+    run_id: str
+    run_name: str
+    step: int
+    stats: dict[str, MetricStats]
+    progress: LoopProgress | None = None
+    #: The latest loops that have ended.
+    summaries: tuple[LoopSummary, ...] = ()
+    peak_bytes: int | None = None
+    memory_kind: str = "resident"
+    #: The loop that ``progress`` is of.
+    current: LoopSummary | None = None
+    earlier_loops: int = 0
+    #: The call in which the ranks made this logger.
+    call: int | None = None
+    #: A better name for the run, found after it began.
+    title: str | None = None
+    #: What other loggers have measured between this one's epochs, and their runs' ids.
+    validation: dict[str, MetricStats] = field(default_factory=dict)
+    validators: tuple[str, ...] = ()
+    #: Whether this run is such a one, which another's charts show.
+    is_validator: bool = False
+    #: The ids of runs to compare it with: the one that it branched from, and the cell's earlier ones.
+    compare_with: tuple[str, ...] = ()
+
+    def plain_state(self) -> dict[str, Any]:
+        """Return the fields by name, for a history's pickle. Those names are part of the stored format."""
+        return {each.name: getattr(self, each.name) for each in fields(MetricRecord)} | {
+            "stats": {name: stat.plain_state() for name, stat in self.stats.items()},
+            "validation": {name: stat.plain_state() for name, stat in self.validation.items()},
+            "progress": self.progress and tuple(self.progress),
+            "summaries": [tuple(each) for each in self.summaries],
+            "current": self.current and tuple(self.current),
+        }
+
+    @staticmethod
+    def from_plain_state(state: dict[str, Any]) -> "MetricRecord":
+        parts: dict[str, Any] = {
+            "stats": {name: MetricStats.from_plain_state(stat) for name, stat in state["stats"].items()},
+            "validation": {
+                name: MetricStats.from_plain_state(stat) for name, stat in state["validation"].items()
+            },
+            "progress": state["progress"] and LoopProgress(*state["progress"]),
+            "summaries": tuple(LoopSummary(*each) for each in state["summaries"]),
+            "current": state["current"] and LoopSummary(*state["current"]),
+        }
+        return MetricRecord(**state | parts)
+
+
+class RunRecords(NamedTuple):
+    """A run's name, each rank's latest record, and the steps and words of the faults that it met."""
+
+    name: str
+    records: Mapping[int, MetricRecord]
+    faults: Faults = ()
+
+    @property
+    def steps(self) -> int:
+        return max(record.step for record in self.records.values())
+
+
+def by_metric(
+    records: Mapping[int, MetricRecord], *, validation: bool = False
+) -> dict[str, dict[int, MetricStats]]:
+    """The readings that hold values, by metric and then rank. ``validation`` adds other loggers'."""
+    metrics: dict[str, dict[int, MetricStats]] = {}
+    for rank, record in sorted(records.items()):
+        others = record.validation if validation else {}
+        for name, stat in (record.stats | others).items():
+            if stat.samples:
+                metrics.setdefault(name, {})[rank] = stat
+    return metrics
+
+
+def pooled(stats: StatsByRank) -> Curve:
+    return Curve.pooled([stat.curve for stat in stats.values()])
+
+
+def average(stats: StatsByRank) -> float:
+    return sum(r.total for r in stats.values()) / sum(r.samples for r in stats.values())
+
+
+def smoothed(stats: StatsByRank) -> float:
+    return sum(r.median for r in stats.values()) / len(stats)
+
+
+def latest(stats: StatsByRank) -> float:
+    """The last value, averaged over ranks. For validation, the last loop's mean over all its samples."""
+    weights = [stat.weight for stat in stats.values()]
+    return sum(r.value * weight for r, weight in zip(stats.values(), weights, strict=True)) / sum(weights)
