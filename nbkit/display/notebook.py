@@ -4,18 +4,16 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import Any
 
 from nbkit.display.bundle import BundleView
 from nbkit.display.outputs import LiveOutput, is_watched, outputs_share_a_page
 from nbkit.display.panels import Interactive, WithStill
+from nbkit.display.progress import ProgressLog
 from nbkit.display.sequel import Sequel
-from nbkit.display.sinks import LOG_INTERVAL_S, is_live
+from nbkit.display.sinks import is_live
 from nbkit.display.view import View
 from nbkit.errors import fault_of
-
-_LONGEST_SILENCE_S = 600.0
 
 
 @dataclass
@@ -23,11 +21,11 @@ class _Cell:
     """The live outputs of one cell. ``views`` has the latest frames, the one that moved last at its end."""
 
     result_before: object
-    began: float = field(default_factory=monotonic)
     views: dict[str, View] = field(default_factory=dict)
     outputs: dict[str, LiveOutput | None] = field(default_factory=dict)
     first: LiveOutput | None = None
-    last_line: float = field(default_factory=monotonic)
+    #: papermill's log leaves out updates of a display. The notebook keeps these lines, so they grow rarer.
+    progress: ProgressLog = field(default_factory=lambda: ProgressLog(slows_down=True))
 
 
 class NotebookSink:
@@ -60,7 +58,7 @@ class NotebookSink:
         if cell.first and cell.first.sequel and cell.first.sequel.is_read:
             cell.first.touch()
         if not final and not self._watched:
-            self._log(cell, view)
+            cell.progress.offer(view.log_line)
 
     def cleared(self) -> None:
         """The cell's outputs are about to be cleared, so later frames need new ones."""
@@ -115,11 +113,3 @@ class NotebookSink:
         elif widgets and paired and threading.current_thread() is threading.main_thread():
             cell.first, output.sequel = output, Sequel(self._shell, output.id, output.touch)
         return output
-
-    def _log(self, cell: _Cell, view: View) -> None:
-        """papermill's log leaves updates out. The notebook keeps these lines, so they grow rarer."""
-        now = monotonic()
-        silence = min(max((now - cell.began) / 10, LOG_INTERVAL_S), _LONGEST_SILENCE_S)
-        if now >= cell.last_line + silence and (line := view.log_line()):
-            cell.last_line = now
-            print(line, flush=True)

@@ -2,15 +2,14 @@
 
 import os
 import sys
-from time import monotonic
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Protocol
 
+from nbkit.display.progress import ProgressLog
 from nbkit.display.view import View
 
 if TYPE_CHECKING:
     import rich.live
-
-LOG_INTERVAL_S = 10.0
 
 
 class Sink(Protocol):
@@ -46,7 +45,7 @@ class StreamSink:
 
     def __init__(self) -> None:
         self._open: dict[str, View] = {}
-        self._line_due: dict[str, float] = {}
+        self._progress: dict[str, ProgressLog] = defaultdict(ProgressLog)
         self._screen: rich.live.Live | None = None
 
     def show(self, view: View) -> None:
@@ -61,17 +60,11 @@ class StreamSink:
         if self._open and is_live() and sys.stdout.isatty():
             self._redraw()
         elif not final and is_live():
-            self._log(key, view)
+            self._progress[key].offer(view.log_line)
 
     def end_cell(self) -> None:
         for key, view in list(self._open.items()):
             self.frame(key, view, final=True)
-
-    def _log(self, key: str, view: View) -> None:
-        now = monotonic()
-        if now >= self._line_due.setdefault(key, now + LOG_INTERVAL_S) and (line := view.log_line()):
-            self._line_due[key] = now + LOG_INTERVAL_S
-            print(line, flush=True)
 
     def _redraw(self) -> None:
         from rich.console import Group

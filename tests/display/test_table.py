@@ -1,11 +1,12 @@
 import io
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from nbkit.display import Cell, Line, Page, Table, format_bytes, format_number, sinks, sparkline
+from nbkit.display import Cell, Line, Page, Table, format_bytes, format_number, progress, sinks, sparkline
 from nbkit.display.view import View
 
 
@@ -45,11 +46,36 @@ def test_a_log_file_gets_periodic_lines_and_the_final_frame(monkeypatch, capsys)
             return "table"
 
         def log_line(self):
-            return "line"
+            return f"line at {progress.monotonic()}"
 
     monkeypatch.setenv("NBKIT_LIVE", "1")
     sink = sinks.StreamSink()
     for now in (0, 5, 11, 12, 22):
-        monkeypatch.setattr(sinks, "monotonic", lambda now=now: now)
+        monkeypatch.setattr(progress, "monotonic", lambda now=now: now)
         sink.frame("key", Progress(), final=now == 22)
-    assert capsys.readouterr().out == "line\ntable\n"
+    assert capsys.readouterr().out == "line at 11\ntable\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "written"),
+    [
+        ({}, [10, 20, 1000, 1010, 1200, 9000, 9599]),
+        ({"first_at_once": True}, [0, 10, 20, 1000, 1010, 1200, 9000, 9599]),
+        ({"slows_down": True}, [10, 20, 1000, 1200, 9000, 9600]),
+    ],
+)
+def test_lines_of_progress_keep_their_interval(monkeypatch, options, written):
+    now, lines = [0], []
+    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
+    log = progress.ProgressLog(lines.append, **options)
+    for now[0] in (0, 9, 10, 19, 20, 1000, 1010, 1200, 9000, 9599, 9600):
+        log.offer(lambda: str(now[0]))
+    assert list(map(int, lines)) == written
+
+
+def test_a_forced_line_of_progress_comes_at_once_but_is_not_repeated():
+    lines = []
+    log = progress.ProgressLog(lines.append)
+    for line in ("a", "a", None, "b"):
+        log.offer(lambda line=line: line, force=True)
+    assert lines == ["a", "b"]

@@ -121,13 +121,13 @@ def test_interact_on_a_rank_puts_its_output_under_its_slider(kernel):
 
 
 def test_a_run_that_nobody_watches_makes_no_widget_and_prints_progress(kernel, flag):
-    kernel.run("import nbkit.display.notebook as sink\nsink.LOG_INTERVAL_S /= 100")
+    kernel.run("import nbkit.display.progress\nnbkit.display.progress.LOG_INTERVAL_S /= 100")
     try:
         cell = kernel.send("%%ranks" + TRAIN, watched=False)
         kernel.until(lambda: re.search(r"widgets  \[\d+/1,000,000\]  loss: 0\.\d+ .*ETA", cell.stdout))
         flag.touch()
         kernel.finish(cell)
     finally:
-        kernel.run("sink.LOG_INTERVAL_S *= 100")
+        kernel.run("nbkit.display.progress.LOG_INTERVAL_S *= 100")
     assert not [message for message in cell.messages if message["msg_type"].startswith("comm")]
     assert "<svg" in cell.displays[0]["text/html"]

@@ -4,13 +4,12 @@ import contextlib
 import functools
 import os
 import sys
-from time import monotonic
 from typing import Any
 
 import psutil
 
 from nbkit.display import View
-from nbkit.display.sinks import LOG_INTERVAL_S
+from nbkit.display.progress import ProgressLog
 
 _RUNNERS_MARK = "--HistoryManager.hist_file=:memory:"  # nbclient gives it to each kernel
 
@@ -23,7 +22,7 @@ class JobLog:
     """It writes to the standard error that the kernel was started with, and not to the notebook."""
 
     def __init__(self, *, in_background: bool) -> None:
-        self._due, self._last = 0.0, ""
+        self._progress = ProgressLog(lambda line: self.write(line + "\n"), first_at_once=True)
         self._finals_only = not in_background and _runner_logs_cells()
 
     def write(self, text: str) -> None:
@@ -32,10 +31,8 @@ class JobLog:
             os.write(descriptor, text.encode(errors="replace"))
 
     def frame(self, view: View, *, final: bool) -> None:
-        is_due = final or (not self._finals_only and monotonic() >= self._due)
-        if is_due and (line := view.log_line()) and line != self._last:
-            self._due, self._last = monotonic() + LOG_INTERVAL_S, line
-            self.write(line + "\n")
+        if final or not self._finals_only:
+            self._progress.offer(view.log_line, force=final)
 
 
 @functools.cache

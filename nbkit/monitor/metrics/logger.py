@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from time import perf_counter
 from typing import Any, TypeVar
@@ -14,7 +14,8 @@ from nbkit import _migration
 from nbkit._stored import STATE_KEY, Stored
 from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
-from nbkit.display.sinks import LOG_INTERVAL_S, StreamSink
+from nbkit.display.progress import ProgressLog
+from nbkit.display.sinks import StreamSink
 from nbkit.distributed import all_gather, get_rank, get_world_size
 from nbkit.distributed.boundary import loop_gaps
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
@@ -464,14 +465,19 @@ class MetricLogger(Stored, Layout):
         speaks = not in_script or get_rank() == 0
         plain = in_script and not (sys.stdout.isatty() and is_live())
         self._set_loop(loop)
-        report: Callable[[], None] = (
-            self._print_alert
-            if not speaks
-            else functools.partial(self._print_line, loop)
-            if plain
-            else lambda: self._table(key).live.refresh()
-        )
-        every = print_freq if plain else None
+        lines, every = ProgressLog(first_at_once=True), print_freq if plain else None
+
+        def make_line() -> str:
+            return progress_line(loop.progress(), str(self), self.delimiter)
+
+        def report() -> None:
+            if speaks and not plain:
+                self._table(key).live.refresh()
+                return
+            if speaks:
+                lines.offer(make_line, force=every is not None)
+            self._print_alert()
+
         try:
             table = self._table(key)
             if not plain:
@@ -493,7 +499,7 @@ class MetricLogger(Stored, Layout):
                     if ((loop.done - 1) % every == 0 or loop.done == total) if every else asked >= due:
                         report()
                         asked = perf_counter()
-                        due = asked + (LOG_INTERVAL_S if plain else table.interval_s)
+                        due = asked + (lines if plain else table).interval_s
         finally:
             self._end(loop, first_step)
             if self._loop is loop:
@@ -507,10 +513,6 @@ class MetricLogger(Stored, Layout):
                 self._table(key).live.finish()
                 if self._run_state.is_validator and (training := TrainingLogger.of_this_cell()):
                     training.redraw()
-
-    def _print_line(self, loop: Loop) -> None:
-        print(progress_line(loop.progress(), str(self), self.delimiter), flush=True)
-        self._print_alert()
 
     def _print_alert(self) -> None:
         if not self._alerted and (found := alerts(by_metric({get_rank(): self._frame()}))):

@@ -156,7 +156,7 @@ class MetricStats(NamedTuple):
 
     @classmethod
     def from_plain_state(cls, state: Sequence[Any]) -> "MetricStats":
-        fields = [*state[:4], Curve.from_plain(state[4]), *state[5:]]
+        fields: list[Any] = [*state[:4], Curve.from_plain(state[4]), *state[5:]]
         return cls(*fields)
 
 
