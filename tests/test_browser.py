@@ -317,7 +317,7 @@ def test_nothing_is_cut_off_in_a_narrow_window(lab):
 card, rows = nvml.Card(used_bytes=70 << 30, total_bytes=80 << 30, utilisation=0.9), {}
 for number in range(16):
     gauge = rows[f"rank {number} on node-17.cluster"] = gauges.Gauge()
-    gauge.record(gauges.Sample("cuda:7", 50 << 30, 60 << 30, 55 << 30, card))
+    gauge.record(gauges.MemorySample("cuda:7", 50 << 30, 60 << 30, 55 << 30, card))
 gauge.record(None, "not answering")
 gauges.MemoryView("Memory", rows)"""),
     ]

@@ -17,30 +17,30 @@ from typing import Any
 
 from nbkit.display.sinks import notebook_shell
 
-_GREETINGS = ("kernel_info_request", "comm_info_request", "comm_open")
-_AT_ONCE = (*_GREETINGS, "comm_msg", "comm_close")
+_CONNECTING = ("kernel_info_request", "comm_info_request", "comm_open")
+_AT_ONCE = (*_CONNECTING, "comm_msg", "comm_close")
 _MOST_AT_A_TIME = 50
 _handed_on: "set[asyncio.Future[Any]]" = set()
 
-greetings = 0
+connections = 0
 """Grows whenever a page connects while a cell runs."""
 is_answering = False
-_looked = 0.0
-harmless: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_last_poll = 0.0
+own_controls: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 """nbkit's own controls by their id. They are answered even within another widget's callback."""
 
 
 def is_overdue() -> bool:
     """For code that comes by thousands of times a second."""
-    return monotonic() > _looked + 0.2
+    return monotonic() > _last_poll + 0.2
 
 
 def answer(around: Callable[[], AbstractContextManager[object]]) -> None:
     """Handle what the page has sent, each message within ``around()``. Cheap if there is nothing."""
-    global is_answering, _looked
+    global is_answering, _last_poll
     if is_answering or threading.current_thread() is not threading.main_thread():
         return
-    shell, _looked = notebook_shell(), monotonic()
+    shell, _last_poll = notebook_shell(), monotonic()
     if shell is None:
         return
     try:
@@ -83,16 +83,16 @@ def _is_urgent(kernel: Any, frames: list[Any]) -> bool:
         message = session.deserialize(session.feed_identities(frames, copy=False)[1], False, False)
         if message["msg_type"] == "comm_msg" and kernel.get_parent("shell")["msg_type"] != "execute_request":
             # A slider's callback that runs code on the ranks must end before it is called again.
-            return session.unpack(message["content"])["comm_id"] in harmless
+            return session.unpack(message["content"])["comm_id"] in own_controls
         return message["msg_type"] in _AT_ONCE
     return False
 
 
 def _handle(kernel: Any, replies: Any, frames: list[Any]) -> None:
-    global greetings
+    global connections
     identities, parts = kernel.session.feed_identities(frames, copy=False)
     message = kernel.session.deserialize(parts, copy=False)
-    greetings += message["msg_type"] in _GREETINGS
+    connections += message["msg_type"] in _CONNECTING
     cell = kernel._parent_ident["shell"], kernel.get_parent("shell")
     _flush_streams()
     kernel.set_parent(identities, message, "shell")

@@ -77,7 +77,7 @@ def chart(
 ) -> str:
     """A title, a plot of this range of steps, and a legend. One that is ``saved`` comes with an image."""
     x = Axis(steps[0], max(steps[1], steps[0] + 1))
-    lines = [_Line(trace, x, log) for trace in traces]
+    lines = [_PlottedLine(trace, x, log) for trace in traces]
     marks = [m._replace(steps=[s for s in m.steps if x.low <= s <= x.high]) for m in marks]
     marks = [mark for mark in marks if mark.steps]
     drawn = [line for line in lines if len(line.steps)]
@@ -112,7 +112,7 @@ def chart(
     )
 
 
-class _Line:
+class _PlottedLine:
     """The part of a trace that is in view, in no more points than can be told apart."""
 
     def __init__(self, trace: Trace, x: Axis, log: bool) -> None:
@@ -234,7 +234,7 @@ def _mark(mark: Mark, x: Axis) -> str:
     return f'<g class="nbkit-nan" fill="{ALERT}" font-size="16" text-anchor="middle">{"".join(shapes)}</g>'
 
 
-def _hover(lines: Sequence[_Line], x: Axis, y: Axis) -> str:
+def _hover(lines: Sequence[_PlottedLine], x: Axis, y: Axis) -> str:
     """Strips that the style shows under the pointer, each with the values there."""
     if not lines:
         return ""
@@ -254,7 +254,7 @@ def _hover(lines: Sequence[_Line], x: Axis, y: Axis) -> str:
     return f'<g class="nbkit-hover" visibility="hidden" fill="none">{"".join(strips)}</g>'
 
 
-def _legend(lines: Sequence[_Line], marks: Sequence[Mark]) -> str:
+def _legend(lines: Sequence[_PlottedLine], marks: Sequence[Mark]) -> str:
     keys = [(line.trace.colour, "●" if line.trace.dots else "━", line.trace.label) for line in lines]
     if any(line.has_spread for line in lines):
         keys.append(("rgba(128,128,128,0.4)", "■", "over ranks"))

@@ -7,7 +7,7 @@ from nbkit.display.live import end_cell, get_sink, set_sink
 from nbkit.display.view import View
 
 
-class _Nowhere:
+class _NullSink:
     """A sink that drops everything."""
 
     def show(self, view: View) -> None:
@@ -23,7 +23,7 @@ class _Nowhere:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """The block is a cell of its own, of which no view is shown."""
-    sink = set_sink(_Nowhere())
+    sink = set_sink(_NullSink())
     try:
         yield
     finally:
@@ -34,4 +34,4 @@ def muted() -> Iterator[None]:
 
 
 def is_muted() -> bool:
-    return isinstance(get_sink(), _Nowhere)
+    return isinstance(get_sink(), _NullSink)

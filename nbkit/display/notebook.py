@@ -10,14 +10,14 @@ from nbkit.display.bundle import BundleView
 from nbkit.display.outputs import LiveOutput, is_watched, outputs_share_a_page
 from nbkit.display.panels import Interactive, WithStill
 from nbkit.display.progress import ProgressLog
-from nbkit.display.sequel import Sequel
+from nbkit.display.replay import ReplayBuffer
 from nbkit.display.sinks import is_live
 from nbkit.display.view import View
 from nbkit.errors import fault_of
 
 
 @dataclass
-class _Cell:
+class _CellOutputs:
     """The live outputs of one cell. ``views`` has the latest frames, the one that moved last at its end."""
 
     result_before: object
@@ -33,7 +33,7 @@ class NotebookSink:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._cell: _Cell | None = None
+        self._cell: _CellOutputs | None = None
 
     def show(self, view: View) -> None:
         if self.has_controls(view):
@@ -48,14 +48,14 @@ class NotebookSink:
         return is_live() if isinstance(view, WithStill) else isinstance(view, Interactive) and self._watched
 
     def frame(self, key: str, view: View, *, final: bool) -> None:
-        cell = self._cell = self._cell or _Cell(self._shell.last_execution_result)
+        cell = self._cell = self._cell or _CellOutputs(self._shell.last_execution_result)
         cell.views.pop(key, None)
         cell.views[key] = view
         output = cell.outputs.setdefault(key, None)
         if not is_live():
             return
         (output or self._open(cell, key, view)).put(None, view)
-        if cell.first and cell.first.sequel and cell.first.sequel.is_read:
+        if cell.first and cell.first.replay and cell.first.replay.has_new_page:
             cell.first.touch()
         if not final and not self._watched:
             cell.progress.offer(view.log_line)
@@ -73,10 +73,10 @@ class NotebookSink:
             return
         result = self._shell.last_execution_result
         error = None if result is cell.result_before else result.error_in_exec
-        if sequel := cell.first and cell.first.sequel:
-            sequel.stop()
+        if replay := cell.first and cell.first.replay:
+            replay.stop()
             if error:
-                sequel.write("stderr", f"{type(error).__name__}: {error}")
+                replay.write("stderr", f"{type(error).__name__}: {error}")
         for view in cell.views.values():
             if isinstance(view, Interactive) and not view.is_from_ranks:
                 view.call_ended(fault_of(error), latest=view is next(reversed(cell.views.values())))
@@ -102,14 +102,14 @@ class NotebookSink:
     def _watched(self) -> bool:
         return is_watched(self._shell)
 
-    def _open(self, cell: _Cell, key: str, view: View) -> LiveOutput:
+    def _open(self, cell: _CellOutputs, key: str, view: View) -> LiveOutput:
         paired = outputs_share_a_page(self._shell)
         # A widget shows only HTML, and what comes from display() may be anything.
         plain = isinstance(view, BundleView) or key.startswith("once:") or not self._watched
         widgets = not plain and (paired or isinstance(view, Interactive))
         output = cell.outputs[key] = LiveOutput(self._shell, widgets=widgets)
-        if cell.first and cell.first.sequel:
-            cell.first.sequel.follow(output.html)
+        if cell.first and cell.first.replay:
+            cell.first.replay.follow(output.html)
         elif widgets and paired and threading.current_thread() is threading.main_thread():
-            cell.first, output.sequel = output, Sequel(self._shell, output.id, output.touch)
+            cell.first, output.replay = output, ReplayBuffer(self._shell, output.id, output.touch)
         return output

@@ -15,7 +15,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from nbkit.display.panels import Interactive, Panel
-from nbkit.display.sequel import Sequel
+from nbkit.display.replay import ReplayBuffer
 from nbkit.display.sinks import is_live
 from nbkit.display.view import View
 from nbkit.display.widgets import WIDGET_TYPE, widget_view
@@ -49,7 +49,7 @@ class LiveOutput:
 
     def __init__(self, shell: Any, *, widgets: bool) -> None:
         self.panels: dict[object, Panel] = {}
-        self.sequel: Sequel | None = None
+        self.replay: ReplayBuffer | None = None
         self.id = uuid.uuid4().hex[:12]
         self._shell, self._has_widget = shell, widgets
         self._paired = widgets and outputs_share_a_page(shell)
@@ -139,14 +139,14 @@ class LiveOutput:
             self._box = ipywidgets.VBox(_dom_classes=["nbkit-live", f"nbkit-live-{self.id}"])
         for panel in self.panels.values():
             self._unsaved |= panel.draw(final=final)
-        self._box.children = [each.widget for each in (*self.panels.values(), self.sequel) if each]
+        self._box.children = [each.widget for each in (*self.panels.values(), self.replay) if each]
         self._undrawn = False
 
     def _send_still(self) -> None:
         data, html = self._still()
         publish = functools.partial(self._shell.display_pub.publish, update=self._published)
         alone = self._settled and all(kind is View for kind in self._kinds.values())
-        seen = self.sequel.style() if self.sequel else ""
+        seen = self.replay.style() if self.replay else ""
         if self._paired and (alone or not self._published):
             widget = {} if alone else {WIDGET_TYPE: widget_view(self._box)}
             publish(widget | _BLANK, _STAND_IN, transient={"display_id": f"{self.id}-widget"})
@@ -157,8 +157,8 @@ class LiveOutput:
                 else data | {WIDGET_TYPE: widget_view(self._box)}
             )
         publish(data, transient={"display_id": self.id})
-        if self.sequel:
-            self.sequel.draw(final=self._settled)
+        if self.replay:
+            self.replay.draw(final=self._settled)
         wait = len(html) / _BYTES_PER_S
         if self._has_widget:
             hidden = min(len(html) / _HIDDEN_BYTES_PER_S, _HIDDEN_WAIT_S)
@@ -189,7 +189,7 @@ class LiveOutput:
     def _retire(self) -> None:
         """Let go of the widgets that are nbkit's own. The still then shows."""
         _busy.pop(self, None)
-        for each in (*self.panels.values(), self.sequel):
+        for each in (*self.panels.values(), self.replay):
             if each:
                 each.close()
         self._box.layout.close()

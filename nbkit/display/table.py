@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from nbkit.display.cells import FAINT, Cell
+from nbkit.display.cells import FAINT, Cell, Tone
 from nbkit.display.view import View
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class Block:
 class Line(Block):
     """Cells side by side. ``name`` becomes the HTML class ``nbkit-<name>``."""
 
+    _WRAPPING = "white-space:pre-wrap"
+
     def __init__(self, *cells: str | Cell, name: str = "line") -> None:
         self._cells = [cell for cell in map(_cell, cells) if cell.text]
         self._name = name
@@ -64,7 +66,16 @@ class Line(Block):
 
     def html(self) -> str:
         content = "&ensp;&ensp;".join(cell.html() for cell in self._cells)
-        return f'<div class="nbkit-{self._name}" style="padding:1px 8px;white-space:pre-wrap">{content}</div>'
+        return f'<div class="nbkit-{self._name}" style="padding:1px 8px;{self._WRAPPING}">{content}</div>'
+
+
+class Sentence(Line):
+    """A sentence in a view: the finding that heads it or, in the muted tone, a note on what it covers."""
+
+    _WRAPPING = "white-space:normal;overflow-wrap:anywhere"
+
+    def __init__(self, text: str, tone: Tone = "muted") -> None:
+        super().__init__(Cell(text, tone), name="note" if tone == "muted" else "finding")
 
 
 class Table(Block):
@@ -191,6 +202,15 @@ def side_by_side(heading: str, labels: Sequence[str], groups: Iterable[Sequence[
         )
         for sheet in sheets
     ]
+
+
+def shortened(name: str, most: int = 40) -> str:
+    """Cut the middle out of a name of more than ``most`` characters, so that a table fits a narrow page.
+
+    >>> shortened("model.encoder.layers.11.attention", 20)
+    'model.e…11.attention'
+    """
+    return name if len(name) <= most else f"{name[: most // 3 + 1]}…{name[most // 3 + 2 - most :]}"
 
 
 def branches(depths: Sequence[int]) -> list[str]:

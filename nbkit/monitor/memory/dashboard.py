@@ -50,7 +50,7 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
         return not self._stopped.is_set()
 
     @property
-    def samples(self) -> list[gauges.Sample | None]:
+    def samples(self) -> list[gauges.MemorySample | None]:
         """The latest reading of each row; for a group, by rank."""
         return [gauge.latest for gauge in self._gauges.values()]
 
@@ -126,14 +126,14 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
             self._group.probe(action)
         self.refresh()
 
-    def _sample(self) -> dict[str, gauges.Sample | None]:
+    def _sample(self) -> dict[str, gauges.MemorySample | None]:
         if self._group is None:
             return dict(gauges.sample_machine())
         samples, hosts = self._group.probe(gauges.sample_rank), self._group.hosts
         several = len(set(hosts)) > 1
         return {f"rank {r}" + (f" on {hosts[r]}" if several else ""): one for r, one in enumerate(samples)}
 
-    def _draw(self, samples: dict[str, gauges.Sample | None]) -> None:
+    def _draw(self, samples: dict[str, gauges.MemorySample | None]) -> None:
         self._gauges = {label: self._gauges.get(label, Gauge()) for label in samples}
         for label, sample in samples.items():
             self._gauges[label].record(sample, "not answering")

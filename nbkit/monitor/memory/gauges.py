@@ -33,7 +33,7 @@ class Watchable(Protocol):
     def probe(self, fn: Callable[..., Any], /, *args: Any, timeout: float = ...) -> list[Any]: ...
 
 
-class Sample(NamedTuple):
+class MemorySample(NamedTuple):
     """One reading. On the CPU, ``allocated_bytes`` is resident memory and the card is the host."""
 
     device: str
@@ -49,17 +49,17 @@ class Sample(NamedTuple):
         return self.card.used_bytes if self.allocated_bytes is None else self.allocated_bytes
 
 
-def sample(device: torch.device) -> Sample:
+def sample(device: torch.device) -> MemorySample:
     if device.type == "cpu":
         stats = usage.memory_stats(device)
         host = psutil.virtual_memory()
         card = nvml.Card(used_bytes=host.total - host.available, total_bytes=host.total)
-        return Sample(
+        return MemorySample(
             "cpu", stats.allocated_bytes, None, stats.peak_bytes, card, time.process_time(), time.monotonic()
         )
     properties = torch.cuda.get_device_properties(device)
     card = nvml.find_card(device.index, str(properties.uuid))
-    return Sample(
+    return MemorySample(
         str(device),
         torch.cuda.memory_allocated(device),
         torch.cuda.memory_reserved(device),
@@ -68,7 +68,7 @@ def sample(device: torch.device) -> Sample:
     )
 
 
-def sample_rank() -> Sample:
+def sample_rank() -> MemorySample:
     return sample(usage.resolve(get_device()))
 
 
@@ -78,13 +78,13 @@ def _devices_in_use() -> list[torch.device]:
     return [torch.device("cpu"), *(torch.device("cuda", index) for index in used)]
 
 
-def sample_machine() -> dict[str, Sample]:
+def sample_machine() -> dict[str, MemorySample]:
     """This process, on the devices that it already uses, and then the machine's other cards."""
     samples = {f"this process, {device}": sample(device) for device in _devices_in_use()}
     seen = {one.card.uuid for one in samples.values()} - {None}
     for index, card in enumerate(nvml.all_cards()):
         if card.uuid not in seen:
-            samples[f"card {index}"] = Sample(card.name or "GPU", None, None, None, card)
+            samples[f"card {index}"] = MemorySample(card.name or "GPU", None, None, None, card)
     return samples
 
 
@@ -106,12 +106,12 @@ def empty_cache() -> None:
 class Gauge:
     """A row of the dashboard: the latest sample, and the use of memory leading up to it."""
 
-    latest: Sample | None = None
+    latest: MemorySample | None = None
     timeline: list[float] = field(default_factory=list)
     utilisation: float | None = None
     problem: str = ""
 
-    def record(self, new: Sample | None, problem: str = "") -> None:
+    def record(self, new: MemorySample | None, problem: str = "") -> None:
         self.problem = "" if new else problem
         if new is None:
             return
@@ -164,7 +164,7 @@ class MemoryView(Layout):
         return [heading, Table(columns, rows, "<<>>>>>")]
 
 
-def _cpu_scale(samples: Sequence[Sample]) -> int:
+def _cpu_scale(samples: Sequence[MemorySample]) -> int:
     """A host has so much memory that a process would be a sliver of it. So bars end just past the peaks."""
     largest = max((one.peak_bytes or one.used_bytes or 0 for one in samples), default=0)
     return largest and min(
@@ -172,7 +172,7 @@ def _cpu_scale(samples: Sequence[Sample]) -> int:
     )
 
 
-def _size_format(samples: Sequence[Sample]) -> Callable[[int | None], str]:
+def _size_format(samples: Sequence[MemorySample]) -> Callable[[int | None], str]:
     """The processes' figures share a unit, so that rows can be compared at a glance."""
     sizes = [
         size or 0 for one in samples for size in (one.allocated_bytes, one.reserved_bytes, one.peak_bytes)
@@ -218,7 +218,7 @@ def _row(
     ]
 
 
-def _stacked_bar(now: Sample, total: int | None) -> Cell:
+def _stacked_bar(now: MemorySample, total: int | None) -> Cell:
     """Allocated in blue, reserved in pale blue, everyone's use in grey, and a tick at the peak."""
     if not total or now.used_bytes is None:
         return Cell("")

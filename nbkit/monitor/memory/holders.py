@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nbkit.display import Block, Cell, Layout, Table, bar, format_bytes, notebook_shell
-from nbkit.monitor.finding import Sentence, shortened
+from nbkit.display.table import Sentence, shortened
 from nbkit.monitor.memory import census
 from nbkit.monitor.memory.census import Census, Trail
 
@@ -125,24 +125,24 @@ def memory_holders() -> MemoryHolders:
 def holders_in(
     namespaces: Sequence[Mapping[str, Any]], error: BaseException | None, spare_bytes: int = 0
 ) -> MemoryHolders:
-    shell, count = notebook_shell(), Census(spare_bytes)
+    shell, walker = notebook_shell(), Census(spare_bytes)
     variables, results = [], []
     for namespace in {id(each): each for each in namespaces}.values():
-        count.avoid(namespace)
+        walker.avoid(namespace)
         for name, value in list(namespace.items()):
             if shell and namespace is shell.user_ns and _CELL_RESULT.fullmatch(name):
                 results.append((value, Trail(name, census.RESULT, 0)))
             elif not str(name).startswith("__"):
                 variables.append((value, Trail(str(name))))
-    count.walk(variables)
+    walker.walk(variables)
     numbered = list(shell.user_ns.get("_oh", {}).items()) if shell else []
-    count.walk((value, Trail(f"Out[{number}]", census.RESULT, 0)) for number, value in numbered)
-    count.walk(results)
+    walker.walk((value, Trail(f"Out[{number}]", census.RESULT, 0)) for number, value in numbered)
+    walker.walk(results)
     hidden = shell.user_ns_hidden if shell else {}  # %reset leaves the last three here
-    count.walk((hidden.get(name), Trail(name, census.RESULT, 0)) for name in ("_", "__", "___"))
-    count.walk([(error, Trail("(traceback)", census.FAILED, 0))])
-    count.walk_the_rest(NO_NAME)
-    return MemoryHolders(_rows(count.claims().items()))
+    walker.walk((hidden.get(name), Trail(name, census.RESULT, 0)) for name in ("_", "__", "___"))
+    walker.walk([(error, Trail("(traceback)", census.FAILED, 0))])
+    walker.walk_the_rest(NO_NAME)
+    return MemoryHolders(_rows(walker.claims().items()))
 
 
 def _rows(claims: Iterable[tuple[census.Block, list[Trail]]]) -> list[Holder]:

@@ -134,7 +134,7 @@ class ChartPanel(Panel):
 
     def _keep(self, widget: Any) -> Any:
         self._own.append(widget)
-        answering.harmless[widget.model_id] = widget
+        answering.own_controls[widget.model_id] = widget
         return widget
 
     def _press(self, action: str) -> None:

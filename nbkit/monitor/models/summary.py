@@ -13,7 +13,7 @@ from nbkit._torch.modules import contents, packed_weights
 from nbkit.display import Block, Cell, Layout, Line, Table, bar, format_bytes
 from nbkit.display.table import branches
 from nbkit.distributed import get_world_size
-from nbkit.monitor.models import footprint, weights
+from nbkit.monitor.models import footprint, weight_sizes
 from nbkit.monitor.models.dry_run import DryRun, dry_run
 from nbkit.parallel import all_stages, as_module, own_class, readable, stages_in, unwrap, without_adapter
 
@@ -21,7 +21,7 @@ Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """A module, or ``repeats`` alike ones in a row.
 
     ``parameters``, ``trainable`` and ``nbytes`` leave out what the rows below it show, so that each adds
@@ -47,7 +47,7 @@ class Row:
 class Summary(Layout):
     """What ``summarize`` found. ``nbytes`` covers parameters and buffers; ``local_`` is this rank's."""
 
-    rows: list[Row]
+    rows: list[SummaryRow]
     total: int
     trainable: int
     nbytes: int
@@ -126,14 +126,14 @@ def summarize(
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise ValueError(f"depth={depth!r} is not a number of levels. Pass 0 or more, or None for all.")
     model = as_module(model)
-    walk, roots, rows, activation_nbytes = _Walk(), [], [], 0
+    walker, roots, rows, activation_nbytes = _ModuleWalker(), [], [], 0
     # All copies are made first and kept, since the walk knows what it has seen by its id.
     for name, module in {name: readable(module) for name, module in _named(model).items()}.items():
         if example_inputs or kwargs:
-            walk.dry_run = dry_run(module, example_inputs, kwargs or {})
-            activation_nbytes += walk.dry_run.saved_bytes
+            walker.dry_run = dry_run(module, example_inputs, kwargs or {})
+            activation_nbytes += walker.dry_run.saved_bytes
         prefix = "" if isinstance(model, nn.Module) else f"{name}."
-        roots.append(walk.visit(module, prefix))
+        roots.append(walker.visit(module, prefix))
         rows += list(_rows(roots[-1], [name], prefix, 0, depth, 1))
     whole = _add([root.whole for root in roots])
     summary = Summary(
@@ -185,16 +185,16 @@ def _named(model: Models) -> dict[str, nn.Module]:
     return named
 
 
-Tally = tuple[int, ...]
+_Counts = tuple[int, ...]
 _VALUES, _TRAINABLE, _BYTES, _LOCAL_VALUES, _LOCAL_BYTES, _TRAINABLE_BYTES, _BUFFER_BYTES = range(7)
-_NOTHING: Tally = (0,) * 7
+_NOTHING: _Counts = (0,) * 7
 
 
-def _add(tallies: list[Tally]) -> Tally:
-    return tallies[0] if len(tallies) == 1 else tuple(map(sum, zip(_NOTHING, *tallies, strict=True)))
+def _add(parts: list[_Counts]) -> _Counts:
+    return parts[0] if len(parts) == 1 else tuple(map(sum, zip(_NOTHING, *parts, strict=True)))
 
 
-class _Form:
+class _Subtree:
     """All that is drawn for a module and those under it. Alike modules share one, so it is added up once."""
 
     def __init__(
@@ -202,27 +202,27 @@ class _Form:
     ) -> None:
         self.kind, self.output, self.note, self.children = kind, output, note, below
         self.dtypes = [size[-1] for size, learns in held if learns is not None]
-        self.own = _add([_tally(*one) for one in held])
-        self.whole: Tally = _add([self.own, *(child.whole for _, child in below)])
+        self.own = _add([_counts_of(*one) for one in held])
+        self.whole: _Counts = _add([self.own, *(child.whole for _, child in below)])
 
     def all_dtypes(self) -> list[str]:
-        forms = dict.fromkeys(child for _, child in self.children)
-        return [*self.dtypes, *(dtype for child in forms for dtype in child.all_dtypes())]
+        subtrees = dict.fromkeys(child for _, child in self.children)
+        return [*self.dtypes, *(dtype for child in subtrees for dtype in child.all_dtypes())]
 
 
 # A tensor's size, and whether it is trained; None for a buffer.
-_Held = tuple[weights.Size, bool | None]
-_Child = tuple[str, _Form]
+_Held = tuple[weight_sizes.Size, bool | None]
+_Child = tuple[str, _Subtree]
 
 
-def _tally(size: weights.Size, learns: bool | None) -> Tally:
+def _counts_of(size: weight_sizes.Size, learns: bool | None) -> _Counts:
     values, nbytes, local_values, local_nbytes, _ = size
     if learns is None:
         return (0, 0, nbytes, 0, local_nbytes, 0, nbytes)
     return (values, values * learns, nbytes, local_values, local_nbytes, nbytes * learns, 0)
 
 
-class _Walk:
+class _ModuleWalker:
     """Visits modules in order, charging each weight to the first that holds it."""
 
     def __init__(self) -> None:
@@ -231,9 +231,9 @@ class _Walk:
         self._modules: dict[int, str] = {}
         self._kinds: dict[type, str] = {}
         self._may_pack: Callable[[type], bool] = functools.cache(_may_hold_packed_weights)
-        self._form = functools.cache(_Form)
+        self._subtree = functools.cache(_Subtree)
 
-    def visit(self, module: nn.Module, prefix: str) -> _Form:
+    def visit(self, module: nn.Module, prefix: str) -> _Subtree:
         parameters, buffers, children = contents(module)
         if children and (inner := unwrap(module)) is not module:
             return self.visit(inner, prefix)
@@ -241,7 +241,7 @@ class _Walk:
             type(module), own_class(module).__name__
         )
         if (first := self._modules.setdefault(id(module), prefix)) != prefix:
-            return self._form(kind, (), "", f"same as {first[:-1] or 'model'}", ())
+            return self._subtree(kind, (), "", f"same as {first[:-1] or 'model'}", ())
         held: list[_Held] = []
         output, notes = "", []
         if self.dry_run and (calls := self.dry_run.outputs.get(id(module))):
@@ -250,17 +250,20 @@ class _Walk:
             if tensor is None:
                 continue
             path, is_parameter = prefix + label, label in parameters
-            if (owner := self._owners.setdefault(weights.identity(tensor), path)) != path:
+            if (owner := self._owners.setdefault(weight_sizes.identity(tensor), path)) != path:
                 notes += [f"{label} tied to {owner}"] if is_parameter else []
                 continue
             if self.dry_run and nn.parameter.is_lazy(tensor):
                 tensor = self.dry_run.copies[id(tensor)]
-            packed = weights.measure_qweight(module, tensor) if label == "qweight" else None
+            packed = weight_sizes.measure_qweight(module, tensor) if label == "qweight" else None
             held.append(
-                (packed or weights.measure(tensor), tensor.requires_grad if is_parameter or packed else None)
+                (
+                    packed or weight_sizes.measure(tensor),
+                    tensor.requires_grad if is_parameter or packed else None,
+                )
             )
         if self._may_pack(type(module)):
-            held += [(weights.measure_unpacked(*found), False) for found in packed_weights(module)]
+            held += [(weight_sizes.measure_unpacked(*found), False) for found in packed_weights(module)]
         below = (
             [
                 (name, self.visit(child, f"{prefix}{name}."))
@@ -270,46 +273,46 @@ class _Walk:
             if children
             else []
         )
-        return self._form(kind, tuple(held), output, "; ".join(notes), tuple(below))
+        return self._subtree(kind, tuple(held), output, "; ".join(notes), tuple(below))
 
 
 def _may_hold_packed_weights(cls: type) -> bool:
     return any(base.__module__.startswith(("torch.ao.", "torch.jit.")) for base in cls.__mro__)
 
 
-def _runs(children: tuple[_Child, ...]) -> Iterator[tuple[list[str], _Form]]:
+def _runs(children: tuple[_Child, ...]) -> Iterator[tuple[list[str], _Subtree]]:
     """Neighbours grouped where they are alike and their names differ only by a number."""
-    for (form, _), run in groupby(children, lambda child: (child[1], child[0].rstrip("0123456789"))):
-        yield [name for name, _ in run], form
+    for (subtree, _), run in groupby(children, lambda child: (child[1], child[0].rstrip("0123456789"))):
+        yield [name for name, _ in run], subtree
 
 
 def _rows(
-    form: _Form, names: list[str], prefix: str, level: int, depth: int | None, copies: int
-) -> Iterator[Row]:
+    subtree: _Subtree, names: list[str], prefix: str, level: int, depth: int | None, copies: int
+) -> Iterator[SummaryRow]:
     opened = depth is None or level < depth
-    tally, dtypes = (form.own, form.dtypes) if opened else (form.whole, form.all_dtypes())
-    yield Row(
+    counts, dtypes = (subtree.own, subtree.dtypes) if opened else (subtree.whole, subtree.all_dtypes())
+    yield SummaryRow(
         name=names[0] if len(names) == 1 else f"{names[0]}-{names[-1]}",
         path=prefix[:-1],
-        kind=form.kind,
+        kind=subtree.kind,
         depth=level,
         repeats=len(names),
-        parameters=tally[_VALUES] * copies,
-        trainable=tally[_TRAINABLE] * copies,
-        nbytes=tally[_BYTES] * copies,
-        local_parameters=tally[_LOCAL_VALUES] * copies,
-        subtotal=form.whole[_VALUES] * copies,
+        parameters=counts[_VALUES] * copies,
+        trainable=counts[_TRAINABLE] * copies,
+        nbytes=counts[_BYTES] * copies,
+        local_parameters=counts[_LOCAL_VALUES] * copies,
+        subtotal=subtree.whole[_VALUES] * copies,
         dtypes=tuple(dict.fromkeys(dtypes)),
-        output=form.output,
-        note=form.note,
+        output=subtree.output,
+        note=subtree.note,
     )
-    for run, child in _runs(form.children) if opened else []:
+    for run, child in _runs(subtree.children) if opened else []:
         yield from _rows(child, run, f"{prefix}{run[0]}.", level + 1, depth, copies * len(run))
 
 
-def _block_sizes(form: _Form) -> list[int]:
+def _block_sizes(subtree: _Subtree) -> list[int]:
     """The parameter bytes of the outermost repeated modules, which FSDP would gather one at a time."""
-    weighted = [(name, child) for name, child in form.children if child.whole[_VALUES]]
+    weighted = [(name, child) for name, child in subtree.children if child.whole[_VALUES]]
     kinds = Counter(child.kind for name, child in weighted if name.isdigit())
     sizes = []
     for name, child in weighted:

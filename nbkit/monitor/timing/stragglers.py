@@ -18,7 +18,7 @@ from nbkit.display import Block, Cell, Layout, Line, Live, Table, View, format_d
 from nbkit.display.sinks import StreamSink
 from nbkit.distributed import all_gather, get_rank, is_initialized
 from nbkit.monitor.timing.timers import check_section, wait_for_device
-from nbkit.monitor.timing.waits import Span, busy_seconds, find_waits
+from nbkit.monitor.timing.waits import SectionSpan, busy_seconds, find_waits
 
 _STEPS_KEPT = 20
 _REPORTS_KEPT = 20
@@ -157,8 +157,8 @@ class StragglerDetector:
         self._sync, self._quiet = sync, quiet
         self._step = 0
         self._names: set[str] = set()
-        self._spans: deque[Span] = deque(maxlen=10_000)
-        self._steps: deque[list[Span]] = deque(maxlen=_STEPS_KEPT)
+        self._spans: deque[SectionSpan] = deque(maxlen=10_000)
+        self._steps: deque[list[SectionSpan]] = deque(maxlen=_STEPS_KEPT)
         self._past: dict[tuple[str, int], deque[float]] = {}
         self._streaks: dict[int, Streak] = {}
         self._log = CollectiveLog()
@@ -189,7 +189,7 @@ class StragglerDetector:
         if sync:
             wait_for_device()
         end, after = time.time_ns(), collectives_so_far()
-        self._spans.append(Span(name, start, end, after != collectives))
+        self._spans.append(SectionSpan(name, start, end, after != collectives))
         self._saw_collective |= after != collectives
         self._keep_up(after, reported)
 

@@ -8,7 +8,7 @@ from nbkit._torch.recorder import Collective, CollectiveLog
 from nbkit.distributed import all_gather, get_rank, is_initialized
 
 
-class Span(NamedTuple):
+class SectionSpan(NamedTuple):
     """One pass through a section, by the wall clock."""
 
     section: str
@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 def find_waits(
-    log: CollectiveLog, steps: list[list[Span]], hosts: list[str]
+    log: CollectiveLog, steps: list[list[SectionSpan]], hosts: list[str]
 ) -> tuple[list[tuple[int, int]], list[tuple[float, float]]]:
     """The stretches in which this rank had begun a collective that a peer had not, and the unknown ones."""
     now = time.time_ns()  # all ranks have just left a collective, so this is one moment on every clock
@@ -46,7 +46,7 @@ def find_waits(
 
 
 def busy_seconds(
-    steps: list[list[Span]], waits: list[tuple[int, int]], gaps: list[tuple[float, float]]
+    steps: list[list[SectionSpan]], waits: list[tuple[int, int]], gaps: list[tuple[float, float]]
 ) -> dict[str, float | None]:
     """Each section's median over the steps whose waiting is known, or None if there is no such step."""
     per_step: dict[str, list[float]] = {}

@@ -80,7 +80,7 @@ def test_cards_are_matched_by_uuid(driver, monkeypatch, visible, reported, found
 
 def test_a_figure_that_the_driver_lacks_is_unavailable(driver):
     gauge = gauges.Gauge()
-    gauge.record(gauges.Sample("cuda:0", GIB, 2 * GIB, GIB, nvml.find_card(0, "ccc")))
+    gauge.record(gauges.MemorySample("cuda:0", GIB, 2 * GIB, GIB, nvml.find_card(0, "ccc")))
     row = gauges.MemoryView("Memory", {"rank 0": gauge}).text().splitlines()[-1]
     assert "unavailable" in row
     assert "0%" not in row
@@ -89,7 +89,7 @@ def test_a_figure_that_the_driver_lacks_is_unavailable(driver):
 def test_of_many_ranks_the_fullest_are_shown():
     rows = {f"rank {rank}": gauges.Gauge() for rank in range(256)}
     for rank, gauge in enumerate(rows.values()):
-        gauge.record(gauges.Sample("cuda:0", rank, rank, rank, nvml.Card(total_bytes=256)))
+        gauge.record(gauges.MemorySample("cuda:0", rank, rank, rank, nvml.Card(total_bytes=256)))
     lines = gauges.MemoryView("Memory", rows).text().splitlines()
     assert [line.split()[1] for line in lines[2:]] == [str(rank) for rank in range(240, 256)]
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbkit
 from nbkit.monitor import watch_layers
-from nbkit.monitor.models.watching import probes, readings
+from nbkit.monitor.models.watching import probes, step_stats
 
 pytestmark = pytest.mark.usefixtures("sink")
 
@@ -279,7 +279,7 @@ def test_a_gradscaler_that_is_not_in_use_excuses_nothing():
 
 
 def test_a_large_weights_update_is_estimated_from_a_part(monkeypatch):
-    monkeypatch.setattr(readings, "MOST_COPIED", 2**12)
+    monkeypatch.setattr(step_stats, "MOST_COPIED", 2**12)
     model = nn.Linear(8, 2**12, bias=False)
     before = model.weight.clone()
     with watch_layers(model) as watch:

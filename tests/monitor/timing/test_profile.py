@@ -22,8 +22,8 @@ from nbkit._torch.kineto import Event, Kineto
 from nbkit.distributed import roll_call
 from nbkit.monitor import Profile, profile
 from nbkit.monitor.timing.profiling import recorder
-from nbkit.monitor.timing.profiling.breakdown import Clock
-from nbkit.monitor.timing.profiling.lanes import lane_of
+from nbkit.monitor.timing.profiling.breakdown import SampledClock
+from nbkit.monitor.timing.profiling.rank_timeline import build_timeline
 from nbkit.monitor.timing.profiling.recorder import Recording, Sample
 
 
@@ -243,7 +243,7 @@ def test_a_moment_in_which_two_ranks_stretches_happen_to_overlap_stands_for_no_g
         return mock.Mock(start=0, end=6000, stretches=list(stretches))
 
     early, late = lane((0, 1470), (2970, 4220), (5000, 5200)), lane((0, 2975), (4210, 4400), (5010, 5100))
-    assert Clock([early, late]).stretches == [(0, 1470), (5010, 5100)]
+    assert SampledClock([early, late]).stretches == [(0, 1470), (5010, 5100)]
 
 
 def test_a_flood_of_tiny_operations_is_cut_short(sink, monkeypatch):
@@ -298,7 +298,7 @@ def gpu_lane(rank, busy, shift=0):
         Event(at(10 + busy), at(100), "nccl:all_reduce", 2, True, True),
     ]
     samples = [Sample(at(2), "<b>, line 4", False, ()), Sample(at(8), "<b>, line 9", False, ("0",))]
-    return lane_of(Recording(at(0), at(100), [(at(0), at(100))], events, samples, 7), rank, 2, shift)
+    return build_timeline(Recording(at(0), at(100), [(at(0), at(100))], events, samples, 7), rank, 2, shift)
 
 
 def test_a_gpus_kernels_are_put_down_to_the_line_that_launched_them():
@@ -343,9 +343,9 @@ from nbkit.monitor.timing.profiling import profile as profiling
 def slowly(*args):
     patch.stop()
     time.sleep(1.5)
-    return profiling.lane_of(*args)
+    return profiling.build_timeline(*args)
 
-(patch := mock.patch.object(profiling, "lane_of", slowly)).start()
+(patch := mock.patch.object(profiling, "build_timeline", slowly)).start()
 idler = torch.optim.SGD([torch.ones(1)])
 dist.barrier()
 print("running")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbkit.display import Block, Cell, Layout, Table, bar, format_bytes, format_number, rank_label
-from nbkit.monitor.finding import Sentence
+from nbkit.display.table import Sentence
 from nbkit.monitor.memory.batch_sizes.trial import Measurement
 
 

@@ -7,26 +7,26 @@ from torch import nn
 from nbkit import parallel
 from nbkit._torch.modules import COMPILED_CHILD, children_of, own_parameters
 
-_GATES = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Threshold)
-_GATE_NAMES = ("relu", "gelu", "silu", "swish")
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Threshold)
+_ACTIVATION_NAMES = ("relu", "gelu", "silu", "swish")
 
 
 @dataclass(eq=False)
-class Layer:
+class WatchedLayer:
     """One module, with any wrappers around it."""
 
     name: str
     kind: str
-    parent: "Layer | None"
+    parent: "WatchedLayer | None"
     modules: list[nn.Module] = field(default_factory=list)
     """Those that get hooks: the module, and the wrapper that ``torch.compile`` has put around it."""
     is_leaf: bool = True
-    is_gate: bool = False
+    is_activation: bool = False
     """Whether it is an activation that can shut a unit off."""
     ran: bool = False
     """Whether its own hook has been called. In compiled code, none is."""
 
-    def is_within(self, other: "Layer") -> bool:
+    def is_within(self, other: "WatchedLayer") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
 
     @property
@@ -34,14 +34,14 @@ class Layer:
         return len(self.modules) > 1 and not self.ran
 
 
-def layers_of(model: nn.Module) -> dict[str, Layer]:
+def layers_of(model: nn.Module) -> dict[str, WatchedLayer]:
     """By name, each before its children. The model itself has the empty name."""
-    layers: dict[str, Layer] = {}
+    layers: dict[str, WatchedLayer] = {}
     for path, module in model.named_modules():
         name = parallel.clean_name(model, path)
         if name not in layers:
             parent = layers.get(name.rpartition(".")[0]) if name else None
-            layers[name] = Layer(name, "", parent)
+            layers[name] = WatchedLayer(name, "", parent)
             if parent:
                 parent.is_leaf = False
         layer = layers[name]
@@ -50,6 +50,8 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
         elif parallel.unwrap(module) is module:
             layer.modules.insert(0, module)
             layer.kind = getattr(module, "original_name", None) or parallel.own_class(module).__name__
-            named_so = any(word in layer.kind.lower() for word in _GATE_NAMES)
-            layer.is_gate = isinstance(module, _GATES) or (named_so and not own_parameters(module))
+            named_so = any(word in layer.kind.lower() for word in _ACTIVATION_NAMES)
+            layer.is_activation = isinstance(module, _ACTIVATIONS) or (
+                named_so and not own_parameters(module)
+            )
     return layers

@@ -16,7 +16,7 @@ _SEQUENCES = (tuple, list)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DEAD_BELOW = 1e-6
 
-Verdict = torch.Tensor | None
+Extremes = torch.Tensor | None
 """The least and the greatest of some values. None if they are known to be finite."""
 
 
@@ -61,7 +61,7 @@ def is_at_hand(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
-def check(tensors: list[torch.Tensor]) -> Verdict:
+def check(tensors: list[torch.Tensor]) -> Extremes:
     ends: list[torch.Tensor] = []
     for tensor in tensors:
         values = values_of(tensor)
@@ -71,12 +71,11 @@ def check(tensors: list[torch.Tensor]) -> Verdict:
     return torch.stack([end.to(ends[0].device) for end in ends]) if ends else None
 
 
-def flaws(verdicts: list[Verdict]) -> list[Flaw]:
+def flaws(checks: list[Extremes]) -> list[Flaw]:
     """Read many verdicts, with one wait for the device."""
-    numbers = iter(read([each for each in verdicts if each is not None]))
+    numbers = iter(read([each for each in checks if each is not None]))
     return [
-        Flaw.NONE if each is None else max(_flaw(next(numbers)) for _ in range(len(each)))
-        for each in verdicts
+        Flaw.NONE if each is None else max(_flaw(next(numbers)) for _ in range(len(each))) for each in checks
     ]
 
 

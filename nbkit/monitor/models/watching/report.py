@@ -10,9 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nbkit.display import Block, Cell, Layout, Table, rank_label, sparkline
-from nbkit.monitor.finding import Sentence, shortened
-from nbkit.monitor.models.watching.culprit import BACKWARD, FORWARD, UNKNOWN, NonFinite
-from nbkit.monitor.models.watching.readings import Reading, figures
+from nbkit.display.table import Sentence, shortened
+from nbkit.monitor.models.watching.nonfinite import BACKWARD, FORWARD, UNKNOWN, NonFinite
+from nbkit.monitor.models.watching.step_stats import StepStats, figures
 
 _PHASES = (FORWARD, BACKWARD, UNKNOWN)
 _ROWS_SHOWN = 24
@@ -41,13 +41,13 @@ class LayerRow(NamedTuple):
     history: list[Figures]
 
 
-class RankNotes(NamedTuple):
+class RankLayerStats(NamedTuple):
     """All that one rank has to say."""
 
     rank: int
     world_size: int
     layers: list[tuple[str, str]]
-    readings: list[Reading]
+    step_stats: list[StepStats]
     steps: int
     every: int
     nonfinite: NonFinite | None
@@ -58,7 +58,7 @@ class RankNotes(NamedTuple):
 class LayerReport(Layout):
     """The notes of some ranks, put together."""
 
-    notes: list[RankNotes]
+    notes: list[RankLayerStats]
 
     @classmethod
     def merge(cls, by_rank: Mapping[int, Self]) -> "LayerReport":
@@ -68,14 +68,14 @@ class LayerReport(Layout):
     @cached_property
     def rows(self) -> list[LayerRow]:
         # The stages of a pipeline have different layers.
-        alike: dict[tuple[tuple[str, str], ...], list[RankNotes]] = defaultdict(list)
-        for notes in self.notes:
-            alike[tuple(notes.layers)].append(notes)
+        alike: dict[tuple[tuple[str, str], ...], list[RankLayerStats]] = defaultdict(list)
+        for own in self.notes:
+            alike[tuple(own.layers)].append(own)
         rows = []
         for layers, peers in alike.items():
             by_step = defaultdict(list)
-            for reading in (reading for notes in peers for reading in notes.readings):
-                by_step[reading.step].append(reading)
+            for stats in (stats for own in peers for stats in own.step_stats):
+                by_step[stats.step].append(stats)
             whole = {
                 step: figures(parts).tolist() for step, parts in by_step.items() if len(parts) == len(peers)
             }
@@ -96,7 +96,7 @@ class LayerReport(Layout):
     @cached_property
     def _firsts(self) -> list[NonFinite]:
         """The earliest finding, of each rank that has it. The others are its echoes."""
-        found = [notes.nonfinite for notes in self.notes if notes.nonfinite]
+        found = [own.nonfinite for own in self.notes if own.nonfinite]
         found.sort(key=lambda each: (each.step, _PHASES.index(each.phase), each.order))
         return [each for each in found if each[1:-1] == found[0][1:-1]]
 
@@ -109,14 +109,14 @@ class LayerReport(Layout):
         if first := self.nonfinite:
             who = rank_label(each.rank for each in self._firsts)
             return f"The first {first.value} arose on {who} at step {first.step}, {first.where}."
-        if not (steps := max(notes.steps for notes in self.notes)):
+        if not (steps := max(own.steps for own in self.notes)):
             return "No pass of the model has been seen."
         calm = f"No NaN or inf in {steps:,} step{'s' * (steps != 1)}"
-        if dead := self._deadest():
+        if dead := self._most_dead():
             return f"{calm}, but {dead.dead:.0%} of the units of layer {dead.name} ({dead.kind}) are dead."
         return f"{calm}."
 
-    def _deadest(self) -> LayerRow | None:
+    def _most_dead(self) -> LayerRow | None:
         dead = [row for row in self.rows if (row.dead or 0) >= _MOSTLY_DEAD]
         return max(dead, key=lambda row: row.dead or 0, default=None)
 
@@ -124,19 +124,19 @@ class LayerReport(Layout):
         return self.finding
 
     def blocks(self) -> Sequence[Block]:
-        is_wrong = self.nonfinite or self._deadest()
+        is_wrong = self.nonfinite or self._most_dead()
         blocks: list[Block] = [Sentence(self.finding, "alert" if is_wrong else "strong")]
         if self.rows:
             shown = self._shown()
             columns = ["layer", "class", "activation", "gradient", "update/weight", "dead"]
             blocks += [Sentence(self._coverage(len(shown))), Table(columns, map(self._row, shown), "<<>>>>")]
-        remarks = dict.fromkeys(remark for notes in self.notes for remark in notes.remarks)
+        remarks = dict.fromkeys(remark for own in self.notes for remark in own.remarks)
         return [*blocks, *map(Sentence, remarks)]
 
     def _shown(self) -> list[LayerRow]:
         """Of many: the accused, those with an extreme figure, and others evenly spaced."""
         rows = self.rows
-        chosen = {index for index, row in enumerate(rows) if self._is_accused(row)}
+        chosen = {index for index, row in enumerate(rows) if self._is_source(row)}
         for column in zip(*(row[2:6] for row in rows), strict=True):
             if known := [(v, index) for index, v in enumerate(column) if v is not None and math.isfinite(v)]:
                 chosen |= {min(known)[1], max(known)[1]}
@@ -145,11 +145,11 @@ class LayerReport(Layout):
         chosen |= {others[round(each)] for each in np.linspace(0, len(others) - 1, room)}
         return [rows[index] for index in sorted(chosen)]
 
-    def _is_accused(self, row: LayerRow) -> bool:
+    def _is_source(self, row: LayerRow) -> bool:
         return self.nonfinite is not None and self.nonfinite[2:4] == row[:2]
 
     def _coverage(self, shown: int) -> str:
-        last, ranks = max(row.history[-1].step for row in self.rows), [notes.rank for notes in self.notes]
+        last, ranks = max(row.history[-1].step for row in self.rows), [own.rank for own in self.notes]
         text = f"Root mean squares at step {last:,}, and their course until then."
         if len(ranks) < self.notes[0].world_size:
             text += f" They cover only the samples and shards of {rank_label(ranks)}."
@@ -160,7 +160,7 @@ class LayerReport(Layout):
         return text
 
     def _row(self, row: LayerRow) -> list[str | Cell]:
-        name = Cell(shortened(row.name or "(model)", 20), "alert" if self._is_accused(row) else "plain")
+        name = Cell(shortened(row.name or "(model)", 20), "alert" if self._is_source(row) else "plain")
         courses = list(zip(*row.history, strict=True))[1:]
         cells = [
             _figure(latest, course, is_share=False) for latest, course in zip(row[2:5], courses, strict=False)

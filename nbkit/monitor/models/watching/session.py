@@ -19,11 +19,11 @@ from nbkit.display import Live
 from nbkit.display.live import cell_state
 from nbkit.distributed import get_rank, get_world_size
 from nbkit.monitor.models.watching import probes
-from nbkit.monitor.models.watching.culprit import Detective, GradientHook
-from nbkit.monitor.models.watching.layers import Layer, layers_of
-from nbkit.monitor.models.watching.readings import Reading, Tally
-from nbkit.monitor.models.watching.report import LayerReport, RankNotes
+from nbkit.monitor.models.watching.layers import WatchedLayer, layers_of
+from nbkit.monitor.models.watching.nonfinite import GradientHook, NonFiniteTracer
+from nbkit.monitor.models.watching.report import LayerReport, RankLayerStats
 from nbkit.monitor.models.watching.scalers import Scalers
+from nbkit.monitor.models.watching.step_stats import StepStats, StepStatsCollector
 
 _MOST_READINGS = 32
 _MOST_UNREAD = 20_000
@@ -59,14 +59,14 @@ class Session:
         owners = self._owners = {self._owner(name) for name in self._parameters}
         shown = [each for each in self._layers.values() if each.is_leaf or each in owners or each.modules[1:]]
         self._rows = {layer: index for index, layer in enumerate(shown)}
-        self._detective = Detective(self._root, get_rank(), lambda: self._scalers.may_overflow())
+        self._detective = NonFiniteTracer(self._root, get_rank(), lambda: self._scalers.may_overflow())
         self._stepped_since_update = self._is_evaluating = self._is_in_pass = False
         self._step, self._steps, self._is_over, self._has_optimizer = 0, 0, False, False
         self._stepped: set[int] = set()
-        self._tally: Tally | None = Tally(0)
-        self._readings: list[Reading] = []
+        self._tally: StepStatsCollector | None = StepStatsCollector(0)
+        self._readings: list[StepStats] = []
         self._stride = every
-        self._hooks: dict[Layer | None, list[RemovableHandle]] = {}
+        self._hooks: dict[WatchedLayer | None, list[RemovableHandle]] = {}
         self._weight_hooks: dict[int, tuple[weakref.ref[torch.Tensor], RemovableHandle]] = {}
         self._fused = [each for each in self._layers.values() if has_fused_path(each.modules[0])]
         self._final: LayerReport | None = None
@@ -95,20 +95,20 @@ class Session:
             self._hook_weights(layer)
         self._spare_fused()
 
-    def _hook(self, layer: Layer) -> None:
+    def _hook(self, layer: WatchedLayer) -> None:
         self._hooks[layer] = [
             module.register_forward_hook(_Callback(functools.partial(self._after, layer)), with_kwargs=True)
             for module in layer.modules
             if not isinstance(module, torch.jit.ScriptModule)
         ]
 
-    def _hook_start(self, layer: Layer) -> None:
+    def _hook_start(self, layer: WatchedLayer) -> None:
         module = layer.modules[0]
         if not (isinstance(module, torch.jit.ScriptModule) or has_fused_path(module)):
             hook = _Callback(functools.partial(self._before, layer))
             self._hooks[None].append(module.register_forward_pre_hook(hook))
 
-    def _hook_weights(self, layer: Layer) -> None:
+    def _hook_weights(self, layer: WatchedLayer) -> None:
         """In each pass, since a sharded model computes with other tensors than it shows at rest."""
         for weight in own_parameters(layer.modules[0]).values():
             if weight is None or not weight.requires_grad or nn.parameter.is_lazy(weight):
@@ -136,10 +136,10 @@ class Session:
                 handle.remove()
         self._hooks, self._weight_hooks = {}, {}
 
-    def _owner(self, parameter: str) -> Layer:
+    def _owner(self, parameter: str) -> WatchedLayer:
         return self._layers.get(parameter.rpartition(".")[0], self._root)
 
-    def _before(self, layer: Layer, *_: Any) -> None:
+    def _before(self, layer: WatchedLayer, *_: Any) -> None:
         self._hook_weights(layer)
         if layer is self._root:
             self._spare_fused()
@@ -148,7 +148,7 @@ class Session:
     def _note_mode(self) -> None:
         self._is_evaluating = not (torch.is_grad_enabled() or self._root.modules[0].training)
 
-    def _after(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _after(self, layer: WatchedLayer, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         is_own = module is layer.modules[0]
         if layer.ran and not is_own:
             return
@@ -180,7 +180,7 @@ class Session:
             if self._detective.backlog > _MOST_UNREAD:  # a long evaluation between two steps
                 self._detective.conclude()
 
-    def _gradient(self, layer: Layer, gradient: torch.Tensor | None) -> None:
+    def _gradient(self, layer: WatchedLayer, gradient: torch.Tensor | None) -> None:
         self._is_in_pass = False  # the model may be entered by another method than forward
         self._detective.gradient(layer, gradient)
         if self._tally and not self._has_optimizer and gradient is not None and layer in self._rows:
@@ -206,7 +206,7 @@ class Session:
             self._has_optimizer, self._is_over = True, False
             self._step, self._readings, self._stride = 0, [], self._every
             self._detective.renumber()
-            self._tally = self._tally or Tally(0)
+            self._tally = self._tally or StepStatsCollector(0)
             self._tally.step = 0
             self._tally.forget_gradients()
 
@@ -232,7 +232,7 @@ class Session:
                     if is_ours and not _has_closure(args, kwargs):
                         self._note_gradient(self._tally, name, parameter, optimizer)
 
-    def _note_gradient(self, tally: Tally, name: str, parameter: Any, optimizer: Any) -> None:
+    def _note_gradient(self, tally: StepStatsCollector, name: str, parameter: Any, optimizer: Any) -> None:
         if parameter.grad is not None:  # a fused optimizer is handed gradients that are still scaled
             tally.gradient(self._owner(name), parameter.grad, getattr(optimizer, "grad_scale", None))
 
@@ -275,7 +275,7 @@ class Session:
         self._step, self._is_over = self._step + 1, False
         self._stepped.clear()
         self._detective.begin_step(self._step)
-        self._tally = Tally(self._step) if self._step % self._every == 0 else None
+        self._tally = StepStatsCollector(self._step) if self._step % self._every == 0 else None
 
     def close(self) -> None:
         self._detach()
@@ -304,7 +304,7 @@ class Session:
 
     def report(self) -> LayerReport:
         layers = [(layer.name, layer.kind) for layer in self._rows]
-        notes = RankNotes(
+        notes = RankLayerStats(
             get_rank(),
             get_world_size(),
             layers,

@@ -12,8 +12,8 @@ from nbkit.display import Block, Layout
 from nbkit.distributed import all_gather, get_rank
 from nbkit.distributed.identity import is_supervised
 from nbkit.distributed.roll_call import all_are_here
-from nbkit.monitor.models.watching.culprit import NonFinite
-from nbkit.monitor.models.watching.report import LayerReport, LayerRow, RankNotes
+from nbkit.monitor.models.watching.nonfinite import NonFinite
+from nbkit.monitor.models.watching.report import LayerReport, LayerRow, RankLayerStats
 from nbkit.monitor.models.watching.session import Session
 
 
@@ -43,7 +43,7 @@ class LayerWatch(Layout):
     def __init__(self, model: nn.Module | None, every: int, report: LayerReport | None = None) -> None:
         self._model, self._every = model, every
         self._session: Session | None = None
-        self._last = report or LayerReport([RankNotes(get_rank(), 1, [], [], 0, every, None, ())])
+        self._last = report or LayerReport([RankLayerStats(get_rank(), 1, [], [], 0, every, None, ())])
 
     @property
     def finding(self) -> str:

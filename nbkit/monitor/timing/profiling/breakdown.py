@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbkit.display import rank_label
-from nbkit.monitor.timing.profiling.lanes import PYTHON, Kind, Lane, Times, usual_place
-from nbkit.monitor.timing.profiling.meetings import Wait, waits_by_rank
+from nbkit.display.axes import Floats
+from nbkit.monitor.timing.profiling.collective_matching import Wait, waits_by_rank
+from nbkit.monitor.timing.profiling.rank_timeline import PYTHON, Activity, RankTimeline, Times, usual_place
 
-Floats = NDArray[np.float64]
 NOTABLE = 0.2
 """The share of the time from which waiting is a finding."""
 _NOTABLE_S = 0.02  # less is within the noise of a scheduler
@@ -51,16 +51,22 @@ def _recorded_together(ours: list[tuple[int, int]], theirs: list[tuple[int, int]
     return [(max(a, c), min(b, d)) for a, b in ours for c, d in theirs if abs(a - c) < min(b, d) - max(a, c)]
 
 
-class Clock:
+class SampledClock:
     """The stretches that all ranks recorded. Each but the first also stands for the gap before it."""
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
-        self.start, end = min(lane.start for lane in lanes), max(lane.end for lane in lanes)
+    def __init__(self, timelines: Sequence[RankTimeline]) -> None:
+        self.start, end = (
+            min(timeline.start for timeline in timelines),
+            max(timeline.end for timeline in timelines),
+        )
         self.seconds = (end - self.start) / 1e9
         # Before and after its own block, a rank is idle.
         by_rank = [
-            [(self.start if a == lane.start else a, end if b == lane.end else b) for a, b in lane.stretches]
-            for lane in lanes
+            [
+                (self.start if a == timeline.start else a, end if b == timeline.end else b)
+                for a, b in timeline.stretches
+            ]
+            for timeline in timelines
         ]
         self.stretches = shared = functools.reduce(_recorded_together, by_rank)
         self._edges = (np.array(shared).reshape(-1) - self.start) / 1e9
@@ -77,39 +83,39 @@ class Clock:
         return np.asarray(np.interp((times - self.start) / 1e9, self._edges, self._weighted))
 
 
-def _with_waits(lane: Lane, waits: list[Wait], clock: Clock) -> tuple[Lane, Times]:
+def _with_waits(timeline: RankTimeline, waits: list[Wait], clock: SampledClock) -> tuple[RankTimeline, Times]:
     """The lane from the first rank's start to the last one's end, and whom each piece waits for, or -1."""
     bounds = np.array([wait[:2] for wait in waits], dtype=np.int64).reshape(-1, 2)
     whole = clock.start, clock.start + round(clock.seconds * 1e9)
-    edges = np.unique(np.concatenate([lane.edges, bounds.reshape(-1), whole]))
-    source = np.searchsorted(lane.edges, edges[:-1], "right")  # the first and last are outside the lane
-    kinds = np.pad(lane.kinds, 1, constant_values=Kind.IDLE)[source]
+    edges = np.unique(np.concatenate([timeline.edges, bounds.reshape(-1), whole]))
+    source = np.searchsorted(timeline.edges, edges[:-1], "right")  # the first and last are outside the lane
+    kinds = np.pad(timeline.kinds, 1, constant_values=Activity.IDLE)[source]
     peers = np.full(len(kinds), -1)
     for wait, (first, last) in zip(waits, np.searchsorted(edges, bounds), strict=True):
         peers[first:last] = wait.peer
-    peers[kinds != Kind.COMMUNICATION] = -1  # a rank that computes meanwhile loses nothing
-    kinds[peers >= 0] = Kind.WAITING
-    names, places = np.pad(lane.names, 1)[source], np.pad(lane.places, 1)[source]
-    return replace(lane, edges=edges, kinds=kinds, names=names, places=places), peers
+    peers[kinds != Activity.COMMUNICATION] = -1  # a rank that computes meanwhile loses nothing
+    kinds[peers >= 0] = Activity.WAITING
+    names, places = np.pad(timeline.names, 1)[source], np.pad(timeline.places, 1)[source]
+    return replace(timeline, edges=edges, kinds=kinds, names=names, places=places), peers
 
 
 class Breakdown:
     """Holistic Trace Analysis's temporal breakdown, with waiting told from communication and from idling."""
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
-        self.clock = Clock(lanes)
-        self.lanes: dict[int, Lane] = {}
+    def __init__(self, timelines: Sequence[RankTimeline]) -> None:
+        self.clock = SampledClock(timelines)
+        self.timelines: dict[int, RankTimeline] = {}
         self.peers: dict[int, Times] = {}
         self._lengths: dict[int, Floats] = {}
         self.waits: dict[tuple[int, int], float] = {}
         self.ranks: list[RankTime] = []
-        for lane, waits in zip(lanes, waits_by_rank(lanes).values(), strict=True):
-            rank = lane.rank
-            self.lanes[rank], peers = _with_waits(lane, waits, self.clock)
-            lengths = self._lengths[rank] = np.diff(self.clock.weighted(self.lanes[rank].edges))
+        for timeline, waits in zip(timelines, waits_by_rank(timelines).values(), strict=True):
+            rank = timeline.rank
+            self.timelines[rank], peers = _with_waits(timeline, waits, self.clock)
+            lengths = self._lengths[rank] = np.diff(self.clock.weighted(self.timelines[rank].edges))
             self.peers[rank] = peers
             self.ranks.append(
-                RankTime(rank, *np.bincount(self.lanes[rank].kinds, lengths, len(Kind)).tolist())
+                RankTime(rank, *np.bincount(self.timelines[rank].kinds, lengths, len(Activity)).tolist())
             )
             by_peer = np.bincount(peers + 1, lengths)[1:].tolist()
             self.waits |= {(rank, peer): seconds for peer, seconds in enumerate(by_peer) if seconds}
@@ -117,33 +123,38 @@ class Breakdown:
 
     def _operations(self) -> list[Operation]:
         by_name: dict[str, dict[int, tuple[float, int]]] = defaultdict(dict)
-        for rank, lane in self.lanes.items():
-            working = lane.kinds != Kind.WAITING
-            for word, seconds in enumerate(np.bincount(lane.names[working], self._lengths[rank][working])):
-                if word and seconds:
-                    by_name[lane.words[word]][rank] = float(seconds), word
+        for rank, timeline in self.timelines.items():
+            working = timeline.kinds != Activity.WAITING
+            for index, seconds in enumerate(
+                np.bincount(timeline.names[working], self._lengths[rank][working])
+            ):
+                if index and seconds:
+                    by_name[timeline.strings[index]][rank] = float(seconds), index
         operations = []
         for name, by_rank in by_name.items():
             rank = max(by_rank, key=by_rank.__getitem__)
-            lane, (seconds, word) = self.lanes[rank], by_rank[rank]
-            chosen = (lane.names == word) & (lane.kinds != Kind.WAITING)
-            mean = sum(each for each, _ in by_rank.values()) / len(self.lanes)
+            timeline, (seconds, index) = self.timelines[rank], by_rank[rank]
+            chosen = (timeline.names == index) & (timeline.kinds != Activity.WAITING)
+            mean = sum(each for each, _ in by_rank.values()) / len(self.timelines)
             operations.append(
-                Operation(name, seconds, rank, *usual_place(lane, chosen, self._lengths[rank]), mean)
+                Operation(name, seconds, rank, *usual_place(timeline, chosen, self._lengths[rank]), mean)
             )
         return sorted(operations, key=lambda operation: -operation.seconds)
 
     def finding(self) -> tuple[str, bool]:
         """The sentence, and whether it names something that is wrong."""
-        if accusation := self._straggler() or self._starved() or self._taking_turns():
-            return accusation, True
+        if problem := self._straggler() or self._waiting_for_data() or self._uneven_steps():
+            return problem, True
         shares = np.mean([times[1:] for times in self.ranks], axis=0) / self.clock.seconds
-        top = Kind(int(shares.argmax()))
+        top = Activity(int(shares.argmax()))
         calm = "Nothing waits long for data" if len(self.ranks) == 1 else "No rank is held up"
-        goes = {Kind.IDLE: "is spent outside torch's operations", Kind.COMMUNICATION: "goes to communication"}
-        top = top if top in goes and shares[top] >= _DOMINANT else Kind.COMPUTE
+        goes = {
+            Activity.IDLE: "is spent outside torch's operations",
+            Activity.COMMUNICATION: "goes to communication",
+        }
+        top = top if top in goes and shares[top] >= _DOMINANT else Activity.COMPUTE
         rank = max(self.ranks, key=lambda times: times[1 + top]).rank
-        most = self._most_of(rank, self.lanes[rank].kinds == top)
+        most = self._most_of(rank, self.timelines[rank].kinds == top)
         use = goes.get(top, "is compute") + (most and f", led by {most}")
         return f"{calm}: {shares[top]:.0%} of the time {use}.", False
 
@@ -162,55 +173,60 @@ class Breakdown:
         # In a chain of ranks that wait for each other, the cause is the one that waits least.
         waiting = {times.rank: times.waiting for times in self.ranks}
         slow = min({peer for _, peer in held}, key=waiting.__getitem__)
-        victims = [rank for rank, peer in held if peer == slow]
-        share = np.mean([self.waits[rank, slow] for rank in victims]) / self.clock.seconds
+        delayed = [rank for rank, peer in held if peer == slow]
+        share = np.mean([self.waits[rank, slow] for rank in delayed]) / self.clock.seconds
         # What the slow rank does more of than its victim, as it may be waited for in work that both do.
-        cause = self._excess(slow, max(victims, key=lambda rank: held[rank, slow]))
+        cause = self._excess(slow, max(delayed, key=lambda rank: held[rank, slow]))
         return (
-            f"{rank_label(victims)} wait{'s' * (len(victims) == 1)} {share:.0%} of the time for rank {slow}"
+            f"{rank_label(delayed)} wait{'s' * (len(delayed) == 1)} {share:.0%} of the time for rank {slow}"
             f"{cause and ', which spends it in ' + cause}."
         )
 
-    def _excess(self, slow: int, victim: int) -> str:
-        lane, other = self.lanes[slow], self.lanes[victim]
-        ours, theirs = self._by_name(slow), self._by_name(victim)
+    def _excess(self, slow: int, peer: int) -> str:
+        timeline, other = self.timelines[slow], self.timelines[peer]
+        ours, theirs = self._by_name(slow), self._by_name(peer)
         name = max(ours, key=lambda each: ours[each] - theirs.get(each, 0), default="")
         if not name:
             return ""
-        chosen = lane.names == lane.words.index(name)
-        seen = np.bincount(lane.places[chosen], self._lengths[slow][chosen])
-        by_place = {lane.words[word]: seconds for word, seconds in enumerate(seen) if word and seconds}
+        chosen = timeline.names == timeline.strings.index(name)
+        seen = np.bincount(timeline.places[chosen], self._lengths[slow][chosen])
+        by_place = {
+            timeline.strings[index]: seconds for index, seconds in enumerate(seen) if index and seconds
+        }
         if name in theirs:
-            chosen = other.names == other.words.index(name)
-            for word, seconds in enumerate(np.bincount(other.places[chosen], self._lengths[victim][chosen])):
-                if other.words[word] in by_place:
-                    by_place[other.words[word]] -= seconds
+            chosen = other.names == other.strings.index(name)
+            for index, seconds in enumerate(np.bincount(other.places[chosen], self._lengths[peer][chosen])):
+                if other.strings[index] in by_place:
+                    by_place[other.strings[index]] -= seconds
         return _at(name, max(by_place, key=by_place.__getitem__, default=""))
 
     def _by_name(self, rank: int) -> dict[str, float]:
-        lane = self.lanes[rank]
-        busy = ~np.isin(lane.kinds, (Kind.WAITING, Kind.COMMUNICATION))
-        totals = np.bincount(lane.names[busy], self._lengths[rank][busy]).tolist()
-        return {lane.words[word]: seconds for word, seconds in enumerate(totals) if word and seconds}
+        timeline = self.timelines[rank]
+        busy = ~np.isin(timeline.kinds, (Activity.WAITING, Activity.COMMUNICATION))
+        totals = np.bincount(timeline.names[busy], self._lengths[rank][busy]).tolist()
+        return {timeline.strings[index]: seconds for index, seconds in enumerate(totals) if index and seconds}
 
     def _most_of(self, rank: int, chosen: NDArray[np.bool_]) -> str:
-        lane, lengths = self.lanes[rank], self._lengths[rank]
-        totals = np.bincount(lane.names[chosen], lengths[chosen], minlength=2)[1:]
+        timeline, lengths = self.timelines[rank], self._lengths[rank]
+        totals = np.bincount(timeline.names[chosen], lengths[chosen], minlength=2)[1:]
         if not totals.any():
             return ""
-        word = totals.argmax() + 1
-        return _at(lane.words[word], usual_place(lane, chosen & (lane.names == word), lengths)[0])
+        index = totals.argmax() + 1
+        return _at(
+            timeline.strings[index],
+            usual_place(timeline, chosen & (timeline.names == index), lengths)[0],
+        )
 
-    def _starved(self) -> str | None:
+    def _waiting_for_data(self) -> str | None:
         if not (starved := [times for times in self.ranks if self._is_notable(times.data)]):
             return None
         share = np.mean([times.data for times in starved]) / self.clock.seconds
-        lane = self.lanes[rank := max(starved, key=lambda times: times.data).rank]
-        place = usual_place(lane, lane.kinds == Kind.DATA, self._lengths[rank])[0]
+        timeline = self.timelines[rank := max(starved, key=lambda times: times.data).rank]
+        place = usual_place(timeline, timeline.kinds == Activity.DATA, self._lengths[rank])[0]
         who = rank_label(times.rank for times in starved)
         return f"{who} wait{'s' * (len(starved) == 1)} {share:.0%} of the time for {_at('data', place)}."
 
-    def _taking_turns(self) -> str | None:
+    def _uneven_steps(self) -> str | None:
         seconds = float(np.mean([times.waiting for times in self.ranks]))
         if not self._is_notable(seconds):
             return None

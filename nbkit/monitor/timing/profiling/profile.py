@@ -10,17 +10,17 @@ from typing import Any, Self
 from nbkit._torch.kineto import Kineto
 from nbkit.display import Block, Cell, Layout, Table, bar, format_duration, rank_label, show
 from nbkit.display.live import show_merged
+from nbkit.display.table import Sentence, shortened
 from nbkit.distributed import all_gather, barrier, get_rank, get_world_size
 from nbkit.distributed.collectives import group_size
 from nbkit.distributed.identity import is_supervised
 from nbkit.distributed.roll_call import all_are_here
 from nbkit.distributed.unbroken import unbroken
-from nbkit.monitor.finding import Sentence, shortened
 from nbkit.monitor.timing.profiling.breakdown import NOTABLE, Breakdown, Operation, RankTime
-from nbkit.monitor.timing.profiling.lanes import Lane, lane_of
+from nbkit.monitor.timing.profiling.chrome_trace import write_trace
+from nbkit.monitor.timing.profiling.rank_timeline import RankTimeline, build_timeline
 from nbkit.monitor.timing.profiling.recorder import Recorder
-from nbkit.monitor.timing.profiling.timeline import Timeline
-from nbkit.monitor.timing.profiling.trace import write_trace
+from nbkit.monitor.timing.profiling.timeline_chart import TimelineChart
 from nbkit.storage import PathLike
 
 _RANKS_SHOWN, _OPERATIONS_SHOWN = 16, 8
@@ -44,7 +44,7 @@ def profile() -> "Profile":
 class Profile(Layout):
     """Where the ranks' time went. ``monitor.profile()`` and ``%%ranks --profile`` make one."""
 
-    def __init__(self, lanes: Iterable[Lane] = ()) -> None:
+    def __init__(self, lanes: Iterable[RankTimeline] = ()) -> None:
         self._lanes = sorted(lanes, key=lambda lane: lane.rank)
 
     @property
@@ -113,7 +113,7 @@ class Profile(Layout):
         return [
             Sentence(finding, "alert" if is_wrong else "strong"),
             Sentence(self._coverage(len(shown))),
-            Timeline(self._breakdown, [times.rank for times in shown]),
+            TimelineChart(self._breakdown, [times.rank for times in shown]),
             Table(columns, map(self._rank_row, shown), "<>>>>>"),
             *self._costliest(),
         ]
@@ -164,13 +164,13 @@ class Profile(Layout):
 
 
 @contextlib.contextmanager
-def own_lane(*, together: bool) -> Iterator[list[Lane]]:
+def own_lane(*, together: bool) -> Iterator[list[RankTimeline]]:
     """Record a block. The list then holds this rank's lane, which is displayed if the block raised.
 
     ``together`` says that all ranks do so, and may make a collective to start at once and compare clocks.
     """
     _check_alone()
-    lanes: list[Lane] = []
+    lanes: list[RankTimeline] = []
     recorder, shift = Recorder(), _clock_shift() if together else 0
     recorder.start(barrier if together else bool)
     failed = True
@@ -180,7 +180,7 @@ def own_lane(*, together: bool) -> Iterator[list[Lane]]:
     finally:
         # The block's own error matters more. And reading takes a second, in which a stop is sent again.
         with contextlib.suppress(*[Exception, KeyboardInterrupt] * failed), unbroken():
-            lanes.append(lane_of(recorder.stop(), get_rank(), get_world_size(), shift))
+            lanes.append(build_timeline(recorder.stop(), get_rank(), get_world_size(), shift))
             if failed:
                 show_merged("profile", Profile(lanes))
 

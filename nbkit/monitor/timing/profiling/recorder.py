@@ -18,7 +18,7 @@ from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import TORCH
 from nbkit.distributed import get_device, is_initialized
 from nbkit.distributed.user_code import is_users, name_line
-from nbkit.monitor.timing.profiling.growth import Growth
+from nbkit.monitor.timing.profiling.event_memory import EventMemoryEstimator
 from nbkit.monitor.timing.timers import wait_for_device
 
 FIRST_S, LATER_S, MOST_STRETCHES = 2.0, 0.15, 24
@@ -73,7 +73,7 @@ class Recorder:
         self._issued: dict[str, int] = {}
         self._places: dict[tuple[str, int], str] = {}
         self._step_s = 0.0
-        self._growth = Growth()
+        self._growth = EventMemoryEstimator()
         self._filled = (0, 0.0)  # the number of edges at which a stretch was last found full, and when
         self._switching = False
         self._old_handler: Any = None

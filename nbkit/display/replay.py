@@ -44,14 +44,14 @@ class _Piece:
         return f'<pre style="{style}">{escape(_INVISIBLE.sub("", self.text))}</pre>'
 
 
-class Sequel:
+class ReplayBuffer:
     """Listens to the thread that makes it, until ``stop``. ``changed`` is called for each new piece."""
 
     def __init__(self, shell: Any, name: str, changed: Callable[[], None]) -> None:
         self._shell, self._class, self._changed = shell, f"nbkit-{name[:6]}", changed
         self._pieces: deque[_Piece] = deque(maxlen=_MOST_PIECES)
         self._count = self._sent = self._picture_bytes = 0
-        self._greetings = answering.greetings
+        self._connections = answering.connections
         self._thread: int | None = threading.get_ident()
         self._lock = threading.RLock()
         self._taps = [self._tap(name) for name in ("stdout", "stderr")]
@@ -62,9 +62,9 @@ class Sequel:
         return html_widget()
 
     @property
-    def is_read(self) -> bool:
+    def has_new_page(self) -> bool:
         """Whether a page has connected since this began."""
-        return answering.greetings != self._greetings
+        return answering.connections != self._connections
 
     def write(self, stream: str, text: str) -> None:
         with self._lock:
@@ -93,7 +93,7 @@ class Sequel:
 
     def draw(self, *, final: bool) -> None:
         """Until the end, a page that was there all along is spared this."""
-        if final or self.is_read:
+        if final or self.has_new_page:
             with self._lock:
                 pieces = [piece for piece in self._pieces if piece.number <= self._sent]
             if pieces and pieces[0].number > 1:

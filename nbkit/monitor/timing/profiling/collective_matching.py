@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nbkit.monitor.timing.profiling.lanes import Exchange, Lane
+from nbkit.monitor.timing.profiling.rank_timeline import CommOp, RankTimeline
 
 _OPPOSITE = {"recv": "send", "recvAnySource": "send", "SendRecv": "SendRecv"}
 
@@ -19,69 +19,71 @@ class Wait(NamedTuple):
     peer: int
 
 
-def waits_by_rank(lanes: Sequence[Lane]) -> dict[int, list[Wait]]:
+def waits_by_rank(timelines: Sequence[RankTimeline]) -> dict[int, list[Wait]]:
     """Each rank's waits, the earliest last."""
-    alike: dict[tuple[str, str], dict[int, list[Exchange]]] = defaultdict(lambda: defaultdict(list))
-    for lane in lanes:
-        for exchange in lane.exchanges:
+    alike: dict[tuple[str, str], dict[int, list[CommOp]]] = defaultdict(lambda: defaultdict(list))
+    for timeline in timelines:
+        for op in timeline.comm_ops:
             # NCCL does not count transfers, so their group is never known.
-            for group in ("",) if exchange.name == "SendRecv" else exchange.groups:
-                alike[group, exchange.name][lane.rank].append(exchange)
-    waits: dict[int, list[Wait]] = {lane.rank: [] for lane in lanes}
+            for group in ("",) if op.name == "SendRecv" else op.groups:
+                alike[group, op.name][timeline.rank].append(op)
+    waits: dict[int, list[Wait]] = {timeline.rank: [] for timeline in timelines}
     for (group, name), by_rank in alike.items():
         if name in _OPPOSITE:
-            meetings = _transfers(by_rank, alike.get((group, _OPPOSITE[name]), {}))
+            matches = _transfers(by_rank, alike.get((group, _OPPOSITE[name]), {}))
         else:
-            meetings = _collectives({} if name == "send" else by_rank)
-        for meeting in meetings:
-            last = max(meeting, key=lambda rank: meeting[rank].start)
-            for rank, exchange in meeting.items():
+            matches = _collectives({} if name == "send" else by_rank)
+        for match in matches:
+            last = max(match, key=lambda rank: match[rank].start)
+            for rank, op in match.items():
                 if rank != last:
-                    waits[rank].append(Wait(exchange.start, min(meeting[last].start, exchange.end), last))
-    for rank, wait in _cut_short(lanes):
+                    waits[rank].append(Wait(op.start, min(match[last].start, op.end), last))
+    for rank, wait in _cut_short(timelines):
         waits[rank].append(wait)
     return {rank: sorted(found, reverse=True) for rank, found in waits.items()}
 
 
-def _cut_short(lanes: Sequence[Lane]) -> Iterator[tuple[int, Wait]]:
+def _cut_short(timelines: Sequence[RankTimeline]) -> Iterator[tuple[int, Wait]]:
     """A peer that had not joined when it stopped recording has no event to show, and was waited for."""
-    by_rank = {lane.rank: lane for lane in lanes}
-    cuts = sorted((end, lane.rank) for lane in lanes for _, end in lane.stretches if end != lane.end)
+    by_rank = {timeline.rank: timeline for timeline in timelines}
+    cuts = sorted(
+        (end, timeline.rank) for timeline in timelines for _, end in timeline.stretches if end != timeline.end
+    )
 
     @functools.cache
-    def joined(rank: int, peer: int, name: str, groups: frozenset[str]) -> set[Exchange]:
+    def joined(rank: int, peer: int, name: str, groups: frozenset[str]) -> set[CommOp]:
         ours, theirs = (
-            [each for each in by_rank[whose].exchanges if each.name == wanted and each.groups & groups]
+            [each for each in by_rank[whose].comm_ops if each.name == wanted and each.groups & groups]
             for whose, wanted in ((rank, name), (peer, _OPPOSITE.get(name, name)))
         )
         return {ours[index] for index, _ in _pairs(ours, theirs)}
 
-    for lane in lanes:
-        for exchange in lane.exchanges:
-            start, end, name, groups = exchange
+    for timeline in timelines:
+        for op in timeline.comm_ops:
+            start, end, name, groups = op
             within = cuts[bisect.bisect(cuts, (start,)) : bisect.bisect(cuts, (end,))]
             if not within or not groups or name == "send":
                 continue
-            peers = {other.rank for other in lanes if other is not lane and groups <= other.groups}
+            peers = {other.rank for other in timelines if other is not timeline and groups <= other.groups}
             if name in _OPPOSITE and len(peers) > 1:  # the transfer may be with any of them
                 continue
             for cut, peer in within:
-                if peer in peers and exchange not in joined(lane.rank, peer, name, groups):
-                    yield lane.rank, Wait(start, cut, peer)
+                if peer in peers and op not in joined(timeline.rank, peer, name, groups):
+                    yield timeline.rank, Wait(start, cut, peer)
 
 
-def _collectives(by_rank: dict[int, list[Exchange]]) -> Iterator[dict[int, Exchange]]:
+def _collectives(by_rank: dict[int, list[CommOp]]) -> Iterator[dict[int, CommOp]]:
     """The profiler does not number collectives. But those of one meeting overlap, and meetings keep order."""
     if len(by_rank) > 1:
         first, *others = by_rank
-        meetings = [{first: exchange} for exchange in by_rank[first]]
+        matches = [{first: op} for op in by_rank[first]]
         for rank in others:
             for index, theirs in _pairs(by_rank[first], by_rank[rank]):
-                meetings[index][rank] = theirs
-        yield from meetings
+                matches[index][rank] = theirs
+        yield from matches
 
 
-def _pairs(ours: list[Exchange], theirs: list[Exchange]) -> Iterator[tuple[int, Exchange]]:
+def _pairs(ours: list[CommOp], theirs: list[CommOp]) -> Iterator[tuple[int, CommOp]]:
     here = there = 0
     while here < len(ours) and there < len(theirs):
         if ours[here].end < theirs[there].start:
@@ -94,8 +96,8 @@ def _pairs(ours: list[Exchange], theirs: list[Exchange]) -> Iterator[tuple[int, 
 
 
 def _transfers(
-    receives: dict[int, list[Exchange]], sends: dict[int, list[Exchange]]
-) -> Iterator[dict[int, Exchange]]:
+    receives: dict[int, list[CommOp]], sends: dict[int, list[CommOp]]
+) -> Iterator[dict[int, CommOp]]:
     """Nor does it name a transfer's peer. Of those that overlap, the two that end closest are a pair."""
     candidates = [
         (abs(ours[index].end - sent.end), receiver, ours[index], sender, sent)
@@ -104,15 +106,15 @@ def _transfers(
         if sender != receiver
         for index, sent in _overlaps(ours, theirs)
     ]
-    taken: set[tuple[int, Exchange]] = set()
+    taken: set[tuple[int, CommOp]] = set()
     for _, receiver, received, sender, sent in sorted(candidates, key=lambda each: each[0]):
-        meeting = {receiver: received, sender: sent}
-        if taken.isdisjoint(meeting.items()):
-            taken.update(meeting.items())
-            yield meeting
+        match = {receiver: received, sender: sent}
+        if taken.isdisjoint(match.items()):
+            taken.update(match.items())
+            yield match
 
 
-def _overlaps(ours: list[Exchange], theirs: list[Exchange]) -> Iterator[tuple[int, Exchange]]:
+def _overlaps(ours: list[CommOp], theirs: list[CommOp]) -> Iterator[tuple[int, CommOp]]:
     first = 0
     for index, own in enumerate(ours):
         while first < len(theirs) and theirs[first].end < own.start:

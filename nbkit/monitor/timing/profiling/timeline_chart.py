@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nbkit.display import Block, Cell, format_duration
 from nbkit.display.cells import ACCENT, ALERT
 from nbkit.monitor.timing.profiling.breakdown import Breakdown
-from nbkit.monitor.timing.profiling.lanes import Kind
+from nbkit.monitor.timing.profiling.rank_timeline import Activity
 
 LABELS = ("compute", "communication", "waiting for a rank", "waiting for data", "idle")
 _COLOURS = (ACCENT, "#9a6fd8", ALERT, "#e0a526", "rgba(128,128,128,0.3)")
@@ -18,7 +18,7 @@ _COLUMNS, _CHARS, _HEIGHT = 600, 72, 24
 _GREY = "#888"
 
 
-class Timeline(Block):
+class TimelineChart(Block):
     """Each column of a lane is stacked from what the rank did in that slice of time."""
 
     def __init__(self, breakdown: Breakdown, ranks: list[int]) -> None:
@@ -26,9 +26,12 @@ class Timeline(Block):
 
     def _shares(self, rank: int, columns: int) -> NDArray[np.float64]:
         """By kind and column."""
-        lane, slices = self._breakdown.lanes[rank], np.linspace(0, self._clock.recorded_s, columns + 1)
-        edges = self._clock.recorded(lane.edges)
-        so_far = [np.cumsum([0, *np.diff(edges) * (lane.kinds == kind)]) for kind in Kind]
+        timeline, slices = (
+            self._breakdown.timelines[rank],
+            np.linspace(0, self._clock.recorded_s, columns + 1),
+        )
+        edges = self._clock.recorded(timeline.edges)
+        so_far = [np.cumsum([0, *np.diff(edges) * (timeline.kinds == kind)]) for kind in Activity]
         seconds: NDArray[np.float64] = np.diff([np.interp(slices, edges, each) for each in so_far])
         return seconds * (columns / self._clock.recorded_s)
 
@@ -38,8 +41,10 @@ class Timeline(Block):
             rank: "".join(_MARKS[k] for k in self._shares(rank, _CHARS).argmax(0)) for rank in self._ranks
         }
         legend = "  ".join(f"{mark} {label}" for mark, label in zip(_MARKS, LABELS, strict=True))
-        lanes = [[Cell(f"{f'rank {rank}':<{width}}  ", "muted"), Cell(text)] for rank, text in drawn.items()]
-        return [*lanes, [Cell(" " * (width + 2) + legend, "muted")]]
+        timelines = [
+            [Cell(f"{f'rank {rank}':<{width}}  ", "muted"), Cell(text)] for rank, text in drawn.items()
+        ]
+        return [*timelines, [Cell(" " * (width + 2) + legend, "muted")]]
 
     def html(self) -> str:
         left = 12 + 7 * len(f"rank {max(self._ranks)}")
@@ -48,11 +53,11 @@ class Timeline(Block):
         for row, rank in enumerate(self._ranks):
             top = row * (_HEIGHT + 4)
             parts.append(f"<text x='0' y='{top + 16}'>rank {rank}</text>")
-            parts.append(f"<g transform='translate({left} {top})'>{self._lane(rank)}</g>")
+            parts.append(f"<g transform='translate({left} {top})'>{self._row(rank)}</g>")
         for x, text, anchor in self._ticks():
             parts.append(f"<path d='M{left + x:.1f} {bottom - 4}v6' stroke='{_GREY}'/>")
             parts.append(f"<text x='{left + x:.1f}' y='{bottom + 14}' text-anchor='{anchor}'>{text}</text>")
-        for x in self._seams()[1:]:
+        for x in self._stretch_starts()[1:]:
             parts.append(f"<path d='M{left + x:.1f} 0V{bottom}' stroke='{_GREY}' stroke-dasharray='2 2'/>")
         width = left + _COLUMNS + 1
         picture = (
@@ -71,7 +76,7 @@ class Timeline(Block):
             f'style="display:block;max-width:100%;margin:0" src="data:image/svg+xml,{source}">{legend}</div>'
         )
 
-    def _lane(self, rank: int) -> str:
+    def _row(self, rank: int) -> str:
         tops = _HEIGHT - np.rint(np.cumsum(self._shares(rank, _COLUMNS), axis=0) * _HEIGHT).astype(int)
         floors = [np.full(_COLUMNS, _HEIGHT), *tops]
         return "".join(
@@ -80,7 +85,7 @@ class Timeline(Block):
             if (top != floor).any()
         )
 
-    def _seams(self) -> list[float]:
+    def _stretch_starts(self) -> list[float]:
         """Where each recorded stretch begins."""
         starts = self._clock.recorded(np.array([start for start, _ in self._clock.stretches]))
         return [float(start) * _COLUMNS / self._clock.recorded_s for start in starts]
@@ -93,7 +98,7 @@ class Timeline(Block):
                 for n in range(1, 5)
             ]
         ticks = [(0.0, "0", "start")]
-        for x, (start, _) in zip(self._seams(), clock.stretches, strict=True):
+        for x, (start, _) in zip(self._stretch_starts(), clock.stretches, strict=True):
             if ticks[-1][0] + 60 <= x <= _COLUMNS - 25:
                 ticks.append((x, format_duration((start - clock.start) / 1e9), "middle"))
         return ticks

@@ -9,7 +9,7 @@ import psutil
 _FASTEST = 400e6  # bytes for a second of CPU time: four times what the tiniest operations were seen to fill
 
 
-class Growth:
+class EventMemoryEstimator:
     """The process's slow growth. Events take some 200 bytes each, whereas tensors come and go in leaps.
 
     Speed is measured in CPU time. By the clock, a tensor on a busy machine would grow as slowly as events do.

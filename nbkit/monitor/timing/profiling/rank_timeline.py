@@ -20,7 +20,7 @@ MOST_TRACED = 50_000
 PYTHON, LOADER = "Python", "the data loader"
 
 
-class Kind(IntEnum):
+class Activity(IntEnum):
     """What a rank does at a moment. One rank alone cannot tell waiting from communication."""
 
     COMPUTE = 0
@@ -30,7 +30,7 @@ class Kind(IntEnum):
     IDLE = 4
 
 
-class Exchange(NamedTuple):
+class CommOp(NamedTuple):
     """A collective, a send or a receive, while it is in flight."""
 
     start: int
@@ -40,7 +40,7 @@ class Exchange(NamedTuple):
     """The process groups that it may belong to. The profiler does not say which."""
 
 
-class Span(NamedTuple):
+class _ActivitySpan(NamedTuple):
     """A stretch of time that is spent on one thing."""
 
     start: int
@@ -51,7 +51,7 @@ class Span(NamedTuple):
 
 
 @dataclass(repr=False)
-class Lane:
+class RankTimeline:
     """One rank's time, in nanoseconds on the common clock, cut into pieces at ``edges``."""
 
     rank: int
@@ -65,8 +65,8 @@ class Lane:
     names: Times
     places: Times
     """Like ``names``, each piece's index in ``words``. Word 0 is empty, for a piece that no sample met."""
-    words: list[str]
-    exchanges: list[Exchange]
+    strings: list[str]
+    comm_ops: list[CommOp]
     traced: Times
     """A row for each event that an export shows: start, end, name and track."""
     untraced: int
@@ -94,7 +94,7 @@ class _Samples:
         return frozenset(self._issuing[last - 1].groups if last else ())
 
 
-def lane_of(recording: Recording, rank: int, world_size: int, shift: int) -> Lane:
+def build_timeline(recording: Recording, rank: int, world_size: int, shift: int) -> RankTimeline:
     """``shift`` leads from the rank's clock to the common one."""
     samples = _Samples(recording.samples)
     events = sorted(recording.events, key=lambda event: (event.start, -event.end))
@@ -102,27 +102,39 @@ def lane_of(recording: Recording, rank: int, world_size: int, shift: int) -> Lan
     for event in events:
         if not event.on_gpu:
             threads[event.track].append(event)
-    loading = [Span(*each[:2], LOADER) for each in threads[recording.thread] if kineto.LOADING in each.name]
+    loading = [
+        _ActivitySpan(*each[:2], LOADER) for each in threads[recording.thread] if kineto.LOADING in each.name
+    ]
     kernels = [event for event in events if event.on_gpu and not event.is_range]
     if kernels:
-        flying = [event for event in kernels if event.name.startswith(kineto.NCCL)]
-        flying += [event for event in events if event.name.startswith(kineto.GLOO) and not event.on_gpu]
+        in_flight = [event for event in kernels if event.name.startswith(kineto.NCCL)]
+        in_flight += [event for event in events if event.name.startswith(kineto.GLOO) and not event.on_gpu]
         computing = list(_kernel_spans(kernels, threads, samples))
-        layers = [(Kind.DATA, loading), (Kind.COMMUNICATION, _spans(flying)), (Kind.COMPUTE, computing)]
+        layers = [
+            (Activity.DATA, loading),
+            (Activity.COMMUNICATION, _spans(in_flight)),
+            (Activity.COMPUTE, computing),
+        ]
     else:
-        flying = [event for event in events if event.name.startswith(kineto.GLOO)]
+        in_flight = [event for event in events if event.name.startswith(kineto.GLOO)]
         computing, around, issuing = _operations(threads[recording.thread])
-        layers = [(Kind.COMPUTE, around), (Kind.COMMUNICATION, issuing), (Kind.COMMUNICATION, _spans(flying))]
-        layers += [(Kind.COMPUTE, computing), (Kind.DATA, loading)]
-    words = _Words()
-    edges, kinds, names, places = _paint(recording, layers, words)
-    exchanges = [
-        Exchange(e.start + shift, e.end + shift, _short(e.name), samples.groups_near(e.launched or e.start))
-        for e in sorted(flying)
+        layers = [
+            (Activity.COMPUTE, around),
+            (Activity.COMMUNICATION, issuing),
+            (Activity.COMMUNICATION, _spans(in_flight)),
+        ]
+        layers += [(Activity.COMPUTE, computing), (Activity.DATA, loading)]
+    strings = _StringTable()
+    edges, kinds, names, places = _paint(recording, layers, strings)
+    comm_ops = [
+        CommOp(e.start + shift, e.end + shift, _short(e.name), samples.groups_near(e.launched or e.start))
+        for e in sorted(in_flight)
     ]
     longest = sorted(events, key=lambda event: event.start - event.end)[:MOST_TRACED]
-    traced = [(e.start + shift, e.end + shift, words[e.name], words[_track(e, recording)]) for e in longest]
-    return Lane(
+    traced = [
+        (e.start + shift, e.end + shift, strings[e.name], strings[_track(e, recording)]) for e in longest
+    ]
+    return RankTimeline(
         rank,
         world_size,
         socket.gethostname(),
@@ -133,8 +145,8 @@ def lane_of(recording: Recording, rank: int, world_size: int, shift: int) -> Lan
         kinds,
         names,
         places,
-        list(words),
-        exchanges,
+        list(strings),
+        comm_ops,
         np.array(traced, dtype=np.int64).reshape(-1, 4),
         len(events) - len(longest),
         bool(kernels),
@@ -142,14 +154,14 @@ def lane_of(recording: Recording, rank: int, world_size: int, shift: int) -> Lan
     )
 
 
-class _Words(dict[str, int]):
+class _StringTable(dict[str, int]):
     """Numbers each word at its first use."""
 
     def __init__(self) -> None:
         super().__init__({"": 0})
 
-    def __missing__(self, word: str) -> int:
-        return self.setdefault(word, len(self))
+    def __missing__(self, text: str) -> int:
+        return self.setdefault(text, len(self))
 
 
 def _track(event: Event, recording: Recording) -> str:
@@ -171,11 +183,11 @@ def _short(name: str) -> str:
     return name.removeprefix("aten::").removeprefix(kineto.GLOO).removeprefix("torch::autograd::")
 
 
-def _spans(events: Iterable[Event]) -> list[Span]:
-    return [Span(event.start, event.end, _short(event.name)) for event in events]
+def _spans(events: Iterable[Event]) -> list[_ActivitySpan]:
+    return [_ActivitySpan(event.start, event.end, _short(event.name)) for event in events]
 
 
-def _operations(events: list[Event]) -> tuple[list[Span], list[Span], list[Span]]:
+def _operations(events: list[Event]) -> tuple[list[_ActivitySpan], list[_ActivitySpan], list[_ActivitySpan]]:
     """Of one thread: outermost operations, those around others or around a collective, and its issuing."""
     events = [event for event in events if not event.is_range]
     issued = [event.start for event in events if event.name.startswith(kineto.ISSUING)]
@@ -200,7 +212,9 @@ def _operations(events: list[Event]) -> tuple[list[Span], list[Span], list[Span]
     return _spans(plain), _spans(around), _spans(issuing)
 
 
-def _kernel_spans(kernels: list[Event], threads: dict[int, list[Event]], samples: _Samples) -> Iterator[Span]:
+def _kernel_spans(
+    kernels: list[Event], threads: dict[int, list[Event]], samples: _Samples
+) -> Iterator[_ActivitySpan]:
     """A GPU's work, under the name and line of the operation that launched it, perhaps long before."""
     operations = {thread: _operations(events)[0] for thread, events in threads.items()}
     for kernel in kernels:
@@ -208,37 +222,48 @@ def _kernel_spans(kernels: list[Event], threads: dict[int, list[Event]], samples
             theirs = operations.get(kernel.launcher, [])
             index = bisect.bisect_right(theirs, kernel.launched, key=lambda span: span.start) - 1
             if index >= 0 and kernel.launched <= (origin := theirs[index]).end:
-                yield Span(*kernel[:2], origin.name, samples.place_within(origin.start, origin.end))
+                yield _ActivitySpan(*kernel[:2], origin.name, samples.place_within(origin.start, origin.end))
             else:
-                yield Span(*kernel[:2], kernel.name.partition("<")[0], "")
+                yield _ActivitySpan(*kernel[:2], kernel.name.partition("<")[0], "")
 
 
 def _paint(
-    recording: Recording, layers: list[tuple[Kind, list[Span]]], words: _Words
+    recording: Recording, layers: list[tuple[Activity, list[_ActivitySpan]]], strings: _StringTable
 ) -> tuple[Times, Times, Times, Times]:
     """Lay each layer over those before it, on a ground of idling. Returns the fields of a ``Lane``."""
-    looks = np.array([sample.time for sample in recording.samples], dtype=np.int64)
+    sample_times = np.array([sample.time for sample in recording.samples], dtype=np.int64)
     cuts = [moment for _, spans in layers for span in spans for moment in span[:2]]
-    halfway = looks[:-1] + np.diff(looks) // 2  # so that a long piece is shared out among its samples
+    halfway = (
+        sample_times[:-1] + np.diff(sample_times) // 2
+    )  # so that a long piece is shared out among its samples
     cuts += [*halfway, *(moment for stretch in recording.stretches for moment in stretch)]
     edges = np.unique(np.array([recording.start, recording.end, *cuts]).clip(recording.start, recording.end))
     count = len(edges) - 1
-    kinds, names = np.full(count, Kind.IDLE), np.full(count, words[PYTHON])
+    kinds, names = np.full(count, Activity.IDLE), np.full(count, strings[PYTHON])
     places, loading = np.zeros(count, dtype=np.int64), np.zeros(count, dtype=bool)
-    met = (np.searchsorted(edges, looks, "right") - 1).clip(0, count - 1)
-    places[met] = [words[sample.place] for sample in recording.samples]
+    met = (np.searchsorted(edges, sample_times, "right") - 1).clip(0, count - 1)
+    places[met] = [strings[sample.place] for sample in recording.samples]
     loading[met] = [sample.loading for sample in recording.samples]
-    kinds[loading], names[loading] = Kind.DATA, words[LOADER]  # the profiler misses the start of its workers
+    kinds[loading], names[loading] = (
+        Activity.DATA,
+        strings[LOADER],
+    )  # the profiler misses the start of its workers
     for kind, spans in layers:
         bounds = np.searchsorted(edges, np.array([span[:2] for span in spans], dtype=np.int64)).tolist()
         for span, (first, last) in zip(spans, bounds, strict=True):
-            kinds[first:last], names[first:last] = kind, words[span.name]
+            kinds[first:last], names[first:last] = kind, strings[span.name]
             if span.place is not None:
-                places[first:last] = words[span.place]
+                places[first:last] = strings[span.place]
     return edges, kinds, names, places
 
 
-def usual_place(lane: Lane, chosen: NDArray[np.bool_], lengths: NDArray[np.float64]) -> tuple[str, bool]:
+def usual_place(
+    timeline: RankTimeline, chosen: NDArray[np.bool_], lengths: NDArray[np.float64]
+) -> tuple[str, bool]:
     """The line on which most of some pieces' time was seen, and whether a tenth or more was elsewhere."""
-    seen = np.bincount(lane.places[chosen], lengths[chosen], minlength=2)[1:]
-    return (lane.words[seen.argmax() + 1], bool(seen.max() < 0.9 * seen.sum())) if seen.any() else ("", False)
+    seen = np.bincount(timeline.places[chosen], lengths[chosen], minlength=2)[1:]
+    return (
+        (timeline.strings[seen.argmax() + 1], bool(seen.max() < 0.9 * seen.sum()))
+        if seen.any()
+        else ("", False)
+    )

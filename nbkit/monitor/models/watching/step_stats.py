@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nbkit._torch.modules import own_parameters
 from nbkit.monitor.models.watching import probes
-from nbkit.monitor.models.watching.layers import Layer
+from nbkit.monitor.models.watching.layers import WatchedLayer
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.tensors.shards import shard_groups
 
@@ -21,7 +21,7 @@ Units = dict[tuple[int, int, int, int], int]
 """A bit for each unit that was alive: by row, call within a pass, tensor-parallel part, and width."""
 
 
-class Reading(NamedTuple):
+class StepStats(NamedTuple):
     """One rank's part in one step."""
 
     step: int
@@ -30,19 +30,19 @@ class Reading(NamedTuple):
     units: Units
 
 
-class Tally:
+class StepStatsCollector:
     """Collects a ``Reading`` during a step, without waiting for a device until the step is over."""
 
     def __init__(self, step: int) -> None:
         self.step = step
-        self._terms: list[tuple[Layer, int, int, torch.Tensor, float]] = []
-        self._counts: dict[tuple[Layer, int], float] = defaultdict(float)
-        self._alive: dict[tuple[Layer, int, int, int], torch.Tensor] = {}
-        self._calls: Counter[Layer] = Counter()
+        self._terms: list[tuple[WatchedLayer, int, int, torch.Tensor, float]] = []
+        self._counts: dict[tuple[WatchedLayer, int], float] = defaultdict(float)
+        self._alive: dict[tuple[WatchedLayer, int, int, int], torch.Tensor] = {}
+        self._calls: Counter[WatchedLayer] = Counter()
         self._copies: dict[str, tuple[int, torch.Tensor]] = {}
         self._units = (-1, 0, 0)  # of the last layer with weights: their dimension, number and part
 
-    def output(self, layer: Layer, tensor: Any) -> None:
+    def output(self, layer: WatchedLayer, tensor: Any) -> None:
         if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
             return  # its terms say nothing of its size until a collective has summed them
         values = probes.values_of(tensor)
@@ -55,7 +55,7 @@ class Tally:
             self._units = 1, values.shape[min(1, values.ndim - 1)], 0
         elif weight is not None and weight.ndim == 2:
             self._units = -1, values.shape[-1], _part(weight, values.shape[-1])
-        elif layer.is_gate:
+        elif layer.is_activation:
             dim, width, part = self._units
             if values.ndim <= dim or values.shape[dim] != width:
                 dim, part = 1 if values.ndim > 3 else -1, 0
@@ -67,7 +67,7 @@ class Tally:
     def end_pass(self) -> None:
         self._calls.clear()
 
-    def gradient(self, layer: Layer, gradient: Any, scale: torch.Tensor | None = None) -> None:
+    def gradient(self, layer: WatchedLayer, gradient: Any, scale: torch.Tensor | None = None) -> None:
         values, shards = probes.values_of(gradient), _shards(gradient)
         size = probes.norm(values) if scale is None else probes.norm(values) / scale.to(values.device)
         self._terms.append((layer, GRADIENT, 0, size, shards))
@@ -80,18 +80,18 @@ class Tally:
     def before_update(self, name: str, weight: torch.Tensor, optimizer: object) -> bool:
         """False if another optimizer is at it already, within whose step this one runs."""
         if is_first := name not in self._copies:
-            self._copies[name] = id(optimizer), _some(weight)[0].clone()
+            self._copies[name] = id(optimizer), _subsample(weight)[0].clone()
         return is_first
 
-    def after_update(self, layer: Layer, name: str, weight: torch.Tensor, optimizer: object) -> bool:
+    def after_update(self, layer: WatchedLayer, name: str, weight: torch.Tensor, optimizer: object) -> bool:
         if self._copies.get(name, (None,))[0] != id(optimizer):
             return False
-        old, (new, stride) = self._copies.pop(name)[1], _some(weight)
+        old, (new, stride) = self._copies.pop(name)[1], _subsample(weight)
         self._terms.append((layer, UPDATE, 1, probes.norm(old), stride * _shards(weight)))
         self._terms.append((layer, UPDATE, 0, probes.norm(old.sub_(new)), stride * _shards(weight)))
         return True
 
-    def close(self, rows: Mapping[Layer, int]) -> Reading:
+    def close(self, rows: Mapping[WatchedLayer, int]) -> StepStats:
         sums = np.zeros((len(rows), 3, 2))
         norms = probes.read([term[3] for term in self._terms])
         for (layer, figure, side, _, factor), size in zip(self._terms, norms, strict=True):
@@ -102,7 +102,7 @@ class Tally:
             (rows[layer], call, part, width): int.from_bytes(np.packbits(alive.cpu().numpy()).tobytes())
             for (layer, call, part, width), alive in self._alive.items()
         }
-        return Reading(self.step, sums, units)
+        return StepStats(self.step, sums, units)
 
 
 def _shards(tensor: Any) -> int:
@@ -119,7 +119,7 @@ def _part(weight: Any, width: int) -> int:
     return 0
 
 
-def _some(weight: torch.Tensor) -> tuple[torch.Tensor, float]:
+def _subsample(weight: torch.Tensor) -> tuple[torch.Tensor, float]:
     """A weight's elements, or evenly spaced ones of a large weight, and how many each stands for."""
     flat = probes.values_of(weight).reshape(-1)
     stride = -(-len(flat) // MOST_COPIED) or 1
@@ -129,12 +129,12 @@ def _some(weight: torch.Tensor) -> tuple[torch.Tensor, float]:
     return some, len(flat) / max(len(some), 1)
 
 
-def figures(by_rank: Sequence[Reading]) -> NDArray[np.float64]:
+def figures(by_rank: Sequence[StepStats]) -> NDArray[np.float64]:
     """By layer, from the ranks' readings of one step: activation, gradient, update and dead, or else -1."""
-    squares, counts = np.moveaxis(np.sum([reading.sums for reading in by_rank], 0), -1, 0)
+    squares, counts = np.moveaxis(np.sum([stats.sums for stats in by_rank], 0), -1, 0)
     alive: Units = defaultdict(int)
-    for reading in by_rank:
-        for key, bits in reading.units.items():
+    for stats in by_rank:
+        for key, bits in stats.units.items():
             alive[key] |= bits  # a unit is dead only if it is so for every rank's samples
     dead, units = np.zeros((2, len(squares)))
     for (row, _, _, width), bits in alive.items():
