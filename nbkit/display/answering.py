@@ -1,4 +1,4 @@
-"""Answering the page while a cell runs.
+"""Handling the page's widget messages while a cell runs.
 
 A kernel reads no message until its cell has ended, so buttons are dead, and a page that is reloaded finds no
 widgets. A cell that waits or draws takes those messages from the kernel's queue here. All others, such as the
@@ -23,7 +23,7 @@ _MOST_AT_A_TIME = 50
 _handed_on: "set[asyncio.Future[Any]]" = set()
 
 connections = 0
-"""Grows whenever a page connects while a cell runs."""
+"""A count that grows whenever a page connects while a cell runs."""
 is_answering = False
 _last_poll = 0.0
 own_controls: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
@@ -31,12 +31,12 @@ own_controls: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDiction
 
 
 def is_overdue() -> bool:
-    """For code that comes by thousands of times a second."""
+    """Whether 0.2 s have passed since the last ``answer``. A tight loop asks this first, as it is cheaper."""
     return monotonic() > _last_poll + 0.2
 
 
 def answer(around: Callable[[], AbstractContextManager[object]]) -> None:
-    """Handle what the page has sent, each message within ``around()``. Cheap if there is nothing."""
+    """Handle what the page has sent, each message within ``around()``. It is cheap if nothing has come."""
     global is_answering, _last_poll
     if is_answering or threading.current_thread() is not threading.main_thread():
         return
@@ -46,7 +46,7 @@ def answer(around: Callable[[], AbstractContextManager[object]]) -> None:
     try:
         stream, replies = _queues(shell.kernel)
         hand_on = stream._recv_callback
-    except AttributeError:  # another kind of kernel, whose page has to wait as it always does
+    except AttributeError:  # this is not ipykernel, so the page has to wait for the cell to end
         return
     if not stream.socket.poll(0):
         return
@@ -64,12 +64,16 @@ def answer(around: Callable[[], AbstractContextManager[object]]) -> None:
                 task.add_done_callback(_handed_on.discard)
     finally:
         is_answering = False
-        if stream.socket.poll(0):  # a socket signals only what is new, so the kernel would not wake for these
+        # A socket signals only new messages, so the kernel must be woken for those that are left.
+        if stream.socket.poll(0):
             stream.io_loop.add_callback(stream.flush)
 
 
 def _queues(kernel: Any) -> tuple[Any, Any]:
-    """The stream that feeds the main thread, and the socket for replies. Version 7 puts a thread between."""
+    """Return the stream that feeds the main thread, and the socket for replies.
+
+    In ipykernel 7, a thread stands between those and the shell channel.
+    """
     if thread := getattr(kernel, "shell_channel_thread", None):
         pair = thread.manager.get_shell_channel_to_subshell_pair(None)
         return pair.to_stream, thread.manager.get_subshell_to_shell_channel_socket(None)
@@ -77,9 +81,11 @@ def _queues(kernel: Any) -> tuple[Any, Any]:
 
 
 def _is_urgent(kernel: Any, frames: list[Any]) -> bool:
-    with suppress(Exception):  # the kernel knows what to do with anything else
+    """Whether a message is to be handled now, and not after the cell."""
+    with suppress(Exception):  # a message that cannot be read is left to the kernel
         session = kernel.session
-        # Without its content, a message is not noted as seen, and so the kernel can still read it.
+        # Deserializing without the content does not mark the message as seen, so the kernel can still read
+        # it.
         message = session.deserialize(session.feed_identities(frames, copy=False)[1], False, False)
         if message["msg_type"] == "comm_msg" and kernel.get_parent("shell")["msg_type"] != "execute_request":
             # A slider's callback that runs code on the ranks must end before it is called again.
@@ -89,6 +95,7 @@ def _is_urgent(kernel: Any, frames: list[Any]) -> bool:
 
 
 def _handle(kernel: Any, replies: Any, frames: list[Any]) -> None:
+    """Run the kernel's handler for one message, and then make the cell the parent of new output again."""
     global connections
     identities, parts = kernel.session.feed_identities(frames, copy=False)
     message = kernel.session.deserialize(parts, copy=False)
@@ -101,7 +108,7 @@ def _handle(kernel: Any, replies: Any, frames: list[Any]) -> None:
         if inspect.iscoroutine(
             work := kernel.shell_handlers[message["msg_type"]](replies, identities, message)
         ):
-            with suppress(StopIteration):  # these are coroutines only in form
+            with suppress(StopIteration):  # these handlers never await, so one send runs them to the end
                 work.send(None)
     except Exception:
         kernel.log.exception("Exception in message handler:")

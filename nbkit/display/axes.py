@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-# So that the distance between two values is a float too.
+# Values are clipped to this, so that the distance between two of them cannot overflow.
 _LARGEST = 1e307
 
 
@@ -21,7 +21,7 @@ class Axis:
 
     @classmethod
     def around(cls, low: float, high: float, *, log: bool = False) -> "Axis":
-        """With a little room at both ends. Rounding noise is drawn flat."""
+        """Return an axis over these values, with a little room at both ends. Rounding noise is drawn flat."""
         low, high = (math.log10(x) if log else min(max(x, -_LARGEST), _LARGEST) for x in (low, high))
         size = max(abs(low), abs(high), log)
         if high - low <= max(1e-9 * size, 1e-300):
@@ -31,13 +31,13 @@ class Axis:
         return cls(low - room, min(high + room, 308) if log else high + room, log)
 
     def place(self, values: Floats) -> Floats:
-        """From 0 at the low end to 1 at the high one."""
+        """Return each value's position, from 0 at the low end to 1 at the high one."""
         scaled = np.log10(np.maximum(values, 5e-324)) if self.log else values.clip(-_LARGEST, _LARGEST)
         placed: Floats = ((scaled - self.low) / (self.high - self.low)).clip(0, 1)
         return placed
 
     def ticks(self, *, whole: bool = False) -> dict[str, float]:
-        """Round values by their labels, which share one format. ``whole`` is for steps.
+        """Return round values by their labels, which share one format. ``whole`` allows only whole numbers.
 
         >>> list(Axis(-0.02, 0.93).ticks()), list(Axis(0, 1e6).ticks(whole=True))
         (['0.0', '0.2', '0.4', '0.6', '0.8'], ['0', '200k', '400k', '600k', '800k', '1M'])

@@ -6,13 +6,13 @@ from nbkit.display.view import View
 
 
 class BundleView(View):
-    """A ready MIME bundle."""
+    """A view of a MIME bundle that is already made, such as the output of ``display()``."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self._data = data
 
     def text(self) -> str:
-        """IPython's own plain form of these is only the name of their class."""
+        """Return the plain text, or the source of Markdown and LaTeX, whose plain text is a class name."""
         plain = str(self._data.get("text/plain", ""))
         sources = [self._data[kind] for kind in ("text/markdown", "text/latex") if kind in self._data]
         return str(sources[0]) if sources and plain.startswith("<IPython.") else plain

@@ -21,13 +21,20 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 class Cell(NamedTuple):
-    """Text with a tone, or a drawing: ``markup`` is trusted HTML that stands in for the text."""
+    """One entry of a table or a line: text with a tone, or a drawing.
+
+    Args:
+        text: What the text form shows. It is escaped in HTML.
+        tone: "plain", "muted", "strong" or "alert".
+        markup: Trusted HTML that a page shows in place of the text.
+    """
 
     text: str
     tone: Tone = "plain"
     markup: str | None = None
 
     def html(self) -> str:
+        """Return the cell as HTML."""
         if self.markup is not None:
             return self.markup
         style = TONE_CSS[self.tone]
@@ -35,7 +42,13 @@ class Cell(NamedTuple):
 
 
 def bar(fraction: float, *, chars: int = 10, pixels: int = 90, alert: bool = False) -> Cell:
-    """A bar filled to ``fraction``.
+    """Return a cell with a bar that is filled to ``fraction``.
+
+    Args:
+        fraction: The filled part, from 0 to 1.
+        chars: The bar's width in text.
+        pixels: The bar's width in a page.
+        alert: Draw the bar in red.
 
     >>> bar(0.3).text
     '███░░░░░░░'
@@ -57,7 +70,13 @@ def sparkline(
     pixels: int = 130,
     limits: tuple[float, float] | None = None,
 ) -> Cell:
-    """A small line through the finite ``values``, scaled to their range or to ``limits``.
+    """Return a cell with a small line through ``values``.
+
+    Args:
+        values: The values in order. NaN and inf are left out.
+        chars: The line's greatest width in text.
+        pixels: The line's width in a page.
+        limits: The values at the bottom and the top. By default, the lowest and the highest.
 
     >>> sparkline([8, 4, 2, 1, float("nan")]).text
     '█▄▂▁'
@@ -66,7 +85,7 @@ def sparkline(
     if not finite:
         return Cell("")
     low, high = limits or (min(finite), max(finite))
-    # Halved so that the span of huge values cannot overflow. Rounding noise is drawn flat.
+    # The values are halved, so that the span of huge ones cannot overflow. Rounding noise is drawn flat.
     span = high / 2 - low / 2
     if span <= 1e-9 * max(abs(low), abs(high)):
         heights = [0.5] * len(finite)
@@ -77,7 +96,7 @@ def sparkline(
     line = line * 2 if len(line) == 1 else line
     stride = (pixels - 2) / (len(line) - 1)
     points = " ".join([f"{1 + i * stride:.0f},{18 - 16 * height:.1f}" for i, height in enumerate(line)])
-    # An image, since Jupyter strips inline SVG from a notebook that is not yet trusted.
+    # The line is an image, since Jupyter strips inline SVG from a notebook that is not yet trusted.
     colour = ACCENT.replace("#", "%23")
     markup = (
         f'<img alt="{text}" width="{pixels}" height="20" style="vertical-align:middle;margin:0;'

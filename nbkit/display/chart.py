@@ -12,7 +12,7 @@ from nbkit.display.axes import Axis, Floats
 from nbkit.display.cells import ACCENT, ALERT, FAINT
 from nbkit.display.units import format_number
 
-# Mid-tones, for light and dark backgrounds alike. Red is kept for what went wrong.
+# These mid-tones read on light and dark backgrounds alike. Red is kept for what went wrong.
 COLOURS = (
     ACCENT,
     "#e8912d",
@@ -40,7 +40,7 @@ _STYLE = (
 
 
 class Trace(NamedTuple):
-    """One line. Each array has a finite value for each of the steps, which are in order."""
+    """The data of one line. Each array has a finite value for each of the steps, which are in order."""
 
     label: str
     colour: str
@@ -75,7 +75,10 @@ def chart(
     log: bool = False,
     saved: bool = True,
 ) -> str:
-    """A title, a plot of this range of steps, and a legend. One that is ``saved`` comes with an image."""
+    """Return HTML with a title, a plot of this range of steps, and a legend.
+
+    A chart that is to be ``saved`` also holds an image of the plot, for a notebook that is not trusted.
+    """
     x = Axis(steps[0], max(steps[1], steps[0] + 1))
     lines = [_PlottedLine(trace, x, log) for trace in traces]
     marks = [m._replace(steps=[s for s in m.steps if x.low <= s <= x.high]) for m in marks]
@@ -140,6 +143,7 @@ class _PlottedLine:
         self._log = log
 
     def _is_bucketed(self) -> bool:
+        """Whether points stand for several steps, which shows in single values beyond the ranks' means."""
         return bool(((self.low < self.low_rank) | (self.high > self.high_rank)).any() and not self.trace.dots)
 
     def extent(self) -> tuple[float, float]:
@@ -177,7 +181,7 @@ class _PlottedLine:
         )
 
     def pointed_at(self, x: Axis) -> list[int]:
-        """For each strip, the point in it that stands out most, or else the nearest."""
+        """Return each hover strip's point: the one that stands out most, or else the nearest."""
         steps, values, _, low, _, high, _ = self.exact
         places, middles = x.place(steps) * _STRIPS, np.arange(_STRIPS) + 0.5
         chosen = np.searchsorted((places[1:] + places[:-1]) / 2, middles)
@@ -189,18 +193,20 @@ class _PlottedLine:
         return picked
 
     def words(self, index: int) -> str:
+        """Return the hover text of one point."""
         step, value, _, low, _, high, _ = self.exact[:, index].tolist()
         ends = format_number(low), format_number(high)
         reach = "" if ends[0] == ends[1] else " ({} … {})".format(*ends)
         label, figures = self.trace.label, f"{format_number(value)}{reach} at {step:,.0f}"
-        room = _HOVER_CHARACTERS - len(figures)  # the colour, too, tells which line it is
+        # the label may be cut, since the colour also identifies the line
+        room = _HOVER_CHARACTERS - len(figures)
         if len(label) > room:
             return figures if room < 6 else f"…{escape(label[1 - room :])}: {figures}"
         return f"{escape(label)}: {figures}"
 
 
 def _smoothed(values: Floats, weight: float) -> Floats:
-    """An exponential moving average that does not lean towards zero at its start."""
+    """Return an exponential moving average, corrected so that it does not lean towards zero at its start."""
     if not weight or not len(values):
         return values
     decay = weight ** np.arange(min(len(values), math.ceil(-14 / math.log(weight))))
@@ -235,7 +241,7 @@ def _mark(mark: Mark, x: Axis) -> str:
 
 
 def _hover(lines: Sequence[_PlottedLine], x: Axis, y: Axis) -> str:
-    """Strips that the style shows under the pointer, each with the values there."""
+    """Return hidden vertical strips. CSS reveals the one under the pointer, with the lines' values."""
     if not lines:
         return ""
     places = [(x.place(line.exact[0]).tolist(), y.place(line.exact[1]).tolist()) for line in lines]

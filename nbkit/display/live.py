@@ -22,7 +22,7 @@ _cell_enders: dict[Callable[[], None], None] = {}
 
 
 def get_sink() -> Sink:
-    """This process's sink."""
+    """Return this process's sink: by default the notebook in a kernel, and standard output elsewhere."""
     global _sink
     if _sink is None:
         if shell := notebook_shell():
@@ -32,19 +32,33 @@ def get_sink() -> Sink:
 
 
 def set_sink(sink: Sink | None) -> Sink | None:
-    """Send views to ``sink``, or to the default for None. Returns the sink it replaces."""
+    """Send views to ``sink`` from now on.
+
+    Args:
+        sink: The new destination, or None for the default.
+
+    Returns:
+        The sink that it replaces, or None if there was none yet.
+    """
     global _sink
     previous, _sink = _sink, sink
     return previous
 
 
 def show(view: View) -> None:
-    """Display a view in the cell that is running, from the kernel or a rank, or print it in a script."""
+    """Display a view in the cell that is running, from the kernel or a rank, or print it in a script.
+
+    Args:
+        view: The view, which is drawn once as it is now.
+    """
     get_sink().show(view)
 
 
 def display_live(view: View) -> None:
-    """For ``_ipython_display_``: show a view with its controls, or else have IPython ask for its bundle."""
+    """Show a view with its controls, from its ``_ipython_display_``.
+
+    Where controls cannot be shown it raises ``NotImplementedError``, which makes IPython ask for the bundle.
+    """
     sink = get_sink()
     if not (isinstance(sink, NotebookSink) and sink.has_controls(view)):
         raise NotImplementedError
@@ -58,15 +72,17 @@ def show_merged(name: str, view: View) -> None:
 
 
 def cell_state() -> dict[str, Any]:
-    """A place for what a live output must remember until the cell ends, under the output's key."""
+    """Return a dict for what live outputs must remember during a cell. It is emptied when the cell ends."""
     return _cell_state
 
 
 class Live:
     """An output redrawn in place from ``draw()``, about four times a second.
 
-    Within one cell, all ``Live`` objects with one key share an output. Frames that ranks send under one
-    key are combined in the kernel by the view's ``merge``.
+    Args:
+        key: Names the output. Within one cell, all ``Live`` objects with one key share it. Frames that ranks
+            send under one key are combined in the kernel by the view's ``merge``.
+        draw: Returns the view as it is now. It is called for each frame.
     """
 
     def __init__(self, key: str, draw: Callable[[], View]) -> None:
@@ -75,7 +91,7 @@ class Live:
         self._due = 0.0
 
     def tick(self) -> None:
-        """Send a frame if one is due. Cheap enough for every step."""
+        """Send a frame if one is due. It is cheap enough to call in every step."""
         if monotonic() >= self._due:
             self.refresh()
 
@@ -98,13 +114,13 @@ class Live:
 
 
 def at_cell_end(callback: Callable[[], None]) -> None:
-    """Call this once when the running cell ends, however often it is asked for. It must not raise."""
+    """Call ``callback`` once when the running cell ends, however often it is passed. It must not raise."""
     if callback not in _cell_enders and not isinstance(get_sink(), StreamSink):
         _cell_enders[callback] = None
 
 
 def end_cell() -> None:
-    """Send the last frame of every unfinished live output. Runs after each cell and each call on a rank."""
+    """Send the last frame of each unfinished live output. It runs after each cell and each call on a rank."""
     try:
         while _cell_enders:
             _cell_enders.popitem()[0]()
@@ -116,7 +132,7 @@ def end_cell() -> None:
 
 
 def answer_page(guard: Guard = contextlib.nullcontext) -> None:
-    """Let widgets hear their clicks, and a reloaded page connect, although this kernel's cell is running."""
+    """Handle clicks on widgets, and let a reloaded page connect, although this kernel's cell is running."""
     answering.answer(functools.partial(_as_a_cell_of_its_own, guard))
 
 
@@ -139,7 +155,7 @@ def cell_set_aside() -> Iterator[None]:
 
 @contextlib.contextmanager
 def emptied(held: dict[Any, Any] | set[Any]) -> Iterator[None]:
-    """Empty a container for a while. Afterwards it has what it had before, and nothing else."""
+    """Empty a container within a block. Afterwards it has what it had before, and nothing else."""
     before: Any = held.copy()
     held.clear()
     try:
@@ -151,7 +167,7 @@ def emptied(held: dict[Any, Any] | set[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _figures_set_aside() -> Iterator[None]:
-    """The end of any cell shows and closes all of pyplot's figures, also one that is half drawn."""
+    """Hide pyplot's open figures, since the end of any cell shows and closes all, even a half-drawn one."""
     show = getattr(sys.modules.get("matplotlib_inline.backend_inline"), "show", None)
     if show is None:
         yield

@@ -1,4 +1,4 @@
-"""Running code whose views and records are of no account, because what it does will be undone."""
+"""Running code without showing its views or writing its metrics, because its work will be undone."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class _NullSink:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """The block is a cell of its own, of which no view is shown."""
+    """Run a block as a cell of its own, and show none of its views."""
     sink = set_sink(_NullSink())
     try:
         yield

@@ -18,7 +18,7 @@ from nbkit.errors import fault_of
 
 @dataclass
 class _CellOutputs:
-    """The live outputs of one cell. ``views`` has the latest frames, the one that moved last at its end."""
+    """The live outputs of one cell. ``views`` has the latest frames, in the order of their last update."""
 
     result_before: object
     views: dict[str, View] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class _CellOutputs:
 
 
 class NotebookSink:
-    """One live output for each key and cell."""
+    """Shows views in the running cell, with one live output for each key."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -61,7 +61,7 @@ class NotebookSink:
             cell.progress.offer(view.log_line)
 
     def cleared(self) -> None:
-        """The cell's outputs are about to be cleared, so later frames need new ones."""
+        """Note that the cell's outputs are about to be cleared, so that later frames get new ones."""
         if cell := self._cell:
             cell.views.clear()
             for output in filter(None, cell.outputs.values()):
@@ -85,12 +85,13 @@ class NotebookSink:
                 self.show(cell.views[key])
             elif output:
                 if key in cell.views and isinstance(cell.views[key], Interactive):
-                    output.put(None, cell.views[key])  # other runs may have moved, or a fault come
+                    # redraw it, as other runs or its faults may have changed
+                    output.put(None, cell.views[key])
                 output.settle()
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Keep the cell's outputs from a widget's callback, which ends as a cell does."""
+        """Hide the cell's outputs from a widget's callback, whose end would otherwise settle them."""
         cell, self._cell = self._cell, None
         try:
             yield

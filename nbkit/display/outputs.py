@@ -1,4 +1,4 @@
-"""An output that is redrawn in place: a widget, and beside it the still that a notebook saves.
+"""An output that is redrawn in place: a widget, and beside it a still, which is a static copy to save.
 
 Only a widget goes on after the page is reloaded, and only a plain output is there without the kernel. So both
 are sent, and a style in the still shows one of them.
@@ -22,7 +22,7 @@ from nbkit.display.widgets import WIDGET_TYPE, widget_view
 
 TICK_S = 0.2
 _BYTES_PER_S = 500_000
-# A still behind a widget is only there to be saved.
+# A still that is hidden behind its widget is only there to be saved, so it is sent far less often.
 _HIDDEN_BYTES_PER_S, _HIDDEN_WAIT_S, _SHARED_WAIT_S = 5_000, 20.0, 30.0
 _MOST_KEPT = 200
 _STAND_IN = {"nbkit/widget": True}
@@ -35,17 +35,17 @@ _awake = threading.Event()
 
 
 def is_watched(shell: Any) -> bool:
-    """False under papermill, nbconvert and nbval, which say that nobody could answer a prompt."""
+    """Whether someone may be looking. papermill, nbconvert and nbval say that nobody can answer a prompt."""
     return is_live() and (getattr(shell.kernel, "_allow_stdin", True) or "VOILA_KERNEL_ID" in os.environ)
 
 
 def outputs_share_a_page(shell: Any) -> bool:
-    """Colab and VS Code keep outputs from styling each other, so there one output holds widget and still."""
+    """Whether one output can style another. In Colab and VS Code it cannot, so one holds widget and still."""
     return "google.colab" not in sys.modules and "__vsc_ipynb_file__" not in shell.user_ns
 
 
 class LiveOutput:
-    """Views one under another, by key. What cannot be sent yet, for the rate, is sent by a thread later."""
+    """One output of a cell, with a view for each key. A thread sends what the rate limit has held back."""
 
     def __init__(self, shell: Any, *, widgets: bool) -> None:
         self.panels: dict[object, Panel] = {}
@@ -72,7 +72,7 @@ class LiveOutput:
             self.flush()
 
     def remove(self, *keys: object) -> None:
-        """Take views out."""
+        """Remove the views with these keys."""
         with _lock:
             for key in self.panels.keys() & keys:
                 del self._kinds[key]
@@ -80,7 +80,7 @@ class LiveOutput:
                 self.touch()
 
     def lost(self) -> None:
-        """The cell's outputs were cleared, so the next view must come in a new one."""
+        """Note that the cell's outputs were cleared, so that the next view comes in a new one."""
         with _lock:
             self._published = False
             _busy.pop(self, None)
@@ -112,7 +112,7 @@ class LiveOutput:
                 _busy.pop(self, None)
 
     def settle(self) -> None:
-        """Send the last state. Unless it has controls, the still then stands alone."""
+        """Send the last state. Unless a view has controls, the widget goes and only the still remains."""
         with _lock:
             self._settled = True
             if self._published:
@@ -176,7 +176,7 @@ class LiveOutput:
         return {"text/plain": text, "text/html": html}, html
 
     def _hiding(self, html: str, seen: str) -> str:
-        """The still hides while its widget is in the page. Else it hides "model not found"."""
+        """Add a style that hides the still while its widget is there, and else hides "model not found"."""
         live, still, child = f".nbkit-live-{self.id}", f".nbkit-still-{self.id}", ".jp-OutputArea-child"
         hidden = (
             f"{child}:has({live})~{child}:has({still}),.output:has({live}) {still},"
@@ -187,7 +187,7 @@ class LiveOutput:
         )
 
     def _retire(self) -> None:
-        """Let go of the widgets that are nbkit's own. The still then shows."""
+        """Close the widgets that are nbkit's own, after which the page shows the still."""
         _busy.pop(self, None)
         for each in (*self.panels.values(), self.replay):
             if each:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from nbkit.display.view import View
 
-# A widget's own style is that of a form's label.
+# This undoes the style of an HTML widget, which is made for a form's label.
 RESET = (
     "<style>.nbkit-live .widget-html-content{line-height:normal;min-width:0}"
     ".nbkit-live pre{margin:0;white-space:pre-wrap;font:var(--jp-code-font-size,13px)/1.3 "
@@ -15,7 +15,7 @@ RESET = (
 
 
 class Remote(Protocol):
-    """The buttons of whatever is running behind a view. None of them waits."""
+    """The remote control of the run behind a view, which its buttons call. None of its methods blocks."""
 
     @property
     def running(self) -> bool: ...
@@ -27,11 +27,11 @@ class Remote(Protocol):
 
 
 class Panel:
-    """One view in a page. This kind has no controls, and draws its view at once, before that can change."""
+    """The widget and the still of one view. This base class has no controls, and draws the view at once."""
 
     def __init__(self) -> None:
         self.wake: Callable[[], None] = lambda: None
-        """For a control to call, so that ``draw`` runs."""
+        """A control calls this when it changes, so that ``draw`` runs."""
         self._bundle: dict[str, Any] = {}
         self._html = self._drawn = ""
 
@@ -41,7 +41,7 @@ class Panel:
 
     @property
     def following(self) -> bool:
-        """Whether ``draw`` may yet have news without a call of ``show``."""
+        """Whether ``draw`` must be called again, even if ``show`` brings no new view."""
         return False
 
     def show(self, view: View) -> None:
@@ -49,13 +49,13 @@ class Panel:
         self._html = self._bundle.get("text/html") or (view.html() if any(self._bundle.values()) else "")
 
     def draw(self, *, final: bool) -> bool:
-        """Bring the widget up to date. Returns whether that changed the still, too."""
+        """Bring the widget up to date, and return whether that changed the still too."""
         if self._drawn is not self._html:
             self._drawn, self.widget.value = self._html, self._html and RESET + self._html
         return False
 
     def still(self) -> tuple[dict[str, Any], str]:
-        """What a saved notebook keeps: a MIME bundle, and the same as HTML."""
+        """Return what a saved notebook keeps: a MIME bundle, and the same as HTML."""
         return self._bundle, self._html
 
     def close(self) -> None:
@@ -68,14 +68,14 @@ class Interactive(View):
 
     remote: Remote | None = None
     is_from_ranks = False
-    """If so, whoever follows their call says when it has ended. Else the end of the cell does."""
+    """For a view from ranks, the group calls ``call_ended``. For any other, the end of the cell does."""
 
     def panel(self) -> Panel:
-        """A panel that can ``show`` this view, and later ones of its class."""
+        """Return a new panel that can ``show`` this view, and later ones of its class."""
         raise NotImplementedError
 
     def call_ended(self, fault: str, *, latest: bool) -> None:
-        """No frame follows. ``fault`` says what went wrong, and the ``latest`` view moved last."""
+        """Note that no frame follows. ``fault`` is any error, and ``latest`` marks the view updated last."""
 
 
 class WithStill(Interactive):
@@ -108,7 +108,7 @@ class _GivenWidget(Panel):
         return False
 
     def close(self) -> None:
-        """The widget is its maker's."""
+        """Leave the widget open, since the code that made it owns it."""
 
 
 def html_widget() -> Any:
@@ -125,7 +125,10 @@ def _looks() -> dict[str, Any]:
 
 
 def _shared_looks() -> dict[str, Any]:
-    """Each widget would else bring two more. ``Widget.close_all()`` closes these too."""
+    """Return a layout and a style for all HTML widgets, which would else make two more widgets each.
+
+    They are made again if ``Widget.close_all()`` has closed them.
+    """
     if _looks()["layout"].comm is None:
         _looks.cache_clear()
     return _looks()

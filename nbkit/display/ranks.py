@@ -1,4 +1,4 @@
-"""How sets of ranks are formed and written."""
+"""Grouping ranks by what they have in common, and naming such groups in messages."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import groupby
@@ -9,6 +9,9 @@ V = TypeVar("V", bound=Hashable)
 
 def rank_label(ranks: Iterable[int]) -> str:
     """Name some ranks briefly.
+
+    Args:
+        ranks: The ranks, in any order. Three or more in a row become a range.
 
     >>> rank_label([1]), rank_label([0, 1]), rank_label([5, 0, 1, 2])
     ('rank 1', 'ranks 0, 1', 'ranks 0-2, 5')
@@ -22,7 +25,7 @@ def rank_label(ranks: Iterable[int]) -> str:
 
 
 def ranks_by_value(pairs: Iterable[tuple[int, V]]) -> dict[V, list[int]]:
-    """The ranks that have each value, from the lowest rank up.
+    """Return the ranks that have each value, from the lowest rank up.
 
     >>> ranks_by_value({2: "same", 1: "odd", 0: "same"}.items())
     {'same': [0, 2], 'odd': [1]}
@@ -34,7 +37,7 @@ def ranks_by_value(pairs: Iterable[tuple[int, V]]) -> dict[V, list[int]]:
 
 
 def joined(by_rank: Mapping[int, str], most: int = 6) -> str:
-    """Say each thing once. A word marked ``wait{s}`` agrees with the number of ranks.
+    """Join each rank's phrase into one text, with equal phrases once. ``wait{s}`` agrees with its ranks.
 
     >>> joined({0: "wait{s}", 1: "wait{s}", 2: "run{s}"})
     'ranks 0, 1 wait; rank 2 runs'

@@ -1,8 +1,8 @@
-"""What a cell goes on to print and display, for a page that has been reloaded and so would never get it.
+"""The replay buffer: a running cell's later output, for a page that was reloaded and would never get it.
 
-It is kept in numbered pieces, in a widget under the cell's first live output. That output's still hides the
-pieces that there were when it was sent. So a page that gets every still shows none of them, and a reloaded
-page shows those that its saved notebook lacks.
+The output is kept in numbered pieces, in a widget under the cell's first live output. That output's still
+hides the pieces that there were when it was sent. So a page that gets every still shows none of them, and a
+reloaded page shows those that its saved notebook lacks.
 """
 
 import functools
@@ -30,7 +30,7 @@ _LEFT_OUT = "[Some output is left out here.]\n"
 
 @dataclass
 class _Piece:
-    """Text from one stream, or something that draws itself."""
+    """One piece of output: text from one stream, or a function that draws HTML."""
 
     number: int
     stream: str = ""
@@ -45,7 +45,7 @@ class _Piece:
 
 
 class ReplayBuffer:
-    """Listens to the thread that makes it, until ``stop``. ``changed`` is called for each new piece."""
+    """Records what its creating thread prints and displays until ``stop``, and calls ``changed`` for each."""
 
     def __init__(self, shell: Any, name: str, changed: Callable[[], None]) -> None:
         self._shell, self._class, self._changed = shell, f"nbkit-{name[:6]}", changed
@@ -63,7 +63,7 @@ class ReplayBuffer:
 
     @property
     def has_new_page(self) -> bool:
-        """Whether a page has connected since this began."""
+        """Whether a page has connected since the recording began."""
         return answering.connections != self._connections
 
     def write(self, stream: str, text: str) -> None:
@@ -83,7 +83,7 @@ class ReplayBuffer:
         self._changed()
 
     def style(self) -> str:
-        """For the still that is about to be sent."""
+        """Return the CSS that hides all pieces so far, for the still that is about to be sent."""
         with self._lock:
             self._sent = self._count
             numbers = range(max(self._count - _MOST_PIECES, 1), self._count + 1)
@@ -92,7 +92,7 @@ class ReplayBuffer:
         )
 
     def draw(self, *, final: bool) -> None:
-        """Until the end, a page that was there all along is spared this."""
+        """Put the pieces in the widget, once a new page has connected or the cell has ended."""
         if final or self.has_new_page:
             with self._lock:
                 pieces = [piece for piece in self._pieces if piece.number <= self._sent]

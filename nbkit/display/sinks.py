@@ -16,12 +16,19 @@ class Sink(Protocol):
     """A destination for views."""
 
     def show(self, view: View) -> None:
-        """Add a view that will not change."""
+        """Add a view that will not change.
+
+        Args:
+            view: The view to add under the output so far.
+        """
 
     def frame(self, key: str, view: View, *, final: bool) -> None:
-        """Put ``view`` in this cell's live output called ``key``, which is made on first use.
+        """Put a view in one of this cell's live outputs.
 
-        ``final`` marks a frame worth keeping, such as the end of an epoch. More may follow under the key.
+        Args:
+            key: Names the output, which is made on first use.
+            view: The frame, which replaces the one before.
+            final: Marks a frame worth keeping, such as the end of an epoch. More may follow under the key.
         """
 
     def end_cell(self) -> None:
@@ -29,19 +36,19 @@ class Sink(Protocol):
 
 
 def is_live() -> bool:
-    """False under ``NBKIT_LIVE=0``, which shows only final frames and orders output by rank."""
+    """Return False under ``NBKIT_LIVE=0``, which shows only final frames and orders output by rank."""
     return os.environ.get("NBKIT_LIVE", "1").strip().lower() not in ("0", "false", "no", "off")
 
 
 def notebook_shell() -> Any:
-    """The IPython shell if this process is a Jupyter kernel, else None. Never imports IPython."""
+    """Return the IPython shell if this process is a Jupyter kernel, else None. It never imports IPython."""
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     shell = get_ipython() if get_ipython else None
     return shell if hasattr(shell, "kernel") else None
 
 
 class StreamSink:
-    """Standard output: rich redraws in place on a terminal, and a log file gets lines and final frames."""
+    """Shows views on standard output. A terminal is redrawn in place, and a file gets lines of progress."""
 
     def __init__(self) -> None:
         self._open: dict[str, View] = {}

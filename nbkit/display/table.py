@@ -35,7 +35,7 @@ def _width(text: str) -> int:
 
 
 def _foldable(cell: Cell) -> str:
-    """Long text takes more lines in a narrow window, so that it does not push other columns out of sight."""
+    """Return a cell's HTML, in which long text may wrap, so that it pushes no other column out of sight."""
     if len(cell.text) <= _UNFOLDED_CHARS or cell.markup is not None:
         return cell.html()
     return f'<div style="white-space:pre-wrap;overflow-wrap:anywhere;min-width:16ch">{cell.html()}</div>'
@@ -45,15 +45,21 @@ class Block:
     """Rows of cells that are drawn together."""
 
     def lines(self) -> list[list[Cell]]:
-        """Each line of the text form, as pieces that carry their own spacing."""
+        """Return each line of the text form, as cells that carry their own spacing."""
         raise NotImplementedError
 
     def html(self) -> str:
+        """Return the block as HTML."""
         raise NotImplementedError
 
 
 class Line(Block):
-    """Cells side by side. ``name`` becomes the HTML class ``nbkit-<name>``."""
+    """Cells side by side on one line.
+
+    Args:
+        *cells: Strings or cells. Empty ones are left out.
+        name: Gives the line the HTML class ``nbkit-<name>``.
+    """
 
     _WRAPPING = "white-space:pre-wrap"
 
@@ -79,7 +85,12 @@ class Sentence(Line):
 
 
 class Table(Block):
-    """Rows under column headings. ``align`` has a ``<`` or ``>`` for each column; blank columns are left out.
+    """Rows under column headings. Columns that are blank in every row are left out.
+
+    Args:
+        columns: The headings.
+        rows: The rows, each with a string or a cell for every column.
+        align: A ``<`` for each column that is aligned left, and a ``>`` for each that is aligned right.
 
     >>> print(Page(Table(["name", "size", "note"], [["a", "1", ""], ["bcd", "22", ""]], "<><")))
     name  size
@@ -130,9 +141,10 @@ class Table(Block):
 
 
 class Layout(View):
-    """A view that says what it holds once, in ``blocks``, and gets all three drawings from that."""
+    """A view that defines only ``blocks``, and gets its text, HTML and terminal forms from those."""
 
     def blocks(self) -> Sequence[Block]:
+        """Return the tables and lines that make up the view, from top to bottom."""
         raise NotImplementedError
 
     def text(self) -> str:
@@ -149,7 +161,11 @@ class Layout(View):
 
 
 class Page(View):
-    """Blocks, one under another."""
+    """A view of some blocks, one under another.
+
+    Args:
+        *blocks: The tables and lines, from top to bottom.
+    """
 
     def __init__(self, *blocks: Block) -> None:
         self._blocks = blocks
@@ -176,7 +192,7 @@ def framed(html: str) -> str:
 
 
 def side_by_side(heading: str, labels: Sequence[str], groups: Iterable[Sequence[Column]]) -> list[Table]:
-    """Groups of columns beside the rows' labels, in as many tables as it takes to fit a narrow window.
+    """Lay out groups of columns beside the rows' labels, in as many tables as fit a narrow window.
 
     >>> print(Page(*side_by_side("", ["row"], [[("a" * 40, ["1"])], [("b" * 40, ["2"])]])))
          aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa
@@ -214,7 +230,7 @@ def shortened(name: str, most: int = 40) -> str:
 
 
 def branches(depths: Sequence[int]) -> list[str]:
-    """The lines that join rows into a tree, from each row's depth.
+    """Return the lines that join rows into a tree, given each row's depth.
 
     >>> branches([0, 1, 2, 1])
     ['', '├─ ', '│  └─ ', '└─ ']

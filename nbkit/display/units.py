@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formatting numbers, sizes and times for people to read."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,7 +7,10 @@ MISSING = "-"
 
 
 def format_number(value: float | None) -> str:
-    """Four significant digits, without hiding a small value as zero.
+    """Format a number with four significant digits, without hiding a small value as zero.
+
+    Args:
+        value: The number. None gives a dash.
 
     >>> [format_number(x) for x in (0.123456, 2.5, 3.0, 1e-7, 12345.6, 3e9, None)]
     ['0.1235', '2.500', '3', '1.000e-07', '12,346', '3.000e+09', '-']
@@ -28,7 +31,7 @@ def needs_exponent(values: Iterable[float | None]) -> bool:
 
 
 def column_format(values: Iterable[float | None], *, exponent: bool = False) -> Callable[[float | None], str]:
-    """One format for all these values, which gives the smallest its four digits.
+    """Return one formatter for all these values, which gives the smallest of them four digits.
 
     >>> for column in ([1.0, 0.03807, None], [3.0, 1200.0], [0.5, 1e-7, 0.0]):
     ...     print(*map(column_format(column), column))
@@ -47,7 +50,10 @@ def column_format(values: Iterable[float | None], *, exponent: bool = False) -> 
 
 
 def format_bytes(nbytes: float | None) -> str:
-    """A size in binary units, as torch and nvidia-smi report it. None is a figure that cannot be had.
+    """Format a size in binary units, as torch and nvidia-smi report it.
+
+    Args:
+        nbytes: The size in bytes. None gives "unavailable".
 
     >>> [format_bytes(n) for n in (512, 1536, 80 * 2**30, None)]
     ['512 B', '1.5 KiB', '80.0 GiB', 'unavailable']
@@ -64,7 +70,10 @@ def format_bytes(nbytes: float | None) -> str:
 
 
 def format_duration(seconds: float | None) -> str:
-    """A time span in the unit that suits it.
+    """Format a time span in the unit that suits it.
+
+    Args:
+        seconds: The span. None, NaN and inf give a dash.
 
     >>> [format_duration(s) for s in (0.00002, 0.0123, 4.56, 75, 7384)]
     ['20 µs', '12.3 ms', '4.56 s', '1:15', '2:03:04']

@@ -14,30 +14,34 @@ class View:
     """Data that draws itself. A live view is pickled on its way from a rank, so it holds plain data only."""
 
     def text(self) -> str:
-        """The view as plain text, without colour codes."""
+        """Return the view as plain text, without colour codes."""
         raise NotImplementedError
 
     def html(self) -> str:
-        """The view as HTML without scripts, with all user text escaped."""
+        """Return the view as HTML without scripts, with all user text escaped."""
         return f"<pre>{escape(self.text())}</pre>"
 
     def terminal(self) -> "RenderableType":
-        """What rich draws in a terminal."""
+        """Return what rich draws in a terminal."""
         from rich.text import Text
 
         return Text(self.text())
 
     def log_line(self) -> str | None:
-        """One line of progress for a log file, or None if only the final frame belongs there."""
+        """Return one line of progress for a log file, or None if only the final frame belongs there."""
         return None
 
     def bundle(self) -> dict[str, Any]:
-        """The MIME bundle that a notebook receives."""
+        """Return the MIME bundle that a notebook receives."""
         return {"text/plain": self.text(), "text/html": self.html()}
 
     @classmethod
     def merge(cls, by_rank: Mapping[int, Self]) -> "View":
-        """One view from the latest frame of each rank that has sent one."""
+        """Combine the ranks' frames into one view.
+
+        Args:
+            by_rank: The latest frame of each rank that has sent one.
+        """
         return ByRank(by_rank)
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, Any]:
@@ -48,7 +52,11 @@ class View:
 
 
 class ByRank(View):
-    """Several ranks' views: once if all are alike, else each under its ranks' label."""
+    """Several ranks' views: shown once if all are alike, and else each under its ranks' label.
+
+    Args:
+        by_rank: Each rank's view.
+    """
 
     def __init__(self, by_rank: Mapping[int, View]) -> None:
         alike = ranks_by_value((rank, view.html()) for rank, view in by_rank.items())

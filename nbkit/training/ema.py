@@ -18,7 +18,12 @@ class EMA(Stored):
 
     Make it after ``wrap_fsdp``: it is then sharded like the model, and updates need no communication. It is
     kept in at least float32, since a 16-bit average at 0.999 never moves. Buffers are not averaged.
-    ``trainable_only`` saves the memory of parameters that are frozen for good.
+
+    Args:
+        model: The model whose parameters are averaged. The averages start as copies of them.
+        decay: The share of the average that each update keeps, from 0 to 1. A sequence gives one average for
+            each.
+        trainable_only: Leave out the parameters that are frozen now, to save their memory.
 
     >>> from torch import nn
     >>> model = nn.Linear(1, 1, bias=False)
@@ -67,7 +72,7 @@ class EMA(Stored):
         }
 
     def _weights(self) -> list[torch.Tensor]:
-        """This rank's part of each parameter, looked up anew in case the model was changed."""
+        """Return this rank's part of each parameter, looked up anew in case the model was changed."""
         parameters = named_parameters(self.model)
         weights = []
         for name, average in zip(self._parameter_names, self._averages[self.decays[0]], strict=True):
@@ -97,7 +102,11 @@ class EMA(Stored):
     def applied(self, decay: float | None = None) -> Iterator[nn.Module]:
         """Give the model the averaged weights within a block, and its own back afterwards, whatever happens.
 
-        With several decays, name one; the default is the first.
+        Args:
+            decay: Which of several averages to apply. By default, the first.
+
+        Returns:
+            A context manager that yields the model.
         """
         if decay is not None and decay not in self._averages:
             raise ValueError(f"There is no average with decay={decay!r}. The decays are {self.decays}.")
@@ -116,7 +125,7 @@ class EMA(Stored):
         finally:
             try:
                 self._restore_weights(own)
-            except KeyboardInterrupt:  # Half of the weights would stay averaged for good.
+            except KeyboardInterrupt:  # Finish the copy, or half of the weights would stay averaged for good.
                 self._restore_weights(own)
                 raise
 
@@ -127,19 +136,23 @@ class EMA(Stored):
         self._own_weights, self._is_applied = (), False
 
     def _after_restore(self) -> None:
-        """A snapshot that was taken within ``applied`` does not hold the block that would end it."""
+        """Give the model its own weights back, if the restored snapshot was taken within ``applied``."""
         if self._own_weights:
             self._restore_weights(self._own_weights)
 
     def state_dict(self) -> dict[str, Any]:
-        """The number of updates, and under each decay the averages by parameter name."""
+        """Return the number of updates and, under each decay, the averages by parameter name."""
         averages = {
             str(d): dict(zip(self._parameter_names, a, strict=True)) for d, a in self._averages.items()
         }
         return {"updates": self.updates, "averages": averages}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over saved averages, which must have this EMA's decays, names and shapes."""
+        """Take over saved averages.
+
+        Args:
+            state: What ``state_dict`` returned. It must have this EMA's decays, names and shapes.
+        """
         own, saved = self.state_dict()["averages"], state["averages"]
         if own.keys() != saved.keys():
             raise ValueError(f"The saved decays are {', '.join(saved)}, but this EMA has {', '.join(own)}.")
@@ -173,6 +186,7 @@ class EMA(Stored):
 
 
 def _layout(tensor: Any) -> tuple[object, ...]:
+    """Return a tensor's shape, sharding and device, in which a parameter and its average must agree."""
     if is_dtensor(tensor):
         return tensor.shape, tensor.placements, tensor.device
     return tensor.shape, to_local(tensor).shape if is_distributed(tensor) else None, tensor.device

@@ -1,4 +1,8 @@
-"""Changing how a module's forward runs, without a wrapper module that would rename its keys."""
+"""Changing how a module's forward runs, without a wrapper module that would rename its keys.
+
+A pickled model names these classes and holds their three attributes. Both are a stored format, so a rename
+must keep the old names loading, through ``nbkit._migration``.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -13,7 +17,7 @@ from nbkit.tensors.nested import map_tensors
 
 
 class _Forward:
-    """An instance's ``forward``. Unlike a closure, it follows its module through pickling and deepcopy."""
+    """Replaces a module's ``forward``. Unlike a closure, it follows the module through pickle and copy."""
 
     def __init__(self, module: nn.Module, *options: Any) -> None:
         self._module, self._replaced, self._options = module, vars(module).get("forward"), options
@@ -28,12 +32,12 @@ class _Forward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        # Libraries read this to choose what to pass.
+        # Libraries such as transformers read the signature to choose which arguments to pass.
         return inspect.signature(self._inner)
 
 
 class Recompute(_Forward):
-    """Keeps only the inputs for backward, and runs the module again there."""
+    """Activation checkpointing: keeps only the module's inputs, and runs it again in backward."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -42,7 +46,7 @@ class Recompute(_Forward):
 
 
 class Autocast(_Forward):
-    """Mixed precision for a model that is not sharded, with outputs in its own dtype as under FSDP."""
+    """Mixed precision for a model that is not sharded. As under FSDP, outputs have the model's own dtype."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device_type, dtype = self._options

@@ -13,9 +13,18 @@ from nbkit._stored import Stored
 class CosineWarmup(Stored, LRScheduler):
     """A linear rise from ``warmup_lr`` to each group's own rate, then half a cosine down to ``min_lr``.
 
-    The peak is at step ``warmup_steps`` and the floor at ``total_steps``. With ``restarts``, the cosine
-    runs that many more times after ``total_steps``, without warm-up, each time ``restart_mult`` times as
-    long and from a peak ``restart_decay`` times as high. The rate then stays at the floor.
+    After the last cosine, the rate stays at ``min_lr``.
+
+    Args:
+        optimizer: The optimizer. Each group's rate is that group's peak.
+        warmup_steps: The step at which the rate reaches its peak.
+        total_steps: The step at which the first cosine reaches ``min_lr``.
+        min_lr: The lowest rate of each cosine. It is a rate, and not a ratio.
+        warmup_lr: The rate at step 0.
+        restarts: How many more times the cosine runs after ``total_steps``, without warm-up.
+        restart_mult: Each cosine is this many times as long as the one before.
+        restart_decay: Each cosine's peak is this many times as high as the one before.
+        last_epoch: The last step taken, when resuming, as for torch's schedulers.
 
     >>> import torch
     >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
@@ -68,7 +77,7 @@ class CosineWarmup(Stored, LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float | torch.Tensor]:
-        """The rate of each group at the current step."""
+        """Return the rate of each group at the current step."""
         return [self._rate(float(peak)) for peak in self.base_lrs]
 
     def _rate(self, peak: float) -> float:
@@ -83,7 +92,11 @@ class CosineWarmup(Stored, LRScheduler):
         return self.min_lr
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go back to a saved step, and give the optimizer that step's rate."""
+        """Go back to a saved step, and give the optimizer that step's rate.
+
+        Args:
+            state_dict: What ``state_dict`` returned, for as many parameter groups as the optimizer has.
+        """
         if (saved := len(state_dict["base_lrs"])) != len(self.optimizer.param_groups):
             raise ValueError(
                 f"The state is for {saved} parameter groups, not {len(self.optimizer.param_groups)}."

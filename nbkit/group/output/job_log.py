@@ -1,4 +1,4 @@
-"""The log of a job that papermill or nbconvert runs. Neither shows a display's updates there."""
+"""The log of a job that papermill or nbconvert runs. Neither of them shows a display's updates in it."""
 
 import contextlib
 import functools
@@ -11,15 +11,16 @@ import psutil
 from nbkit.display import View
 from nbkit.display.progress import ProgressLog
 
-_RUNNERS_MARK = "--HistoryManager.hist_file=:memory:"  # nbclient gives it to each kernel
+_RUNNERS_MARK = "--HistoryManager.hist_file=:memory:"  # nbclient passes this argument to each kernel
 
 
 def is_batch_job(shell: Any) -> bool:
+    """Whether this kernel was started by nbclient, which papermill and nbconvert run notebooks with."""
     return bool(shell) and _RUNNERS_MARK in sys.orig_argv and not getattr(shell.kernel, "_allow_stdin", True)
 
 
 class JobLog:
-    """It writes to the standard error that the kernel was started with, and not to the notebook."""
+    """Writes to the standard error that the kernel was started with, and not to the notebook."""
 
     def __init__(self, *, in_background: bool) -> None:
         self._progress = ProgressLog(lambda line: self.write(line + "\n"), first_at_once=True)
@@ -31,12 +32,14 @@ class JobLog:
             os.write(descriptor, text.encode(errors="replace"))
 
     def frame(self, view: View, *, final: bool) -> None:
+        """Write a live view's line of progress, if one is due or the frame is final."""
         if final or not self._finals_only:
             self._progress.offer(view.log_line, force=final)
 
 
 @functools.cache
 def _runner_logs_cells() -> bool:
+    """Whether papermill copies cells' output to its log, which then has their lines of progress already."""
     with contextlib.suppress(psutil.Error):
         return "--log-output" in psutil.Process(os.getppid()).cmdline()
     return False

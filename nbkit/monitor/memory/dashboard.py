@@ -15,12 +15,12 @@ from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
 from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable
 
-# By the id of the group, so that running the cell again does not leave the old dashboard polling.
+# The running dashboards, by their group's id. Running the cell again stops the old one through this.
 _running: dict[int, "MemoryDashboard"] = {}
 
 
 class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
-    """What ``watch_memory`` returns."""
+    """The widget that ``watch_memory`` returns. A thread takes a reading every ``interval`` seconds."""
 
     def __init__(self, group: Watchable | None, interval: float) -> None:
         self._group = group
@@ -46,16 +46,16 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
 
     @property
     def running(self) -> bool:
-        """Whether it is still taking readings."""
+        """Whether the dashboard is still taking readings."""
         return not self._stopped.is_set()
 
     @property
     def samples(self) -> list[gauges.MemorySample | None]:
-        """The latest reading of each row; for a group, by rank."""
+        """The latest reading of each row. For a group, they are in rank order."""
         return [gauge.latest for gauge in self._gauges.values()]
 
     def snapshot(self) -> MemoryView:
-        """The dashboard as it is now, as a static view."""
+        """Return the dashboard as it is now, as a static view."""
         title = "Memory" if self._group is None else f"Memory of group {self._group.name!r}"
         return MemoryView(title, {k: copy.copy(gauge) for k, gauge in self._gauges.items()}, self._status)
 

@@ -1,4 +1,4 @@
-"""Memory readings of ranks and cards, and how they are drawn. The functions here run on the ranks."""
+"""Taking memory readings of ranks and cards, and drawing them. The sampling functions run on the ranks."""
 
 import contextlib
 import ctypes
@@ -34,7 +34,7 @@ class Watchable(Protocol):
 
 
 class MemorySample(NamedTuple):
-    """One reading. On the CPU, ``allocated_bytes`` is resident memory and the card is the host."""
+    """One reading of one device. On the CPU, ``allocated_bytes`` is resident memory and ``card`` the host."""
 
     device: str
     allocated_bytes: int | None
@@ -79,7 +79,7 @@ def _devices_in_use() -> list[torch.device]:
 
 
 def sample_machine() -> dict[str, MemorySample]:
-    """This process, on the devices that it already uses, and then the machine's other cards."""
+    """Sample this process on the devices that it already uses, and then the machine's other cards."""
     samples = {f"this process, {device}": sample(device) for device in _devices_in_use()}
     seen = {one.card.uuid for one in samples.values()} - {None}
     for index, card in enumerate(nvml.all_cards()):
@@ -132,7 +132,7 @@ class Gauge:
 
 @dataclass(repr=False)
 class MemoryView(Layout):
-    """Gauges by label. Of many, it shows those with a problem and the fullest."""
+    """The dashboard's table, with a row for each gauge. Of many, it shows the failing and the fullest."""
 
     title: str
     gauges: dict[str, Gauge]
@@ -165,7 +165,7 @@ class MemoryView(Layout):
 
 
 def _cpu_scale(samples: Sequence[MemorySample]) -> int:
-    """A host has so much memory that a process would be a sliver of it. So bars end just past the peaks."""
+    """Return where CPU bars end: just past the peaks, as a process is only a sliver of a host's memory."""
     largest = max((one.peak_bytes or one.used_bytes or 0 for one in samples), default=0)
     return largest and min(
         1 << (largest * 5 // 4).bit_length(), max(one.card.total_bytes or largest for one in samples)
@@ -173,7 +173,7 @@ def _cpu_scale(samples: Sequence[MemorySample]) -> int:
 
 
 def _size_format(samples: Sequence[MemorySample]) -> Callable[[int | None], str]:
-    """The processes' figures share a unit, so that rows can be compared at a glance."""
+    """Return a formatter with one unit for all processes, so that rows can be compared at a glance."""
     sizes = [
         size or 0 for one in samples for size in (one.allocated_bytes, one.reserved_bytes, one.peak_bytes)
     ]
@@ -183,7 +183,7 @@ def _size_format(samples: Sequence[MemorySample]) -> Callable[[int | None], str]
 
 
 def _folding(*cells: Cell) -> Cell:
-    """Cells side by side, or in a narrow window one under another."""
+    """Join cells so that they stand side by side, or one under another in a narrow window."""
     parts = [cell for cell in cells if cell.text]
     looks = ["white-space:pre" if len(cell.text) <= 12 else "overflow-wrap:anywhere" for cell in parts]
     spans = zip(looks, parts, strict=True)
@@ -219,7 +219,7 @@ def _row(
 
 
 def _stacked_bar(now: MemorySample, total: int | None) -> Cell:
-    """Allocated in blue, reserved in pale blue, everyone's use in grey, and a tick at the peak."""
+    """Draw allocated memory in blue, reserved in pale blue, all use in grey, and a tick at the peak."""
     if not total or now.used_bytes is None:
         return Cell("")
 

@@ -1,4 +1,4 @@
-"""Which variables hold the memory."""
+"""``memory_holders``: which variables hold the memory."""
 
 import inspect
 import re
@@ -56,7 +56,7 @@ class Holder(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class MemoryHolders(Layout):
-    """``rows`` has each holder's ``name``, ``nbytes``, ``kind`` and ``device``, the largest first."""
+    """What ``memory_holders`` found. ``rows`` has a ``Holder`` for each name and kind, the largest first."""
 
     rows: list[Holder]
 
@@ -66,7 +66,7 @@ class MemoryHolders(Layout):
 
     @property
     def finding(self) -> str:
-        """The sentence that heads the view. Where a GPU is in use, it is about that."""
+        """The sentence that heads the view. If a GPU is in use, the sentence is about the GPU."""
         if not (first := self._first()):
             return "No tensor holds any memory."
         total = sum(row.nbytes for row in self.rows if row.device == first.device)
@@ -107,7 +107,11 @@ class MemoryHolders(Layout):
 
 
 def memory_holders() -> MemoryHolders:
-    """Which of the caller's variables hold this process's tensors. Shared memory counts once.
+    """Find which of the caller's variables hold this process's tensors. Shared memory counts once.
+
+    Returns:
+        A view whose ``rows`` has each holder's ``name``, ``nbytes``, ``kind``, ``device`` and
+        ``shared_with``, the largest first.
 
     >>> weights = torch.zeros(2**24); half = weights[::2]
     >>> [row for row in memory_holders().rows if row.name in ("weights", "half")]
@@ -118,13 +122,15 @@ def memory_holders() -> MemoryHolders:
     namespaces = [caller.f_locals, caller.f_globals, main] if is_users else [main]
     holders = holders_in(namespaces, getattr(sys, "last_value", None))
     if is_users and caller.f_code.co_flags & inspect.CO_OPTIMIZED and type(namespaces[0]) is dict:
-        namespaces[0].clear()  # before Python 3.13 it is a copy, which would keep what the caller deletes
+        # Before Python 3.13, f_locals is a copy, which would keep alive what the caller deletes.
+        namespaces[0].clear()
     return holders
 
 
 def holders_in(
     namespaces: Sequence[Mapping[str, Any]], error: BaseException | None, spare_bytes: int = 0
 ) -> MemoryHolders:
+    """Find the holders among these namespaces' variables, old cell results and the frames of ``error``."""
     shell, walker = notebook_shell(), Census(spare_bytes)
     variables, results = [], []
     for namespace in {id(each): each for each in namespaces}.values():
@@ -138,7 +144,7 @@ def holders_in(
     numbered = list(shell.user_ns.get("_oh", {}).items()) if shell else []
     walker.walk((value, Trail(f"Out[{number}]", census.RESULT, 0)) for number, value in numbered)
     walker.walk(results)
-    hidden = shell.user_ns_hidden if shell else {}  # %reset leaves the last three here
+    hidden = shell.user_ns_hidden if shell else {}  # %reset leaves the last three results here
     walker.walk((hidden.get(name), Trail(name, census.RESULT, 0)) for name in ("_", "__", "___"))
     walker.walk([(error, Trail("(traceback)", census.FAILED, 0))])
     walker.walk_the_rest(NO_NAME)
@@ -175,7 +181,7 @@ def _variable(path: str) -> str:
 
 
 def failed_allocation(error: BaseException | None) -> BaseException | None:
-    """The error of an allocation, on the CPU or a GPU, if that is what this is or what a library has wrapped.
+    """Return the out-of-memory error that ``error`` is or was caused by, on the CPU or a GPU, or None.
 
     >>> failed_allocation(MemoryError()), failed_allocation(ValueError("CUDA out of memory"))
     (MemoryError(), None)
@@ -193,7 +199,7 @@ def failed_allocation(error: BaseException | None) -> BaseException | None:
 def largest_holders(
     error: BaseException, namespace: Mapping[str, Any], device: torch.device, spare_bytes: int = 0
 ) -> str:
-    """The three largest in words, if memory ran out and there is enough to count them. It never raises."""
+    """Describe the three largest holders after an out-of-memory error. Return "" otherwise, or on failure."""
     try:
         if (cause := failed_allocation(error)) is None:
             return ""

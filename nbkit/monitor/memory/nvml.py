@@ -49,7 +49,7 @@ def _read(handle: object) -> Card:
 
 
 def all_cards() -> list[Card]:
-    """Every card of this machine, in nvidia-smi's order; none without a driver."""
+    """Return every card of this machine, in nvidia-smi's order. Without a driver, the list is empty."""
     if (nvml := _nvml()) is None:
         return []
     handles = [_ask(nvml.nvmlDeviceGetHandleByIndex, i) for i in range(_ask(nvml.nvmlDeviceGetCount) or 0)]
@@ -57,7 +57,7 @@ def all_cards() -> list[Card]:
 
 
 def find_card(index: int, uuid: str) -> Card:
-    """The card behind ``cuda:index``, whose UUID CUDA reported.
+    """Return the card behind ``cuda:index``, given the UUID that CUDA reports for it.
 
     Indices cannot be used: NVML ignores ``CUDA_VISIBLE_DEVICES``, and numbers cards in another order.
     """

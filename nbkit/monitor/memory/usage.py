@@ -20,7 +20,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Device = torch.device | str | int | None
 
-# A device has one peak counter. Whoever resets it first hands its value to all who still need it.
+# A device has only one peak counter. So before it is reset, its value is added to each open ``track_memory``
+# block, and to the process's own peak.
 _lock = threading.RLock()
 _open_blocks: list["track_memory"] = []
 _peak_before_blocks: dict[torch.device, int] = {}
@@ -65,7 +66,7 @@ def resolve(device: Device) -> torch.device:
 
 
 def device_in_use() -> torch.device:
-    """This process's GPU once it has begun to use CUDA, else the CPU."""
+    """Return this process's GPU once it has begun to use CUDA, and else the CPU."""
     if not torch.cuda.is_initialized():
         return torch.device("cpu")
     device = resolve(None)
@@ -77,7 +78,14 @@ def device_in_use() -> torch.device:
 
 
 def memory_stats(device: Device = None) -> MemoryStats:
-    """Allocated, reserved, peak and free memory now. It creates no CUDA context and empties no cache.
+    """Read allocated, reserved, peak and free memory. It creates no CUDA context and empties no cache.
+
+    Args:
+        device: A CUDA device, or "cpu" for resident memory. By default, ``nbkit.get_device()``.
+
+    Returns:
+        A view with ``allocated_bytes``, ``reserved_bytes``, ``peak_bytes``, ``free_bytes`` and
+        ``total_bytes``.
 
     >>> stats = memory_stats("cpu")
     >>> stats.kind, 0 < stats.allocated_bytes <= stats.peak_bytes
@@ -96,7 +104,7 @@ def memory_stats(device: Device = None) -> MemoryStats:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most memory in use since the process began or ``reset_peak`` was called."""
+    """Return the most memory in use since the process began or ``reset_peak`` was called."""
     with _lock:
         return max(_counter(device), _peak_before_blocks.get(device, 0))
 
@@ -120,7 +128,7 @@ def _counter(device: torch.device) -> int:
 
 
 def _restart_counter(device: torch.device) -> bool:
-    """Start the device's peak counter again from the present. False where the system does not allow it."""
+    """Start the device's peak counter again from the present use. Return False if the system refuses."""
     peak = _counter(device)
     _peak_before_blocks[device] = max(peak, _peak_before_blocks.get(device, 0))
     for block in _open_blocks:
@@ -140,8 +148,12 @@ def _restart_counter(device: torch.device) -> bool:
 class track_memory(Layout):
     """Measure the peak memory within a block or a function. Blocks nest, and the cache is left alone.
 
-    Afterwards it has ``start_bytes``, ``peak_bytes``, ``end_bytes`` and ``extra_bytes``. With a ``name``,
-    or as a decorator, it displays them too, unless ``quiet``.
+    Afterwards the object has ``start_bytes``, ``peak_bytes``, ``end_bytes`` and ``extra_bytes``.
+
+    Args:
+        name: With a name, the result is displayed. As a decorator, the default is the function's name.
+        device: A CUDA device, or "cpu" for resident memory. By default, ``nbkit.get_device()``.
+        quiet: Display nothing, even with a name.
 
     >>> with track_memory(device="cpu") as used:
     ...     _ = torch.ones(2**24).sum()

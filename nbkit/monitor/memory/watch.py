@@ -9,10 +9,15 @@ if TYPE_CHECKING:
 
 
 def watch_memory(group: Watchable | None = None, *, interval: float = 1.0) -> "MemoryDashboard":
-    """A widget of each rank's memory, read every ``interval`` seconds, also while a cell is running.
+    """Make a widget of each rank's memory, which keeps updating while a cell is running.
 
-    Without a group it watches this process and the machine's cards. It ends with ``stop()``, with a
-    ``with`` block, or when the group closes, and leaves a static view in its place.
+    Args:
+        group: The group to watch. Without one, this process and the machine's cards are watched.
+        interval: The seconds between readings.
+
+    Returns:
+        The widget. It ends with ``stop()``, with a ``with`` block, or when the group closes, and leaves a
+        static view in its place.
     """
     if group is not None and not hasattr(group, "probe"):
         raise TypeError(f"{group!r} is not a group. Pass what nbkit.start() returned, or nothing.")

@@ -1,4 +1,4 @@
-"""Where a logger's updates wait until someone reads them, and the meters that they then go to."""
+"""A logger's buffer of updates, the meters that it feeds, and its step counter."""
 
 import functools
 from collections import deque
@@ -19,9 +19,10 @@ _FEW = 32
 
 
 class BufferedMeters(dict[str, SmoothedValue]):
-    """A logger's meters by name, with the updates that they have not yet seen. A new name makes its meter.
+    """A logger's meters by name, with the updates that they have not yet seen.
 
-    Keeping each update's dict as it came, and sorting a thousand at a time, is what makes logging cheap.
+    Asking for a new name makes its meter. Logging is cheap because each update's dict is kept as it came, and
+    a thousand of them are sorted into the meters at a time.
     """
 
     __slots__ = (
@@ -38,7 +39,7 @@ class BufferedMeters(dict[str, SmoothedValue]):
 
     def __init__(self, window: int, add: Callable[..., None], trackers: dict[str, MetricTracker]) -> None:
         self.window = window
-        #: The run's tracks, which may have begun with an earlier logger, and those of a validation loop.
+        #: The run's trackers, which may have begun with an earlier logger, and a validation loop's.
         self.trackers = trackers
         self.validation_trackers: dict[str, MetricTracker] | None = None
         self.add = add
@@ -69,7 +70,7 @@ class BufferedMeters(dict[str, SmoothedValue]):
                 self.trackers[name] = meter._tracker
             self._connect(name, meter)
         if type(meter).update is SmoothedValue.update:
-            # So that meters[name].update(value, n) is stamped with the step and reaches the log file.
+            # Route meters[name].update(value, n) through the logger, which adds the step and writes the file.
             meter._route = functools.partial(self.add, name)
             meter._collect = self.deliver
         else:
@@ -80,19 +81,19 @@ class BufferedMeters(dict[str, SmoothedValue]):
         return dict, (dict(self),)
 
     def own(self) -> dict[str, SmoothedValue]:
-        """Leaves out meters of foreign classes, which ``add_meter`` accepts but the table cannot read."""
+        """Return the ``SmoothedValue`` meters. ``add_meter`` takes other kinds, which views cannot read."""
         self.deliver()
         return {name: meter for name, meter in self.items() if isinstance(meter, SmoothedValue)}
 
     def fold(self, *, wait: bool = True) -> None:
-        """Bring the tracks up to date; without ``wait``, only with the values that the host has."""
+        """Bring the trackers up to date. Without ``wait``, values still on a GPU are left for later."""
         for meter in self.own().values():
             meter._fold(wait=wait)
 
     def route(
         self, trackers: dict[str, MetricTracker], validation_trackers: dict[str, MetricTracker] | None
     ) -> None:
-        """Send later values to other tracks."""
+        """Send later values to another run's trackers, or to those of a validation loop."""
         if trackers is not self.trackers or validation_trackers is not self.validation_trackers:
             self.fold()
             self.trackers, self.validation_trackers = trackers, validation_trackers
@@ -129,6 +130,7 @@ class BufferedMeters(dict[str, SmoothedValue]):
                     self._deliver_column(name, rows, all_steps)
 
     def _deliver_column(self, name: str, rows: list[dict[str, Any]], steps: Floats) -> int:
+        """Hand one metric's waiting values to its meter, and return how many there were."""
         try:
             values = np.fromiter(map(itemgetter(name), rows), np.float64, len(rows))
         except KeyError:
@@ -148,7 +150,7 @@ class BufferedMeters(dict[str, SmoothedValue]):
 
 
 class MetricStepCounter:
-    """A logger's step. Outside ``log_every``, a step ends when a name comes round again."""
+    """Counts a logger's steps. Outside ``log_every``, a step ends when a name is logged again."""
 
     __slots__ = ("counting", "followed", "names", "step")
 

@@ -1,4 +1,4 @@
-"""Which lines and marks the charts of some runs have."""
+"""Turns some runs into charts: which metrics share a chart, and its lines, colours and marks."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _EXPLODED = 1e6
 
 
 class ChartOptions(NamedTuple):
-    """What the controls set. ``span`` is the part of the steps that is shown, in percent."""
+    """What the chart controls have set. ``span`` is the part of the steps that is shown, in percent."""
 
     runs: tuple[str, ...]
     metrics: tuple[str, ...] | None = None
@@ -42,7 +42,7 @@ class _Source(NamedTuple):
 
     @property
     def kind(self) -> tuple[str, str]:
-        """Lines of one kind have one colour in all charts."""
+        """The run and the data split. Lines of one kind have the same colour in all charts."""
         held_out = next(iter(self.stats.values())).held_out
         return self.run.name, held_out[0] if held_out else "val" * is_held_out(self.metric)
 
@@ -52,12 +52,12 @@ def _sources(runs: Sequence[RunRecords]) -> list[_Source]:
 
 
 def quantities(runs: Sequence[RunRecords]) -> list[str]:
-    """The titles of the charts that these runs can have."""
+    """Return the titles of the charts that these runs can have."""
     return list(dict.fromkeys(source.quantity for source in _sources(runs)))
 
 
 def draw_charts(runs: Sequence[RunRecords], options: ChartOptions, *, saved: bool = True) -> str:
-    """A chart for each chosen quantity, with the chosen runs on one scale."""
+    """Return HTML with a chart for each chosen quantity, in which the chosen runs share one scale."""
     runs = [run for run in runs if run.name in options.runs]
     sources, known = _sources(runs), quantities(runs)
     titles = known[:CHARTS_SHOWN] if options.metrics is None else [m for m in known if m in options.metrics]
@@ -105,7 +105,7 @@ def _trace(source: _Source, label: str, colour: str, smoothing: float) -> Trace:
 
 
 def _has_exploded(traces: Sequence[Trace]) -> bool:
-    """On a linear scale, one run that diverged would flatten all others."""
+    """Whether a line has grown so much that, on a linear scale, it would flatten all others."""
     lines = [trace for trace in traces if len(trace.steps)]
     if not lines or min(trace.reach[0].min() for trace in lines) <= 0:
         return False

@@ -1,4 +1,4 @@
-"""Several runs in one table and on shared charts."""
+"""The view of a history, which compares its runs in one table and on shared charts."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,13 @@ _RUNS_LISTED, _METRICS_LISTED, _RUNS_CHARTED = 20, 30, 5
 
 
 def experiments(runs: Sequence[RunRecords]) -> list[RunRecords]:
-    """Without the runs that validate another, whose records have their figures too."""
+    """Return the runs that do not validate another. The validated run's records include those figures."""
     folded = {run_id for run in runs for record in run.records.values() for run_id in record.validators}
     return [run for run in runs if any(record.run_id not in folded for record in run.records.values())]
 
 
 class Comparison(ChartedView):
-    """A row for each run, with each metric's last and best value."""
+    """A table with a row for each run, which gives each metric's last and best value."""
 
     def __init__(self, runs: Sequence[RunRecords]) -> None:
         self._all = runs
@@ -59,7 +59,7 @@ class Comparison(ChartedView):
 
 
 def _columns(name: str, by_run: Sequence[StatsByRank | None]) -> list[Column]:
-    """The last value and the best, which is marked for the best run. If the name does not tell, both ends."""
+    """Return a metric's columns: last and best, or last, lowest and highest if its direction is unknown."""
     last = [latest(stats) if stats else None for stats in by_run]
     curves = [[stat.curve for stat in (stats or {}).values()] for stats in by_run]
     spans = [Curve.ends(each) if each else (np.zeros(0), np.zeros(0)) for each in curves]
@@ -79,7 +79,7 @@ def _columns(name: str, by_run: Sequence[StatsByRank | None]) -> list[Column]:
 
 
 def _best_is_approximate(stats: StatsByRank) -> bool:
-    """Whether ranks differ, and may have had their best at different steps of one stretch."""
+    """Whether the ranks differ, and so may have had their best values at different steps of one bucket."""
     curves = [stat.curve for stat in stats.values()]
     if len(curves) == 1 or all(curve.width == 1 or np.array_equal(*curve.extremes()) for curve in curves):
         return False

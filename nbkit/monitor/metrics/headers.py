@@ -1,4 +1,4 @@
-"""What the words of a loop's header, or of a metric's name, say about it."""
+"""What the words in a loop's header, or in a metric's name, say about that loop or metric."""
 
 import re
 from typing import Literal, NamedTuple
@@ -26,7 +26,7 @@ _HIGHER = _words(
 
 
 class Header(NamedTuple):
-    """A header without its epoch, that epoch's number, and how many it says there are.
+    """A parsed header: its text without the epoch, the epoch's number, and the number of epochs.
 
     >>> [tuple(Header.of(text)) for text in ("Epoch: [3]", "train epoch 2/10", "train 0", "resnet 18")]
     [('Epoch', 3, None), ('train epoch', 2, 10), ('train', 0, None), ('resnet 18', None, None)]
@@ -55,12 +55,12 @@ def is_held_out(text: str) -> bool:
 
 
 def is_validation(text: str) -> bool:
-    """Validation is done again and again to one model. A test, as likely once to each of several."""
+    """Whether a header says validation, which is repeated on one model, unlike a test of several."""
     return bool(_SAYS_VALIDATION.search(text))
 
 
 def without_changed_numbers(first: str, second: str) -> str:
-    """The first header, less the numbers that the second has otherwise. If more differs, all of it.
+    """Return the first header without the numbers that differ in the second, or whole if words differ.
 
     >>> without_changed_numbers("gpt 2, round 0", "gpt 2, round 1")
     'gpt 2, round'
@@ -73,7 +73,7 @@ def without_changed_numbers(first: str, second: str) -> str:
 
 
 def quantity(metric: str) -> str:
-    """What a metric measures, whichever data it is measured on.
+    """Return a metric's name without a word for the data split, so that splits can share a chart.
 
     >>> [quantity(name) for name in ("val_loss", "train/loss", "loss.test", "value")]
     ['loss', 'loss', 'loss', 'value']
@@ -82,5 +82,5 @@ def quantity(metric: str) -> str:
 
 
 def better_direction(metric: str) -> Literal["lower", "higher"] | None:
-    """Which way a metric improves, if its name tells."""
+    """Return which way a metric improves, or None if its name does not tell."""
     return "lower" if _LOWER.search(metric) else "higher" if _HIGHER.search(metric) else None

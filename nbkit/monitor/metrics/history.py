@@ -1,4 +1,4 @@
-"""The runs that a group has logged, kept in the kernel."""
+"""``MetricHistory``: the runs that a group has logged, kept in the kernel."""
 
 import json
 import math
@@ -35,7 +35,7 @@ _LAG_S = 60.0
 
 @dataclass(eq=False)
 class _RunEntry:
-    """A run as it comes in: each rank's latest frame, and when each was first heard from."""
+    """One run in a history: each rank's latest record, and when each rank was first heard from."""
 
     name: str
     began: float
@@ -61,7 +61,7 @@ _histories_lock = threading.Lock()
 
 
 def history_with(records: Iterable[MetricRecord]) -> "MetricHistory | None":
-    """The history that has been told of one of these records' runs. Of several, the one told last."""
+    """Return the history that holds the run of one of these records. Of several, the last updated."""
     with _histories_lock:
         histories = list(_histories)
     found = [(entry.updated, each) for each in histories if (entry := each._entry_of(records))]
@@ -69,7 +69,7 @@ def history_with(records: Iterable[MetricRecord]) -> "MetricHistory | None":
 
 
 def _labels(sources: Iterable[_Source]) -> dict[_Source, str]:
-    """Training keeps its names. A validation whose name is taken puts its loop's before it.
+    """Give each metric a label. A validation metric whose name is taken gets its loop's name in front.
 
     >>> list(_labels([("val", "loss"), ("val", "top1"), (None, "loss")]).values())
     ['loss', 'val loss', 'top1']
@@ -87,6 +87,9 @@ class MetricHistory(Stored, Layout):
     """The latest ``max_runs`` runs, by name or position. ``group.metrics`` is one.
 
     It displays as a comparison of the runs. Memory does not grow with the number of steps.
+
+    Args:
+        max_runs: How many runs to keep. The one that has been idle longest is dropped first.
     """
 
     __module__ = "nbkit.monitor"
@@ -103,7 +106,12 @@ class MetricHistory(Stored, Layout):
         self._register()
 
     def observe(self, rank: int, view: View) -> None:
-        """Take note of a live frame from a rank. Views of other kinds are ignored. Safe from any thread."""
+        """Take note of a live frame from a rank. Any thread may call it.
+
+        Args:
+            rank: The rank that sent the frame.
+            view: The frame. It is ignored unless a ``MetricLogger`` made it.
+        """
         if isinstance(view, MetricRecord):
             with self._lock:
                 entry = self._owners.get((rank, view.run_id)) or self._match_run(rank, view)
@@ -113,7 +121,14 @@ class MetricHistory(Stored, Layout):
 
     @classmethod
     def read(cls, *paths: PathLike) -> "MetricHistory":
-        """Load files that ``MetricLogger(log_file=...)`` wrote, for example after a crash."""
+        """Load files that ``MetricLogger(log_file=...)`` wrote, for example after a crash.
+
+        Args:
+            *paths: Local paths or fsspec URLs. Damaged lines in them are skipped with a warning.
+
+        Returns:
+            A history with one run for each run name in the files.
+        """
         meters: dict[str, dict[int, dict[_Source, SmoothedValue]]] = {}
         last_step: dict[tuple[str, int], int] = {}
         for path in paths:
@@ -164,7 +179,16 @@ class MetricHistory(Stored, Layout):
             self._entries, self._owners, self._name_counts = [], {}, {}
 
     def plot(self, *metrics: str, runs: Sequence[str | int] | None = None, log: bool = False) -> "Figure":
-        """A matplotlib figure: a panel for each metric, a line for each run, a band for the ranks' spread."""
+        """Plot a panel for each metric, with a line for each run and a band for the ranks' spread.
+
+        Args:
+            *metrics: The metrics to plot. By default, all.
+            runs: The names or positions of the runs to plot. By default, all.
+            log: Use a logarithmic scale for the values.
+
+        Returns:
+            A matplotlib figure.
+        """
         from nbkit.monitor.metrics.plots import plot_runs
 
         chosen = (
@@ -178,7 +202,7 @@ class MetricHistory(Stored, Layout):
         return plot_runs(chosen, metrics or known, log=log)
 
     def records(self) -> list[dict[str, Any]]:
-        """Every point as a dict of run, rank, metric, step and value, as ``pandas.DataFrame`` takes them."""
+        """Return every point as a dict of run, rank, metric, step and value, for ``pandas.DataFrame``."""
         return [
             {"run": run.name, "rank": rank, "metric": name, "step": round(step, 1), "value": value}
             for run in self.runs
@@ -189,7 +213,11 @@ class MetricHistory(Stored, Layout):
         ]
 
     def export(self, path: PathLike) -> PathLike:
-        """Write ``records()`` to a ``.csv`` or ``.json`` file, and return the path."""
+        """Write ``records()`` to a ``.csv`` or ``.json`` file, and return the path.
+
+        Args:
+            path: A local path or an fsspec URL. Its suffix chooses the format.
+        """
         suffix = os.path.splitext(path)[1].lower()
         if suffix == ".csv":
             data = to_csv(["run", "rank", "metric", "step", "value"], self.records())
@@ -230,6 +258,7 @@ class MetricHistory(Stored, Layout):
         self._register()
 
     def _register(self) -> None:
+        """Give this history its lock, and let ``history_with`` find it."""
         self._lock = threading.Lock()
         with _histories_lock:
             _histories.add(self)
@@ -252,7 +281,7 @@ class MetricHistory(Stored, Layout):
                 entry.faults = (*entry.faults, (step, text))[-_FAULTS_KEPT:]
 
     def _match_run(self, rank: int, frame: MetricRecord) -> _RunEntry:
-        """Find the run of a new logger. Ranks share no id, so they pair by call, name and time."""
+        """Find the run of a new logger. Ranks share no run id, so they are matched by call, name and time."""
         now = monotonic()
         kind = frame.run_name, frame.call
         alike = [e for e in self._entries if any((f.run_name, f.call) == kind for f in e.records.values())]

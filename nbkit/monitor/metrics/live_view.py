@@ -1,4 +1,4 @@
-"""What a logger sends to be drawn, and the live view that one or many ranks' frames make."""
+"""The frame that a logger sends to be drawn, and the live view that one or many ranks' frames make."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ in_this_kernel = MetricHistory()
 
 
 class _LiveRunView(ChartedView):
-    """Some ranks' latest frames, with what the history that has their run knows beyond them."""
+    """Draws some ranks' latest frames. The run's name, its faults and other runs come from its history."""
 
     @property
     def _records(self) -> Mapping[int, MetricRecord]:
@@ -24,7 +24,7 @@ class _LiveRunView(ChartedView):
 
     @property
     def has_buttons(self) -> bool:
-        """A run that validates another is charted and steered there."""
+        """False for a run that validates another, since that run's view has the charts and buttons."""
         return not all(record.is_validator for record in self._records.values())
 
     def blocks(self) -> Sequence[Block]:
@@ -90,7 +90,7 @@ class MergedFrames(_LiveRunView):
 
     @functools.cached_property
     def _records(self) -> Mapping[int, MetricRecord]:
-        """Ranks that are still in the run before are left out, so that no figure mixes two."""
+        """The newest run's frames. Ranks that are still in an older run are left out of its figures."""
         history = history_with(self._frames.values())
         if history is None:
             return self._frames

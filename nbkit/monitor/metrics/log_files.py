@@ -1,4 +1,4 @@
-"""Where a log's lines go: a file that ranks can share, or a URL."""
+"""Writing every logged value to a JSON Lines file or a callback, and reading such a file back."""
 
 import atexit
 import io
@@ -29,7 +29,7 @@ OnLog = Callable[[dict[str, Any]], object]
 _VALIDATION = "validation_loop"
 FIELDS = ("step", "rank", "run", "timestamp", "n", _VALIDATION)
 _ESCAPE = "metrics/"
-#: Room for some hundred thousand metrics in one update. A line is parsed whole, at many times its size.
+#: The longest line, with room for over 100,000 metrics. Parsing a line takes many times its size.
 MAX_LINE = 2**24
 #: Lines go to a URL this often, or sooner once none has been written for ``IDLE_S``.
 UPLOAD_INTERVAL_S = 10.0
@@ -48,11 +48,12 @@ class LogLine(NamedTuple):
 
 
 def _field(name: str) -> str:
+    """Return the key for a metric in a line. A name that is also one of the ``FIELDS`` gets a prefix."""
     return _ESCAPE + name if name.removeprefix(_ESCAPE) in FIELDS else name
 
 
 class MetricWriter:
-    """Hands on each record as soon as its values have reached the host."""
+    """Passes each update to the log file and to ``on_log``, as soon as its values have reached the host."""
 
     def __init__(self, path: str | None, on_log: OnLog | None) -> None:
         if on_log is not None and not callable(on_log):
@@ -82,6 +83,7 @@ class MetricWriter:
             at_cell_end(self._settle)
 
     def drain(self, *, wait: bool) -> None:
+        """Write the updates whose values have arrived. With ``wait``, write all and flush the file."""
         while self._waiting and (wait or self._waiting[0][2].ready()):
             fields, names, readback = self._waiting.popleft()
             values = dict(zip(names, readback.result(), strict=True))
@@ -115,7 +117,7 @@ class MetricWriter:
 
 
 def read_records(path: str) -> Iterator[LogLine]:
-    """The lines of a log. Damaged ones are skipped with a warning."""
+    """Yield the lines of a log. Damaged ones are skipped with a warning."""
     damaged, good = [], 0
     with storage.open_file(path, "rb") as file:
         start = file.read(2)
@@ -154,7 +156,7 @@ def _parse(record: dict[str, Any]) -> LogLine:
         raise ValueError(record)
     validation = record.get(_VALIDATION)
     if not (isinstance(validation, str) and is_held_out(validation)):
-        # In the logs of version 0.1, it can only be a metric.
+        # Any other value under this key is a metric, which a version 1 log wrote without a prefix.
         record, validation = {_ESCAPE + _VALIDATION: validation} | record, None
     values = {
         name.removeprefix(_ESCAPE) if name.removeprefix(_ESCAPE) in FIELDS else name: float(value)
@@ -174,7 +176,7 @@ class LocalFile:
         file.parent.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(file, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
         weakref.finalize(self, os.close, self._descriptor)
-        self._may_be_cut = True  # by a crash
+        self._may_be_cut = True  # a crash may have left half a line at the file's end
 
     def write(self, line: bytes) -> None:
         if self._may_be_cut:
@@ -215,7 +217,8 @@ class RemoteFile:
         self._uploading, self._starting = threading.Lock(), threading.Lock()
         self._is_watched = False
         self._last_write = 0.0
-        #: How many of the lines were in a request of unknown outcome. None: the file's end is as we left it.
+        #: How many of the lines were in a request that failed, and may have arrived all the same. None means
+        #: that the file is known to end with this process's last upload.
         self._in_doubt: int | None = 0
 
     def write(self, line: bytes) -> None:
@@ -247,7 +250,7 @@ class RemoteFile:
             self._in_doubt, self._lines[:count] = None, []
 
     def _reconcile(self, count: int) -> bytes:
-        """Drop lines that arrived although their request failed. Returns what ends a line that was cut."""
+        """Drop lines that arrived although their request failed. Return a newline if the last was cut off."""
         filesystem, path = storage.resolve(self._url)
         doubted = self._lines[:count]
         try:
@@ -289,5 +292,5 @@ os.register_at_fork(after_in_child=_remote_files.clear)
 
 
 def remote_file(url: str) -> RemoteFile:
-    """The one writer of a URL in this process. Two that each replaced the object would lose lines."""
+    """Return this process's one writer for a URL. Two that each replaced the object would lose lines."""
     return _remote_files.setdefault(url, RemoteFile(url))

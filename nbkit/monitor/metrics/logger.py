@@ -61,12 +61,12 @@ class MetricLogger(Stored, Layout):
     """Keeps named metrics, and shows them live for all ranks. A drop-in for the DETR and MAE class.
 
     Args:
-        delimiter: Separates the fields of ``str()`` and of the lines in a log file.
+        delimiter: Separates the fields of ``str()`` and of the printed lines of progress.
         window: How many recent values each meter smooths over.
         log_file: A JSON Lines file to append every logged value to. ``{rank}`` in it is filled in.
         on_log: Called with a dict of ``step`` and the values of each ``update`` or ``add``.
         name: The run's name in ``group.metrics``. By default, the loops' header without its epoch.
-        epochs: How many there will be, for the time left. A header like "epoch 3/10" says it too.
+        epochs: The number of epochs, for the ETA. A header such as "epoch 3/10" gives it too.
 
     >>> log = MetricLogger(delimiter="  ")
     >>> log.update(loss=0.5, lr=1e-7)
@@ -94,7 +94,7 @@ class MetricLogger(Stored, Layout):
     ) -> None:
         if epochs is not None and (not isinstance(epochs, Integral) or epochs < 0):
             raise ValueError(f"epochs={epochs!r} is not a number of epochs. Pass an int, or leave it out.")
-        SmoothedValue(window)  # refuses a bad window now, not at the first update
+        SmoothedValue(window)  # this refuses a bad window now, and not at the first update
         self.delimiter = delimiter
         self.window = window
         self._run_state = RunState()
@@ -110,7 +110,11 @@ class MetricLogger(Stored, Layout):
         self._set_loop(None)
 
     def update(self, /, **values: Any) -> None:
-        """Log numbers or one-element tensors by name, skipping None. It never waits for a GPU."""
+        """Log numbers or one-element tensors by name, without waiting for a GPU.
+
+        Args:
+            **values: Each metric's value in this step. None is skipped.
+        """
         # This runs in every step, and each attribute of a class with __getattr__ is slow to reach.
         meters, counter = self._meters, self._step_counter
         for value in values.values():
@@ -128,7 +132,13 @@ class MetricLogger(Stored, Layout):
             self._notify(values, 1.0)
 
     def add(self, name: str, value: Any, *, n: float = 1) -> None:
-        """Log a value that is the mean of ``n`` samples, so that uneven batches average rightly."""
+        """Log a value that is the mean of ``n`` samples, so that uneven batches average rightly.
+
+        Args:
+            name: The metric's name.
+            value: A number or a one-element tensor. None is skipped.
+            n: The number of samples behind the value, which is its weight in averages.
+        """
         if value is None:
             return
         weight, scalar = as_weight(name, n), as_scalar(name, value)
@@ -145,7 +155,12 @@ class MetricLogger(Stored, Layout):
         return self._meters
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
-        """Use ``meter`` for ``name``, to give it a window or format of its own."""
+        """Use ``meter`` for ``name``, to give that metric a window or format of its own.
+
+        Args:
+            name: The metric's name.
+            meter: A ``SmoothedValue``. Any other object with ``update`` is fed and printed, but not charted.
+        """
         self.meters[name] = meter
 
     def log_every(
@@ -158,8 +173,16 @@ class MetricLogger(Stored, Layout):
     ) -> Iterator[T]:
         """Yield from ``iterable`` under a live table of progress and metrics.
 
-        When output goes to a file, a line is printed every ``print_freq`` steps, or else every ten
-        seconds. ``total`` gives the length of an iterable that has none.
+        Args:
+            iterable: The batches. Each item is one step.
+            print_freq: The steps between lines when output goes to a file. By default, a line is printed
+                every ten seconds.
+            header: The loop's title, such as "epoch 3/10". A word such as "val" or "test" in it makes this a
+                validation loop.
+            total: The number of items, for an iterable that has no length.
+
+        Returns:
+            An iterator over the same items.
         """
         if print_freq is not None and (isinstance(print_freq, str) or print_freq < 1):
             raise ValueError(
@@ -206,7 +229,7 @@ class MetricLogger(Stored, Layout):
         return history
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and all meters, as plain Python values."""
+        """Return the step and all meters, as plain Python values."""
         self.flush()
         return {
             "step": self._next_step() if self._loop else self._step_counter.step,
@@ -216,7 +239,11 @@ class MetricLogger(Stored, Layout):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from what ``state_dict`` returned."""
+        """Continue from a saved state. Going back to an earlier step starts a new run.
+
+        Args:
+            state: What ``state_dict`` returned, in this release or an earlier one.
+        """
         state, run, counter = _migration.upgrade_logger_state_dict(state), self._run_state, self._step_counter
         if state["step"] < counter.step:  # the curve that went further stays, as a run of its own
             run.branch()
@@ -300,11 +327,12 @@ class MetricLogger(Stored, Layout):
         return stored
 
     def _next_step(self) -> int:
-        """The first step under which nothing has been logged."""
+        """Return the first step under which nothing has been logged."""
         self._meters.deliver()
         return self._step_counter.step + (self._meters.last_step == self._step_counter.step)
 
     def _set_loop(self, loop: Loop | None) -> None:
+        """Make ``loop`` the running one, and send later values to its trackers if it has its own."""
         self._loop = loop
         self._meters.route(self._run_state.trackers, loop.trackers if loop else None)
         self._step_counter.counting = loop is None
@@ -313,6 +341,7 @@ class MetricLogger(Stored, Layout):
         )
 
     def _notify(self, values: dict[str, Scalar], weight: float) -> None:
+        """Pass an update on to the log file, to ``on_log``, and to a table that ``show`` opened."""
         if self._metric_writer is not None and values:
             validation = self._loop.validation if self._loop else None
             self._metric_writer.record(
@@ -322,6 +351,7 @@ class MetricLogger(Stored, Layout):
             self._changed_outside_loop(self._table_key)
 
     def _frame(self) -> MetricFrame:
+        """Sum up all that this logger knows now. Within a loop, values still on a GPU are left out."""
         run, running = self._run_state, self._loop
         self._meters.fold(wait=running is None)
         run.reached = max(run.reached, self._step_counter.step)
@@ -373,10 +403,11 @@ class MetricLogger(Stored, Layout):
             self._table(key).live.refresh()
 
     def _join(self, run: RunState) -> None:
-        """Go on with another logger's run, or begin a new one."""
+        """Log to ``run`` from now on. It is an earlier logger's run, or a new one."""
         if run is not self._run_state:
             self._meters.fold()
-            early = {} if self._last_loop else self._run_state.trackers  # logged before the first loop
+            # the values logged before the first loop
+            early = {} if self._last_loop else self._run_state.trackers
             self._step_counter.step = max(self._step_counter.step, run.reached)
             self._run_state = run
             self._set_loop(self._loop)
@@ -388,7 +419,7 @@ class MetricLogger(Stored, Layout):
                     run.trackers.setdefault(name, MetricTracker(self.window)).absorb(*point)
 
     def _begin(self, text: str, total: int | None) -> tuple[Loop, str]:
-        """Choose the table and the run for a loop."""
+        """Start a loop, and choose its run and its table. Return the loop and the table's key."""
         header, loop = Header.of(text), Loop(text, total)
         self._name = self._name or header.name or None
         if self._table_key not in cell_state():
@@ -397,7 +428,8 @@ class MetricLogger(Stored, Layout):
         table = LiveTable.of_this_cell(self._table_key)
         loop.is_loggers_first = self._last_loop is None and self._loop is None and not self._step_counter.step
         if loop.is_loggers_first and table.source:
-            table.source()  # so that its run has all that it logged
+            # Drawing the table's previous logger brings its run up to date, as this one may join it.
+            table.source()
         if is_held_out(header.name or (self._is_named and self._name) or ""):
             self._begin_validation(loop, header, table)
             table.validated = loop, self._run_state, self._name
@@ -440,6 +472,7 @@ class MetricLogger(Stored, Layout):
         loop.begin(run.trackers)
 
     def _end(self, loop: Loop, first_step: int) -> None:
+        """Add a loop's averages to its run. A validation loop also becomes one point of its curves."""
         run, training = self._run_state, TrainingLogger.of_this_cell()
         self._meters.fold()
         run.add_summary(loop.end(run.trackers))
@@ -461,7 +494,7 @@ class MetricLogger(Stored, Layout):
         loop, key = self._begin(header, total)
         in_script, remote = isinstance(get_sink(), StreamSink), kernel_remote()
         first_step = self._step_counter.step
-        # Under a launcher all ranks share one terminal, so the first speaks for them.
+        # Under a launcher all ranks share one terminal, so only rank 0 prints progress.
         speaks = not in_script or get_rank() == 0
         plain = in_script and not (sys.stdout.isatty() and is_live())
         self._set_loop(loop)
@@ -515,6 +548,7 @@ class MetricLogger(Stored, Layout):
                     training.redraw()
 
     def _print_alert(self) -> None:
+        """Print which metrics have been NaN or infinite, the first time that any has."""
         if not self._alerted and (found := alerts(by_metric({get_rank(): self._frame()}))):
             self._alerted = True
             print("\n".join(found), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The clock of one loop, and the live output that a cell's loops share."""
+"""One ``log_every`` loop: its timing, its buttons, its live table, and its lines for a log file."""
 
 import math
 import re
@@ -46,7 +46,7 @@ class Loop:
         self._marks = deque([(0, self.started, 0.0)], maxlen=20)
 
     def progress(self) -> LoopProgress:
-        """Times are means over the last 20 reports while the loop runs, and over all of it afterwards."""
+        """Return how far the loop has come. Times are means over the last 20 reports, or all once it ends."""
         now = self.ended or perf_counter()
         if self.done > self._marks[-1][0]:
             self._marks.append((self.done, now, self.data_s))
@@ -68,16 +68,17 @@ class Loop:
         )
 
     def leave_out(self, seconds: float) -> None:
-        """Keep a pause out of the pace, and so out of the time left."""
+        """Leave a pause of ``seconds`` out of the loop's times, and so out of its ETA."""
         self.started += seconds
         self._marks = deque([(done, at + seconds, data_s) for done, at, data_s in self._marks], maxlen=20)
 
     def begin(self, run_trackers: Mapping[str, MetricTracker]) -> None:
-        """Note what the run's tracks get from now on. One that begins later is this loop's altogether."""
+        """Start summing what the run's trackers receive. A tracker that is made later counts in full."""
         for tracker in run_trackers.values():
             tracker.loop_sums.append(self._loop_sums.setdefault(tracker, LoopSum()))
 
     def so_far(self, run_trackers: Mapping[str, MetricTracker]) -> LoopSummary:
+        """Return each metric's samples and total in this loop up to now."""
         if self.result:
             return self.result
         trackers = run_trackers if self.trackers is None else self.trackers
@@ -124,13 +125,13 @@ class Loop:
 
 
 def running_loops() -> list[Loop]:
-    """The loops of any logger that have begun in this cell and not ended, the innermost last."""
+    """Return the loops of all loggers that are running in this cell, the innermost last."""
     loops: list[Loop] = cell_state().setdefault("metrics/loops", [])
     return loops
 
 
 class KernelRemote:
-    """The buttons of a loop that runs in the kernel itself."""
+    """Carries out Stop, Pause and Resume for a loop that runs in the kernel itself, and not on ranks."""
 
     def __init__(self) -> None:
         self.running, self.paused, self._stopping = True, False, False
@@ -148,7 +149,7 @@ class KernelRemote:
         self.running = self.paused = self._stopping = False
 
     def obey(self) -> None:
-        """Call where the loop may be held."""
+        """Take clicks from the page, wait while paused, and raise after a stop. Call it between steps."""
         if is_overdue():
             answer_page()
         while self.paused and not self._stopping:
@@ -160,7 +161,7 @@ class KernelRemote:
 
 
 def kernel_remote() -> KernelRemote | None:
-    """This cell's, unless it runs on a rank or in a script."""
+    """Return this cell's ``KernelRemote``, or None on a rank or in a script."""
     remote: KernelRemote | None = cell_state().get("metrics/remote")
     if remote is None and isinstance(get_sink(), NotebookSink):
         remote = cell_state()["metrics/remote"] = KernelRemote()
@@ -184,7 +185,7 @@ class LiveTable:
 
     @property
     def interval_s(self) -> float:
-        """Brisk at first. Once a second is lively enough for a long run, and costs it less."""
+        """The time between frames. It grows to a second, which is often enough for a long run and cheaper."""
         return min(max((perf_counter() - self._opened) / 8, FRAME_INTERVAL_S), _LONGEST_INTERVAL_S)
 
     @staticmethod
@@ -199,7 +200,7 @@ class LiveTable:
         return table
 
     def set_source(self, source: Callable[[], MetricFrame]) -> None:
-        """Draw ``source`` from now on, after sending what the previous one had not yet sent."""
+        """Draw ``source`` from now on, after sending any changes that the previous source had not sent."""
         if source != self.source and self.stale:
             self.live.refresh()
         self.source = source
@@ -218,6 +219,7 @@ class LiveTable:
 
 
 def progress_line(progress: LoopProgress, meters: str, delimiter: str) -> str:
+    """Return a loop's line for a log file. It has the same fields as that of DETR's logger."""
     device = device_in_use()
     fields = [
         progress.header,
@@ -235,5 +237,6 @@ def progress_line(progress: LoopProgress, meters: str, delimiter: str) -> str:
 
 
 def total_line(progress: LoopProgress) -> str:
+    """Return the line that ends a loop in a log file."""
     each = f"{format_duration(progress.step_s)} / it" if progress.done else "no steps"
     return f"{progress.header} Total time: {format_duration(progress.elapsed_s)} ({each})".lstrip()

@@ -1,4 +1,4 @@
-"""One metric: its recent values, its running average and its curve."""
+"""``SmoothedValue``, the meter of one metric, and the checks on the values that it takes."""
 
 import collections
 import math
@@ -24,7 +24,7 @@ BATCH = 1024
 
 
 def as_scalar(name: str, value: Any) -> Scalar:
-    """A float, or for a value on an accelerator a detached copy that stays there."""
+    """Check that a value is one number, and return it as a float, or as a copy that stays on its GPU."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         if any(size != 1 for size in value.shape):
             raise ValueError(
@@ -53,6 +53,7 @@ def is_on_accelerator(tensor: torch.Tensor) -> bool:
 
 
 def as_weight(name: str, n: Any) -> float:
+    """Check that ``n`` is a number of samples, and return it as a float."""
     weight = n if type(n) is int else n.item() if getattr(n, "ndim", None) == 0 else n
     if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
         raise ValueError(f"n={n!r} for {name!r} is not a count. Pass the number of samples behind the value.")
@@ -62,8 +63,12 @@ def as_weight(name: str, n: Any) -> float:
 class SmoothedValue(Stored):
     """A series of values, with statistics over the last ``window_size`` and an average over all.
 
-    ``fmt`` is what ``str()`` fills with ``median``, ``avg``, ``global_avg``, ``max`` and ``value``.
     The statistics of an empty meter are NaN.
+
+    Args:
+        window_size: How many recent values ``median``, ``avg`` and ``max`` cover. None covers all.
+        fmt: The template for ``str()``. It may use ``median``, ``avg``, ``global_avg``, ``max``, ``value``,
+            ``count`` and ``total``.
 
     >>> loss = SmoothedValue(window_size=2)
     >>> for value in (9, 2, 1):
@@ -88,15 +93,15 @@ class SmoothedValue(Stored):
 
     def _create_buffers(self, window_size: int | None) -> None:
         self._recent: collections.deque[float] = collections.deque(maxlen=window_size)
-        # Value, weight and step of each entry in turn.
+        # The queue is flat: each entry's value, weight and step follow one another.
         self._queue: list[Any] = []
         self._queue_has_tensors = False
         self._in_flight: collections.deque[Readback] = collections.deque()
-        # Set by the logger that owns this meter: its way in, and the call that empties its buffer.
+        # A logger that owns this meter sets these: its ``add`` for this metric, and its buffer's ``deliver``.
         self._route: Callable[..., None] | None = None
         self._collect: Callable[[], None] | None = None
         self._tracker = MetricTracker(window_size)
-        # Takes the values in its place while the logger is in a validation loop.
+        # While the logger is in a validation loop, this tracker gets the values instead.
         self._validation_tracker: MetricTracker | None = None
 
     def reset(self) -> None:
@@ -113,7 +118,12 @@ class SmoothedValue(Stored):
         (self._validation_tracker or self._tracker).reset()
 
     def update(self, value: Any, n: float = 1) -> None:
-        """Add a value that is the mean of ``n`` samples."""
+        """Add a value that is the mean of ``n`` samples.
+
+        Args:
+            value: A number or a one-element tensor.
+            n: The number of samples behind the value, which is its weight in ``global_avg``.
+        """
         if self._route is not None:
             self._route(value, n=n)
         else:
@@ -177,11 +187,15 @@ class SmoothedValue(Stored):
         return self.deque[-1] if self.deque else math.nan
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything in the meter, as plain Python values."""
+        """Return everything in the meter, as plain Python values."""
         return self._plain_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from what ``state_dict`` returned."""
+        """Continue from a saved state.
+
+        Args:
+            state: What ``state_dict`` returned, in this release or an earlier one.
+        """
         self.reset()
         self._set_values(_migration.upgrade_meter_state_dict(state))
 
@@ -233,7 +247,7 @@ class SmoothedValue(Stored):
             self._absorb(values, np.ones(len(values)), steps)
 
     def _fold(self, *, wait: bool = True) -> None:
-        """Take queued values into the statistics; without ``wait``, only those that the host has."""
+        """Take queued values into the statistics. Without ``wait``, values still on a GPU stay queued."""
         if self._collect is not None:
             self._collect()
         if self._queue:
@@ -258,6 +272,7 @@ class SmoothedValue(Stored):
         return self._count, self._total
 
     def _adopt_totals(self, by_rank: list[tuple[float, float]]) -> None:
+        """Note the other ranks' samples and sums, given those of every rank."""
         del by_rank[dist.get_rank() if is_initialized() else 0]
         self._peer_count = float(sum(count for count, _ in by_rank))
         self._peer_total = float(sum(total for _, total in by_rank))

@@ -18,18 +18,18 @@ _CHART_INTERVAL_S, _CHART_SHARE, _LONGEST_WAIT_S = 1.0, 0.0025, 5.0
 
 
 class ChartedView(Layout, Interactive):
-    """Tables with charts between them. As text, only the tables."""
+    """A view of tables with charts between them. Its text form has only the tables."""
 
     @property
     def has_buttons(self) -> bool:
         return True
 
     def parts(self) -> tuple[Sequence[Block], Sequence[Block]]:
-        """What goes above the charts, and what goes below."""
+        """Return the blocks above the charts, and those below."""
         raise NotImplementedError
 
     def runs_to_chart(self) -> tuple[list[RunRecords], list[str]]:
-        """The runs to choose from, and the names of those to show until the user chooses."""
+        """Return the runs to choose from, and the names of those to show until the user chooses."""
         raise NotImplementedError
 
     def html(self) -> str:
@@ -51,7 +51,7 @@ def _html(blocks: Sequence[Block]) -> str:
 
 
 class ChartPanel(Panel):
-    """Buttons for the run, its table, its charts, and the controls of those."""
+    """The widgets of a ``ChartedView``: the run's buttons, its tables, its charts and their controls."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class ChartPanel(Panel):
         self._charts_due = 0.0
         self._is_syncing = False
         self._own: list[Any] = []
-        #: What each list of options was last set to by this panel. If it differs, the user has chosen.
+        #: What this panel last selected in each list. If the selection differs, the user has chosen.
         self._defaults: dict[str, tuple[str, ...]] = {"metrics": (), "runs": ()}
 
     @functools.cached_property
@@ -170,6 +170,7 @@ class ChartPanel(Panel):
         return ChartOptions(*chosen, self._log.value, self._smoothing.value, self._span.value)
 
     def _offer(self, runs: Sequence[RunRecords], shown: Sequence[str]) -> None:
+        """Fill the lists of runs and metrics that the user chooses from."""
         self.widget  # noqa: B018
         with self._syncing():
             self._set_options("runs", self._runs, [run.name for run in runs], shown)
@@ -177,7 +178,7 @@ class ChartPanel(Panel):
             self._set_options("metrics", self._metrics, known, known[:CHARTS_SHOWN])
 
     def _set_options(self, name: str, control: Any, options: Sequence[str], default: Sequence[str]) -> None:
-        """New options would clear the selection."""
+        """Give a list new options, and restore its selection, which ipywidgets would clear."""
         untouched = set(control.value) == set(self._defaults[name])
         kept = [each for each in control.value if each in options]
         wanted = default if untouched or (control.value and not kept) else kept

@@ -1,4 +1,4 @@
-"""Runs drawn with matplotlib."""
+"""Drawing runs with matplotlib. Only ``MetricHistory.plot`` imports this module."""
 
 import io
 import math

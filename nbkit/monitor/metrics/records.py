@@ -1,4 +1,4 @@
-"""What one rank has logged at one moment, and sums of that over the ranks."""
+"""What one rank has logged at one moment, and figures that combine several ranks' records."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -11,7 +11,7 @@ Faults = tuple[tuple[int, str], ...]
 
 
 class LoopProgress(NamedTuple):
-    """How far a loop has come. The times are means per step."""
+    """How far a loop has come. ``step_s`` and ``data_s`` are means per step."""
 
     header: str
     done: int
@@ -39,12 +39,12 @@ class LoopProgress(NamedTuple):
 
 
 class LoopSummary(NamedTuple):
-    """A loop, such as an epoch: its number among those like it, and each metric's samples and total."""
+    """One loop, such as an epoch: its number among those like it, and each metric's samples and total."""
 
     number: int
     header: str
     sums: dict[str, tuple[float, float]]
-    #: Its name, if it is a validation loop.
+    #: The loop's name, if it is a validation loop.
     validation: str | None = None
     stopped_early: bool = False
 
@@ -63,17 +63,17 @@ class MetricRecord:
     summaries: tuple[LoopSummary, ...] = ()
     peak_bytes: int | None = None
     memory_kind: str = "resident"
-    #: The loop that ``progress`` is of.
+    #: The sums of the loop that ``progress`` describes.
     current: LoopSummary | None = None
     earlier_loops: int = 0
-    #: The call in which the ranks made this logger.
+    #: The number of the group's call in which the ranks made this logger.
     call: int | None = None
     #: A better name for the run, found after it began.
     title: str | None = None
     #: What other loggers have measured between this one's epochs, and their runs' ids.
     validation: dict[str, MetricStats] = field(default_factory=dict)
     validators: tuple[str, ...] = ()
-    #: Whether this run is such a one, which another's charts show.
+    #: Whether this run validates another, and so is shown on that run's charts.
     is_validator: bool = False
     #: The ids of runs to compare it with: the one that it branched from, and the cell's earlier ones.
     compare_with: tuple[str, ...] = ()
@@ -103,7 +103,7 @@ class MetricRecord:
 
 
 class RunRecords(NamedTuple):
-    """A run's name, each rank's latest record, and the steps and words of the faults that it met."""
+    """A run's name, each rank's latest record, and the step and message of each fault that it met."""
 
     name: str
     records: Mapping[int, MetricRecord]
@@ -117,7 +117,7 @@ class RunRecords(NamedTuple):
 def by_metric(
     records: Mapping[int, MetricRecord], *, validation: bool = False
 ) -> dict[str, dict[int, MetricStats]]:
-    """The readings that hold values, by metric and then rank. ``validation`` adds other loggers'."""
+    """Return the figures that hold values, by metric and then rank. ``validation`` adds the validators'."""
     metrics: dict[str, dict[int, MetricStats]] = {}
     for rank, record in sorted(records.items()):
         others = record.validation if validation else {}
@@ -140,6 +140,6 @@ def smoothed(stats: StatsByRank) -> float:
 
 
 def latest(stats: StatsByRank) -> float:
-    """The last value, averaged over ranks. For validation, the last loop's mean over all its samples."""
+    """Return the last value, averaged over ranks. For validation, it is the last loop's mean."""
     weights = [stat.weight for stat in stats.values()]
     return sum(r.value * weight for r, weight in zip(stats.values(), weights, strict=True)) / sum(weights)

@@ -1,4 +1,8 @@
-"""Which run a loop belongs to. Loggers are joined only on evidence, since two experiments must stay two."""
+"""Run matching: which run a new loop belongs to.
+
+Scripts often make a new logger for each epoch and each validation. Such loggers are joined only on evidence,
+since two experiments must stay two runs. docs/metrics.md has the rules.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +30,11 @@ class TrainingLogger(NamedTuple):
 
 
 def earlier_epochs(table: LiveTable, header: Header, name: str | None) -> RunState | None:
-    """The run of the logger that did the epoch before, if that was its only one, for a new logger."""
+    """Return the run that a new logger's first epoch continues, or None.
+
+    The table's last training loop must have been an earlier epoch under the same header and name, and the
+    first loop of its logger.
+    """
     if table.trained is None or header.epoch is None:
         return None
     loop, run, last_name = table.trained
@@ -38,7 +46,7 @@ def earlier_epochs(table: LiveTable, header: Header, name: str | None) -> RunSta
 def run_of_validator(
     own: RunState, table: LiveTable, header: Header, name: str, training: TrainingLogger | None
 ) -> RunState:
-    """The run for a validation loop of a logger that has never trained."""
+    """Return the run for a validation loop of a logger that has never trained. That may be its ``own``."""
     is_new = not own.validations
     if training:
         known = training.run.validators

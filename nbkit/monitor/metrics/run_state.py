@@ -1,4 +1,4 @@
-"""A run as its rank knows it: what outlasts one loop, and may pass from one logger to the next."""
+"""What a rank keeps of a run. It outlasts each loop, and may pass from one logger to the next."""
 
 import re
 import uuid
@@ -19,15 +19,15 @@ SUMMARIES_KEPT = 30
 
 @dataclass
 class ValidationHistory:
-    """Validation loops of one name. Each adds its mean as a point to ``tracks``."""
+    """The results of a run's validation loops of one name. Each adds its mean as a point to ``trackers``."""
 
     trackers: dict[str, MetricTracker] = field(default_factory=dict)
     loops: int = 0
-    #: Each metric in the last loop that logged it, step by step.
+    #: Each metric's values, step by step, in the last loop that logged it.
     latest: dict[str, MetricTracker] = field(default_factory=dict)
 
     def add(self, trackers: Mapping[str, MetricTracker], step: int) -> None:
-        """Points are pooled over ranks by the loop's number, since ranks may be at different steps."""
+        """Add a loop that has ended. Ranks may be at different steps, so its number chooses the bucket."""
         for name, tracker in trackers.items():
             if tracker.samples:
                 kept, self.latest[name] = self.trackers.setdefault(name, MetricTracker(1)), tracker
@@ -63,7 +63,7 @@ class ValidationHistory:
 
 @dataclass(eq=False)
 class RunState:
-    """One run on one rank."""
+    """One run on one rank. ``MetricRecord`` explains the fields that the two have in common."""
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     call: int | None = field(default_factory=lambda: cell_state().get("call"))
@@ -78,14 +78,15 @@ class RunState:
     #: How many training loops have begun, and whether one was called epoch 0.
     epochs: int = 0
     counts_from_0: bool = False
-    #: The runs of other loggers that validate this one: by name, and by turn if several share a name.
+    #: The runs of other loggers that validate this one, by name and by ``turn_of``.
     validators: dict[tuple[str, int], "RunState"] = field(default_factory=dict)
     is_validator: bool = False
-    #: The step at which it was last validated, and how often by each name.
+    #: The step at which this run was last validated, and how many loops of each name ran at that step.
     validated: tuple[int, Counter[str]] = field(default_factory=lambda: (-1, Counter()))
     compare_with: tuple[str, ...] = ()
 
     def number_for(self, header: str) -> int:
+        """Count a loop, and return its number among those whose headers differ only in their numbers."""
         kind = re.sub(r"\d+", "#", header)
         self.loops[kind] += 1
         return self.loops[kind]
@@ -95,14 +96,22 @@ class RunState:
         self.summaries.append(one)
 
     def turn_of(self, name: str, step: int) -> int:
-        """Count a validation. Two of one name with no training between them are of different things."""
+        """Count a validation loop, and return how many of that name came before it at this step.
+
+        Two loops of one name with no training between them validate different things, such as a model and its
+        EMA.
+        """
         if self.validated[0] != step:
             self.validated = step, Counter()
         self.validated[1][name] += 1
         return self.validated[1][name] - 1
 
     def stats(self, name: str | None, running: Mapping[str, MetricTracker]) -> dict[str, MetricStats]:
-        """All that this run logged, with what the validation loop called ``name`` has so far."""
+        """Return each metric's figures by label. ``running`` has the trackers of a validation loop under way.
+
+        A run that is one validation loop and nothing else is shown step by step. Otherwise each validation
+        loop is one point.
+        """
         stats = {metric: tracker.stats() for metric, tracker in self.trackers.items() if tracker.samples}
         running = {metric: tracker for metric, tracker in running.items() if tracker.samples}
         validations = self.validations | (
@@ -122,7 +131,11 @@ class RunState:
         return stats
 
     def shown_validators(self) -> dict[tuple[str, int], "RunState"]:
-        """A second of one name that came only once may be the next experiment's, taken before it trains."""
+        """Return the validators that this run's charts show.
+
+        A second validator of one name is left out until it has run twice, because it may belong to the next
+        experiment, which validates before it trains.
+        """
         return {
             (name, turn): other
             for (name, turn), other in self.validators.items()
@@ -130,7 +143,7 @@ class RunState:
         }
 
     def validator_stats(self, taken: Mapping[str, object]) -> dict[str, MetricStats]:
-        """What the validators have measured, under names that are not ``taken``."""
+        """Return what the validators have measured, under labels that are not ``taken``."""
         stats: dict[str, MetricStats] = {}
         for (_, turn), other in self.shown_validators().items():
             for source, validation in other.validations.items():
@@ -197,7 +210,7 @@ class RunState:
 
 
 def _with_running(ended: MetricStats | None, running: MetricStats) -> MetricStats:
-    """The running loop's figures. It becomes a point of the curve when it ends."""
+    """Add a running validation loop's figures to those of earlier ones. The curve waits for its end."""
     if ended is None:
         return running._replace(curve=Curve(), bad_steps=())
     return ended._replace(

@@ -1,4 +1,4 @@
-"""One logged run, as all ranks recorded it."""
+"""``Run``: one run of a history, as users read it."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -47,7 +47,12 @@ class Run(ChartedView):
         return {name: average(stats) for name, stats in self._metrics.items()}
 
     def series(self, metric: str, *, rank: int | None = None) -> Series:
-        """A metric's curve on one rank, or its weighted mean over all. NaN and inf are left out."""
+        """Return a metric's curve, without NaN and inf.
+
+        Args:
+            metric: The metric's name.
+            rank: The rank whose curve it is. By default, the curve is the weighted mean over all ranks.
+        """
         if metric not in self._metrics:
             raise KeyError(f"The run {self.name!r} has no metric {metric!r}. Choose from {self.metrics}.")
         stats = self._metrics[metric]

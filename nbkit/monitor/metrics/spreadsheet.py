@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet shows as it was meant: names as text, and numbers as numbers."""
+"""Writing CSV so that a spreadsheet shows names as text, and numbers as numbers."""
 
 import csv
 import functools
@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-# A formula's first sign, in either width. Where the list separator is a semicolon or a tab, a cell also
-# begins after one of those, whatever the quotes say.
+# Matches just before the first sign of a formula, in its ASCII or full-width form. Where the list separator
+# is a semicolon or a tab, a cell also begins after one of those, whatever the quotes say.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
 _MONTH = "jan|feb|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug|sept?|oct|nov|dec"
-# What would become a number, a date, a time or a truth value, such as a run named 1e-3 or 007.
+# Matches a name that would become a number, a date, a time or a truth value, such as 1e-3 or 007.
 _VALUE = re.compile(
     rf"[\s($.]*\d[-\d\s.,:/%)]*(?:e[-+]?\d+|[ap]m)?\s*|true|false|(?:\d+[- ])?(?:{_MONTH})[- ]?\d+",
     re.IGNORECASE,
@@ -24,7 +24,7 @@ def _as_text(name: str) -> str:
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> bytes:
-    """An apostrophe goes before any text that a spreadsheet would compute or convert.
+    """Return the rows as CSV, with an apostrophe before any text that a spreadsheet would compute or convert.
 
     >>> to_csv(["run", "value"], [{"run": "=1+1", "value": -0.5}])
     b"run,value\\n'=1+1,-0.5\\n"

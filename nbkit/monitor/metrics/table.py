@@ -36,7 +36,7 @@ _COLUMNS = ["metric", "value", "smoothed", "average", "over ranks", "trend"]
 
 
 def alerts(metrics: Mapping[str, StatsByRank]) -> list[str]:
-    """A sentence for each of the first few metrics that were ever NaN or infinite."""
+    """Return a sentence for each of the first few metrics that were ever NaN or infinite."""
     found = []
     for name, stats in metrics.items():
         if bad := [(r.nonfinite[0], rank, *r.nonfinite[1:]) for rank, r in stats.items() if r.nonfinite]:
@@ -51,7 +51,7 @@ def alerts(metrics: Mapping[str, StatsByRank]) -> list[str]:
 
 
 class MetricTable:
-    """A run's figures, as blocks."""
+    """Lays out one run's progress, figures and loop averages as blocks."""
 
     def __init__(self, run: RunRecords) -> None:
         self._name, self._records = run.name, run.records
@@ -59,10 +59,11 @@ class MetricTable:
         self._slowest = min(run.records.values(), key=lambda record: (record.step, record.rank))
 
     def blocks(self) -> list[Block]:
-        """For text, which has a trend in place of a chart."""
+        """Return the blocks for the text form, in which a sparkline takes the place of each chart."""
         return [*self._now(trend=True), *self._loop_averages(), *self._alerts()]
 
     def around_charts(self) -> tuple[list[Block], list[Block]]:
+        """Return the blocks for a page: those above the charts, and those below."""
         return [*self._now(trend=False), *self._alerts()], self._loop_averages()
 
     def log_line(self) -> str:
@@ -81,7 +82,8 @@ class MetricTable:
             blocks.append(Line(Cell(self._pace(self._slowest.progress), "muted"), name="pace"))
         means = self._means(self._slowest.current) if self._slowest.current else None
         figures = {name: self._figures(name, means) for name in list(self._metrics)[:MAX_ROWS]}
-        # A column has one format. So that a tiny learning rate does not force one on the loss, it goes apart.
+        # A column has one number format. Metrics that need an exponent, such as a learning rate, get a table
+        # of their own, so that the loss is not shown with one.
         for apart in (False, True):
             if rows := {name: row for name, row in figures.items() if needs_exponent(row) == apart}:
                 blocks.append(self._table(rows, trend))
@@ -123,7 +125,7 @@ class MetricTable:
         return " · ".join(parts)
 
     def _means(self, loop: LoopSummary) -> dict[str, float]:
-        """Each metric's mean in a loop, over the ranks that are in it or have been."""
+        """Return each metric's mean in a loop, over the ranks that are in that loop or have finished it."""
         sums: dict[str, tuple[float, float]] = {}
         for record in self._records.values():
             for one in (record.current, *reversed(record.summaries)):
@@ -135,7 +137,7 @@ class MetricTable:
         return {name: total / samples for name, (samples, total) in sums.items()}
 
     def _figures(self, name: str, means: Mapping[str, float] | None) -> list[float | None]:
-        """Value, smoothed, average, and the lowest and highest rank. The average is of the heading's loop."""
+        """Return a metric's value, smoothed value, current loop's average, and lowest and highest rank."""
         stats, loop = self._metrics[name], self._slowest.current
         source, metric = next(iter(stats.values())).held_out or (None, name)
         if means is None or loop is None:
@@ -172,6 +174,7 @@ class MetricTable:
         return Table(_COLUMNS, rows, "<>>>><")
 
     def _no_spread(self, stats: StatsByRank) -> str:
+        """Return what the "over ranks" column says for a metric that has no range to show."""
         if len(self._records) == 1:
             return ""
         if len(stats) == 1:

@@ -1,4 +1,4 @@
-"""What views show of one metric on one rank. Unlike a meter, it keeps training and validation apart."""
+"""One metric on one rank, as views show it: its curve, its sums and its latest values."""
 
 import math
 import statistics
@@ -17,10 +17,11 @@ _MOST_MARKS = 64
 
 @dataclass(frozen=True)
 class Curve:
-    """Means over buckets of ``width`` steps. The width doubles as the run grows, so curves always line up.
+    """A metric over any number of steps, in constant memory: its means over buckets of ``width`` steps.
 
-    The rows of ``sums`` are each bucket's weight, weighted values and weighted steps. Those of ``floors`` are
-    its lowest value and its highest negated, so that both merge by ``minimum``. Version 0.1 kept none.
+    The width doubles as the run grows, so the buckets of two curves always line up. The rows of ``sums`` are
+    each bucket's weight, weighted values and weighted steps. The rows of ``bounds`` are its lowest value and
+    its highest value negated, so that both merge by ``minimum``.
     """
 
     width: int = 1
@@ -30,7 +31,7 @@ class Curve:
     def extended(
         self, steps: Floats, values: Floats, weights: Floats, slots: Floats | None = None
     ) -> "Curve":
-        """This curve with more finite values. ``slots`` choose their buckets, if the steps should not."""
+        """Return this curve with more finite values. ``slots``, or else the steps, choose their buckets."""
         if not len(steps):
             return self
         slots = steps if slots is None else slots
@@ -55,19 +56,19 @@ class Curve:
         return Curve(width, sums, bounds)
 
     def thinned(self, points: int) -> "Curve":
-        """This curve in at most ``points`` buckets."""
+        """Return this curve in at most ``points`` buckets."""
         width = self.width
         while self.sums.shape[1] * self.width > points * width:
             width *= 2
         return self._widened(width)
 
     def points(self) -> tuple[Floats, Floats]:
-        """The mean step and mean value of each bucket that holds any."""
+        """Return the mean step and mean value of each bucket that is not empty."""
         weight, values, steps = self.sums[:, self.sums[0] > 0]
         return steps / weight, values / weight
 
     def extremes(self) -> tuple[Floats, Floats]:
-        """The lowest and highest single value behind each of the ``points``."""
+        """Return the lowest and highest single value behind each of the ``points``."""
         low, high = self.bounds[:, self.sums[0] > 0]
         return low, -high
 
@@ -80,7 +81,7 @@ class Curve:
 
     @staticmethod
     def pooled(curves: Sequence["Curve"]) -> "Curve":
-        """The weighted mean of several curves, such as one metric's on each rank."""
+        """Return the weighted mean of several curves, such as one metric's on each rank."""
         if len(curves) == 1:
             return curves[0]
         width, sums, bounds = _stacked(curves)
@@ -89,7 +90,7 @@ class Curve:
 
     @staticmethod
     def spread(curves: Sequence["Curve"]) -> tuple[Floats, Floats]:
-        """The lowest and highest of the curves at each of their pooled ``points``."""
+        """Return the lowest and highest of the curves' means, at each of their pooled ``points``."""
         weights, totals, _ = _stacked(curves)[1].transpose(1, 0, 2)
         with np.errstate(all="ignore"):
             means = (totals / weights)[:, weights.any(0)]
@@ -97,7 +98,7 @@ class Curve:
 
     @staticmethod
     def ends(curves: Sequence["Curve"]) -> tuple[Floats, Floats]:
-        """Each curve's lowest and highest value at each of the pooled ``points``, averaged as those are."""
+        """Return the curves' lowest and their highest values, averaged, at each of the pooled ``points``."""
         _, sums, bounds = _stacked(curves)
         weights = sums[:, :1]
         with np.errstate(all="ignore"):
@@ -114,7 +115,7 @@ class Curve:
         return Curve(width, sums, np.minimum.reduceat(self.bounds, starts, axis=1))
 
     def _padded(self, length: int) -> tuple[Floats, Floats]:
-        """Copies of the arrays, with at least so many buckets."""
+        """Return copies of ``sums`` and ``bounds`` that have at least ``length`` buckets."""
         have = self.sums.shape[1]
         sums, bounds = np.zeros((3, max(have, length))), np.full((2, max(have, length)), np.inf)
         sums[:, :have], bounds[:, :have] = self.sums, self.bounds
@@ -122,7 +123,7 @@ class Curve:
 
 
 def _stacked(curves: Sequence[Curve]) -> tuple[int, Floats, Floats]:
-    """The common width, and each curve's arrays in it."""
+    """Widen the curves to one width, and return it with their ``sums`` and ``bounds``, each stacked."""
     width = max(curve.width for curve in curves)
     parts = [curve._widened(width) for curve in curves]
     length = max(part.sums.shape[1] for part in parts)
@@ -134,7 +135,10 @@ def _stacked(curves: Sequence[Curve]) -> tuple[int, Floats, Floats]:
 
 
 class MetricStats(NamedTuple):
-    """One metric on one rank. ``nonfinite`` is the first NaN or inf's step and value, and how many came."""
+    """One metric on one rank at one moment.
+
+    ``nonfinite`` holds the step and the value of the first NaN or inf, and how many there have been.
+    """
 
     value: float
     median: float
@@ -142,9 +146,9 @@ class MetricStats(NamedTuple):
     total: float
     curve: Curve
     nonfinite: tuple[int, float, int] | None
-    #: Steps at which those came: the first in each stretch.
+    #: The steps to mark as NaN or inf on a chart. In a long run, only the first of each stretch is kept.
     bad_steps: tuple[int, ...] = ()
-    #: If it comes from validation loops: their name, and the name that it was logged under.
+    #: For a metric of validation loops: the loops' name, and the name that it was logged under.
     held_out: tuple[str, str] | None = None
     #: Whether ``value`` and each point of the curve are a loop's mean, and the samples behind ``value``.
     by_loop: bool = False
@@ -162,14 +166,20 @@ class MetricStats(NamedTuple):
 
 @dataclass(eq=False)
 class LoopSum:
-    """The part of a track that came during one loop. A difference of totals would drown in a huge one."""
+    """What a tracker has received during one loop.
+
+    It is summed separately, since after one huge value the difference of two totals would be rounding noise.
+    """
 
     samples: float = 0.0
     total: float = 0.0
 
 
 class MetricTracker:
-    """A metric's curve, sums and latest values."""
+    """Accumulates a metric's curve, sums and latest values.
+
+    A meter mixes all the values that it gets. Training and each validation loop have their own trackers.
+    """
 
     def __init__(self, window: int | None) -> None:
         self.recent: deque[float] = deque(maxlen=window)
@@ -186,7 +196,7 @@ class MetricTracker:
         self.bad_steps: tuple[int, ...] = ()
 
     def absorb(self, values: Floats, weights: Floats, steps: Floats, slots: Floats | None = None) -> LoopSum:
-        """Returns what these values add up to."""
+        """Add values, and return their samples and their sum. ``slots`` is as for ``Curve.extended``."""
         self.recent.extend(values[-(self.recent.maxlen or 0) :].tolist())
         with np.errstate(all="ignore"):
             samples, total = float(weights.sum()), float((values * weights).sum())
@@ -235,5 +245,6 @@ class MetricTracker:
 
 
 def window_statistic(window: deque[float], statistic: Callable[[Any], float]) -> float:
+    """Return ``statistic(window)``, or NaN if the window is empty or holds a NaN."""
     # Sorting and max() give arbitrary answers around a NaN.
     return math.nan if not window or any(map(math.isnan, window)) else statistic(window)

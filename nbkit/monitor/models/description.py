@@ -44,7 +44,7 @@ class Item:
 
 @dataclass(repr=False)
 class Description(Layout):
-    """What ``describe`` found: its ``rows``."""
+    """What ``describe`` found. ``rows`` has an ``Item`` for each line of the tree."""
 
     rows: list[Item]
 
@@ -71,9 +71,16 @@ class Description(Layout):
 
 
 def describe(data: Any, *, depth: int = 6, max_items: int = 20) -> Description:
-    """A tree of nested data, with each array's shape, dtype, device, range, mean, NaN and inf.
+    """Describe nested data as a tree, with each array's shape, dtype, device, range, mean, NaN and inf.
 
-    It opens ``depth`` levels and ``max_items`` items of each container, and consumes no iterator.
+    Args:
+        data: A tensor or an array, or any nesting of mappings, sequences, sets, dataclasses and namespaces.
+            No iterator is consumed.
+        depth: How many levels to open.
+        max_items: How many items of each container to list.
+
+    Returns:
+        A view whose ``rows`` has the figures.
 
     >>> describe({"x": torch.tensor([1.0, 2.0, float("nan")]), "label": "cat"})
     name      type    shape  dtype    device  range   mean  not finite
@@ -120,6 +127,7 @@ def describe(data: Any, *, depth: int = 6, max_items: int = 20) -> Description:
 
 
 def _contents(value: Any) -> tuple[int, Iterable[tuple[Any, Any]]] | None:
+    """Return a container's length and its named items, or None if the value is not a container."""
     if isinstance(value, Mapping):
         return len(value), value.items()
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -133,7 +141,7 @@ def _contents(value: Any) -> tuple[int, Iterable[tuple[Any, Any]]] | None:
 
 
 def _is_numbers(value: Any) -> bool:
-    """Whether it is a list of plain numbers, long enough to be better summed up than listed."""
+    """Whether a value is a list of plain numbers, long enough to be better summed up than listed."""
     if type(value) not in (list, tuple) or not 4 < len(value) <= 4 * _CHUNK:
         return False
     return all(isinstance(item, float) or (type(item) is int and item.bit_length() < 64) for item in value)
@@ -185,7 +193,7 @@ def _describe_array(row: Item, array: Array) -> None:
 
 
 def _placements(tensor: Any) -> str:
-    """How a DTensor lies along each dimension of its mesh, as in ``Shard(dim=0) over dp=2``."""
+    """Say how a DTensor lies along each dimension of its mesh, as in ``Shard(dim=0) over dp=2``."""
     mesh = tensor.device_mesh
     names = mesh.mesh_dim_names or [""] * mesh.ndim
     return ", ".join(
@@ -195,7 +203,7 @@ def _placements(tensor: Any) -> str:
 
 
 def _chunks(array: Array) -> Iterator[Array]:
-    """Views of bounded size, so that a huge or expanded array is never copied whole."""
+    """Yield views of bounded size, so that a huge or expanded array is never copied whole."""
     size = math.prod(array.shape)
     if size <= _CHUNK:
         yield array

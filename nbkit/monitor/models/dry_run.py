@@ -16,13 +16,14 @@ from nbkit.parallel import own_class, unwrap
 from nbkit.tensors import to_local
 
 _SHAPES_SHOWN = 3
-# A real run copies weights up to this size, in case forward writes to them, and shares larger models'.
+# A run with real values copies the weights of a model up to this size, in case forward writes to them. It
+# shares those of a larger model.
 _COPY_LIMIT_BYTES = 2**30
 
 
 @dataclass
 class DryRun:
-    """``copies`` and ``outputs`` are keyed by the ``id`` of the original module or tensor."""
+    """What a dry run found. ``copies`` and ``outputs`` are keyed by the original module's or tensor's id."""
 
     copies: dict[int, Any]
     outputs: dict[int, list[str]] = field(default_factory=dict)
@@ -30,7 +31,7 @@ class DryRun:
 
 
 def dry_run(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> DryRun:
-    """Try the meta device, which costs nothing, and then real values, for code that looks at them."""
+    """Run a copy of the model on the meta device, which costs nothing, or else with real values."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError("Output shapes cannot be read from a TorchScript module. Leave out the inputs.")
     weights = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 
 from nbkit.display import Block, Cell, Layout, Line, Table, format_bytes
 
-# Tensors of a weight's size that each optimizer keeps for it.
+# How many tensors of a weight's size each optimizer keeps for that weight.
 OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "rmsprop": 1, "adagrad": 1, "adam": 2, "adamw": 2}
 
 

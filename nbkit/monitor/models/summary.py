@@ -22,10 +22,10 @@ Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 
 @dataclass(frozen=True)
 class SummaryRow:
-    """A module, or ``repeats`` alike ones in a row.
+    """One row of a summary: a module, or ``repeats`` alike ones that follow each other.
 
-    ``parameters``, ``trainable`` and ``nbytes`` leave out what the rows below it show, so that each adds
-    up to the summary's figure. ``subtotal`` includes them. All cover every repeat.
+    ``parameters``, ``trainable`` and ``nbytes`` leave out what the rows below show, so that each column adds
+    up to the summary's figure. ``subtotal`` includes the rows below. All figures cover every repeat.
     """
 
     name: str
@@ -45,7 +45,17 @@ class SummaryRow:
 
 @dataclass(repr=False)
 class Summary(Layout):
-    """What ``summarize`` found. ``nbytes`` covers parameters and buffers; ``local_`` is this rank's."""
+    """What ``summarize`` found. It displays as a table.
+
+    Attributes:
+        rows: A ``SummaryRow`` for each line of the table.
+        total: The number of parameter values in the whole model.
+        trainable: How many of those require gradients.
+        nbytes: The size of the parameters and buffers.
+        buffer_nbytes: The size of the buffers alone.
+        local_total: The part of ``total`` that this rank holds.
+        local_nbytes: The part of ``nbytes`` that this rank holds.
+    """
 
     rows: list[SummaryRow]
     total: int
@@ -62,7 +72,15 @@ class Summary(Layout):
     def estimate_memory(
         self, world_size: int | None = None, *, optimizer: str = "adamw"
     ) -> footprint.MemoryEstimate:
-        """Training memory per rank under DDP and FSDP, taking the example inputs as one rank's batch."""
+        """Estimate training memory per rank under DDP and FSDP, with the example inputs as one rank's batch.
+
+        Args:
+            world_size: The number of ranks. By default, the present number.
+            optimizer: "sgd", "momentum", "rmsprop", "adagrad", "adam" or "adamw".
+
+        Returns:
+            A view whose ``ddp`` and ``fsdp`` each have the bytes of every part, and their ``total``.
+        """
         parameter_nbytes = self.nbytes - self.buffer_nbytes
         return footprint.estimate(
             weights=parameter_nbytes,
@@ -110,10 +128,17 @@ class Summary(Layout):
 def summarize(
     model: Models, *example_inputs: Any, depth: int | None = 3, kwargs: Mapping[str, Any] | None = None
 ) -> Summary:
-    """A tree of a model's parameters, ``depth`` levels deep (None: all), with repeated blocks folded.
+    """Summarize a model as a tree of parameter counts, sizes and output shapes, with repeated blocks folded.
 
-    ``model`` may be a dict or list of models. With example inputs, and keyword inputs in ``kwargs``,
-    output shapes are found on a copy, so neither the model nor the random state changes.
+    Args:
+        model: A module, or a dict or list of modules. What they share counts once.
+        *example_inputs: Inputs for forward, which add output shapes. They run through a copy, so neither the
+            model nor the random state changes.
+        depth: How many levels to open. None opens all.
+        kwargs: Keyword inputs for forward.
+
+    Returns:
+        A ``Summary``, which displays as a table.
 
     >>> import torch
     >>> summarize(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.ones(2, 4))
@@ -127,7 +152,7 @@ def summarize(
         raise ValueError(f"depth={depth!r} is not a number of levels. Pass 0 or more, or None for all.")
     model = as_module(model)
     walker, roots, rows, activation_nbytes = _ModuleWalker(), [], [], 0
-    # All copies are made first and kept, since the walk knows what it has seen by its id.
+    # All readable copies are made first and kept alive, since the walker knows what it has seen by its id.
     for name, module in {name: readable(module) for name, module in _named(model).items()}.items():
         if example_inputs or kwargs:
             walker.dry_run = dry_run(module, example_inputs, kwargs or {})
@@ -154,7 +179,7 @@ def summarize(
 
 
 def _caveats(models: list[nn.Module]) -> list[str]:
-    """What the counts leave out, because other ranks hold it."""
+    """Return notes on what the counts leave out, because other ranks hold it."""
     caveats, stages = [], all_stages()
     if places := sorted({place for model in models for place in stages_in(model, stages).values()}):
         caveats.append(
@@ -195,7 +220,7 @@ def _add(parts: list[_Counts]) -> _Counts:
 
 
 class _Subtree:
-    """All that is drawn for a module and those under it. Alike modules share one, so it is added up once."""
+    """The figures of a module and those under it. Alike modules share one, so it is added up only once."""
 
     def __init__(
         self, kind: str, held: tuple["_Held", ...], output: str, note: str, below: tuple["_Child", ...]
@@ -210,7 +235,7 @@ class _Subtree:
         return [*self.dtypes, *(dtype for child in subtrees for dtype in child.all_dtypes())]
 
 
-# A tensor's size, and whether it is trained; None for a buffer.
+# A tensor's size, and whether it is trained. For a buffer, the second is None.
 _Held = tuple[weight_sizes.Size, bool | None]
 _Child = tuple[str, _Subtree]
 
@@ -223,7 +248,7 @@ def _counts_of(size: weight_sizes.Size, learns: bool | None) -> _Counts:
 
 
 class _ModuleWalker:
-    """Visits modules in order, charging each weight to the first that holds it."""
+    """Visits modules in order, and counts each weight under the first module that holds it."""
 
     def __init__(self) -> None:
         self.dry_run: DryRun | None = None
@@ -281,7 +306,7 @@ def _may_hold_packed_weights(cls: type) -> bool:
 
 
 def _runs(children: tuple[_Child, ...]) -> Iterator[tuple[list[str], _Subtree]]:
-    """Neighbours grouped where they are alike and their names differ only by a number."""
+    """Group neighbouring children that are alike, and whose names differ only by a number."""
     for (subtree, _), run in groupby(children, lambda child: (child[1], child[0].rstrip("0123456789"))):
         yield [name for name, _ in run], subtree
 
@@ -311,7 +336,7 @@ def _rows(
 
 
 def _block_sizes(subtree: _Subtree) -> list[int]:
-    """The parameter bytes of the outermost repeated modules, which FSDP would gather one at a time."""
+    """Return the parameter bytes of the outermost repeated modules, which FSDP would gather one at a time."""
     weighted = [(name, child) for name, child in subtree.children if child.whole[_VALUES]]
     kinds = Counter(child.kind for name, child in weighted if name.isdigit())
     sizes = []
@@ -324,5 +349,5 @@ def _block_sizes(subtree: _Subtree) -> list[int]:
 
 
 def _percent(part: int, whole: int) -> str:
-    """Only all and nothing read as 100% and 0%."""
+    """Format a share, so that only all reads as 100% and only nothing as 0%."""
     return f"{part / whole:.0%}" if part in (0, whole) else f"{min(max(part / whole, 1e-4), 0.9999):.2%}"

@@ -51,7 +51,7 @@ def measure(tensor: torch.Tensor) -> Size:
 
 
 def measure_qweight(module: nn.Module, tensor: torch.Tensor) -> Size | None:
-    """The size of the ``qweight`` in which GPTQ and AWQ layers pack their weights, if that is what it is."""
+    """Measure the ``qweight`` in which GPTQ and AWQ layers pack their weights. Return None for any other."""
     bits = getattr(module, "bits", None) or getattr(module, "w_bit", None)
     if not isinstance(bits, int) or tensor.is_floating_point():
         return None
@@ -62,7 +62,7 @@ def measure_qweight(module: nn.Module, tensor: torch.Tensor) -> Size | None:
 
 
 def measure_unpacked(tensor: torch.Tensor, is_bias: bool) -> Size:
-    """The size of a ``torch.ao`` layer's weight or bias, from the copy that unpacking it gives."""
+    """Measure a ``torch.ao`` layer's weight or bias, from the copy that unpacking it gives."""
     if not tensor.is_quantized:
         # Half-precision weights unpack as float32.
         return _plain(tensor.numel(), tensor.dtype if is_bias else torch.float16)
@@ -71,7 +71,7 @@ def measure_unpacked(tensor: torch.Tensor, is_bias: bool) -> Size:
 
 
 def identity(tensor: torch.Tensor) -> object:
-    """Equal for tied weights, also when they are two ``Parameter`` objects over the same memory."""
+    """Return a key that is equal for tied weights, even two ``Parameter`` objects over the same memory."""
     if type(tensor) in _PLAIN and not tensor.is_meta and tensor.layout is torch.strided:
         return (tensor.data_ptr() or id(tensor), tensor.numel(), tensor.device)
     return id(tensor)

@@ -27,7 +27,11 @@ _RECORD_LOST = "Torch's flight recorder lost collectives. Start the ranks with a
 
 
 class Streak:
-    """Counts truthy values in a row, and calls ``callback()`` when there have been ``length``.
+    """Counts truthy values in a row.
+
+    Args:
+        length: How many in a row make a streak.
+        callback: Called without arguments, once for each streak, when it reaches that length.
 
     >>> streak = Streak(2)
     >>> [streak.update(value) for value in ([3], 0, "slow", 1.5, True)]
@@ -42,7 +46,11 @@ class Streak:
         self._callback = callback
 
     def update(self, value: object) -> bool:
-        """Take the next value, and say whether the streak has reached its length."""
+        """Take the next value, and return whether the streak has reached its length.
+
+        Args:
+            value: A truthy value adds to the streak, and a falsy one ends it.
+        """
         self.count = self.count + 1 if value else 0
         if self.count == self.length and self._callback is not None:
             self._callback()
@@ -73,10 +81,10 @@ class Straggler(NamedTuple):
 
 @dataclass(repr=False)
 class StragglerReport(Layout):
-    """One comparison, the same on every rank. It is truthy if a rank is slow.
+    """One comparison of the ranks, the same on every rank. It is truthy if a rank is slow.
 
     ``seconds`` holds each section's median time per step by rank, without waiting in collectives.
-    ``unmeasured`` names the sections left out of it because the record of that waiting was incomplete.
+    ``unmeasured`` names the sections that are left out because the record of that waiting was incomplete.
     """
 
     step: int
@@ -115,7 +123,12 @@ class StragglerReport(Layout):
 
 
 class StragglerError(RuntimeError):
-    """A rank stayed slow. Every rank raises it at the same step, so none is left in a collective."""
+    """A rank stayed slow. Every rank raises it at the same step, so none is left in a collective.
+
+    Args:
+        message: Says which rank is slow, and in what.
+        report: The report that raised it, which is kept as ``report``.
+    """
 
     def __init__(self, message: str, report: StragglerReport | None = None) -> None:
         super().__init__(message)
@@ -127,8 +140,8 @@ class StragglerDetector:
 
     Args:
         every: Steps between reports. A report is a collective, so all ranks must call ``step`` alike.
-        threshold: A section is slow when it takes this many times as long as expected...
-        min_seconds: ...and at least this much longer.
+        threshold: A slow section takes at least this many times as long as expected.
+        min_seconds: A slow section also takes at least this much longer than expected.
         patience: Slow reports in a row before ``on_slow`` is called or the error is raised.
         on_slow: Called on every rank with the report, once for each streak.
         raises: Raise ``StragglerError`` on every rank.
@@ -170,7 +183,11 @@ class StragglerDetector:
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Time a block. It also works as a decorator."""
+        """Time a block. It also works as a decorator.
+
+        Args:
+            name: The section's name. Use the same few names in every step and on every rank.
+        """
         if name not in self._names:
             check_section(name, len(self._names))
             self._names.add(name)
@@ -194,7 +211,7 @@ class StragglerDetector:
         self._keep_up(after, reported)
 
     def _keep_up(self, collectives: int, reported: bool) -> None:
-        if not self._open_sections:  # inside a section, the reading would be timed as the user's work
+        if not self._open_sections:  # inside a section, reading the recorder would count as the user's work
             self._log.keep_up(collectives, wanted=reported and self._saw_collective)
 
     def step(self) -> StragglerReport | None:
@@ -238,6 +255,7 @@ class StragglerDetector:
             self._spans.clear()
 
     def _judge(self, seconds: dict[str, dict[int, float]], hosts: list[str]) -> list[Straggler]:
+        """Return the slow ranks, each with the section in which it loses most time."""
         found = []
         for section, by_rank in seconds.items():
             typical = statistics.median_low(by_rank.values())
@@ -250,7 +268,8 @@ class StragglerDetector:
                         break
                 else:
                     past.append(value)  # a slow spell must not become the rank's normal
-        # A rank behind its peers explains more than one behind its past: that may only be sharing a link.
+        # Ranks that are slower than their peers come first. One that is only slower than its own past may
+        # just be sharing a link with them.
         suspects = [straggler for straggler in found if straggler.against == "peers"] or found
         worst: dict[int, Straggler] = {}
         for straggler in sorted(suspects, key=lambda one: one.expected_s - one.seconds):

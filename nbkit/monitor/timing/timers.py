@@ -39,6 +39,9 @@ def check_section(name: object, known: int) -> None:
 def profile_range(name: str) -> Iterator[None]:
     """Name a block or function in torch.profiler traces and, with a GPU, for Nsight (NVTX).
 
+    Args:
+        name: The range's name in the trace.
+
     >>> with profile_range("forward"):
     ...     _ = torch.ones(2) + 1
     """
@@ -54,10 +57,12 @@ def profile_range(name: str) -> Iterator[None]:
 
 
 class timer(Layout):
-    """Time a block or a function; the result is ``seconds``.
+    """Time a block or a function. The result is ``seconds``.
 
-    With a ``name``, or as a decorator, it displays the time too, unless ``quiet``. ``sync`` waits for
-    the GPU before and after, without which only the launching of kernels is timed.
+    Args:
+        name: With a name, the time is displayed. As a decorator, the default is the function's name.
+        sync: Wait for the GPU before and after. Without that, only the launching of kernels is timed.
+        quiet: Display nothing, even with a name.
 
     >>> with timer("sum"):
     ...     _ = sum(range(1000))
@@ -115,9 +120,10 @@ class Section:
 
 
 class StepTimer(Layout):
-    """Nested, named sections of a step, averaged over the steps since the last ``reset``.
+    """Times nested, named sections of a step, averaged over the steps since the last ``reset``.
 
-    ``sync`` waits for the GPU at each section's edges, so that kernels are charged to their section.
+    Args:
+        sync: Wait for the GPU at each section's edges, so that kernels are charged to their section.
 
     >>> steps = StepTimer()
     >>> for _ in range(3):
@@ -140,7 +146,11 @@ class StepTimer(Layout):
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Time a block, under whichever section is open. It also works as a decorator."""
+        """Time a block, under whichever section is open. It also works as a decorator.
+
+        Args:
+            name: The section's name. Use the same few names in every step.
+        """
         outer = self._path
         path = (*outer, name)
         if path not in self._sections:
@@ -156,7 +166,7 @@ class StepTimer(Layout):
             if self._sync:
                 wait_for_device()
             elapsed = perf_counter() - start
-            if section := self._sections.get(path):  # else it was reset from inside
+            if section := self._sections.get(path):  # it is gone if reset() was called inside it
                 section.calls += 1
                 section.total_s += elapsed
                 section.longest_s = max(section.longest_s, elapsed)

@@ -9,7 +9,7 @@ from nbkit.distributed import all_gather, get_rank, is_initialized
 
 
 class SectionSpan(NamedTuple):
-    """One pass through a section, by the wall clock."""
+    """The start and end of one run of a section, by the wall clock."""
 
     section: str
     start_ns: int
@@ -20,7 +20,10 @@ class SectionSpan(NamedTuple):
 def find_waits(
     log: CollectiveLog, steps: list[list[SectionSpan]], hosts: list[str]
 ) -> tuple[list[tuple[int, int]], list[tuple[float, float]]]:
-    """The stretches in which this rank had begun a collective that a peer had not, and the unknown ones."""
+    """Return this rank's waits in collectives, and the times for which some rank's record is missing.
+
+    A wait lasts from this rank's start of a collective until the last peer's. Every rank must call this.
+    """
     now = time.time_ns()  # all ranks have just left a collective, so this is one moment on every clock
     if not is_initialized() or len(hosts) == 1:
         return [], []
@@ -48,7 +51,7 @@ def find_waits(
 def busy_seconds(
     steps: list[list[SectionSpan]], waits: list[tuple[int, int]], gaps: list[tuple[float, float]]
 ) -> dict[str, float | None]:
-    """Each section's median over the steps whose waiting is known, or None if there is no such step."""
+    """Return each section's median time without waiting, or None if its waiting is known in no step."""
     per_step: dict[str, list[float]] = {}
     for spans in steps:
         busy: dict[str, float] = {}

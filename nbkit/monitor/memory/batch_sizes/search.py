@@ -1,4 +1,4 @@
-"""The sizes tried so far: which to try next, and how they are shown."""
+"""The search for the largest batch size: which size to try next, and the table of those tried."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,14 +10,14 @@ from nbkit.monitor.memory.batch_sizes.trial import Measurement
 
 @dataclass(repr=False)
 class Search(Layout):
-    """It doubles until a size fails, and then bisects."""
+    """The state and the view of a search, which doubles the size until one fails, and then bisects."""
 
     start: int
     limit: int
     measured: dict[int, list[Measurement]] = field(default_factory=dict)
-    """By size and rank."""
+    """Each rank's measurement, for each size that ran to its end."""
     failed: dict[int, str] = field(default_factory=dict)
-    """By size: why it is too large."""
+    """For each size that does not fit, the reason in words."""
     was_stopped: bool = False
 
     @property
@@ -26,7 +26,7 @@ class Search(Layout):
         return max(self.measured.keys() - self.failed.keys(), default=0)
 
     def next_size(self) -> int | None:
-        """None once the search is over.
+        """Return the size to try next, or None once the search is over.
 
         >>> Search(3, 10).next_size(), Search(3, 10, {6: []}).next_size()
         (3, 10)

@@ -13,18 +13,18 @@ _ACTIVATION_NAMES = ("relu", "gelu", "silu", "swish")
 
 @dataclass(eq=False)
 class WatchedLayer:
-    """One module, with any wrappers around it."""
+    """One module of a watched model, with any wrappers around it."""
 
     name: str
     kind: str
     parent: "WatchedLayer | None"
     modules: list[nn.Module] = field(default_factory=list)
-    """Those that get hooks: the module, and the wrapper that ``torch.compile`` has put around it."""
+    """The modules that get hooks: the module itself, and any wrapper that ``torch.compile`` put around it."""
     is_leaf: bool = True
     is_activation: bool = False
-    """Whether it is an activation that can shut a unit off."""
+    """Whether the module is an activation function that can shut a unit off, such as ReLU."""
     ran: bool = False
-    """Whether its own hook has been called. In compiled code, none is."""
+    """Whether the module's own hook has been called. In compiled code, no hook is."""
 
     def is_within(self, other: "WatchedLayer") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
@@ -35,7 +35,7 @@ class WatchedLayer:
 
 
 def layers_of(model: nn.Module) -> dict[str, WatchedLayer]:
-    """By name, each before its children. The model itself has the empty name."""
+    """Return a model's layers by name, each before its children. The model itself has the empty name."""
     layers: dict[str, WatchedLayer] = {}
     for path, module in model.named_modules():
         name = parallel.clean_name(model, path)

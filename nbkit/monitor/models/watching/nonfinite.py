@@ -28,24 +28,24 @@ class NonFinite(NamedTuple):
     where: str
     """The place in words."""
     order: int
-    """How many checks came before it in its step. Among ranks, it tells the cause from its echoes."""
+    """How many checks came before it in its step. The rank with the fewest is the source."""
 
 
 @dataclass(eq=False)
 class TensorEdge:
-    """One version of a tensor that passes between layers."""
+    """A tensor that passes between layers, until it is changed in place, and the layers at its ends."""
 
     tensor: "weakref.ref[torch.Tensor]"
     version: int
     producer: WatchedLayer | None = None
-    """The outermost layer that returned it."""
+    """The outermost layer that returned the tensor."""
     consumers: list[WatchedLayer] = field(default_factory=list)
     checked: bool = False
     extremes: Extremes = None
 
 
 class _PendingCheck(NamedTuple):
-    """A check that was not seen at once to be clean."""
+    """A check whose tensor is not known to be finite: it is not, or its result is still on a GPU."""
 
     step: int
     order: int
@@ -57,14 +57,14 @@ class _PendingCheck(NamedTuple):
 
 
 class NonFiniteTracer:
-    """Checks each layer's output and each gradient, in every step. ``found`` is its first finding."""
+    """Checks each layer's output and each gradient in every step. ``found`` is the first NaN's source."""
 
     def __init__(self, root: WatchedLayer, rank: int, is_scaled: Callable[[], bool]) -> None:
         self.found: NonFinite | None = None
         self.masks: dict[WatchedLayer, None] = {}
         """The layers that have returned -inf without harm."""
         self.overflows = 0
-        """The steps in which a GradScaler's scale was too large."""
+        """The number of steps in which a GradScaler's scale was too large."""
         self.is_on = True
         self._root, self._rank, self._is_scaled = root, rank, is_scaled
         self._step = self._order = 0
@@ -77,7 +77,7 @@ class NonFiniteTracer:
 
     @property
     def has_news(self) -> bool:
-        """Whether there is something to conclude that takes no wait for a device."""
+        """Whether there are pending checks, and ``conclude`` can read them without waiting for a device."""
         return bool(self._pending) and all(
             each.extremes is not None and probes.is_at_hand(each.extremes) for each in self._pending
         )
@@ -87,7 +87,7 @@ class NonFiniteTracer:
         self._edges.clear()
 
     def renumber(self) -> None:
-        """All so far was part of step 0."""
+        """Count everything so far as step 0, since those passes all led up to the optimizer's first step."""
         self._step = 0
         self._pending = [each._replace(step=0) for each in self._pending]
         self.found = self.found and self.found._replace(step=0)
@@ -95,7 +95,7 @@ class NonFiniteTracer:
     def passed(
         self, layer: WatchedLayer, inputs: list[torch.Tensor], outputs: list[torch.Tensor], *, again: bool
     ) -> None:
-        """Take a layer's forward pass. ``again`` is for a checkpoint's second one."""
+        """Check a layer's forward pass. ``again`` marks the recomputation of a checkpointed layer."""
         in_place, returned = False, set(map(id, outputs))
         for tensor in inputs:
             if id(tensor) not in returned:
@@ -120,7 +120,8 @@ class NonFiniteTracer:
                         FORWARD,
                         layer,
                         extremes,
-                        # What it was given is gone. An activation makes no NaN of its own.
+                        # An in-place layer has overwritten its input. An activation makes no NaN of its own,
+                        # so its output stands for its input.
                         (extremes if layer.is_activation else None)
                         if in_place
                         else self._joint_extremes(inputs),
@@ -129,7 +130,7 @@ class NonFiniteTracer:
                 )
 
     def gradient(self, source: WatchedLayer | TensorEdge, gradient: torch.Tensor | None) -> None:
-        """The hook of a tensor between layers, or of a layer's weight. It runs before ranks share it."""
+        """Check the gradient of a tensor between layers, or of a layer's weight, before ranks average it."""
         if self.is_on and gradient is not None:
             self._order += 1
             if not is_transformed(gradient):
@@ -146,7 +147,7 @@ class NonFiniteTracer:
         edge, version = self._known(tensor), version_of(tensor)
         if edge is None or edge.version != version or version < 0:
             edge = self._edges[id(tensor)] = TensorEdge(weakref.ref(tensor), version)
-            if tensor.grad_fn is not None:  # the hook goes with the graph, whereas a leaf would keep it
+            if tensor.grad_fn is not None:  # this hook is freed with the graph, whereas a leaf would keep it
                 tensor.register_hook(GradientHook(self.gradient, edge))
         return edge
 
@@ -162,7 +163,7 @@ class NonFiniteTracer:
         return torch.cat([each.to(checks[0].device, torch.float64) for each in checks])
 
     def conclude(self) -> None:
-        """Read the checks so far. It is for the end of a step."""
+        """Read the pending checks, and set ``found`` if one shows a NaN or inf. Call it when a step ends."""
         pending, self._pending = self._pending, []
         flaws = iter(probes.flaws([extremes for each in pending for extremes in each[-3:]]))
         steps: dict[int, list[tuple[_PendingCheck, Flaw, Flaw, Flaw]]] = {}
@@ -175,12 +176,16 @@ class NonFiniteTracer:
         self.is_on &= self.found is None
 
     def blame_weights(self, layer: WatchedLayer, flaw: Flaw, step: int) -> None:
-        """Unless something was found before."""
+        """Name a layer's weights as the source, unless a source was found before."""
         where = f"in the weights of {_named(layer)}, by an update or in code that ran unseen"
         unseen_fault = NonFinite(self._rank, step, layer.name, layer.kind, UNKNOWN, _WORDS[flaw], where, 0)
         self.found = self.found or unseen_fault
 
     def _blame(self, flawed: list[tuple[_PendingCheck, Flaw, Flaw, Flaw]]) -> NonFinite | None:
+        """Find the source among one step's failed checks. Return None for a mask or a scaler's overflow.
+
+        Each entry has a check, and the flaws of its tensor, of its layer's inputs and of its layer's weights.
+        """
         minus = [s.source for s, flaw, *_ in flawed if s.phase == FORWARD and flaw == Flaw.MINUS_INF]
         if len(minus) == len(flawed):
             self.masks |= dict.fromkeys(layer for layer in minus if isinstance(layer, WatchedLayer))
@@ -204,7 +209,8 @@ class NonFiniteTracer:
                     f"in the gradient of {_named(source)}, which ran compiled, so it may come from elsewhere"
                 )
         elif inputs >= min(flaw, Flaw.INF):
-            # It arose in the code of the innermost layer around this one that was given sound values.
+            # The layer's input was bad already. The source is the innermost layer around it that had finite
+            # inputs.
             around = (
                 s.source
                 for s, flaw, given, _ in flawed
@@ -233,7 +239,7 @@ class NonFiniteTracer:
         return NonFinite(self._rank, first.step, layer.name, layer.kind, phase, value, where, first.order)
 
     def _source_of_gradient(self, edge: TensorEdge) -> tuple[WatchedLayer, str]:
-        """A tensor's gradient comes from whatever took the tensor."""
+        """Return the layer that made a tensor's bad gradient, and the place in words."""
         consumers = [
             a for a in edge.consumers if not any(b is not a and b.is_within(a) for b in edge.consumers)
         ]
@@ -252,9 +258,9 @@ class NonFiniteTracer:
 
 
 class GradientHook:
-    """Hands a gradient on with its source, and changes nothing."""
+    """A tensor hook that passes each gradient and its source to ``take``, and changes nothing."""
 
-    __torch_unserializable__ = True  # or saving its tensor would warn that the hook is left out
+    __torch_unserializable__ = True  # without this, saving the tensor warns that its hook is left out
 
     def __init__(
         self,

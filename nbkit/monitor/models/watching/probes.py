@@ -1,4 +1,4 @@
-"""Small readings of tensors, which on a GPU are left there until they are needed."""
+"""Cheap measurements of tensors. On a GPU, their results stay there until they are needed."""
 
 import math
 from collections.abc import Mapping
@@ -17,11 +17,11 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DEAD_BELOW = 1e-6
 
 Extremes = torch.Tensor | None
-"""The least and the greatest of some values. None if they are known to be finite."""
+"""The least and the greatest of some values, or None if all are known to be finite."""
 
 
 class Flaw(IntEnum):
-    """The worst that some values hold."""
+    """The worst kind of value that a tensor holds. A higher number is worse."""
 
     NONE = 0
     MINUS_INF = 1
@@ -30,7 +30,7 @@ class Flaw(IntEnum):
 
 
 def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
-    """The floating-point tensors of a layer's output or arguments."""
+    """Return the floating-point tensors in a layer's output or arguments."""
     if isinstance(value, torch.Tensor):
         usable = value.dtype in _FLOATS and not (value.is_meta or value.is_nested or is_transformed(value))
         return [value] if usable else []
@@ -45,7 +45,7 @@ def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's values, outside the graph. It makes no collective."""
+    """Return this rank's values of a tensor, detached. It makes no collective."""
     if type(tensor) not in _PLAIN:
         with torch.no_grad():
             tensor = to_local(tensor)
@@ -57,11 +57,12 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_at_hand(tensor: torch.Tensor) -> bool:
-    """Whether its values can be read without waiting for a device."""
+    """Whether a tensor's values can be read without waiting for a device."""
     return tensor.is_cpu
 
 
 def check(tensors: list[torch.Tensor]) -> Extremes:
+    """Start checking tensors for NaN and inf, without waiting for a device. ``flaws`` reads the result."""
     ends: list[torch.Tensor] = []
     for tensor in tensors:
         values = values_of(tensor)
@@ -72,7 +73,7 @@ def check(tensors: list[torch.Tensor]) -> Extremes:
 
 
 def flaws(checks: list[Extremes]) -> list[Flaw]:
-    """Read many verdicts, with one wait for the device."""
+    """Read the results of many checks, with one wait for the device."""
     numbers = iter(read([each for each in checks if each is not None]))
     return [
         Flaw.NONE if each is None else max(_flaw(next(numbers)) for _ in range(len(each))) for each in checks
@@ -86,7 +87,7 @@ def _flaw(value: float) -> Flaw:
 
 
 def read(tensors: list[torch.Tensor]) -> list[float]:
-    """All their values, one after another."""
+    """Return all the tensors' values as one list, with one wait for the device."""
     device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
     with torch.autocast(device.type, enabled=False):
         return torch.cat([each.reshape(-1).to(device) for each in tensors]).tolist() if tensors else []
@@ -97,6 +98,6 @@ def norm(values: torch.Tensor) -> torch.Tensor:
 
 
 def live_units(values: torch.Tensor, dim: int) -> torch.Tensor:
-    """For each unit of a gate: whether any sample at any position has opened it."""
+    """Return, for each unit along ``dim``, whether any sample at any position has made it positive."""
     others = [each for each in range(values.ndim) if each != dim % values.ndim]
     return ~((values.amax(others) if others else values) <= _DEAD_BELOW)

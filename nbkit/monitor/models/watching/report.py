@@ -1,4 +1,4 @@
-"""What ``watch_layers`` shows."""
+"""The view that ``watch_layers`` shows."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ _MOSTLY_DEAD = 0.9
 
 
 class Figures(NamedTuple):
-    """A layer in one step. None is a figure that it does not have."""
+    """One layer's figures in one step. None is a figure that the layer does not have."""
 
     step: int
     activation: float | None
@@ -30,7 +30,7 @@ class Figures(NamedTuple):
 
 
 class LayerRow(NamedTuple):
-    """A layer's latest figures, and all that were kept."""
+    """A layer's latest figures, and in ``history`` those of all the steps that were kept."""
 
     name: str
     kind: str
@@ -42,7 +42,7 @@ class LayerRow(NamedTuple):
 
 
 class RankLayerStats(NamedTuple):
-    """All that one rank has to say."""
+    """Everything that one rank has measured of the layers."""
 
     rank: int
     world_size: int
@@ -56,7 +56,7 @@ class RankLayerStats(NamedTuple):
 
 @dataclass(repr=False)
 class LayerReport(Layout):
-    """The notes of some ranks, put together."""
+    """Some ranks' layer statistics, combined into one finding and one table."""
 
     notes: list[RankLayerStats]
 
@@ -95,7 +95,7 @@ class LayerReport(Layout):
 
     @cached_property
     def _firsts(self) -> list[NonFinite]:
-        """The earliest finding, of each rank that has it. The others are its echoes."""
+        """The earliest NaN or inf, once for each rank where it arose. Later ones only followed from it."""
         found = [own.nonfinite for own in self.notes if own.nonfinite]
         found.sort(key=lambda each: (each.step, _PHASES.index(each.phase), each.order))
         return [each for each in found if each[1:-1] == found[0][1:-1]]
@@ -134,7 +134,7 @@ class LayerReport(Layout):
         return [*blocks, *map(Sentence, remarks)]
 
     def _shown(self) -> list[LayerRow]:
-        """Of many: the accused, those with an extreme figure, and others evenly spaced."""
+        """Choose the rows to show: a NaN's source, those with an extreme figure, and evenly spaced ones."""
         rows = self.rows
         chosen = {index for index, row in enumerate(rows) if self._is_source(row)}
         for column in zip(*(row[2:6] for row in rows), strict=True):
@@ -183,7 +183,8 @@ def _figure(latest: float | None, course: Sequence[float | None], *, is_share: b
     if is_share:
         line = sparkline(known, chars=6, pixels=36, limits=(0, 1))
     else:
-        # On a logarithmic scale of at least a factor of two, so that noise does not look like a trend.
+        # The scale is logarithmic and spans at least a factor of two, so that noise does not look like a
+        # trend.
         logs = [math.log2(value) for value in known if 0 < value < math.inf]
         low, high = min(logs, default=0), max(logs, default=0)
         margin = max(1 - (high - low), 0) / 2

@@ -1,4 +1,4 @@
-"""The figures of one step, as sums that are right for the whole model once the ranks' are added."""
+"""The layers' statistics in one step, kept as sums so that the ranks' can be added up."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,11 +18,12 @@ from nbkit.tensors.shards import shard_groups
 ACTIVATION, GRADIENT, UPDATE = range(3)
 MOST_COPIED = 2**16
 Units = dict[tuple[int, int, int, int], int]
-"""A bit for each unit that was alive: by row, call within a pass, tensor-parallel part, and width."""
+"""A bit for each unit that was alive. The key is the row, call within a pass, tensor-parallel part and width.
+"""
 
 
 class StepStats(NamedTuple):
-    """One rank's part in one step."""
+    """One rank's sums for one step."""
 
     step: int
     sums: NDArray[np.float64]
@@ -31,7 +32,7 @@ class StepStats(NamedTuple):
 
 
 class StepStatsCollector:
-    """Collects a ``Reading`` during a step, without waiting for a device until the step is over."""
+    """Collects a ``StepStats`` during a step, without waiting for a device until the step is over."""
 
     def __init__(self, step: int) -> None:
         self.step = step
@@ -40,11 +41,12 @@ class StepStatsCollector:
         self._alive: dict[tuple[WatchedLayer, int, int, int], torch.Tensor] = {}
         self._calls: Counter[WatchedLayer] = Counter()
         self._copies: dict[str, tuple[int, torch.Tensor]] = {}
-        self._units = (-1, 0, 0)  # of the last layer with weights: their dimension, number and part
+        # The units of the last layer with weights: their dimension, their number and this rank's part.
+        self._units = (-1, 0, 0)
 
     def output(self, layer: WatchedLayer, tensor: Any) -> None:
         if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
-            return  # its terms say nothing of its size until a collective has summed them
+            return  # partial values say nothing of the output's size until a collective has summed them
         values = probes.values_of(tensor)
         if not values.numel() or not values.ndim:
             return
@@ -78,12 +80,13 @@ class StepStatsCollector:
         self._counts = defaultdict(float, {key: n for key, n in self._counts.items() if key[1] != GRADIENT})
 
     def before_update(self, name: str, weight: torch.Tensor, optimizer: object) -> bool:
-        """False if another optimizer is at it already, within whose step this one runs."""
+        """Copy a weight before its update. Return False if an enclosing optimizer's step has copied it."""
         if is_first := name not in self._copies:
             self._copies[name] = id(optimizer), _subsample(weight)[0].clone()
         return is_first
 
     def after_update(self, layer: WatchedLayer, name: str, weight: torch.Tensor, optimizer: object) -> bool:
+        """Measure a weight's change. Return False if it was another optimizer that copied the weight."""
         if self._copies.get(name, (None,))[0] != id(optimizer):
             return False
         old, (new, stride) = self._copies.pop(name)[1], _subsample(weight)
@@ -106,12 +109,12 @@ class StepStatsCollector:
 
 
 def _shards(tensor: Any) -> int:
-    """A shard counts this many times, so that the mean over ranks is the whole, as it is for a replica."""
+    """Return a tensor's number of shards. Each counts that often, so the mean over ranks is the whole."""
     return math.prod(group.size() for group in shard_groups(tensor))
 
 
 def _part(weight: Any, width: int) -> int:
-    """Which of a layer's units this rank computes, if tensor parallelism has left it only some."""
+    """Return which part of a layer's units this rank computes under tensor parallelism, or else 0."""
     if is_dtensor(weight) and width < weight.shape[0]:
         for dim, placement in enumerate(weight.placements):
             if placement.is_shard(0) and dim == len(weight.placements) - 1:
@@ -120,17 +123,17 @@ def _part(weight: Any, width: int) -> int:
 
 
 def _subsample(weight: torch.Tensor) -> tuple[torch.Tensor, float]:
-    """A weight's elements, or evenly spaced ones of a large weight, and how many each stands for."""
+    """Return a weight's elements, or evenly spaced ones of a large weight, and how many each stands for."""
     flat = probes.values_of(weight).reshape(-1)
     stride = -(-len(flat) // MOST_COPIED) or 1
-    while math.gcd(stride, len(flat) or 1) > 1:  # or it would meet only some of the columns
+    while math.gcd(stride, len(flat) or 1) > 1:  # a common factor would sample only some of the columns
         stride += 1
     some = flat[::stride]
     return some, len(flat) / max(len(some), 1)
 
 
 def figures(by_rank: Sequence[StepStats]) -> NDArray[np.float64]:
-    """By layer, from the ranks' readings of one step: activation, gradient, update and dead, or else -1."""
+    """Combine the ranks' sums into each layer's activation, gradient, update and dead share; -1 if absent."""
     squares, counts = np.moveaxis(np.sum([stats.sums for stats in by_rank], 0), -1, 0)
     alive: Units = defaultdict(int)
     for stats in by_rank:

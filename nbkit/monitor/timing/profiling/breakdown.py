@@ -1,4 +1,4 @@
-"""The figures of a profile, from all its lanes, and the sentence that sums them up."""
+"""The figures of a profile, from all ranks' timelines, and the sentence that sums them up."""
 
 import functools
 from collections import defaultdict
@@ -15,13 +15,13 @@ from nbkit.monitor.timing.profiling.collective_matching import Wait, waits_by_ra
 from nbkit.monitor.timing.profiling.rank_timeline import PYTHON, Activity, RankTimeline, Times, usual_place
 
 NOTABLE = 0.2
-"""The share of the time from which waiting is a finding."""
-_NOTABLE_S = 0.02  # less is within the noise of a scheduler
+"""Waiting is reported as a problem once it takes this share of the time."""
+_NOTABLE_S = 0.02  # a shorter wait is within the noise of the system's scheduler
 _DOMINANT = 0.5
 
 
 class RankTime(NamedTuple):
-    """One rank's seconds. They add up to the profile's."""
+    """The seconds that one rank spent on each activity. They add up to the profile's length."""
 
     rank: int
     compute: float
@@ -39,20 +39,24 @@ class Operation(NamedTuple):
     rank: int
     place: str
     elsewhere: bool
-    """Whether other lines have a part in it too."""
+    """Whether a tenth or more of the time was spent on other lines."""
     mean_seconds: float
 
 
 def _recorded_together(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The overlaps of two ranks' stretches, where each is longer than the time between their beginnings.
+    """Return the stretches that both ranks recorded.
 
-    If one rank stops recording as the other starts, that moment of overlap must not stand for a whole gap.
+    An overlap counts only if it is longer than the time between the two beginnings. If one rank stops
+    recording as the other starts, that moment of overlap must not stand for a whole gap.
     """
     return [(max(a, c), min(b, d)) for a, b in ours for c, d in theirs if abs(a - c) < min(b, d) - max(a, c)]
 
 
 class SampledClock:
-    """The stretches that all ranks recorded. Each but the first also stands for the gap before it."""
+    """Converts times in a sampled profile to seconds.
+
+    It keeps the stretches that all ranks recorded. Each but the first also stands for the gap before it.
+    """
 
     def __init__(self, timelines: Sequence[RankTimeline]) -> None:
         self.start, end = (
@@ -75,20 +79,24 @@ class SampledClock:
         self.recorded_s = float(self._recorded[-1])
 
     def recorded(self, times: Times) -> Floats:
-        """The recorded seconds before each moment."""
+        """Return how many seconds were recorded before each moment."""
         return np.asarray(np.interp((times - self.start) / 1e9, self._edges, self._recorded))
 
     def weighted(self, times: Times) -> Floats:
-        """The seconds of the whole block that those stand for."""
+        """Return how many seconds of the whole block the recorded time before each moment stands for."""
         return np.asarray(np.interp((times - self.start) / 1e9, self._edges, self._weighted))
 
 
 def _with_waits(timeline: RankTimeline, waits: list[Wait], clock: SampledClock) -> tuple[RankTimeline, Times]:
-    """The lane from the first rank's start to the last one's end, and whom each piece waits for, or -1."""
+    """Extend a timeline to the whole profile, and mark its waits.
+
+    The second result has, for each piece, the rank that it waits for, or -1.
+    """
     bounds = np.array([wait[:2] for wait in waits], dtype=np.int64).reshape(-1, 2)
     whole = clock.start, clock.start + round(clock.seconds * 1e9)
     edges = np.unique(np.concatenate([timeline.edges, bounds.reshape(-1), whole]))
-    source = np.searchsorted(timeline.edges, edges[:-1], "right")  # the first and last are outside the lane
+    # The first and the last index fall outside the timeline, where the padding makes the rank idle.
+    source = np.searchsorted(timeline.edges, edges[:-1], "right")
     kinds = np.pad(timeline.kinds, 1, constant_values=Activity.IDLE)[source]
     peers = np.full(len(kinds), -1)
     for wait, (first, last) in zip(waits, np.searchsorted(edges, bounds), strict=True):
@@ -142,7 +150,7 @@ class Breakdown:
         return sorted(operations, key=lambda operation: -operation.seconds)
 
     def finding(self) -> tuple[str, bool]:
-        """The sentence, and whether it names something that is wrong."""
+        """Return the sentence that sums up the profile, and whether it names a problem."""
         if problem := self._straggler() or self._waiting_for_data() or self._uneven_steps():
             return problem, True
         shares = np.mean([times[1:] for times in self.ranks], axis=0) / self.clock.seconds
@@ -162,7 +170,7 @@ class Breakdown:
         return seconds >= max(NOTABLE * self.clock.seconds, _NOTABLE_S)
 
     def _straggler(self) -> str | None:
-        # Net, since ranks that are equally fast take turns at being last.
+        # Waits in the two directions cancel, since ranks that are equally fast take turns at being last.
         net = {
             (rank, peer): seconds - self.waits.get((peer, rank), 0)
             for (rank, peer), seconds in self.waits.items()
@@ -175,7 +183,7 @@ class Breakdown:
         slow = min({peer for _, peer in held}, key=waiting.__getitem__)
         delayed = [rank for rank, peer in held if peer == slow]
         share = np.mean([self.waits[rank, slow] for rank in delayed]) / self.clock.seconds
-        # What the slow rank does more of than its victim, as it may be waited for in work that both do.
+        # Name what the slow rank does more of than the delayed one, and not work that both do.
         cause = self._excess(slow, max(delayed, key=lambda rank: held[rank, slow]))
         return (
             f"{rank_label(delayed)} wait{'s' * (len(delayed) == 1)} {share:.0%} of the time for rank {slow}"
@@ -183,6 +191,7 @@ class Breakdown:
         )
 
     def _excess(self, slow: int, peer: int) -> str:
+        """Name the operation and line on which the slow rank spends most time beyond what ``peer`` does."""
         timeline, other = self.timelines[slow], self.timelines[peer]
         ours, theirs = self._by_name(slow), self._by_name(peer)
         name = max(ours, key=lambda each: ours[each] - theirs.get(each, 0), default="")
@@ -207,6 +216,7 @@ class Breakdown:
         return {timeline.strings[index]: seconds for index, seconds in enumerate(totals) if index and seconds}
 
     def _most_of(self, rank: int, chosen: NDArray[np.bool_]) -> str:
+        """Name the operation, with its line, that takes most of the chosen pieces' time."""
         timeline, lengths = self.timelines[rank], self._lengths[rank]
         totals = np.bincount(timeline.names[chosen], lengths[chosen], minlength=2)[1:]
         if not totals.any():

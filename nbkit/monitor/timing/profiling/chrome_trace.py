@@ -42,7 +42,7 @@ def _events(timeline: RankTimeline, peers: Times, origin: int) -> Iterator[dict[
 
     yield note("process_name", 0, name=f"rank {timeline.rank} on {timeline.host}")
     yield note("process_sort_index", 0, sort_index=timeline.rank)
-    # The tracks of events are numbered by their words, from 1.
+    # An event's track is numbered by the index of the track's name, so these two numbers are free.
     waits, recorded = len(timeline.strings) + 1, len(timeline.strings) + 2
     rows = list(_nesting(timeline.traced.tolist(), recorded))
     tracks = {track: timeline.strings[track % recorded] for *_, track in rows}
@@ -61,7 +61,7 @@ def _events(timeline: RankTimeline, peers: Times, origin: int) -> Iterator[dict[
 
 
 def _nesting(rows: list[list[int]], shift: int) -> Iterator[tuple[int, int, int, int]]:
-    """Perfetto drops an event that only partly overlaps another, so it moves to a further track.
+    """Move each event that only partly overlaps another to a further track, since Perfetto would drop it.
 
     >>> [track for *_, track in _nesting([[0, 5, 0, 1], [1, 2, 0, 1], [3, 9, 0, 1]], 10)]
     [1, 1, 11]

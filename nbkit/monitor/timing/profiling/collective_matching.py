@@ -1,4 +1,4 @@
-"""Finding each collective in the other ranks' lanes, and so whom a rank was waiting for."""
+"""Matching each collective with the other ranks' side of it, to find whom a rank was waiting for."""
 
 import bisect
 import functools
@@ -12,7 +12,7 @@ _OPPOSITE = {"recv": "send", "recvAnySource": "send", "SendRecv": "SendRecv"}
 
 
 class Wait(NamedTuple):
-    """From a rank's joining an exchange until ``peer``, the last to come, joins it too."""
+    """The time from a rank's joining an operation until ``peer``, the last to come, joins it too."""
 
     start: int
     end: int
@@ -20,7 +20,7 @@ class Wait(NamedTuple):
 
 
 def waits_by_rank(timelines: Sequence[RankTimeline]) -> dict[int, list[Wait]]:
-    """Each rank's waits, the earliest last."""
+    """Return each rank's waits, the earliest last."""
     alike: dict[tuple[str, str], dict[int, list[CommOp]]] = defaultdict(lambda: defaultdict(list))
     for timeline in timelines:
         for op in timeline.comm_ops:
@@ -44,7 +44,7 @@ def waits_by_rank(timelines: Sequence[RankTimeline]) -> dict[int, list[Wait]]:
 
 
 def _cut_short(timelines: Sequence[RankTimeline]) -> Iterator[tuple[int, Wait]]:
-    """A peer that had not joined when it stopped recording has no event to show, and was waited for."""
+    """Yield waits for a peer that stopped recording before it joined, and so has no event to match."""
     by_rank = {timeline.rank: timeline for timeline in timelines}
     cuts = sorted(
         (end, timeline.rank) for timeline in timelines for _, end in timeline.stretches if end != timeline.end
@@ -73,7 +73,7 @@ def _cut_short(timelines: Sequence[RankTimeline]) -> Iterator[tuple[int, Wait]]:
 
 
 def _collectives(by_rank: dict[int, list[CommOp]]) -> Iterator[dict[int, CommOp]]:
-    """The profiler does not number collectives. But those of one meeting overlap, and meetings keep order."""
+    """Yield each collective's operations by rank. They have no number, so overlap and order match them."""
     if len(by_rank) > 1:
         first, *others = by_rank
         matches = [{first: op} for op in by_rank[first]]
@@ -84,6 +84,7 @@ def _collectives(by_rank: dict[int, list[CommOp]]) -> Iterator[dict[int, CommOp]
 
 
 def _pairs(ours: list[CommOp], theirs: list[CommOp]) -> Iterator[tuple[int, CommOp]]:
+    """Pair overlapping operations in order. Yield the index of ours, and theirs."""
     here = there = 0
     while here < len(ours) and there < len(theirs):
         if ours[here].end < theirs[there].start:
@@ -98,7 +99,7 @@ def _pairs(ours: list[CommOp], theirs: list[CommOp]) -> Iterator[tuple[int, Comm
 def _transfers(
     receives: dict[int, list[CommOp]], sends: dict[int, list[CommOp]]
 ) -> Iterator[dict[int, CommOp]]:
-    """Nor does it name a transfer's peer. Of those that overlap, the two that end closest are a pair."""
+    """Yield sends matched with receives. The profiler names no peer, so those that end closest are paired."""
     candidates = [
         (abs(ours[index].end - sent.end), receiver, ours[index], sender, sent)
         for receiver, ours in receives.items()
@@ -115,6 +116,7 @@ def _transfers(
 
 
 def _overlaps(ours: list[CommOp], theirs: list[CommOp]) -> Iterator[tuple[int, CommOp]]:
+    """Yield every two operations that overlap, as the index of ours, and theirs."""
     first = 0
     for index, own in enumerate(ours):
         while first < len(theirs) and theirs[first].end < own.start:

@@ -1,4 +1,4 @@
-"""Guessing how much the profiler has recorded, which torch does not tell until it has stopped."""
+"""Estimating how much memory the profiler's events take, which torch does not tell until it has stopped."""
 
 import contextlib
 import ctypes
@@ -6,18 +6,22 @@ import time
 
 import psutil
 
-_FASTEST = 400e6  # bytes for a second of CPU time: four times what the tiniest operations were seen to fill
+# Faster growth, in bytes per second of CPU time, is not from events. The tiniest operations fill a quarter of
+# this.
+_FASTEST = 400e6
 
 
 class EventMemoryEstimator:
-    """The process's slow growth. Events take some 200 bytes each, whereas tensors come and go in leaps.
+    """Counts the process's slow growth as events. Each takes about 200 bytes, while tensors come in leaps.
 
-    Speed is measured in CPU time. By the clock, a tensor on a busy machine would grow as slowly as events do.
+    Speed is measured in CPU time. By the wall clock, a tensor on a busy machine would grow as slowly as
+    events do.
     """
 
     def __init__(self) -> None:
         with contextlib.suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(0)  # or events would fill freed memory unseen
+            # without this, events would fill freed memory and not show as growth
+            ctypes.CDLL(None).malloc_trim(0)
         self._process = psutil.Process()
         self.restart()
 
@@ -26,7 +30,7 @@ class EventMemoryEstimator:
         self._when, self._crept = time.process_time(), 0
 
     def nbytes(self) -> int:
-        """Since the restart. It must be asked every few milliseconds."""
+        """Return the slow growth since ``restart``. It must be called every few milliseconds."""
         now, resident = time.process_time(), self._process.memory_info().rss
         if abs(resident - self._last) <= _FASTEST * (now - self._when):
             self._crept += resident - self._last

@@ -21,7 +21,7 @@ PYTHON, LOADER = "Python", "the data loader"
 
 
 class Activity(IntEnum):
-    """What a rank does at a moment. One rank alone cannot tell waiting from communication."""
+    """What a rank does at a moment. Telling waiting from communication takes the other ranks' timelines."""
 
     COMPUTE = 0
     COMMUNICATION = 1
@@ -37,22 +37,25 @@ class CommOp(NamedTuple):
     end: int
     name: str
     groups: frozenset[str]
-    """The process groups that it may belong to. The profiler does not say which."""
+    """The process groups that the operation may belong to. The profiler does not say which."""
 
 
 class _ActivitySpan(NamedTuple):
-    """A stretch of time that is spent on one thing."""
+    """A stretch of time that is spent on one operation."""
 
     start: int
     end: int
     name: str
     place: str | None = None
-    """The line, if it is not the one on which the host is meanwhile."""
+    """The source line, if it is not the one that the host is running meanwhile, as for a GPU's kernel."""
 
 
 @dataclass(repr=False)
 class RankTimeline:
-    """One rank's time, in nanoseconds on the common clock, cut into pieces at ``edges``."""
+    """One rank's time, in nanoseconds on the common clock, cut into pieces at ``edges``.
+
+    Each piece has an ``Activity`` in ``kinds``, an operation in ``names`` and a source line in ``places``.
+    """
 
     rank: int
     world_size: int
@@ -64,7 +67,7 @@ class RankTimeline:
     kinds: Times
     names: Times
     places: Times
-    """Like ``names``, each piece's index in ``words``. Word 0 is empty, for a piece that no sample met."""
+    """Like ``names``, these are indices in ``strings``. Index 0 is empty, for a piece without a sample."""
     strings: list[str]
     comm_ops: list[CommOp]
     traced: Times
@@ -88,14 +91,14 @@ class _Samples:
         return self.all[index].place if index < len(self.all) and self._times[index] < end else ""
 
     def groups_near(self, moment: int) -> frozenset[str]:
-        """Those used between the samples around a moment, or if none was, the last before."""
+        """Return the process groups used between the samples around a moment, or else the last ones used."""
         after = min(bisect.bisect_left(self._times, moment), len(self._times) - 1)
         last = bisect.bisect_right(self._issued, self._times[after])
         return frozenset(self._issuing[last - 1].groups if last else ())
 
 
 def build_timeline(recording: Recording, rank: int, world_size: int, shift: int) -> RankTimeline:
-    """``shift`` leads from the rank's clock to the common one."""
+    """Reduce a recording to a timeline. ``shift`` is added to the rank's times to get the common clock's."""
     samples = _Samples(recording.samples)
     events = sorted(recording.events, key=lambda event: (event.start, -event.end))
     threads = defaultdict(list)
@@ -155,7 +158,7 @@ def build_timeline(recording: Recording, rank: int, world_size: int, shift: int)
 
 
 class _StringTable(dict[str, int]):
-    """Numbers each word at its first use."""
+    """Gives each string a number when it is first looked up."""
 
     def __init__(self) -> None:
         super().__init__({"": 0})
@@ -173,7 +176,7 @@ def _track(event: Event, recording: Recording) -> str:
 
 
 def _short(name: str) -> str:
-    """An event's name as a user knows it.
+    """Return an event's name as a user knows it.
 
     >>> [_short(name) for name in ("aten::mm", "gloo:all_reduce", "ncclDevKernel_AllGather_RING_LL(Args)")]
     ['mm', 'all_reduce', 'AllGather']
@@ -188,7 +191,11 @@ def _spans(events: Iterable[Event]) -> list[_ActivitySpan]:
 
 
 def _operations(events: list[Event]) -> tuple[list[_ActivitySpan], list[_ActivitySpan], list[_ActivitySpan]]:
-    """Of one thread: outermost operations, those around others or around a collective, and its issuing."""
+    """Sort one thread's events into three lists of spans.
+
+    They are the outermost plain operations, those that only wrap others or a collective, and the calls that
+    issue collectives.
+    """
     events = [event for event in events if not event.is_range]
     issued = [event.start for event in events if event.name.startswith(kineto.ISSUING)]
     plain, around, issuing, covered = [], [], [], 0
@@ -215,7 +222,7 @@ def _operations(events: list[Event]) -> tuple[list[_ActivitySpan], list[_Activit
 def _kernel_spans(
     kernels: list[Event], threads: dict[int, list[Event]], samples: _Samples
 ) -> Iterator[_ActivitySpan]:
-    """A GPU's work, under the name and line of the operation that launched it, perhaps long before."""
+    """Yield a GPU's kernels, each under the name and line of the operation that launched it."""
     operations = {thread: _operations(events)[0] for thread, events in threads.items()}
     for kernel in kernels:
         if not kernel.name.startswith(kineto.NCCL):
@@ -230,12 +237,15 @@ def _kernel_spans(
 def _paint(
     recording: Recording, layers: list[tuple[Activity, list[_ActivitySpan]]], strings: _StringTable
 ) -> tuple[Times, Times, Times, Times]:
-    """Lay each layer over those before it, on a ground of idling. Returns the fields of a ``Lane``."""
+    """Lay each layer of spans over those before it. What none covers is idle.
+
+    The result is the ``edges``, ``kinds``, ``names`` and ``places`` of a ``RankTimeline``.
+    """
     sample_times = np.array([sample.time for sample in recording.samples], dtype=np.int64)
     cuts = [moment for _, spans in layers for span in spans for moment in span[:2]]
     halfway = (
         sample_times[:-1] + np.diff(sample_times) // 2
-    )  # so that a long piece is shared out among its samples
+    )  # these cuts share a long piece out among its samples
     cuts += [*halfway, *(moment for stretch in recording.stretches for moment in stretch)]
     edges = np.unique(np.array([recording.start, recording.end, *cuts]).clip(recording.start, recording.end))
     count = len(edges) - 1
@@ -247,7 +257,7 @@ def _paint(
     kinds[loading], names[loading] = (
         Activity.DATA,
         strings[LOADER],
-    )  # the profiler misses the start of its workers
+    )  # Samples also mark data loading, since the profiler misses the start of a loader's workers.
     for kind, spans in layers:
         bounds = np.searchsorted(edges, np.array([span[:2] for span in spans], dtype=np.int64)).tolist()
         for span, (first, last) in zip(spans, bounds, strict=True):
@@ -260,7 +270,7 @@ def _paint(
 def usual_place(
     timeline: RankTimeline, chosen: NDArray[np.bool_], lengths: NDArray[np.float64]
 ) -> tuple[str, bool]:
-    """The line on which most of some pieces' time was seen, and whether a tenth or more was elsewhere."""
+    """Return the line with most of the chosen pieces' time, and whether a tenth or more was elsewhere."""
     seen = np.bincount(timeline.places[chosen], lengths[chosen], minlength=2)[1:]
     return (
         (timeline.strings[seen.argmax() + 1], bool(seen.max() < 0.9 * seen.sum()))

@@ -1,4 +1,4 @@
-"""Drawing a profile's lanes, one under another on the common clock."""
+"""Drawing the ranks' timelines, one under another on the common clock."""
 
 from html import escape
 from urllib.parse import quote
@@ -19,13 +19,13 @@ _GREY = "#888"
 
 
 class TimelineChart(Block):
-    """Each column of a lane is stacked from what the rank did in that slice of time."""
+    """A row for each rank. Each column is a stacked bar of what the rank did in that slice of time."""
 
     def __init__(self, breakdown: Breakdown, ranks: list[int]) -> None:
         self._breakdown, self._ranks, self._clock = breakdown, ranks, breakdown.clock
 
     def _shares(self, rank: int, columns: int) -> NDArray[np.float64]:
-        """By kind and column."""
+        """Return the share of each column's time that a rank spent on each activity, a row for each."""
         timeline, slices = (
             self._breakdown.timelines[rank],
             np.linspace(0, self._clock.recorded_s, columns + 1),
@@ -69,7 +69,7 @@ class TimelineChart(Block):
             f"{Cell(label, 'muted').html()}</span>"
             for colour, label in zip(_COLOURS, LABELS, strict=True)
         )
-        # An image, since Jupyter strips inline SVG from a notebook that is not yet trusted.
+        # The chart is an image, since Jupyter strips inline SVG from a notebook that is not yet trusted.
         source = escape(quote(picture, safe=" '=/:,()"), quote=False)
         return (
             f'<div class="nbkit-timeline" style="padding:6px 8px 2px"><img alt="timeline" width="{width}" '
@@ -86,7 +86,7 @@ class TimelineChart(Block):
         )
 
     def _stretch_starts(self) -> list[float]:
-        """Where each recorded stretch begins."""
+        """Return the position at which each recorded stretch begins."""
         starts = self._clock.recorded(np.array([start for start, _ in self._clock.stretches]))
         return [float(start) * _COLUMNS / self._clock.recorded_s for start in starts]
 
@@ -105,7 +105,7 @@ class TimelineChart(Block):
 
 
 def _steps(heights: NDArray[np.int64], *, backward: bool = False) -> str:
-    """A path along the tops of columns.
+    """Return an SVG path along the tops of columns.
 
     >>> _steps(np.array([5, 5, 2])), _steps(np.array([5, 5, 2]), backward=True)
     ('V5H2V2H3', 'V2H2V5H0')
