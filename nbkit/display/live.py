@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
-from nbkit.display import answering
+from nbkit.display import page_messages
 from nbkit.display.notebook import NotebookSink
 from nbkit.display.sinks import Sink, StreamSink, notebook_shell
 from nbkit.display.view import View
@@ -133,7 +133,7 @@ def end_cell() -> None:
 
 def answer_page(guard: Guard = contextlib.nullcontext) -> None:
     """Handle clicks on widgets, and let a reloaded page connect, although this kernel's cell is running."""
-    answering.answer(functools.partial(_as_a_cell_of_its_own, guard))
+    page_messages.answer(functools.partial(_as_a_cell_of_its_own, guard))
 
 
 @contextlib.contextmanager

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbkit.display.bundle import BundleView
 from nbkit.display.outputs import LiveOutput, is_watched, outputs_share_a_page
 from nbkit.display.panels import Interactive, WithStill
 from nbkit.display.progress import ProgressLog
 from nbkit.display.replay import ReplayBuffer
 from nbkit.display.sinks import is_live
-from nbkit.display.view import View
+from nbkit.display.view import BundleView, View
 from nbkit.errors import fault_of
 
 

@@ -14,11 +14,10 @@ from collections import deque
 from time import monotonic, sleep
 from typing import Any
 
-from nbkit.display.panels import Interactive, Panel
+from nbkit.display.panels import WIDGET_TYPE, Interactive, Panel, widget_view
 from nbkit.display.replay import ReplayBuffer
 from nbkit.display.sinks import is_live
 from nbkit.display.view import View
-from nbkit.display.widgets import WIDGET_TYPE, widget_view
 
 TICK_S = 0.2
 _BYTES_PER_S = 500_000

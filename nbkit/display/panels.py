@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from nbkit.display.sinks import is_live
 from nbkit.display.view import View
 
+WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 # This undoes the style of an HTML widget, which is made for a form's label.
 RESET = (
     "<style>.nbkit-live .widget-html-content{line-height:normal;min-width:0}"
@@ -132,3 +134,13 @@ def _shared_looks() -> dict[str, Any]:
     if _looks()["layout"].comm is None:
         _looks.cache_clear()
     return _looks()
+
+
+def widget_view(widget: Any) -> dict[str, Any]:
+    """Return the entry by which a MIME bundle refers to a widget."""
+    return {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+
+
+def widget_bundle(widget: Any, still: View) -> dict[str, Any]:
+    """Return a bundle that shows the widget where it can, and else the still. ipywidgets 7 makes none."""
+    return ({WIDGET_TYPE: widget_view(widget)} if is_live() else {}) | still.bundle()

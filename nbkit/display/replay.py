@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from nbkit.display import answering
-from nbkit.display.bundle import BundleView
+from nbkit.display import page_messages
 from nbkit.display.panels import html_widget
+from nbkit.display.view import BundleView
 
 _MOST_PIECES = 100
 _MOST_CHARACTERS = 20_000
@@ -51,7 +51,7 @@ class ReplayBuffer:
         self._shell, self._class, self._changed = shell, f"nbkit-{name[:6]}", changed
         self._pieces: deque[_Piece] = deque(maxlen=_MOST_PIECES)
         self._count = self._sent = self._picture_bytes = 0
-        self._connections = answering.connections
+        self._connections = page_messages.connections
         self._thread: int | None = threading.get_ident()
         self._lock = threading.RLock()
         self._taps = [self._tap(name) for name in ("stdout", "stderr")]
@@ -64,7 +64,7 @@ class ReplayBuffer:
     @property
     def has_new_page(self) -> bool:
         """Whether a page has connected since the recording began."""
-        return answering.connections != self._connections
+        return page_messages.connections != self._connections
 
     def write(self, stream: str, text: str) -> None:
         with self._lock:
@@ -117,7 +117,7 @@ class ReplayBuffer:
         self._pieces.append(_Piece(self._count, **fields))
 
     def _is_the_cells(self) -> bool:
-        return threading.get_ident() == self._thread and not answering.is_answering
+        return threading.get_ident() == self._thread and not page_messages.is_answering
 
     def _tap(self, name: str) -> tuple[Any, Any, Any]:
         stream = getattr(sys, name)

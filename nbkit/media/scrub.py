@@ -4,8 +4,7 @@ import io
 from typing import Any, Unpack
 
 from nbkit.display.live import display_live
-from nbkit.display.panels import WithStill
-from nbkit.display.widgets import widget_bundle
+from nbkit.display.panels import WithStill, widget_bundle
 from nbkit.media.clips import Videos
 from nbkit.media.encode import DEFAULT_QUALITY, as_rate
 from nbkit.media.grid import Grid, GridOptions, interleaved

@@ -12,8 +12,8 @@ from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Any, assert_never
 
-from nbkit.display.answering import is_overdue
 from nbkit.display.live import answer_page
+from nbkit.display.page_messages import is_overdue
 from nbkit.group.controller import events
 from nbkit.group.controller.driver import TICK_S, Driver
 from nbkit.group.controller.events import Ended, Mailbox, Order

@@ -7,9 +7,9 @@ display. An update resends all that the display holds, so tables are kept apart 
 from typing import Any
 
 from nbkit.display import View
-from nbkit.display.bundle import BundleView
 from nbkit.display.outputs import LiveOutput, is_watched
 from nbkit.display.panels import Interactive
+from nbkit.display.view import BundleView
 from nbkit.group.output.console import Console, Text
 
 _SMALL_BYTES = 50_000

@@ -9,11 +9,10 @@ from time import monotonic
 from typing import Any, assert_never
 
 from nbkit.display import View, is_live, rank_label
-from nbkit.display.bundle import BundleView
 from nbkit.display.live import FRAME_INTERVAL_S
-from nbkit.display.panels import Interactive, Remote, WithStill
+from nbkit.display.panels import WIDGET_TYPE, Interactive, Remote, WithStill
 from nbkit.display.ranks import ranks_by_value
-from nbkit.display.widgets import WIDGET_TYPE
+from nbkit.display.view import BundleView
 from nbkit.errors import fault_of
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.console import Console, Text

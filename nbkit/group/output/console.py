@@ -4,8 +4,8 @@ import sys
 from typing import Any
 
 from nbkit.display import View, get_sink, is_live, notebook_shell
-from nbkit.display.bundle import BundleView
 from nbkit.display.notebook import NotebookSink
+from nbkit.display.view import BundleView
 from nbkit.group.output.job_log import JobLog, is_batch_job
 from nbkit.group.output.screen import without_codes
 

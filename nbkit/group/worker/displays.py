@@ -12,9 +12,9 @@ from typing import Any
 
 from nbkit._torch.late_import import when_imported
 from nbkit.display import View, end_cell, set_sink
-from nbkit.display.bundle import BundleView
 from nbkit.display.live import cell_set_aside, cell_state, emptied
-from nbkit.display.widgets import WIDGET_TYPE
+from nbkit.display.panels import WIDGET_TYPE
+from nbkit.display.view import BundleView
 from nbkit.group.protocol import widgets
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
 from nbkit.group.worker.namespace import Namespace

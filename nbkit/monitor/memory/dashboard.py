@@ -9,8 +9,7 @@ import ipywidgets
 
 from nbkit.display import is_live, notebook_shell, show
 from nbkit.display.outputs import LiveOutput
-from nbkit.display.panels import RESET, WithStill
-from nbkit.display.widgets import widget_bundle
+from nbkit.display.panels import RESET, WithStill, widget_bundle
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
 from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable

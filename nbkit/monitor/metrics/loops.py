@@ -9,9 +9,9 @@ from time import perf_counter
 from typing import Any
 
 from nbkit.display import Live, format_bytes, format_duration, get_sink
-from nbkit.display.answering import is_overdue
 from nbkit.display.live import FRAME_INTERVAL_S, answer_page, at_cell_end, cell_state
 from nbkit.display.notebook import NotebookSink
+from nbkit.display.page_messages import is_overdue
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
 from nbkit.monitor.metrics.live_view import MetricFrame, in_this_kernel
 from nbkit.monitor.metrics.records import LoopProgress, LoopSummary

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, thread_time
 from typing import Any
 
-from nbkit.display import Block, Layout, Page, answering
+from nbkit.display import Block, Layout, Page, page_messages
 from nbkit.display.live import display_live
 from nbkit.display.panels import RESET, Interactive, Panel, html_widget
 from nbkit.display.table import framed
@@ -134,7 +134,7 @@ class ChartPanel(Panel):
 
     def _keep(self, widget: Any) -> Any:
         self._own.append(widget)
-        answering.own_controls[widget.model_id] = widget
+        page_messages.own_controls[widget.model_id] = widget
         return widget
 
     def _press(self, action: str) -> None:
