@@ -22,7 +22,7 @@ VERSION = 3
 STATE_KEY = "_nbkit"
 
 
-class Stored:
+class Storable:
     """The base of classes whose pickles must open in every later release.
 
     A subclass sets ``__module__`` to the package that exports it, because pickle stores that path.

@@ -289,12 +289,12 @@ def test_only_public_attributes_are_stored_as_they_are():
 
 @pytest.mark.parametrize("name", [name for name in PICKLES if "model" not in name])
 def test_no_old_attribute_is_left_behind(name):
-    from nbkit._stored import Stored
+    from nbkit._stored import Storable
 
     stored = load(name)
     values = stored.values() if type(stored) is dict else stored if type(stored) is tuple else [stored]
     for value in values:
-        if isinstance(value, Stored) and not hasattr(value, "optimizer"):
+        if isinstance(value, Storable) and not hasattr(value, "optimizer"):
             assert {name for name in value.__getstate__() if name.startswith("_")} <= {"_nbkit", "_notes"}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from nbkit.display.outputs import LiveOutput, is_watched, outputs_share_a_page
 from nbkit.display.panels import Interactive, WithStill
 from nbkit.display.progress import ProgressLog
-from nbkit.display.replay import ReplayBuffer
+from nbkit.display.replay import PageReplayBuffer
 from nbkit.display.sinks import is_live
 from nbkit.display.view import BundleView, View
 from nbkit.errors import fault_of
@@ -111,5 +111,5 @@ class NotebookSink:
         if cell.first and cell.first.replay:
             cell.first.replay.follow(output.html)
         elif widgets and paired and threading.current_thread() is threading.main_thread():
-            cell.first, output.replay = output, ReplayBuffer(self._shell, output.id, output.touch)
+            cell.first, output.replay = output, PageReplayBuffer(self._shell, output.id, output.touch)
         return output

@@ -15,7 +15,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from nbkit.display.panels import WIDGET_TYPE, Interactive, Panel, widget_view
-from nbkit.display.replay import ReplayBuffer
+from nbkit.display.replay import PageReplayBuffer
 from nbkit.display.sinks import is_live
 from nbkit.display.view import View
 
@@ -48,7 +48,7 @@ class LiveOutput:
 
     def __init__(self, shell: Any, *, widgets: bool) -> None:
         self.panels: dict[object, Panel] = {}
-        self.replay: ReplayBuffer | None = None
+        self.replay: PageReplayBuffer | None = None
         self.id = uuid.uuid4().hex[:12]
         self._shell, self._has_widget = shell, widgets
         self._paired = widgets and outputs_share_a_page(shell)

@@ -44,7 +44,7 @@ class _Piece:
         return f'<pre style="{style}">{escape(_INVISIBLE.sub("", self.text))}</pre>'
 
 
-class ReplayBuffer:
+class PageReplayBuffer:
     """Records what its creating thread prints and displays until ``stop``, and calls ``changed`` for each."""
 
     def __init__(self, shell: Any, name: str, changed: Callable[[], None]) -> None:

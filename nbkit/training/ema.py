@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit._stored import Stored
+from nbkit._stored import Storable
 from nbkit._torch.tensors import lerp_all
 from nbkit.parallel import abandon_pass, as_module, named_parameters
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_local
 
 
-class EMA(Stored):
+class EMA(Storable):
     """An exponential moving average of a model's parameters, for one decay or several side by side.
 
     Make it after ``wrap_fsdp``: it is then sharded like the model, and updates need no communication. It is

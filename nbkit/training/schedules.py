@@ -7,10 +7,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbkit._stored import Stored
+from nbkit._stored import Storable
 
 
-class CosineWarmup(Stored, LRScheduler):
+class CosineWarmup(Storable, LRScheduler):
     """A linear rise from ``warmup_lr`` to each group's own rate, then half a cosine down to ``min_lr``.
 
     After the last cosine, the rate stays at ``min_lr``.

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from nbkit import storage
-from nbkit._stored import Stored
+from nbkit._stored import Storable
 from nbkit.display import Block, Layout, View
 from nbkit.display.live import display_live
 from nbkit.monitor.metrics.comparison import Comparison
@@ -83,7 +83,7 @@ def _labels(sources: Iterable[_Source]) -> dict[_Source, str]:
     return {source: label for label, source in taken.items()}
 
 
-class MetricHistory(Stored, Layout):
+class MetricHistory(Storable, Layout):
     """The latest ``max_runs`` runs, by name or position. ``group.metrics`` is one.
 
     It displays as a comparison of the runs. Memory does not grow with the number of steps.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nbkit import _migration
-from nbkit._stored import STATE_KEY, Stored
+from nbkit._stored import STATE_KEY, Storable
 from nbkit.display import Block, Layout, get_sink, is_live, show
 from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.progress import ProgressLog
@@ -57,7 +57,7 @@ def want_branches(wanted: bool) -> None:
     _branches_wanted = wanted
 
 
-class MetricLogger(Stored, Layout):
+class MetricLogger(Storable, Layout):
     """Keeps named metrics, and shows them live for all ranks. A drop-in for the DETR and MAE class.
 
     Args:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nbkit import _migration
-from nbkit._stored import Stored
+from nbkit._stored import Storable
 from nbkit.display.axes import Floats
 from nbkit.distributed import all_gather, is_initialized
 from nbkit.monitor.metrics.tracker import MetricTracker, window_statistic
@@ -60,7 +60,7 @@ def as_weight(name: str, n: Any) -> float:
     return float(weight)
 
 
-class SmoothedValue(Stored):
+class SmoothedValue(Storable):
     """A series of values, with statistics over the last ``window_size`` and an average over all.
 
     The statistics of an empty meter are NaN.
