@@ -4,38 +4,35 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import Any
 
-from nbkit.display.bundle import BundleView
 from nbkit.display.outputs import LiveOutput, is_watched, outputs_share_a_page
 from nbkit.display.panels import Interactive, WithStill
-from nbkit.display.sequel import Sequel
-from nbkit.display.sinks import LOG_INTERVAL_S, is_live
-from nbkit.display.view import View
+from nbkit.display.progress import ProgressLog
+from nbkit.display.replay import PageReplayBuffer
+from nbkit.display.sinks import is_live
+from nbkit.display.view import BundleView, View
 from nbkit.errors import fault_of
-
-_LONGEST_SILENCE_S = 600.0
 
 
 @dataclass
-class _Cell:
-    """The live outputs of one cell. ``views`` has the latest frames, the one that moved last at its end."""
+class _CellOutputs:
+    """The live outputs of one cell. ``views`` has the latest frames, in the order of their last update."""
 
     result_before: object
-    began: float = field(default_factory=monotonic)
     views: dict[str, View] = field(default_factory=dict)
     outputs: dict[str, LiveOutput | None] = field(default_factory=dict)
     first: LiveOutput | None = None
-    last_line: float = field(default_factory=monotonic)
+    #: papermill's log leaves out updates of a display. The notebook keeps these lines, so they grow rarer.
+    progress: ProgressLog = field(default_factory=lambda: ProgressLog(slows_down=True))
 
 
 class NotebookSink:
-    """One live output for each key and cell."""
+    """Shows views in the running cell, with one live output for each key."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._cell: _Cell | None = None
+        self._cell: _CellOutputs | None = None
 
     def show(self, view: View) -> None:
         if self.has_controls(view):
@@ -50,20 +47,20 @@ class NotebookSink:
         return is_live() if isinstance(view, WithStill) else isinstance(view, Interactive) and self._watched
 
     def frame(self, key: str, view: View, *, final: bool) -> None:
-        cell = self._cell = self._cell or _Cell(self._shell.last_execution_result)
+        cell = self._cell = self._cell or _CellOutputs(self._shell.last_execution_result)
         cell.views.pop(key, None)
         cell.views[key] = view
         output = cell.outputs.setdefault(key, None)
         if not is_live():
             return
         (output or self._open(cell, key, view)).put(None, view)
-        if cell.first and cell.first.sequel and cell.first.sequel.is_read:
+        if cell.first and cell.first.replay and cell.first.replay.has_new_page:
             cell.first.touch()
         if not final and not self._watched:
-            self._log(cell, view)
+            cell.progress.offer(view.log_line)
 
     def cleared(self) -> None:
-        """The cell's outputs are about to be cleared, so later frames need new ones."""
+        """Note that the cell's outputs are about to be cleared, so that later frames get new ones."""
         if cell := self._cell:
             cell.views.clear()
             for output in filter(None, cell.outputs.values()):
@@ -75,10 +72,10 @@ class NotebookSink:
             return
         result = self._shell.last_execution_result
         error = None if result is cell.result_before else result.error_in_exec
-        if sequel := cell.first and cell.first.sequel:
-            sequel.stop()
+        if replay := cell.first and cell.first.replay:
+            replay.stop()
             if error:
-                sequel.write("stderr", f"{type(error).__name__}: {error}")
+                replay.write("stderr", f"{type(error).__name__}: {error}")
         for view in cell.views.values():
             if isinstance(view, Interactive) and not view.is_from_ranks:
                 view.call_ended(fault_of(error), latest=view is next(reversed(cell.views.values())))
@@ -87,12 +84,13 @@ class NotebookSink:
                 self.show(cell.views[key])
             elif output:
                 if key in cell.views and isinstance(cell.views[key], Interactive):
-                    output.put(None, cell.views[key])  # other runs may have moved, or a fault come
+                    # redraw it, as other runs or its faults may have changed
+                    output.put(None, cell.views[key])
                 output.settle()
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Keep the cell's outputs from a widget's callback, which ends as a cell does."""
+        """Hide the cell's outputs from a widget's callback, whose end would otherwise settle them."""
         cell, self._cell = self._cell, None
         try:
             yield
@@ -104,22 +102,14 @@ class NotebookSink:
     def _watched(self) -> bool:
         return is_watched(self._shell)
 
-    def _open(self, cell: _Cell, key: str, view: View) -> LiveOutput:
+    def _open(self, cell: _CellOutputs, key: str, view: View) -> LiveOutput:
         paired = outputs_share_a_page(self._shell)
         # A widget shows only HTML, and what comes from display() may be anything.
         plain = isinstance(view, BundleView) or key.startswith("once:") or not self._watched
         widgets = not plain and (paired or isinstance(view, Interactive))
         output = cell.outputs[key] = LiveOutput(self._shell, widgets=widgets)
-        if cell.first and cell.first.sequel:
-            cell.first.sequel.follow(output.html)
+        if cell.first and cell.first.replay:
+            cell.first.replay.follow(output.html)
         elif widgets and paired and threading.current_thread() is threading.main_thread():
-            cell.first, output.sequel = output, Sequel(self._shell, output.id, output.touch)
+            cell.first, output.replay = output, PageReplayBuffer(self._shell, output.id, output.touch)
         return output
-
-    def _log(self, cell: _Cell, view: View) -> None:
-        """papermill's log leaves updates out. The notebook keeps these lines, so they grow rarer."""
-        now = monotonic()
-        silence = min(max((now - cell.began) / 10, LOG_INTERVAL_S), _LONGEST_SILENCE_S)
-        if now >= cell.last_line + silence and (line := view.log_line()):
-            cell.last_line = now
-            print(line, flush=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from nbkit.display.cells import FAINT, Cell
+from nbkit.display.cells import FAINT, Cell, Tone
 from nbkit.display.view import View
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _width(text: str) -> int:
 
 
 def _foldable(cell: Cell) -> str:
-    """Long text takes more lines in a narrow window, so that it does not push other columns out of sight."""
+    """Return a cell's HTML, in which long text may wrap, so that it pushes no other column out of sight."""
     if len(cell.text) <= _UNFOLDED_CHARS or cell.markup is not None:
         return cell.html()
     return f'<div style="white-space:pre-wrap;overflow-wrap:anywhere;min-width:16ch">{cell.html()}</div>'
@@ -45,15 +45,23 @@ class Block:
     """Rows of cells that are drawn together."""
 
     def lines(self) -> list[list[Cell]]:
-        """Each line of the text form, as pieces that carry their own spacing."""
+        """Return each line of the text form, as cells that carry their own spacing."""
         raise NotImplementedError
 
     def html(self) -> str:
+        """Return the block as HTML."""
         raise NotImplementedError
 
 
 class Line(Block):
-    """Cells side by side. ``name`` becomes the HTML class ``nbkit-<name>``."""
+    """Cells side by side on one line.
+
+    Args:
+        *cells: Strings or cells. Empty ones are left out.
+        name: Gives the line the HTML class ``nbkit-<name>``.
+    """
+
+    _WRAPPING = "white-space:pre-wrap"
 
     def __init__(self, *cells: str | Cell, name: str = "line") -> None:
         self._cells = [cell for cell in map(_cell, cells) if cell.text]
@@ -64,11 +72,25 @@ class Line(Block):
 
     def html(self) -> str:
         content = "&ensp;&ensp;".join(cell.html() for cell in self._cells)
-        return f'<div class="nbkit-{self._name}" style="padding:1px 8px;white-space:pre-wrap">{content}</div>'
+        return f'<div class="nbkit-{self._name}" style="padding:1px 8px;{self._WRAPPING}">{content}</div>'
+
+
+class Sentence(Line):
+    """A sentence in a view: the finding that heads it or, in the muted tone, a note on what it covers."""
+
+    _WRAPPING = "white-space:normal;overflow-wrap:anywhere"
+
+    def __init__(self, text: str, tone: Tone = "muted") -> None:
+        super().__init__(Cell(text, tone), name="note" if tone == "muted" else "finding")
 
 
 class Table(Block):
-    """Rows under column headings. ``align`` has a ``<`` or ``>`` for each column; blank columns are left out.
+    """Rows under column headings. Columns that are blank in every row are left out.
+
+    Args:
+        columns: The headings.
+        rows: The rows, each with a string or a cell for every column.
+        align: A ``<`` for each column that is aligned left, and a ``>`` for each that is aligned right.
 
     >>> print(Page(Table(["name", "size", "note"], [["a", "1", ""], ["bcd", "22", ""]], "<><")))
     name  size
@@ -119,9 +141,10 @@ class Table(Block):
 
 
 class Layout(View):
-    """A view that says what it holds once, in ``blocks``, and gets all three drawings from that."""
+    """A view that defines only ``blocks``, and gets its text, HTML and terminal forms from those."""
 
     def blocks(self) -> Sequence[Block]:
+        """Return the tables and lines that make up the view, from top to bottom."""
         raise NotImplementedError
 
     def text(self) -> str:
@@ -138,7 +161,11 @@ class Layout(View):
 
 
 class Page(View):
-    """Blocks, one under another."""
+    """A view of some blocks, one under another.
+
+    Args:
+        *blocks: The tables and lines, from top to bottom.
+    """
 
     def __init__(self, *blocks: Block) -> None:
         self._blocks = blocks
@@ -165,7 +192,7 @@ def framed(html: str) -> str:
 
 
 def side_by_side(heading: str, labels: Sequence[str], groups: Iterable[Sequence[Column]]) -> list[Table]:
-    """Groups of columns beside the rows' labels, in as many tables as it takes to fit a narrow window.
+    """Lay out groups of columns beside the rows' labels, in as many tables as fit a narrow window.
 
     >>> print(Page(*side_by_side("", ["row"], [[("a" * 40, ["1"])], [("b" * 40, ["2"])]])))
          aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa
@@ -193,8 +220,17 @@ def side_by_side(heading: str, labels: Sequence[str], groups: Iterable[Sequence[
     ]
 
 
+def shortened(name: str, most: int = 40) -> str:
+    """Cut the middle out of a name of more than ``most`` characters, so that a table fits a narrow page.
+
+    >>> shortened("model.encoder.layers.11.attention", 20)
+    'model.e…11.attention'
+    """
+    return name if len(name) <= most else f"{name[: most // 3 + 1]}…{name[most // 3 + 2 - most :]}"
+
+
 def branches(depths: Sequence[int]) -> list[str]:
-    """The lines that join rows into a tree, from each row's depth.
+    """Return the lines that join rows into a tree, given each row's depth.
 
     >>> branches([0, 1, 2, 1])
     ['', '├─ ', '│  └─ ', '└─ ']

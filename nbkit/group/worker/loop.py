@@ -37,7 +37,7 @@ from nbkit.group.worker.store import OwnersStore
 from nbkit.group.worker.streams import flush_c_output
 from nbkit.group.worker.visits import Visits, default_modes
 from nbkit.monitor.memory.holders import largest_holders
-from nbkit.monitor.timing.profiling.profile import own_lane
+from nbkit.monitor.timing.profiling.profile import record_timeline
 from nbkit.parallel import recovery
 from nbkit.parallel.adapter import all_adapters
 from nbkit.parallel.aligning import align
@@ -184,10 +184,10 @@ class Worker:
                 result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
                 return result if type(result) in SCALARS else pack_result(result, "result")
             case jobs.Execute(source, filename, label, profiled=True):
-                with own_lane(together=everyone) as lanes:
+                with record_timeline(together=everyone) as timelines:
                     value = self._namespace.execute(source, filename, label)
                 self._displays.display_result(value)
-                return pack_result(lanes[0], "the profile")
+                return pack_result(timelines[0], "the profile")
             case jobs.Execute(source, filename, label):
                 self._displays.display_result(self._namespace.execute(source, filename, label))
             case jobs.Push(payload, names, parameters):

@@ -9,18 +9,17 @@ import ipywidgets
 
 from nbkit.display import is_live, notebook_shell, show
 from nbkit.display.outputs import LiveOutput
-from nbkit.display.panels import RESET, WithStill
-from nbkit.display.widgets import widget_bundle
+from nbkit.display.panels import RESET, WithStill, widget_bundle
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
 from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable
 
-# By the id of the group, so that running the cell again does not leave the old dashboard polling.
+# The running dashboards, by their group's id. Running the cell again stops the old one through this.
 _running: dict[int, "MemoryDashboard"] = {}
 
 
 class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
-    """What ``watch_memory`` returns."""
+    """The widget that ``watch_memory`` returns. A thread takes a reading every ``interval`` seconds."""
 
     def __init__(self, group: Watchable | None, interval: float) -> None:
         self._group = group
@@ -46,16 +45,16 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
 
     @property
     def running(self) -> bool:
-        """Whether it is still taking readings."""
+        """Whether the dashboard is still taking readings."""
         return not self._stopped.is_set()
 
     @property
-    def samples(self) -> list[gauges.Sample | None]:
-        """The latest reading of each row; for a group, by rank."""
+    def samples(self) -> list[gauges.MemorySample | None]:
+        """The latest reading of each row. For a group, they are in rank order."""
         return [gauge.latest for gauge in self._gauges.values()]
 
     def snapshot(self) -> MemoryView:
-        """The dashboard as it is now, as a static view."""
+        """Return the dashboard as it is now, as a static view."""
         title = "Memory" if self._group is None else f"Memory of group {self._group.name!r}"
         return MemoryView(title, {k: copy.copy(gauge) for k, gauge in self._gauges.items()}, self._status)
 
@@ -126,14 +125,14 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
             self._group.probe(action)
         self.refresh()
 
-    def _sample(self) -> dict[str, gauges.Sample | None]:
+    def _sample(self) -> dict[str, gauges.MemorySample | None]:
         if self._group is None:
             return dict(gauges.sample_machine())
         samples, hosts = self._group.probe(gauges.sample_rank), self._group.hosts
         several = len(set(hosts)) > 1
         return {f"rank {r}" + (f" on {hosts[r]}" if several else ""): one for r, one in enumerate(samples)}
 
-    def _draw(self, samples: dict[str, gauges.Sample | None]) -> None:
+    def _draw(self, samples: dict[str, gauges.MemorySample | None]) -> None:
         self._gauges = {label: self._gauges.get(label, Gauge()) for label in samples}
         for label, sample in samples.items():
             self._gauges[label].record(sample, "not answering")

@@ -1,4 +1,4 @@
-"""Where a logger's updates wait until someone reads them, and the meters that they then go to."""
+"""A logger's buffer of updates, the meters that it feeds, and its step counter."""
 
 import functools
 from collections import deque
@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.monitor.metrics.curve import Floats
+from nbkit.display.axes import Floats
 from nbkit.monitor.metrics.meter import SmoothedValue
-from nbkit.monitor.metrics.track import Track
+from nbkit.monitor.metrics.tracker import MetricTracker
 from nbkit.tensors.readback import Scalar
 
 # Below this many updates, numpy's overhead outweighs its speed.
@@ -19,28 +19,29 @@ _FEW = 32
 
 
 class BufferedMeters(dict[str, SmoothedValue]):
-    """A logger's meters by name, with the updates that they have not yet seen. A new name makes its meter.
+    """A logger's meters by name, with the updates that they have not yet seen.
 
-    Keeping each update's dict as it came, and sorting a thousand at a time, is what makes logging cheap.
+    Asking for a new name makes its meter. Logging is cheap because each update's dict is kept as it came, and
+    a thousand of them are sorted into the meters at a time.
     """
 
     __slots__ = (
         "add",
-        "diverted",
         "foreign",
         "has_tensors",
         "last_step",
         "rows",
         "steps",
-        "tracks",
+        "trackers",
+        "validation_trackers",
         "window",
     )
 
-    def __init__(self, window: int, add: Callable[..., None], tracks: dict[str, Track]) -> None:
+    def __init__(self, window: int, add: Callable[..., None], trackers: dict[str, MetricTracker]) -> None:
         self.window = window
-        #: The run's tracks, which may have begun with an earlier logger, and those of a validation loop.
-        self.tracks = tracks
-        self.diverted: dict[str, Track] | None = None
+        #: The run's trackers, which may have begun with an earlier logger, and a validation loop's.
+        self.trackers = trackers
+        self.validation_trackers: dict[str, MetricTracker] | None = None
         self.add = add
         self.rows: list[dict[str, Any]] = []
         self.steps: list[int] = []
@@ -65,11 +66,11 @@ class BufferedMeters(dict[str, SmoothedValue]):
         super().__setitem__(name, meter)
         if isinstance(meter, SmoothedValue):
             meter._fold()
-            if meter._track.samples:
-                self.tracks[name] = meter._track
+            if meter._tracker.samples:
+                self.trackers[name] = meter._tracker
             self._connect(name, meter)
         if type(meter).update is SmoothedValue.update:
-            # So that meters[name].update(value, n) is stamped with the step and reaches the log file.
+            # Route meters[name].update(value, n) through the logger, which adds the step and writes the file.
             meter._route = functools.partial(self.add, name)
             meter._collect = self.deliver
         else:
@@ -80,28 +81,34 @@ class BufferedMeters(dict[str, SmoothedValue]):
         return dict, (dict(self),)
 
     def own(self) -> dict[str, SmoothedValue]:
-        """Leaves out meters of foreign classes, which ``add_meter`` accepts but the table cannot read."""
+        """Return the ``SmoothedValue`` meters. ``add_meter`` takes other kinds, which views cannot read."""
         self.deliver()
         return {name: meter for name, meter in self.items() if isinstance(meter, SmoothedValue)}
 
     def fold(self, *, wait: bool = True) -> None:
-        """Bring the tracks up to date; without ``wait``, only with the values that the host has."""
+        """Bring the trackers up to date. Without ``wait``, values still on a GPU are left for later."""
         for meter in self.own().values():
             meter._fold(wait=wait)
 
-    def route(self, tracks: dict[str, Track], diverted: dict[str, Track] | None) -> None:
-        """Send later values to other tracks."""
-        if tracks is not self.tracks or diverted is not self.diverted:
+    def route(
+        self, trackers: dict[str, MetricTracker], validation_trackers: dict[str, MetricTracker] | None
+    ) -> None:
+        """Send later values to another run's trackers, or to those of a validation loop."""
+        if trackers is not self.trackers or validation_trackers is not self.validation_trackers:
             self.fold()
-            self.tracks, self.diverted = tracks, diverted
+            self.trackers, self.validation_trackers = trackers, validation_trackers
             for name, meter in self.own().items():
                 self._connect(name, meter)
 
     def _connect(self, name: str, meter: SmoothedValue) -> None:
         window = meter._recent.maxlen
-        track = meter._track = self.tracks.setdefault(name, Track(window))
-        track.recent = deque(track.recent, window)
-        meter._diverted = None if self.diverted is None else self.diverted.setdefault(name, Track(window))
+        tracker = meter._tracker = self.trackers.setdefault(name, MetricTracker(window))
+        tracker.recent = deque(tracker.recent, window)
+        meter._validation_tracker = (
+            None
+            if self.validation_trackers is None
+            else self.validation_trackers.setdefault(name, MetricTracker(window))
+        )
 
     def deliver(self) -> None:
         """Hand the waiting updates to their meters. It does not wait for a GPU."""
@@ -123,6 +130,7 @@ class BufferedMeters(dict[str, SmoothedValue]):
                     self._deliver_column(name, rows, all_steps)
 
     def _deliver_column(self, name: str, rows: list[dict[str, Any]], steps: Floats) -> int:
+        """Hand one metric's waiting values to its meter, and return how many there were."""
         try:
             values = np.fromiter(map(itemgetter(name), rows), np.float64, len(rows))
         except KeyError:
@@ -141,8 +149,8 @@ class BufferedMeters(dict[str, SmoothedValue]):
             meter.update(float(value), n=weight)
 
 
-class Clock:
-    """A logger's step. Outside ``log_every``, a step ends when a name comes round again."""
+class MetricStepCounter:
+    """Counts a logger's steps. Outside ``log_every``, a step ends when a name is logged again."""
 
     __slots__ = ("counting", "followed", "names", "step")
 

@@ -45,7 +45,7 @@ def seated(tasks, *, devices=None, backend=None, cores=None):
 )
 def test_cards_are_told_apart_by_uuid_and_not_by_number(cards, devices, expected, backend):
     chosen, starts = seated([("node", each) for each in cards], devices=devices)
-    assert [start.seat.device for start in starts] == [d if d == "cpu" else f"cuda:{d}" for d in expected]
+    assert [start.place.device for start in starts] == [d if d == "cpu" else f"cuda:{d}" for d in expected]
     assert chosen == backend
     assert not any("NCCL_HOSTID" in start.env for start in starts)
 
@@ -101,7 +101,7 @@ def test_threads_are_the_users_number_or_a_share_of_the_cores(monkeypatch, users
 
 def test_tasks_that_a_launcher_bound_to_their_own_cores_keep_them_all():
     _, starts = seated([("node", "")] * 4 + [("other", "")], cores=[0b11, 0b11, 0b100, 0b1000, 0b11])
-    assert [start.seat.sharing_cores for start in starts] == [2, 2, 1, 1, 1]
+    assert [start.place.sharing_cores for start in starts] == [2, 2, 1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ from nbkit._torch.kineto import Event, Kineto
 from nbkit.distributed import rendezvous
 from nbkit.monitor import Profile, profile
 from nbkit.monitor.timing.profiling import recorder
-from nbkit.monitor.timing.profiling.breakdown import Clock
-from nbkit.monitor.timing.profiling.lanes import lane_of
-from nbkit.monitor.timing.profiling.recorder import Recording, Sample
+from nbkit.monitor.timing.profiling.breakdown import SampledClock
+from nbkit.monitor.timing.profiling.rank_timeline import build_timeline
+from nbkit.monitor.timing.profiling.recorder import RankRecording, StackSample
 
 
 def line_of(function):
@@ -239,11 +239,14 @@ def test_a_long_block_is_sampled_and_says_so(sink, monkeypatch, tmp_path, steps)
 
 
 def test_a_moment_in_which_two_ranks_stretches_happen_to_overlap_stands_for_no_gap():
-    def lane(*stretches):
+    def timeline(*stretches):
         return mock.Mock(start=0, end=6000, stretches=list(stretches))
 
-    early, late = lane((0, 1470), (2970, 4220), (5000, 5200)), lane((0, 2975), (4210, 4400), (5010, 5100))
-    assert Clock([early, late]).stretches == [(0, 1470), (5010, 5100)]
+    early, late = (
+        timeline((0, 1470), (2970, 4220), (5000, 5200)),
+        timeline((0, 2975), (4210, 4400), (5010, 5100)),
+    )
+    assert SampledClock([early, late]).stretches == [(0, 1470), (5010, 5100)]
 
 
 def test_a_flood_of_tiny_operations_is_cut_short(sink, monkeypatch):
@@ -253,8 +256,8 @@ def test_a_flood_of_tiny_operations_is_cut_short(sink, monkeypatch):
     with profile() as result:
         for _ in range(200_000):
             x.cos()
-    (lane,) = result._lanes
-    assert len(lane.traced) + lane.untraced < 100_000
+    (timeline,) = result._timelines
+    assert len(timeline.traced) + timeline.untraced < 100_000
     assert "Sampled" in result.text()
 
 
@@ -284,7 +287,7 @@ def test_misuse_is_explained(sink):
     assert pickle.loads(pickle.dumps(outer)).text() == outer.text()
 
 
-def gpu_lane(rank, busy, shift=0):
+def gpu_timeline(rank, busy, shift=0):
     """As a GPU's recording looks: the host launches all at once, and NCCL's kernel runs while it waits."""
 
     def at(ms):
@@ -297,12 +300,14 @@ def gpu_lane(rank, busy, shift=0):
         Event(at(10 + busy), at(100), "ncclDevKernel_AllReduce_Sum_f32(x)", 2, True, False, at(5), 7),
         Event(at(10 + busy), at(100), "nccl:all_reduce", 2, True, True),
     ]
-    samples = [Sample(at(2), "<b>, line 4", False, ()), Sample(at(8), "<b>, line 9", False, ("0",))]
-    return lane_of(Recording(at(0), at(100), [(at(0), at(100))], events, samples, 7), rank, 2, shift)
+    samples = [StackSample(at(2), "<b>, line 4", False, ()), StackSample(at(8), "<b>, line 9", False, ("0",))]
+    return build_timeline(
+        RankRecording(at(0), at(100), [(at(0), at(100))], events, samples, 7), rank, 2, shift
+    )
 
 
 def test_a_gpus_kernels_are_put_down_to_the_line_that_launched_them():
-    result = Profile([gpu_lane(0, busy=20), gpu_lane(1, busy=80, shift=-(10**12))])
+    result = Profile([gpu_timeline(0, busy=20), gpu_timeline(1, busy=80, shift=-(10**12))])
     assert result.finding == "rank 0 waits 60% of the time for rank 1, which spends it in mm (<b>, line 4)."
     assert result.ranks[0][1:] == pytest.approx((0.02, 0.01, 0.06, 0, 0.01))
     assert result.ranks[1][1:] == pytest.approx((0.08, 0.01, 0, 0, 0.01))
@@ -343,9 +348,9 @@ from nbkit.monitor.timing.profiling import profile as profiling
 def slowly(*args):
     patch.stop()
     time.sleep(1.5)
-    return profiling.lane_of(*args)
+    return profiling.build_timeline(*args)
 
-(patch := mock.patch.object(profiling, "lane_of", slowly)).start()
+(patch := mock.patch.object(profiling, "build_timeline", slowly)).start()
 idler = torch.optim.SGD([torch.ones(1)])
 dist.barrier()
 print("running")

@@ -19,13 +19,13 @@ from nbkit.display.live import cell_state
 from nbkit.distributed import get_rank, get_world_size
 from nbkit.distributed.step_hooks import Stage, Step, on_step
 from nbkit.monitor.models.watching import probes
-from nbkit.monitor.models.watching.culprit import Detective, GradientHook
-from nbkit.monitor.models.watching.layers import Layer, layers_of
-from nbkit.monitor.models.watching.readings import Reading, Tally
-from nbkit.monitor.models.watching.report import LayerReport, RankNotes
+from nbkit.monitor.models.watching.layers import WatchedLayer, layers_of
+from nbkit.monitor.models.watching.nonfinite import GradientHook, NonFiniteTracer
+from nbkit.monitor.models.watching.report import LayerReport, RankLayerStats
 from nbkit.monitor.models.watching.scalers import Scalers
+from nbkit.monitor.models.watching.step_stats import StepStats, StepStatsCollector
 
-_MOST_READINGS = 32
+_MOST_RECORDED_STEPS = 32
 _MOST_UNREAD = 20_000
 
 
@@ -59,14 +59,14 @@ class Session:
         owners = self._owners = {self._owner(name) for name in self._parameters}
         shown = [each for each in self._layers.values() if each.is_leaf or each in owners or each.modules[1:]]
         self._rows = {layer: index for index, layer in enumerate(shown)}
-        self._detective = Detective(self._root, get_rank(), lambda: self._scalers.may_overflow())
+        self._tracer = NonFiniteTracer(self._root, get_rank(), lambda: self._scalers.may_overflow())
         self._stepped_since_update = self._is_evaluating = self._is_in_pass = False
         self._step, self._steps, self._is_over, self._has_optimizer = 0, 0, False, False
         self._stepped: set[int] = set()
-        self._tally: Tally | None = Tally(0)
-        self._readings: list[Reading] = []
+        self._collector: StepStatsCollector | None = StepStatsCollector(0)
+        self._history: list[StepStats] = []
         self._stride = every
-        self._hooks: dict[Layer | None, list[RemovableHandle]] = {}
+        self._hooks: dict[WatchedLayer | None, list[RemovableHandle]] = {}
         self._weight_hooks: dict[int, tuple[weakref.ref[torch.Tensor], RemovableHandle]] = {}
         self._fused = [each for each in self._layers.values() if has_fused_path(each.modules[0])]
         self._final: LayerReport | None = None
@@ -95,20 +95,20 @@ class Session:
             self._hook_weights(layer)
         self._spare_fused()
 
-    def _hook(self, layer: Layer) -> None:
+    def _hook(self, layer: WatchedLayer) -> None:
         self._hooks[layer] = [
             module.register_forward_hook(_Callback(functools.partial(self._after, layer)), with_kwargs=True)
             for module in layer.modules
             if not isinstance(module, torch.jit.ScriptModule)
         ]
 
-    def _hook_start(self, layer: Layer) -> None:
+    def _hook_start(self, layer: WatchedLayer) -> None:
         module = layer.modules[0]
         if not (isinstance(module, torch.jit.ScriptModule) or has_fused_path(module)):
             hook = _Callback(functools.partial(self._before, layer))
             self._hooks[None].append(module.register_forward_pre_hook(hook))
 
-    def _hook_weights(self, layer: Layer) -> None:
+    def _hook_weights(self, layer: WatchedLayer) -> None:
         """In each pass, since a sharded model computes with other tensors than it shows at rest."""
         for weight in own_parameters(layer.modules[0]).values():
             if weight is None or not weight.requires_grad or nn.parameter.is_lazy(weight):
@@ -130,16 +130,16 @@ class Session:
                         self._hook(layer)
 
     def _detach(self) -> None:
-        self._detective.is_on = False
+        self._tracer.is_on = False
         for handles in (*self._hooks.values(), [handle for _, handle in self._weight_hooks.values()]):
             for handle in handles:
                 handle.remove()
         self._hooks, self._weight_hooks = {}, {}
 
-    def _owner(self, parameter: str) -> Layer:
+    def _owner(self, parameter: str) -> WatchedLayer:
         return self._layers.get(parameter.rpartition(".")[0], self._root)
 
-    def _before(self, layer: Layer, *_: Any) -> None:
+    def _before(self, layer: WatchedLayer, *_: Any) -> None:
         self._hook_weights(layer)
         if layer is self._root:
             self._spare_fused()
@@ -148,7 +148,7 @@ class Session:
     def _note_mode(self) -> None:
         self._is_evaluating = not (torch.is_grad_enabled() or self._root.modules[0].training)
 
-    def _after(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _after(self, layer: WatchedLayer, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         is_own = module is layer.modules[0]
         if layer.ran and not is_own:
             return
@@ -165,27 +165,27 @@ class Session:
         self._steps = self._step + 1 if counts else self._steps
         with unseen():
             outputs = probes.tensors_in(output)
-            if self._tally and outputs and counts and layer in self._rows:
-                self._tally.output(layer, outputs[0])
-            if self._detective.is_on:
+            if self._collector and outputs and counts and layer in self._rows:
+                self._collector.output(layer, outputs[0])
+            if self._tracer.is_on:
                 if layer in self._owners:
                     self._hook_weights(layer)
                 inputs = probes.tensors_in((args, kwargs) if kwargs else args)
-                self._detective.passed(layer, inputs, outputs, again=again)
+                self._tracer.passed(layer, inputs, outputs, again=again)
         self._is_in_pass = not again and layer is not self._root
         if layer is self._root and not again:
             self._is_over = not self._has_optimizer
-            if self._tally:
-                self._tally.end_pass()
-            if self._detective.backlog > _MOST_UNREAD:  # a long evaluation between two steps
-                self._detective.conclude()
+            if self._collector:
+                self._collector.end_pass()
+            if self._tracer.backlog > _MOST_UNREAD:  # a long evaluation between two steps
+                self._tracer.conclude()
 
-    def _gradient(self, layer: Layer, gradient: torch.Tensor | None) -> None:
+    def _gradient(self, layer: WatchedLayer, gradient: torch.Tensor | None) -> None:
         self._is_in_pass = False  # the model may be entered by another method than forward
-        self._detective.gradient(layer, gradient)
-        if self._tally and not self._has_optimizer and gradient is not None and layer in self._rows:
+        self._tracer.gradient(layer, gradient)
+        if self._collector and not self._has_optimizer and gradient is not None and layer in self._rows:
             with unseen():
-                self._tally.gradient(layer, gradient)
+                self._collector.gradient(layer, gradient)
 
     def _held_by(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Any]]:
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
@@ -204,11 +204,11 @@ class Session:
     def _count_by_optimizer(self) -> None:
         if not self._has_optimizer:  # the passes so far were all for the first step
             self._has_optimizer, self._is_over = True, False
-            self._step, self._readings, self._stride = 0, [], self._every
-            self._detective.renumber()
-            self._tally = self._tally or Tally(0)
-            self._tally.step = 0
-            self._tally.forget_gradients()
+            self._step, self._history, self._stride = 0, [], self._every
+            self._tracer.renumber()
+            self._collector = self._collector or StepStatsCollector(0)
+            self._collector.step = 0
+            self._collector.forget_gradients()
 
     def _note_skipped_step(self) -> None:
         """One that a GradScaler has skipped counts too, as it does in the user's loop."""
@@ -225,67 +225,69 @@ class Session:
         self._stepped_since_update = True
         if id(optimizer) in self._stepped or (self._is_over and step.has_closure):
             self._next_step()  # no hook has run, as in compiled code
-        if self._tally:
+        if self._collector:
             with unseen():
                 for name, parameter in self._held_by(optimizer):
-                    is_ours = self._tally.before_update(name, parameter, optimizer)
+                    is_ours = self._collector.before_update(name, parameter, optimizer)
                     if is_ours and not step.has_closure:
-                        self._note_gradient(self._tally, name, parameter, optimizer)
+                        self._note_gradient(self._collector, name, parameter, optimizer)
 
-    def _note_gradient(self, tally: Tally, name: str, parameter: Any, optimizer: Any) -> None:
+    def _note_gradient(
+        self, collector: StepStatsCollector, name: str, parameter: Any, optimizer: Any
+    ) -> None:
         if parameter.grad is not None:  # a fused optimizer is handed gradients that are still scaled
-            tally.gradient(self._owner(name), parameter.grad, getattr(optimizer, "grad_scale", None))
+            collector.gradient(self._owner(name), parameter.grad, getattr(optimizer, "grad_scale", None))
 
     def _after_step(self, step: Step) -> None:
         if not self._is_ours(optimizer := step.optimizer):
             return
-        if self._tally:
+        if self._collector:
             with unseen():
                 for name, parameter in self._held_by(optimizer):
-                    is_ours = self._tally.after_update(self._owner(name), name, parameter, optimizer)
+                    is_ours = self._collector.after_update(self._owner(name), name, parameter, optimizer)
                     if is_ours and step.has_closure:
-                        self._note_gradient(self._tally, name, parameter, optimizer)
+                        self._note_gradient(self._collector, name, parameter, optimizer)
         self._stepped.add(id(optimizer))
         self._steps, self._is_over = self._step + 1, True
-        if self._detective.has_news:
+        if self._tracer.has_news:
             self._conclude()
 
     def _conclude(self) -> None:
-        before = self._detective.found
+        before = self._tracer.found
         with unseen():
-            self._detective.conclude()
-        if self._detective.found is not before:
+            self._tracer.conclude()
+        if self._tracer.found is not before:
             self.live.refresh()
 
     def _end_step(self) -> None:
-        if self._tally and self._steps:
+        if self._collector and self._steps:
             with unseen():
-                self._readings.append(self._tally.close(self._rows))
+                self._history.append(self._collector.close(self._rows))
             # The latest is always kept, and older ones thin out evenly.
-            if len(self._readings) > _MOST_READINGS:
+            if len(self._history) > _MOST_RECORDED_STEPS:
                 self._stride *= 2
-            self._readings[:-1] = [each for each in self._readings[:-1] if each.step % self._stride == 0]
-        if self._tally or self._detective.has_news or self._detective.backlog > _MOST_UNREAD:
+            self._history[:-1] = [each for each in self._history[:-1] if each.step % self._stride == 0]
+        if self._collector or self._tracer.has_news or self._tracer.backlog > _MOST_UNREAD:
             self._conclude()
 
     def _next_step(self) -> None:
         self._end_step()
-        if self._tally:
+        if self._collector:
             self.live.tick()
         self._step, self._is_over = self._step + 1, False
         self._stepped.clear()
-        self._detective.begin_step(self._step)
-        self._tally = Tally(self._step) if self._step % self._every == 0 else None
+        self._tracer.begin_step(self._step)
+        self._collector = StepStatsCollector(self._step) if self._step % self._every == 0 else None
 
     def close(self) -> None:
         self._detach()
         if self._steps:
             self._note_skipped_step()
         if not self._is_over:  # a step that was cut short has only some of its figures
-            self._tally = None if self._readings else self._tally
+            self._collector = None if self._history else self._collector
         self._end_step()
         self._conclude()
-        self._tally = None
+        self._collector = None
         self._check_weights()
 
     def _check_weights(self) -> None:
@@ -295,7 +297,7 @@ class Session:
             flaws = probes.flaws([probes.check([each]) for each in weights.values()])
         for name, flaw in zip(weights, flaws, strict=True):
             if flaw >= probes.Flaw.INF:  # -inf may be a mask
-                self._detective.blame_weights(self._owner(name), flaw, max(self._steps - 1, 0))
+                self._tracer.blame_weights(self._owner(name), flaw, max(self._steps - 1, 0))
 
     def finish(self, report: LayerReport | None) -> None:
         self._final = report
@@ -304,20 +306,20 @@ class Session:
 
     def report(self) -> LayerReport:
         layers = [(layer.name, layer.kind) for layer in self._rows]
-        notes = RankNotes(
+        notes = RankLayerStats(
             get_rank(),
             get_world_size(),
             layers,
-            list(self._readings),
+            list(self._history),
             self._steps,
             self._every,
-            self._detective.found,
+            self._tracer.found,
             tuple(self._remarked()),
         )
         return LayerReport([notes])
 
     def _remarked(self) -> Iterator[str]:
-        detective, layers = self._detective, self._layers.values()
+        detective, layers = self._tracer, self._layers.values()
         if any(each.is_compiled for each in layers) or not any(each.ran for each in layers):
             yield (
                 "Within compiled code only weights and their gradients are seen. To see its layers, use "

@@ -10,17 +10,17 @@ from typing import Any, Self
 from nbkit._torch.kineto import Kineto
 from nbkit.display import Block, Cell, Layout, Table, bar, format_duration, rank_label, show
 from nbkit.display.live import show_merged
+from nbkit.display.table import Sentence, shortened
 from nbkit.distributed import all_gather, barrier, get_rank, get_world_size
 from nbkit.distributed.collectives import group_size
 from nbkit.distributed.identity import is_supervised
 from nbkit.distributed.rendezvous import all_are_here
 from nbkit.distributed.uninterruptible import uninterruptible
-from nbkit.monitor.finding import Sentence, shortened
 from nbkit.monitor.timing.profiling.breakdown import NOTABLE, Breakdown, Operation, RankTime
-from nbkit.monitor.timing.profiling.lanes import Lane, lane_of
+from nbkit.monitor.timing.profiling.chrome_trace import write_trace
+from nbkit.monitor.timing.profiling.rank_timeline import RankTimeline, build_timeline
 from nbkit.monitor.timing.profiling.recorder import Recorder
-from nbkit.monitor.timing.profiling.timeline import Timeline
-from nbkit.monitor.timing.profiling.trace import write_trace
+from nbkit.monitor.timing.profiling.timeline_chart import TimelineChart
 from nbkit.storage import PathLike
 
 _RANKS_SHOWN, _OPERATIONS_SHOWN = 16, 8
@@ -44,8 +44,8 @@ def profile() -> "Profile":
 class Profile(Layout):
     """Where the ranks' time went. ``monitor.profile()`` and ``%%ranks --profile`` make one."""
 
-    def __init__(self, lanes: Iterable[Lane] = ()) -> None:
-        self._lanes = sorted(lanes, key=lambda lane: lane.rank)
+    def __init__(self, timelines: Iterable[RankTimeline] = ()) -> None:
+        self._timelines = sorted(timelines, key=lambda timeline: timeline.rank)
 
     @property
     def finding(self) -> str:
@@ -74,8 +74,8 @@ class Profile(Layout):
     def __enter__(self) -> Self:
         _check_alone()
         self._together = all_are_here("profile")
-        self._recording = own_lane(together=self._together)
-        self._lanes = self._recording.__enter__()
+        self._recording = record_timeline(together=self._together)
+        self._timelines = self._recording.__enter__()
         vars(self).pop("_breakdown", None)
         return self
 
@@ -83,27 +83,29 @@ class Profile(Layout):
         vars(self).pop("_recording").__exit__(kind, *details)
         if kind is None:  # after an error, the peers may be anywhere
             if is_supervised():
-                show_merged("profile", Profile(self._lanes))
+                show_merged("profile", Profile(self._timelines))
             if self._together:
-                self._lanes = all_gather(self._lanes[0])
-            if not is_supervised() and self._lanes[0].rank == get_rank():
+                self._timelines = all_gather(self._timelines[0])
+            if not is_supervised() and self._timelines[0].rank == get_rank():
                 show(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Profile, (self._lanes,)
+        return Profile, (self._timelines,)
 
     @classmethod
     def merge(cls, by_rank: Mapping[int, Self]) -> "Profile":
-        return cls({lane.rank: lane for each in by_rank.values() for lane in each._lanes}.values())
+        return cls(
+            {timeline.rank: timeline for each in by_rank.values() for timeline in each._timelines}.values()
+        )
 
     @cached_property
     def _breakdown(self) -> Breakdown:
-        if not self._lanes:
+        if not self._timelines:
             raise RuntimeError("This profile has no figures yet. Read it after `with profile() as p:` ends.")
-        return Breakdown(self._lanes)
+        return Breakdown(self._timelines)
 
     def blocks(self) -> Sequence[Block]:
-        if not self._lanes:
+        if not self._timelines:
             return [Sentence("Nothing is profiled yet. Use it as `with profile():`.")]
         finding, is_wrong = self._breakdown.finding()
         # Of many ranks, those that wait least and most: the causes and their victims.
@@ -113,24 +115,24 @@ class Profile(Layout):
         return [
             Sentence(finding, "alert" if is_wrong else "strong"),
             Sentence(self._coverage(len(shown))),
-            Timeline(self._breakdown, [times.rank for times in shown]),
+            TimelineChart(self._breakdown, [times.rank for times in shown]),
             Table(columns, map(self._rank_row, shown), "<>>>>>"),
             *self._costliest(),
         ]
 
     def _coverage(self, shown: int) -> str:
-        clock, lanes = self._breakdown.clock, self._lanes
-        text = f"{format_duration(clock.seconds)} on {rank_label(lane.rank for lane in lanes)}"
-        text += ", as the GPU spent it." if lanes[0].on_gpu else ", as the CPU spent it."
-        if any(lane.stretches != [(lane.start, lane.end)] for lane in lanes):
+        clock, timelines = self._breakdown.clock, self._timelines
+        text = f"{format_duration(clock.seconds)} on {rank_label(timeline.rank for timeline in timelines)}"
+        text += ", as the GPU spent it." if timelines[0].on_gpu else ", as the CPU spent it."
+        if any(timeline.stretches != [(timeline.start, timeline.end)] for timeline in timelines):
             count = len(clock.stretches)
             text += (
                 f" Sampled: the timeline has {format_duration(clock.recorded_s)} in {count} "
                 f"stretch{'es' * (count > 1)}, and the figures are estimated from that."
             )
-        if absent := set(range(lanes[0].world_size)) - {lane.rank for lane in lanes}:
+        if absent := set(range(timelines[0].world_size)) - {timeline.rank for timeline in timelines}:
             text += f" There is no lane of {rank_label(absent)}, so waiting there counts as communication."
-        if shown < len(lanes):
+        if shown < len(timelines):
             text += f" Shown: the {shown} that wait least and most."
         return text
 
@@ -148,8 +150,8 @@ class Profile(Layout):
                 shortened(each.name, 24),
                 format_duration(each.seconds),
                 bar(each.seconds / self.seconds, pixels=50),
-                f"rank {each.rank}" if len(self._lanes) > 1 else "",
-                format_duration(each.mean_seconds) if len(self._lanes) > 1 else "",
+                f"rank {each.rank}" if len(self._timelines) > 1 else "",
+                format_duration(each.mean_seconds) if len(self._timelines) > 1 else "",
                 Cell(shortened(each.place, 26) + " +" * each.elsewhere, "muted"),
             ]
             for each in self.operations[:_OPERATIONS_SHOWN]
@@ -164,25 +166,25 @@ class Profile(Layout):
 
 
 @contextlib.contextmanager
-def own_lane(*, together: bool) -> Iterator[list[Lane]]:
-    """Record a block. The list then holds this rank's lane, which is displayed if the block raised.
+def record_timeline(*, together: bool) -> Iterator[list[RankTimeline]]:
+    """Record a block. The list then holds this rank's timeline, which is displayed if the block raised.
 
     ``together`` says that all ranks do so, and may make a collective to start at once and compare clocks.
     """
     _check_alone()
-    lanes: list[Lane] = []
+    timelines: list[RankTimeline] = []
     recorder, shift = Recorder(), _clock_shift() if together else 0
     recorder.start(barrier if together else bool)
     failed = True
     try:
-        yield lanes
+        yield timelines
         failed = False
     finally:
         # The block's own error matters more. And reading takes a second, in which a stop is sent again.
         with contextlib.suppress(*[Exception, KeyboardInterrupt] * failed), uninterruptible():
-            lanes.append(lane_of(recorder.stop(), get_rank(), get_world_size(), shift))
+            timelines.append(build_timeline(recorder.stop(), get_rank(), get_world_size(), shift))
             if failed:
-                show_merged("profile", Profile(lanes))
+                show_merged("profile", Profile(timelines))
 
 
 def _check_alone() -> None:

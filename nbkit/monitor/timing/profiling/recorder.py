@@ -18,7 +18,7 @@ from nbkit._torch.stacks import TORCH
 from nbkit.distributed import get_device, is_initialized
 from nbkit.distributed.step_hooks import Stage, Step, on_step
 from nbkit.distributed.user_code import is_users, name_line
-from nbkit.monitor.timing.profiling.growth import Growth
+from nbkit.monitor.timing.profiling.event_memory import EventMemoryEstimator
 from nbkit.monitor.timing.timers import wait_for_device
 
 FIRST_S, LATER_S, MOST_STRETCHES = 2.0, 0.15, 24
@@ -31,7 +31,7 @@ _DATA = TORCH + "utils/data/"
 _SIGNAL = signal.SIGVTALRM  # only simulated, so it cuts no system call short
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     """A look at the profiled thread, from beside it."""
 
     time: int
@@ -42,14 +42,14 @@ class Sample(NamedTuple):
     """The process groups in which something has been issued since the last look."""
 
 
-class Recording(NamedTuple):
+class RankRecording(NamedTuple):
     """All that one rank has noted, by its own clock."""
 
     start: int
     end: int
     stretches: list[tuple[int, int]]
     events: list[Event]
-    samples: list[Sample]
+    samples: list[StackSample]
     thread: int
     groups: frozenset[str] = frozenset()
     """The process groups that the rank is in."""
@@ -69,11 +69,11 @@ class Recorder:
         self._stopped = threading.Event()
         self._sampler = threading.Thread(target=self._watch, name="nbkit-profile", daemon=True)
         self._edges: list[int] = []  # on, off, on, ...
-        self._samples: list[Sample] = []
+        self._samples: list[StackSample] = []
         self._issued: dict[str, int] = {}
         self._places: dict[tuple[str, int], str] = {}
         self._step_s = 0.0
-        self._growth = Growth()
+        self._growth = EventMemoryEstimator()
         self._filled = (0, 0.0)  # the number of edges at which a stretch was last found full, and when
         self._switching = False
         self._old_handler: Any = None
@@ -95,7 +95,7 @@ class Recorder:
             self._old_handler = signal.signal(_SIGNAL, self._switch_if_due)
         self._sampler.start()
 
-    def stop(self) -> Recording:
+    def stop(self) -> RankRecording:
         self._stopped.set()
         self._hook.remove()
         try:
@@ -109,10 +109,10 @@ class Recorder:
             if len(self._edges) % 2 == 0:
                 self._kineto.switch(True)  # or a GPU's collection would stay off for the next profiler
             events = [event for event in self._kineto.stop() if event.start >= self._edges[0]]
-        self._samples.append(Sample(end, "", False, self._groups_used()))
+        self._samples.append(StackSample(end, "", False, self._groups_used()))
         stretches = list(zip(self._edges[::2], [*self._edges[1::2], end], strict=False))
         thread = self._thread.native_id or 0
-        return Recording(
+        return RankRecording(
             self._edges[0], end, stretches, events, self._samples, thread, frozenset(self._issued)
         )
 
@@ -162,7 +162,7 @@ class Recorder:
             if self._old_handler is not None and time.monotonic() > self._due_at() + patience:
                 _thread.interrupt_main(_SIGNAL)
 
-    def _look(self, frame: types.FrameType | None) -> Sample:
+    def _look(self, frame: types.FrameType | None) -> StackSample:
         now, place, loading = time.time_ns(), "", False
         while frame is not None:
             filename = frame.f_code.co_filename
@@ -171,7 +171,7 @@ class Recorder:
                 line = filename, frame.f_lineno or 0
                 place = self._places.get(line) or self._places.setdefault(line, name_line(*line))
             frame = frame.f_back
-        return Sample(now, place, loading, self._groups_used())
+        return StackSample(now, place, loading, self._groups_used())
 
     def _groups_used(self) -> tuple[str, ...]:
         groups = c10d.process_groups() if is_initialized() else {}
