@@ -45,14 +45,14 @@ class Walk(Generic[Label]):
         return id(value) in self._seen
 
 
-class Reached(NamedTuple):
+class WalkResult(NamedTuple):
     """What ``reachable`` has found, and whether it had to stop at its limit."""
 
     objects: list[Any]
     is_cut_short: bool
 
 
-def reachable(value: Any, parts_of: Callable[[Any], Iterable[Any]], limit: int) -> Reached:
+def reachable(value: Any, parts_of: Callable[[Any], Iterable[Any]], limit: int) -> WalkResult:
     """The value and all that it holds, each once. ``parts_of`` says what an object holds, if anything."""
     walk, found = Walk[None](limit), []
     walk.add([(value, None)])
@@ -60,7 +60,7 @@ def reachable(value: Any, parts_of: Callable[[Any], Iterable[Any]], limit: int) 
         if walk.enter(each):
             found.append(each)
             walk.add((part, None) for part in parts_of(each) if not walk.has_seen(part))
-    return Reached(found, walk.is_cut_short)
+    return WalkResult(found, walk.is_cut_short)
 
 
 def referents(value: Any, opaque: Any = ()) -> list[Any]:

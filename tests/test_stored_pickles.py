@@ -307,7 +307,7 @@ def test_a_state_from_a_newer_release_is_refused():
 
 
 def test_an_unchanged_object_hashes_alike_and_can_be_copied():
-    from nbkit.group.serialization.outbound import survey
+    from nbkit.group.sync.outbound import survey
 
     for value in five_kinds():
         before = survey(value, {}).digest

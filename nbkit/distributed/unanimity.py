@@ -24,7 +24,7 @@ class _Stage(enum.IntEnum):
     DECLINES = 3
 
 
-class Board:
+class UnanimityBoard:
     """``words`` has one for each rank. ``check`` raises if a wait is to be given up."""
 
     def __init__(self, words: Any, rank: int, check: Callable[[], None]) -> None:
@@ -55,7 +55,7 @@ class Board:
         return all(word >> 2 == said >> 2 for word in words)
 
 
-board: Board | None = None
+board: UnanimityBoard | None = None
 """Set on the ranks of a local group."""
 
 

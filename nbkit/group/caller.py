@@ -13,7 +13,7 @@ from nbkit.group import batch_jobs
 from nbkit.group.codec.needs import Needs, cell_needs
 from nbkit.group.controller import events, reports
 from nbkit.group.controller.state import GroupState
-from nbkit.group.following import Listener, follow, stop_button
+from nbkit.group.following import Listener, StopButton, follow
 from nbkit.group.future import BackgroundCall
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.cell import CellOutput
@@ -51,7 +51,7 @@ class Caller:
 
     def _pause(self, *, brief: bool) -> None:
         self._check_open()
-        with stop_button() as mailbox:
+        with StopButton() as mailbox:
             waiter = events.Request(jobs.Resume(), {}, mailbox=mailbox)
             self._owner.handle(events.PauseRequested(waiter, brief))
             if error := follow(self._owner, waiter, CellOutput(Console(), [])).error:
@@ -78,6 +78,8 @@ class Caller:
     ) -> tuple[jobs.CallFunction, Needs]:
         if not callable(fn):
             raise TypeError(f"{fn!r:.80} is not a function. To run source code, use group.execute.")
+        if simple := self._sender.pack_simple_call(fn, (*args, *kwargs.values())):
+            return jobs.CallFunction(simple[0], list(kwargs)), simple[1]
         values = {f"<{getattr(fn, '__name__', 'function')}>": fn}
         values |= {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
         payload, needs = self._sender.pack_arguments(values)
@@ -109,14 +111,14 @@ class Caller:
         self, choice: Ranks, job: jobs.Job, needs: Needs | None, *, waits: bool = False
     ) -> dict[int, Any]:
         """Do a job, and return each rank's value. Without ``needs``, nothing of the notebook goes along."""
-        with stop_button() as mailbox:
+        with StopButton() as mailbox:
             request, output = self._submit(choice, job, needs, mailbox, background=False, waits=waits)
             return self._values(follow(self._owner, request, output))
 
     def _call_later(
         self, choice: Ranks, job: jobs.Job, needs: Needs, convert: Callable[[dict[int, Any]], Any]
     ) -> "Future[Any]":
-        with stop_button() as mailbox:
+        with StopButton() as mailbox:
             request, output = self._submit(choice, job, needs, mailbox, background=True, waits=True)
             call = BackgroundCall(self._owner, request, output, lambda ended: convert(self._values(ended)))
             self.futures = [*(each for each in self.futures if not each.done()), call]
@@ -151,9 +153,10 @@ class Caller:
             if busy and not background:
                 output.note(_WAITING)
             if background:  # the notebook goes on, and may write to a small tensor before it has been sent
-                payloads = [getattr(job, "parcel", None), *(each.variables for each in deltas.values())]
-                for payload in filter(None, payloads):
-                    payload.freeze()
+                arguments = job.payload if isinstance(job, jobs.CallFunction) else None
+                for payload in (arguments, *(each.variables for each in deltas.values())):
+                    if isinstance(payload, Payload):
+                        payload.freeze()
             while self._sender.notes:
                 output.note(self._sender.notes.pop(0))
             self._listener.context = contextvars.copy_context()

@@ -32,33 +32,39 @@ _mirrors: "weakref.WeakKeyDictionary[Mailbox, Mirrors]" = weakref.WeakKeyDiction
 _Mail = events.Notification | events.Interrupt | None
 
 
+def _set_sigint(handler: Any) -> Any:
+    """Install a handler and return the one before, or do nothing outside the main thread."""
+    # Not signal.signal, whose search for an enum member is a tenth of a small call.
+    is_main = threading.current_thread() is threading.main_thread()
+    return _signal.signal(signal.SIGINT, handler) if is_main and handler is not None else None
+
+
 @contextlib.contextmanager
 def _sigint(handler: Any) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    # Not signal.signal, whose search for an enum member is a tenth of a small call.
-    previous = _signal.signal(signal.SIGINT, handler)
+    previous = _set_sigint(handler)
     try:
         yield
     finally:
-        _signal.signal(signal.SIGINT, previous)
+        _set_sigint(previous)
 
 
-@contextlib.contextmanager
-def stop_button() -> Iterator[Mailbox]:
-    """A mailbox into which SIGINT puts a press: a KeyboardInterrupt could land in the middle of a message."""
-    mailbox: Mailbox = queue.SimpleQueue()
-    interrupts = []
+class StopButton:
+    """Gives a mailbox into which SIGINT puts an event. A KeyboardInterrupt could cut a message in two."""
 
-    def interrupt(*_: object) -> None:
-        interrupts.append(True)
-        mailbox.put(events.Interrupt())
+    def __enter__(self) -> Mailbox:
+        self._mailbox: Mailbox = queue.SimpleQueue()
+        self._was_pressed = False
+        self._previous = _set_sigint(self._press)
+        return self._mailbox
 
-    with _sigint(interrupt):
-        yield mailbox
-    if interrupts:  # it came too late for the call, but must still stop a loop of calls
-        raise KeyboardInterrupt
+    def __exit__(self, failure: object, *_: object) -> None:
+        _set_sigint(self._previous)
+        if self._was_pressed and not failure:  # too late for the call, but it must still stop a loop of calls
+            raise KeyboardInterrupt
+
+    def _press(self, *_: object) -> None:
+        self._was_pressed = True
+        self._mailbox.put(events.Interrupt())
 
 
 def follow(

@@ -29,8 +29,7 @@ from nbkit.group.owner import LocalOwner
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.board import new_shared_board
 from nbkit.group.protocol.deltas import PREDEFINED
-from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.messages import Probe, SwitchNotebook
+from nbkit.group.protocol.messages import Failure, Probe, SwitchNotebook
 from nbkit.group.selection import Ranks
 from nbkit.group.snapshot.index import TIMED, Snapshot
 from nbkit.group.snapshots import Snapshots

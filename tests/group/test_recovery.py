@@ -459,7 +459,7 @@ def test_a_rank_that_holds_the_gil_cannot_block_the_kernel(victim, tmp_path):
 
 
 def test_a_call_that_the_kernel_loses_track_of_cannot_meet_the_next(victim):
-    with mock.patch.object(Controller, "_look", side_effect=MemoryError), pytest.raises(MemoryError):
+    with mock.patch.object(Controller, "_poll_status", side_effect=MemoryError), pytest.raises(MemoryError):
         victim.run(time.sleep, 60)
     with pytest.raises(GroupError, match="lost track"):
         victim.run(total, 1)

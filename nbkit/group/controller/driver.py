@@ -18,11 +18,11 @@ from nbkit.group.controller.state import Phase
 from nbkit.group.protocol import messages
 from nbkit.group.protocol.deltas import Receipt
 from nbkit.group.protocol.link import EXIT_GRACE_S, RankLinks
-from nbkit.group.protocol.replies import PendingReplies
+from nbkit.group.protocol.wire import PendingReplies
 from nbkit.group.snapshot.index import SnapshotIndex
 
 TICK_S = 0.05
-_MOST_NEWS = 64
+_MOST_UNSHOWN = 64
 _MOST_UNANSWERED = 16  # queries to a rank that holds the GIL, which would all run at once when it lets go
 _log = logging.getLogger("nbkit")
 
@@ -30,7 +30,7 @@ _log = logging.getLogger("nbkit")
 def slow_down_flood(backlog: Callable[[], int], size: int) -> None:
     """Hold a rank's link up while its output piles up unread, but only briefly, since other news follows."""
     for _ in range(20):
-        if backlog() < _MOST_NEWS + 4 * size:
+        if backlog() < _MOST_UNSHOWN + 4 * size:
             break
         time.sleep(0.005)
 

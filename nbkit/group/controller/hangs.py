@@ -238,7 +238,7 @@ class HangDetector:
     def open(self, now: float) -> None:
         self._answers, self._closes, self.due = {}, now + ANSWER_S, math.inf
 
-    def hear(self, rank: int, status: Status | None) -> None:
+    def receive(self, rank: int, status: Status | None) -> None:
         self._answers[rank] = status
 
     def close(self, pending: Set[int], now: float) -> dict[int, Status] | None:

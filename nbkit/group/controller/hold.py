@@ -84,7 +84,7 @@ class Hold:
         self._passed: dict[int, Positions] = {}
         self._failures: Counter[int] = Counter()
 
-    def hear(self, rank: int, message: holds.AtPosition | holds.Reached, now: float) -> None:
+    def receive(self, rank: int, message: holds.AtPosition | holds.Reached, now: float) -> None:
         if message.round != self._round:
             return
         if isinstance(message, holds.AtPosition):
@@ -92,7 +92,7 @@ class Hold:
         else:
             self.reached[rank], self.waited_since = message, min(self.waited_since, now)
 
-    def beyond(self, positions: Iterable[Positions]) -> holds.RunUntil:
+    def run_beyond(self, positions: Iterable[Positions]) -> holds.RunUntil:
         """Skip the asking, for ranks whose positions are known."""
         self._round, self._decide_at = self._round or next(_rounds), math.inf
         known = list(positions)
@@ -114,7 +114,7 @@ class Hold:
             return [Send(sorted(pending), holds.AskPosition(self._call, self._round, self.action))]
         if self._decide_at < math.inf and (pending <= self._passed.keys() or now >= self._decide_at):
             finished = (done.positions for done in self._execution.outcomes.values())
-            return [Send(sorted(pending), self.beyond([*self._passed.values(), *finished]))]
+            return [Send(sorted(pending), self.run_beyond([*self._passed.values(), *finished]))]
         return []
 
     def has_landed(self, pending: Set[int]) -> bool:
@@ -124,7 +124,7 @@ class Hold:
         stops = {(each.site, each.position) for each in self.reached.values()}
         return len(stops) == len(dict(stops)) and not self._collectives({}).verdict()
 
-    def look(self, statuses: Mapping[int, Status]) -> None:
+    def check_deadlock(self, statuses: Mapping[int, Status]) -> None:
         """Try again further on, if a rank that is running needs one that has stopped."""
         if self.reached and (collectives := self._collectives(statuses)).verdict(collectives):
             self._fail()

@@ -20,8 +20,8 @@ from nbkit.group.controller.hold import (
     Stop,
     late_for_snapshot,
 )
+from nbkit.group.controller.kv_store import KeyValueStore
 from nbkit.group.controller.state import Death, Execution, GroupState, Health, Phase
-from nbkit.group.controller.store import Store
 from nbkit.group.protocol import holds, messages
 from nbkit.group.protocol.comm_log import CommLog
 from nbkit.group.protocol.deltas import NamespaceDelta
@@ -33,7 +33,7 @@ from nbkit.group.protocol.jobs import (
     Reconnect,
     Resume,
     TakeSnapshot,
-    runs_for_keeps,
+    is_user_run,
 )
 from nbkit.group.protocol.messages import Answer, Done, InterruptJob, Release, Work
 from nbkit.group.snapshot.index import TIMED, PendingSnapshot, SnapshotIndex
@@ -58,7 +58,7 @@ class Controller:
         self._now = 0.0
         self._out: list[Instruction] = []
         self._everyone = frozenset(range(len(hosts)))
-        self._store = Store()
+        self._store = KeyValueStore()
         self._comm_logs: dict[int, CommLog] = {}  # each rank's, as it stood when it last finished a job
         self._labels: dict[str, str] = {}  # file name -> "cell 7", for all code that the ranks were given
         self._tails: list[deque[str]] = [deque(maxlen=40) for _ in hosts]
@@ -97,7 +97,7 @@ class Controller:
         self._now = now
         match event:
             case events.Received(rank, message):
-                self._hear(rank, message)
+                self._receive(rank, message)
             case events.Submitted(request, interrupted):
                 self.queue.insert(
                     sum(each.visit for each in self.queue) if request.visit else len(self.queue), request
@@ -123,7 +123,7 @@ class Controller:
                     self._answer_prompt(self.execution, value)
             case events.Closing():
                 self.health.closed = True
-                self._cut_loose()
+                self._release_ranks()
                 self._send(self.health.living, messages.Shutdown())
             case events.ControllerFailed(error):
                 self._break(f"nbkit lost track of a call that was still running. {reports.RESTART}")
@@ -145,7 +145,7 @@ class Controller:
         """Do what the phase and the time call for. Returns whether there may be more to do."""
         execution, before = self.execution, (self.phase, self._call)
         if execution is None:
-            return self._idling()
+            return self._idle()
         if self.phase is Phase.CONNECTING:
             self._connecting(execution)
         elif self.phase is Phase.REPAIRING:
@@ -162,7 +162,7 @@ class Controller:
             self._running(execution)
         return before != (self.phase, self._call)
 
-    def _idling(self) -> bool:
+    def _idle(self) -> bool:
         if self.held and not self.health.whole:
             self.held.interrupted_at = min(self.held.interrupted_at, self._now)  # it can only be stopped
         if self.queue and (not self.held or (self.queue[0].visit and not self.held.must_stop)):
@@ -180,7 +180,7 @@ class Controller:
 
     # What ranks say
 
-    def _hear(self, rank: int, message: messages.FromRank) -> None:
+    def _receive(self, rank: int, message: messages.FromRank) -> None:
         match message:
             case Done():
                 if self.execution and message.call == self._call:  # else its job was given up
@@ -196,7 +196,7 @@ class Controller:
                 elif isinstance(about, messages.StoreSnapshot):
                     pass  # the rank's parent has taken it
                 elif not isinstance(about, messages.Prompt):
-                    self._hear(rank, about)
+                    self._receive(rank, about)
                     self._send([rank], Answer(number, None))
                 elif self.execution and self.phase in (Phase.RUNNING, Phase.STOPPING):
                     self.execution.prompts.append((rank, number, about.text))
@@ -205,10 +205,10 @@ class Controller:
             case messages.StatusReply(call, status):
                 self._unanswered.discard(rank)
                 if call == self._call:
-                    self._hang_detector.hear(rank, status)
+                    self._hang_detector.receive(rank, status)
             case holds.AtPosition() | holds.Reached():
                 if self._hold:
-                    self._hold.hear(rank, message, self._now)
+                    self._hold.receive(rank, message, self._now)
             case messages.Exit(status, crash):
                 if status is None and not self.health.closed:
                     self.health.snapshot_index.lose()
@@ -218,7 +218,7 @@ class Controller:
                 self._pending.discard(rank)
                 # Only the first, or a job that is cancelled would flood the cell. The next call names all.
                 if not (self.execution or self.held or self.health.closed) and len(self.health.deaths) == 1:
-                    self._cut_loose()
+                    self._release_ranks()
                     self._notify(Note(f"nbkit: {reports.death_error(self.health)}"))
             case Answer():
                 pass  # to a query, which passes the controller by
@@ -270,7 +270,7 @@ class Controller:
     def _answer_prompt(self, execution: Execution, value: str | BaseException) -> None:
         rank, number, _ = execution.prompts.popleft()
         self._send([rank], Answer(number, value))
-        execution.prompting, execution.floor = False, (rank, self._now + 0.5)
+        execution.prompting, execution.last_prompted = False, (rank, self._now + 0.5)
         execution.grace_ends = max(execution.grace_ends, self._now + GRACE_S)
 
     def _drop_prompts(self, execution: Execution) -> None:
@@ -316,7 +316,8 @@ class Controller:
 
     def _running(self, execution: Execution) -> None:
         detector = self._hang_detector
-        if self._holding(execution):
+        may_hold = self._hold or self._pause.wanted or self._now >= self.health.snapshot_index.due_at
+        if may_hold and self._holding(execution):
             return
         if self.health.closed:
             self._begin_stop(execution, align=False)
@@ -327,7 +328,7 @@ class Controller:
         elif self._now >= execution.grace_ends:
             self._begin_stop(execution, align=True)
         elif self._now >= detector.due and self.health.whole:  # else all is released, and nothing can wait
-            self._look()
+            self._poll_status()
         elif (statuses := detector.close(self._pending, self._now)) is not None:
             collectives = execution.collectives(statuses)
             execution.verdict, note = detector.judge(
@@ -337,7 +338,7 @@ class Controller:
             if execution.verdict:
                 self._begin_stop(execution, align=False)
             elif hold := self._hold:
-                hold.look(statuses)
+                hold.check_deadlock(statuses)
                 if hold.action is Action.PAUSE and self._now > hold.began + PAUSE_NOTE_S:
                     self._out += self._pause.explain(hold.whereabouts(self._pending, statuses))
 
@@ -346,7 +347,7 @@ class Controller:
         snapshot_index, hold = self.health.snapshot_index, self._hold
         if hold and hold.action is Action.SNAPSHOT and self._now > hold.waited_since + SNAPSHOT_PATIENCE_S:
             snapshot_index.postpone(self._now, 10 * SNAPSHOT_PATIENCE_S)
-            if snapshot_index.is_news(" late"):
+            if snapshot_index.is_first_mention(" late"):
                 self._notify(Note(late_for_snapshot(self._pending - hold.reached.keys())))
         possible = self._is_a_run(execution) and not (execution.must_stop or execution.prompts)
         action = Action.PAUSE if self._pause.wanted else Action.SNAPSHOT
@@ -367,7 +368,7 @@ class Controller:
         return False
 
     def _is_a_run(self, execution: Execution) -> bool:
-        return runs_for_keeps(execution.request.job) and not self.held and self.health.whole
+        return is_user_run(execution.request.job) and not self.held and self.health.whole
 
     def _parking(self, execution: Execution) -> None:
         if self._pending:
@@ -400,7 +401,7 @@ class Controller:
         if not is_due or execution.must_stop or self._pause.wanted or not self._is_a_run(execution):
             return None
         self._hold = Hold(self._call + 1, execution, self._now, Action.SNAPSHOT)
-        return self._hold.beyond(done.positions for done in [*parked, *execution.outcomes.values()])
+        return self._hold.run_beyond(done.positions for done in [*parked, *execution.outcomes.values()])
 
     def _begin_saving(self, name: str | None) -> None:
         self.phase, self._saving = Phase.SAVING, PendingSnapshot(self.health.snapshot_index, name)
@@ -419,7 +420,7 @@ class Controller:
         for note in notes:
             self._notify(Note(note))
         if not self.health.whole:
-            self._cut_loose()
+            self._release_ranks()
         if execution.parked:
             self._pause_or_resume(execution)
         elif execution.must_stop:
@@ -452,7 +453,7 @@ class Controller:
 
     def _offer_prompt(self, execution: Execution) -> None:
         """One at a time. A rank in the debugger keeps the floor until it stops asking."""
-        rank, until = execution.floor
+        rank, until = execution.last_prompted
         prompt = next((each for each in execution.prompts if each[0] == rank), None)
         if not execution.prompting and (prompt or self._now >= until):
             execution.prompts.remove(prompt := prompt or min(execution.prompts))
@@ -460,7 +461,7 @@ class Controller:
             execution.prompting = True
             self._notify(messages.Prompt(prompt[2]))
 
-    def _look(self) -> None:
+    def _poll_status(self) -> None:
         self._hang_detector.open(self._now)
         self._send(sorted(self._pending - self._unanswered), messages.AskStatus(self._call))
         self._unanswered |= self._pending
@@ -479,7 +480,7 @@ class Controller:
         if stop.interrupted:
             self._drop_prompts(execution)
         if self._now >= self._hang_detector.due:
-            self._look()
+            self._poll_status()
         elif (statuses := self._hang_detector.close(self._pending, self._now)) is not None:
             self._notify(
                 Note(reports.not_stopped(self._pending, statuses, interrupted=execution.interrupted))
@@ -496,7 +497,7 @@ class Controller:
         if lost := [rank for rank, failure in failures.items() if failure.device_lost]:
             self._break(reports.device_lost(health, lost))
         if not health.whole:
-            self._cut_loose()
+            self._release_ranks()
             self._end(execution, reports.error_of(execution, health.broken or reports.dead(health)))
         elif (
             self._stop
@@ -553,7 +554,7 @@ class Controller:
     def _leave(self, execution: Execution) -> None:
         """Give the user their cell back, and go on without them."""
         self._notify(
-            Finished({}, reports.left_behind(execution, self.phase, self._pending - self.health.killed))
+            Finished({}, reports.abandoned_error(execution, self.phase, self._pending - self.health.killed))
         )
         execution.followed, execution.leave_at = False, math.inf
 
@@ -563,9 +564,9 @@ class Controller:
 
     def _break(self, reason: str) -> None:
         self.health.broken = reason
-        self._cut_loose()
+        self._release_ranks()
 
-    def _cut_loose(self) -> None:
+    def _release_ranks(self) -> None:
         """Make sure that no rank waits for another."""
         self._send(sorted(self._pending), InterruptJob(self._call))
         self._send(self.health.living, Release(self._call))

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from nbkit.display.ranks import joined, rank_label, ranks_by_value
 from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedError, RankError, briefly
 from nbkit.group.controller.state import Death, Execution, Health, Phase
-from nbkit.group.protocol import places
+from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.comm_log import Status
-from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.messages import Failure
 
 _MOST_ERRORS = 3
 _MOST_PLACES = 8
@@ -66,7 +66,7 @@ def waiting_behind(phase: Phase, pending: Collection[int]) -> str:
     return f"The {'repair' if phase is Phase.REPAIRING else 'stopped call'} waits for {rank_label(pending)}."
 
 
-def left_behind(execution: Execution, phase: Phase, pending: Collection[int]) -> KeyboardInterrupt:
+def abandoned_error(execution: Execution, phase: Phase, pending: Collection[int]) -> KeyboardInterrupt:
     """For a user who stops waiting, while the group goes on mending."""
     if phase is Phase.REPAIRING:
         fault = error_of(execution, "") if execution.causes or execution.verdict else ""
@@ -108,7 +108,7 @@ RESTART = "Run group.restart() for fresh ranks."
 DOCTOR = "Run `python -m nbkit doctor` for advice."
 
 
-def way_back(health: Health) -> str:
+def recovery_advice(health: Health) -> str:
     """What to run once ranks are dead or cut off, to follow the word "run"."""
     if snapshot := health.snapshot_index.latest:
         return (
@@ -121,7 +121,7 @@ def way_back(health: Health) -> str:
 
 
 def dead(health: Health) -> str:
-    return f"A rank is dead, so collectives fail. Run {way_back(health)}"
+    return f"A rank is dead, so collectives fail. Run {recovery_advice(health)}"
 
 
 def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupError | None:
@@ -136,14 +136,14 @@ def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupErr
 def not_repaired(health: Health, problem: str) -> str:
     return (
         f"The group could not be repaired: {problem}\nIts collectives no longer work, but its "
-        f"variables can still be pulled. Then run {way_back(health)}"
+        f"variables can still be pulled. Then run {recovery_advice(health)}"
     )
 
 
 def device_lost(health: Health, ranks: Collection[int]) -> str:
     return (
         f"CUDA cannot go on after this, so all that {rank_label(ranks)} held on the GPU is lost. "
-        f"Other ranks' variables can still be pulled. Then run {way_back(health)}"
+        f"Other ranks' variables can still be pulled. Then run {recovery_advice(health)}"
     )
 
 
@@ -171,10 +171,10 @@ def death_error(health: Health, circumstances: str = "", *, starting: bool = Fal
     elif health.living:
         lines.append(
             f"Its variables are lost. Those of {rank_label(health.living)} can still be rescued, as with "
-            f'group.pull("model", rank={health.living[0]}). Then run {way_back(health)}'
+            f'group.pull("model", rank={health.living[0]}). Then run {recovery_advice(health)}'
         )
     else:
-        lines.append(f"The ranks' variables are lost. Run {way_back(health)}")
+        lines.append(f"The ranks' variables are lost. Run {recovery_advice(health)}")
     return RankDiedError("\n".join(lines), rank, name, None if name else death.status)
 
 
@@ -200,7 +200,7 @@ def crash_site(crash: str, labels: Mapping[str, str]) -> str:
     """Where the main thread was, from faulthandler's dump."""
     for block in crash.split("\n\n"):
         frames = [(f, int(n), name) for f, n, name in re.findall(r'File "(.*)", line (\d+) in (.*)', block)]
-        if frames := places.within_call(frames[::-1]):
-            operation, place = places.blocking_call(frames), places.place(frames, labels)
+        if frames := stack_frames.within_call(frames[::-1]):
+            operation, place = stack_frames.blocking_call(frames), stack_frames.place(frames, labels)
             return (f" in {operation}" if operation else "") + (f" ({place})" if place else "")
     return ""

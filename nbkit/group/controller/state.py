@@ -10,8 +10,7 @@ from typing import NamedTuple
 from nbkit.group.controller.events import Request
 from nbkit.group.controller.hangs import CollectiveState
 from nbkit.group.protocol.comm_log import CommLog, Status
-from nbkit.group.protocol.failure import Failure
-from nbkit.group.protocol.messages import Done
+from nbkit.group.protocol.messages import Done, Failure
 from nbkit.group.snapshot.index import SnapshotIndex
 
 
@@ -100,7 +99,7 @@ class Execution:
     prompts: deque[tuple[int, int, str]] = field(default_factory=deque)
     """The rank, request number and text of each ``input()``. If ``prompting``, the first is being asked."""
     prompting: bool = False
-    floor: tuple[int, float] = (-1, 0.0)
+    last_prompted: tuple[int, float] = (-1, 0.0)
     """The rank last prompted, and until when the others let it ask again."""
 
     @property

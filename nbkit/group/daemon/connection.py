@@ -16,8 +16,7 @@ from nbkit.group.daemon import requests
 from nbkit.group.daemon.records import MODULE, GroupRecord, records
 from nbkit.group.hosts import handshake
 from nbkit.group.protocol.messages import Envelope
-from nbkit.group.protocol.replies import PendingReplies
-from nbkit.group.protocol.wire import Channel, encode
+from nbkit.group.protocol.wire import Channel, PendingReplies, encode
 
 _SHOWN_WITHIN_S = 0.5  # from the arrival of news until a front end has it
 
@@ -97,12 +96,12 @@ class Connection:
         raise ConnectionLost(f"The process that kept the group {self.record.name!r} has ended.")
 
     def listen(
-        self, hear: Callable[[requests.Notified], None], down: Callable[[], None], serial: int
+        self, receive: Callable[[requests.Notified], None], down: Callable[[], None], serial: int
     ) -> None:
         """Pass on the news after this ``serial`` from a thread, and say when there will be no more."""
         self._serial = serial
         self._unseen.set()
-        _in_thread(self._take_news, hear, down)
+        _in_thread(self._take_news, receive, down)
         _in_thread(self._acknowledge)
 
     def close(self) -> None:
@@ -116,13 +115,13 @@ class Connection:
         self.is_down = True
         self._replies.answer_all(EOFError())
 
-    def _take_news(self, hear: Callable[[requests.Notified], None], down: Callable[[], None]) -> None:
+    def _take_news(self, receive: Callable[[requests.Notified], None], down: Callable[[], None]) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 envelope = self._news.receive()
                 self._serial = envelope.number or self._serial
                 if isinstance(envelope.content, requests.Notified):
-                    hear(envelope.content)
+                    receive(envelope.content)
                 else:
                     self.context.copy().run(print, envelope.content.text, end="", flush=True)
                 self._unseen.set()

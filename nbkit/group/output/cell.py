@@ -54,7 +54,6 @@ class CellOutput:
         self._screens: dict[tuple[int, str], Screen] = {}
         # The two streams race each other, so they are lined up apart. Displays keep their place in stdout.
         self._mergers: dict[str, Merger] = {}
-        self._transcript = Transcript()
         self._displays = 0
         self._widgets: dict[str, list[tuple[set[int], list[str]]]] = {}
         self._views: dict[str, dict[int, View]] = {}
@@ -66,6 +65,10 @@ class CellOutput:
         self._latest = self._fault = ""
         self.remote: Remote | None = None
         self.mirrors: Mirrors | None = None
+
+    @functools.cached_property
+    def _transcript(self) -> Transcript:
+        return Transcript()
 
     @_harmless
     def show(self, rank: int, output: messages.Output) -> None:
@@ -91,7 +94,7 @@ class CellOutput:
     def _frame(self, rank: int, key: str, view: View, final: bool) -> None:
         if isinstance(view, WidgetEvent):
             if self.mirrors:
-                self.mirrors.hear(rank, view)
+                self.mirrors.receive(rank, view)
             return
         views = self._views.setdefault(key, {})
         self._latest = key if isinstance(view, Interactive) else self._latest
@@ -151,6 +154,10 @@ class CellOutput:
 
     @_harmless
     def close(self) -> None:
+        if not (
+            self._screens or self._mergers or self._views or self._transients or "_transcript" in vars(self)
+        ):
+            return self._console.flush(final=True)  # most small calls show nothing
         self._drain()
         for key, views in self._views.items() if self.remote else ():
             if any(isinstance(view, Interactive) for view in views.values()):

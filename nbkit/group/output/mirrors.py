@@ -33,7 +33,7 @@ class Mirrors:
         self._links: list[_Original] = []
         self._lock = threading.RLock()
 
-    def hear(self, rank: int, event: WidgetEvent) -> None:
+    def receive(self, rank: int, event: WidgetEvent) -> None:
         with self._lock:
             if event.kind == "open":
                 original = self._originals[event.model_id] = _Original(rank, event.model_id, event.content)

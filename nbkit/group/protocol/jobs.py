@@ -13,7 +13,8 @@ from nbkit.group.protocol.sealed import SealedFile
 class CallFunction(Record):
     """Call a function. The payload holds it, its arguments, and last the values of its ``keywords``."""
 
-    payload: Payload
+    payload: Payload | tuple[Any, ...]
+    """In a simple call it is a tuple: the function's token or marshalled code, and then scalars."""
     keywords: list[str]
     is_trial: bool = False
     """What it does will be undone, so no timed snapshot may keep it."""
@@ -111,5 +112,5 @@ Job = (CallFunction | Execute | Push | Pull | Align | Debug | TakeSnapshot | Res
 )
 
 
-def runs_for_keeps(job: object) -> bool:
+def is_user_run(job: object) -> bool:
     return isinstance(job, Execute) or (isinstance(job, CallFunction) and not job.is_trial)

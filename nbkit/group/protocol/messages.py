@@ -1,5 +1,6 @@
 """Every message between a group's owner and its ranks. A change to any of them needs a new ``VERSION``."""
 
+import contextlib
 import functools
 import pickle
 from collections.abc import Sequence
@@ -10,7 +11,6 @@ from nbkit.display import View
 from nbkit.distributed.loader import Place
 from nbkit.group.protocol.comm_log import CommLog, Status
 from nbkit.group.protocol.deltas import NamespaceDelta, Receipt
-from nbkit.group.protocol.failure import Failure
 from nbkit.group.protocol.holds import AtPosition, HoldMessage, Positions, Reached, RunUntil
 from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.jobs import Job
@@ -18,6 +18,35 @@ from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 
 VERSION = 5
+
+
+class Failure(Record):
+    """``summary`` is the exception's type and message, and ``place`` the user's innermost line."""
+
+    summary: str
+    trace: str = ""
+    place: str = ""
+    interrupted: bool = False
+    transport: bool = False
+    """A connection broke, which is usually the echo of a fault on another rank."""
+    in_model: bool = False
+    """It came out of a forward or backward pass, or while gradients were being accumulated."""
+    original: Payload | None = None
+    device_lost: bool = False
+    scaler_was_reset: bool = False
+    source: str = ""
+    """The text of the line at ``place``."""
+    uncompiled: bool = False
+    """The cell is not valid Python."""
+    holders: str = ""
+    """After running out of memory: what holds the most."""
+
+    def exception(self) -> BaseException:
+        """The original exception, or a stand-in with its words if it cannot be rebuilt here."""
+        with contextlib.suppress(Exception):
+            if self.original and isinstance(error := self.original.load(), BaseException):
+                return error
+        return RuntimeError(self.summary)
 
 
 class Work(Record):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import math
 import os
 import pickle
@@ -13,16 +14,20 @@ import typing
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 from nbkit.display import format_bytes
-from nbkit.group.protocol.messages import Message
+from nbkit.group.protocol.deltas import NamespaceDelta
+from nbkit.group.protocol.jobs import Job
+from nbkit.group.protocol.messages import Message, Work
 from nbkit.group.protocol.payload import HUGE_BYTES, room
 from nbkit.group.protocol.sealed import SealedFile, attachments
 from nbkit.group.protocol.tls import TlsSocket
 
 LARGEST_FRAME = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-_KINDS = typing.get_args(Message)
+_KINDS = (*typing.get_args(Message), *typing.get_args(Job), NamespaceDelta)
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _HEADER = struct.Struct("<QQQ")  # bytes of pickle, number of raw buffers, number of sealed files
 _SIZE = struct.Struct("<Q")  # of each raw buffer, and then of each file
@@ -46,12 +51,26 @@ def _fitting(size: int) -> int:
     return size
 
 
+def _flattened(record: Any) -> list[Any]:
+    """A record as a tag and bare fields, since pickle is slow to look a class up."""
+    fields = [_TAGS[type(record)], *vars(record).values()]
+    if type(record) is Work:
+        fields[2:4] = _flattened(record.job), list(map(_flattened, record.deltas))
+    return fields
+
+
+def _rebuilt(fields: list[Any]) -> Any:
+    record = _KINDS[fields[0]](*fields[1:])
+    if type(record) is Work:
+        record.job, record.deltas = _rebuilt(fields[2]), list(map(_rebuilt, fields[3]))
+    return record
+
+
 def encode(message: Message) -> list[Any]:
     """The pieces to write for a message; encode once to send to many."""
     buffers: list[pickle.PickleBuffer] = []
-    # As a tag and bare fields, since pickle is slow to look a class up.
     files = attachments.files = []
-    data = pickle.dumps((_TAGS[type(message)], *vars(message).values()), 5, buffer_callback=buffers.append)
+    data = pickle.dumps(_flattened(message), 5, buffer_callback=buffers.append)
     attachments.files = []
     if not (buffers or files):
         return [(_HEADER.pack(len(data), 0, 0) + data).ljust(_FIRST_READ)]
@@ -165,8 +184,7 @@ class Channel(Generic[Incoming]):
 
     def _decoded(self, data: Any, buffers: list[Any]) -> Incoming:
         try:
-            tag, *fields = pickle.loads(data, buffers=buffers)
-            message: Incoming = _KINDS[tag](*fields)
+            message: Incoming = _rebuilt(pickle.loads(data, buffers=buffers))
         except Exception as error:
             raise BadFrame(f"A message could not be read: {error!r}") from error
         finally:
@@ -231,3 +249,40 @@ def _close_private_sockets() -> None:
 
 
 os.register_at_fork(after_in_child=_close_private_sockets)
+
+
+class PendingReplies:
+    """The open questions of one asker."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._open: dict[int, tuple[object, Future[Any]]] = {}
+
+    @contextmanager
+    def open(self, topic: object) -> Iterator[tuple[int, Future[Any]]]:
+        """A number to send with a question, and the future that its answer will fill."""
+        number = next(self._numbers)
+        future: Future[Any] = Future()
+        self._open[number] = topic, future
+        try:
+            yield number, future
+        finally:
+            del self._open[number]
+
+    def answer(self, number: int, value: Any) -> None:
+        """Fill a request's future. An answer that nobody waits for any more is dropped."""
+        if request := self._open.get(number):
+            with suppress(InvalidStateError):
+                request[1].set_result(value)
+
+    def answer_all(self, value: Any) -> None:
+        for number in list(self._open):
+            self.answer(number, value)
+
+    def waiting(self, kind: type) -> list[int]:
+        """The numbers of the unanswered requests whose topic is of a kind."""
+        return [
+            n
+            for n, (topic, future) in list(self._open.items())
+            if isinstance(topic, kind) and not future.done()
+        ]

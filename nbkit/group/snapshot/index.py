@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from nbkit.display import format_bytes, rank_label
 from nbkit.display.ranks import ranks_by_value
 from nbkit.errors import GroupError
-from nbkit.group.protocol.jobs import Job, Push, Restore, TakeSnapshot, runs_for_keeps
+from nbkit.group.protocol.jobs import Job, Push, Restore, TakeSnapshot, is_user_run
 from nbkit.group.protocol.messages import Done, SnapshotPart
 
 TIMED = "timed"
@@ -74,7 +74,7 @@ class SnapshotIndex:
         if isinstance(job, Restore):  # after a rewind, the latest is of a future that was given up
             self.is_orphaned = False
             return self.every is not None and self.numbers[-1:] != [job.number]
-        return now >= self.due_at and (runs_for_keeps(job) or isinstance(job, Push))
+        return now >= self.due_at and (is_user_run(job) or isinstance(job, Push))
 
     def postpone(self, now: float, least_s: float = 0.0) -> None:
         self.due_at = math.inf if self.every is None else now + max(self.every, least_s)
@@ -111,7 +111,7 @@ class SnapshotIndex:
         self.snapshots[ORPHANED] = replace(old, name=ORPHANED)
         return [f"nbkit: the last ranks' snapshot of step {old.step} is kept, as {ORPHANED!r}."]
 
-    def is_news(self, topic: str) -> bool:
+    def is_first_mention(self, topic: str) -> bool:
         """True the first time only."""
         news = topic not in self._said
         self._said.add(topic)
@@ -119,14 +119,18 @@ class SnapshotIndex:
 
     def _notes(self, skipped: Mapping[str, str], parts: list[SnapshotPart], *, timed: bool) -> list[str]:
         notes = []
-        if new := [f"`{path}` ({reason})" for path, reason in skipped.items() if self.is_news(f"`{path}")]:
+        if new := [
+            f"`{path}` ({reason})" for path, reason in skipped.items() if self.is_first_mention(f"`{path}")
+        ]:
             more = f", and {len(new) - _MOST_SKIPPED} more in .skipped" if new[_MOST_SKIPPED:] else ""
             notes.append(f"nbkit: snapshots cannot keep {', '.join(new[:_MOST_SKIPPED])}{more}.")
-        if strangers := sorted({name for part in parts for name in part.doubts if self.is_news(name)}):
+        if strangers := sorted(
+            {name for part in parts for name in part.doubts if self.is_first_mention(name)}
+        ):
             notes.append(
                 f"nbkit has no adapter for {' or '.join(strangers)}, so a restored one may not work."
             )
-        if timed and any(part.unseen for part in parts) and self.is_news(" unseen"):
+        if timed and any(part.unseen for part in parts) and self.is_first_mention(" unseen"):
             notes.append(
                 "nbkit: timed snapshots cannot see the model that is being trained, as no variable on the "
                 "ranks leads to it: a function's local variables are not kept. Make it in a %%ranks cell, or "
@@ -165,4 +169,4 @@ class PendingSnapshot:
         if not (timed and causes):
             return error, []
         snapshot_index.postpone(now, _RETRY_S)
-        return error, [f"nbkit: {error}"] if snapshot_index.is_news(f"!{reason[:8]}") else []
+        return error, [f"nbkit: {error}"] if snapshot_index.is_first_mention(f"!{reason[:8]}") else []

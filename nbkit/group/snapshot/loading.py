@@ -13,7 +13,7 @@ import torch
 from nbkit._torch import exact_copies
 from nbkit._torch.storages import resizable_storage
 from nbkit.group.codec import definitions
-from nbkit.group.snapshot import unkept
+from nbkit.group.snapshot import unpicklable
 from nbkit.parallel.adapter import adapters_for
 
 
@@ -70,7 +70,7 @@ def make_or_not(label: str, make: Any, args: tuple[Any, ...]) -> Any:
         return make(*args)
     except Exception as error:
         _loading[-1].failures.append(f"{label} ({error!r:.200})")
-        return unkept.Unkept(label)
+        return unpicklable.MissingObject(label)
 
 
 def set_state(value: Any, state: Any) -> None:
@@ -87,10 +87,10 @@ def set_state(value: Any, state: Any) -> None:
 
 def set_state_or_not(value: Any, state: Any) -> None:
     try:
-        if type(value) is not unkept.Unkept:
+        if type(value) is not unpicklable.MissingObject:
             set_state(value, state)
     except Exception as error:
-        _loading[-1].failures.append(f"{unkept.described(value)} ({error!r:.200})")
+        _loading[-1].failures.append(f"{unpicklable.described(value)} ({error!r:.200})")
 
 
 def fill(value: Any, state: dict[str, Any]) -> None:
@@ -143,7 +143,11 @@ def device_storage(index: int, device: str) -> torch.UntypedStorage:
 
 def process_group(name: str) -> Any:
     groups = _loading[-1].groups
-    return groups[name] if name in groups else unkept.Unkept("a process group that had been destroyed")
+    return (
+        groups[name]
+        if name in groups
+        else unpicklable.MissingObject("a process group that had been destroyed")
+    )
 
 
 def stream(priority: int) -> Any:

@@ -24,7 +24,7 @@ from nbkit._torch.dtensor import finished_tensor
 from nbkit._torch.instances import new_instance
 from nbkit.group.codec import definitions, views
 from nbkit.group.codec.pickler import ValuePickler, same
-from nbkit.group.snapshot import loading, unkept
+from nbkit.group.snapshot import loading, unpicklable
 from nbkit.parallel import state_of
 from nbkit.parallel.adapter import Reduction, adapters_for
 from nbkit.tensors.dtypes import is_dtensor
@@ -49,15 +49,15 @@ class SnapshotPickler(ValuePickler):
     def reducer_override(self, value: Any) -> Any:
         self.met[id(value)] = value
         if id(value) in self._omitted:
-            return unkept.stand_in(value)
+            return unpicklable.stand_in(value)
         try:
             return self._reduce(value)
         except (RecursionError, MemoryError):
             raise
         except Exception as error:
             why = "" if "pickle" in str(error) else f": {error!s:.120}"
-            self.refusing[id(value)] = unkept.described(value) + why
-            return unkept.stand_in(value)
+            self.refusing[id(value)] = unpicklable.described(value) + why
+            return unpicklable.stand_in(value)
 
     def _reduce(self, value: Any) -> Any:
         kind = type(value)
@@ -259,5 +259,5 @@ def _guarded(value: Any, reduction: Any) -> Any:
     if set_state or type(value).__module__.startswith("torch"):  # no model could do without one of those
         return make, args, state, items, pairs, set_state or loading.set_state
     if not (items or pairs) and (make is not copyreg.__newobj__ or len(reduction[1]) > 1):  # type: ignore[attr-defined]
-        make, args = loading.make_or_not, (unkept.described(value), make, args)
+        make, args = loading.make_or_not, (unpicklable.described(value), make, args)
     return make, args, state, items, pairs, loading.set_state_or_not

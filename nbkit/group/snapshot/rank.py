@@ -20,10 +20,10 @@ from torch.optim import Optimizer
 from nbkit._torch import exact_copies, remade_groups
 from nbkit.display import format_bytes
 from nbkit.distributed.rendezvous import Rendezvous
-from nbkit.group.protocol import jobs, messages, places, sealed
+from nbkit.group.protocol import jobs, messages, sealed, stack_frames
 from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.image import Image, ImageDraft
-from nbkit.group.snapshot import unkept
+from nbkit.group.snapshot import unpicklable
 from nbkit.group.snapshot.loading import Loading
 from nbkit.group.snapshot.pickler import SnapshotPickler
 from nbkit.group.sync.namespace import Namespace
@@ -40,7 +40,7 @@ _DEEPER = 5000
 
 
 @dataclass
-class _Preface:
+class _SnapshotHeader:
     """What must be in place before the variables can load, and what a new process would lack."""
 
     pid: int
@@ -69,9 +69,9 @@ class RankSnapshots:
             internal.require()
         if self._device.type == "cuda":
             torch.cuda.synchronize()
-        preface = self._preface()
-        with _at_ease():
-            pickler, skipped, preface.left_out = self._pickled_variables()
+        header = self._header()
+        with _deep_and_quiet():
+            pickler, skipped, header.left_out = self._pickled_variables()
             skipped |= _writable_maps(self._namespace.names, pickler.met.values())
             optimizers = [each for each in pickler.met.values() if issubclass(type(each), Optimizer)]
             taken = [(each, self._steps_taken.get(each, 0)) for each in optimizers]
@@ -79,7 +79,7 @@ class RankSnapshots:
             doubts = sorted({type(each).__name__ for each in pickler.met.values() if _is_doubtful(each)})
             pickler.dump((self._namespace.bookkeeping(pickler.met), taken))
         payload = pickler.unsealed()
-        payload.data = pickle.dumps(preface) + payload.data
+        payload.data = pickle.dumps(header) + payload.data
         draft = ImageDraft(payload, pickler.on_device)
         node = os.environ.get("GROUP_RANK")
         everyone = Rendezvous("snapshot").meet((node, draft.nbytes, host_headroom())) or []
@@ -94,12 +94,12 @@ class RankSnapshots:
         image = job.image
         if image is None:
             raise LookupError("This rank's part of the snapshot ended with its host.")
-        preface: _Preface = pickle.load(file := io.BytesIO(image.pickled()))
-        self._prepare(preface)
-        groups = remade_groups.groups_for(preface.groups, call)
-        cleared = self._make_room(image, preface)
+        header: _SnapshotHeader = pickle.load(file := io.BytesIO(image.pickled()))
+        self._prepare(header)
+        groups = remade_groups.groups_for(header.groups, call)
+        cleared = self._make_room(image, header)
         try:
-            with Loading(groups, self._device, image.device_bytes) as loading, _at_ease():
+            with Loading(groups, self._device, image.device_bytes) as loading, _deep_and_quiet():
                 reader = pickle.Unpickler(file, buffers=image.buffers())
                 (variables, _), (bookkeeping, taken) = reader.load(), reader.load()
                 loading.rebuild()
@@ -108,38 +108,38 @@ class RankSnapshots:
             if cleared:
                 _say("the variables were dropped to make room on the GPU, so run group.restore() again.")
             raise
-        self._namespace.replace(variables, preface.left_out, bookkeeping, job)
+        self._namespace.replace(variables, header.left_out, bookkeeping, job)
         self._steps_taken.update(taken)
-        if preface.pid != os.getpid():
-            adopt_flags(preface.flags)
-        set_random_state(preface.random)
+        if header.pid != os.getpid():
+            adopt_flags(header.flags)
+        set_random_state(header.random)
         if loading.failures:
             _say(f"these could not be rebuilt, so make them again: {'; '.join(loading.failures[:4])}.")
         gc.collect()  # models hold cycles, and the old ones hold as much memory as the new
 
-    def _preface(self) -> _Preface:
-        return _Preface(
+    def _header(self) -> _SnapshotHeader:
+        return _SnapshotHeader(
             os.getpid(),
             remade_groups.recipes(),
             list(sys.path),
             sorted(self._namespace.submodules),
-            {name: (label, linecache.getlines(name)) for name, label in places.labels.items()},
+            {name: (label, linecache.getlines(name)) for name, label in stack_frames.labels.items()},
             flags().values,
             exact_copies.hooks_made(),
             get_random_state(),
             [],
         )
 
-    def _prepare(self, preface: _Preface) -> None:
-        sys.path += [entry for entry in preface.path if entry not in sys.path]
-        for name in preface.submodules:
+    def _prepare(self, header: _SnapshotHeader) -> None:
+        sys.path += [entry for entry in header.path if entry not in sys.path]
+        for name in header.submodules:
             with contextlib.suppress(ImportError):  # the cell that asked for it may have failed likewise
                 import_module(name)
-        for filename in preface.sources.keys() - places.labels.keys():
-            self._namespace.register(filename, *preface.sources[filename])
-        exact_copies.skip_hook_ids(preface.hooks_made)
+        for filename in header.sources.keys() - stack_frames.labels.keys():
+            self._namespace.register(filename, *header.sources[filename])
+        exact_copies.skip_hook_ids(header.hooks_made)
 
-    def _make_room(self, image: Image, preface: _Preface) -> bool:
+    def _make_room(self, image: Image, header: _SnapshotHeader) -> bool:
         """The new is loaded beside the old, so that a failure costs nothing, unless the GPU has no room."""
         needed = sum(extent.size for extent in image.on_device)
         if not needed:
@@ -147,7 +147,7 @@ class RankSnapshots:
         torch.cuda.empty_cache()
         if needed < _SPARE * torch.cuda.mem_get_info(self._device)[0]:
             return False
-        self._namespace.clear(sparing=preface.left_out)
+        self._namespace.clear(sparing=header.left_out)
         gc.collect()
         return True
 
@@ -167,15 +167,15 @@ class RankSnapshots:
             else:
                 if not pickler.refusing:
                     return pickler, skipped, sorted(everything - variables.keys())
-                blamed = unkept.blame(variables, pickler.refusing.keys(), omitted.keys())
+                blamed = unpicklable.blame(variables, pickler.refusing.keys(), omitted.keys())
                 for path, value in blamed.items():
                     omitted[id(value)] = value
-                    skipped[path] = pickler.refusing.get(id(value), unkept.described(value))
+                    skipped[path] = pickler.refusing.get(id(value), unpicklable.described(value))
                 if not blamed:  # they are made anew by each pickling, or held where no path leads
                     reasons = sorted(set(pickler.refusing.values()))
                     skipped["(inside another variable)"] = ", ".join(reasons)
                     return pickler, skipped, sorted(everything - variables.keys())
-                skipped |= {n: unkept.described(v) for n, v in variables.items() if id(v) in omitted}
+                skipped |= {n: unpicklable.described(v) for n, v in variables.items() if id(v) in omitted}
             variables = {name: value for name, value in variables.items() if name not in skipped}
 
 
@@ -213,7 +213,7 @@ def _check_fit(ranks: list[tuple[int, int]]) -> None:
 
 
 @contextlib.contextmanager
-def _at_ease() -> Iterator[None]:
+def _deep_and_quiet() -> Iterator[None]:
     """Sharded blocks point at each other, so the pickler goes deeper with each.
 
     And a copy of a deprecated object warns as its making did, of which the user can do nothing.

@@ -65,7 +65,7 @@ class EnvironmentWatcher:
         self._local: dict[str, tuple[Any, float | None, int]] = {}  # spec, autoreload's time, first edition
         self._classes: dict[str, tuple[type, int]] = {}
 
-    def stay_put(self) -> None:
+    def keep_ranks_directory(self) -> None:
         """Pass on the directory and the import path only once they change."""
         self._directory, self._path = os.getcwd(), list(sys.path)
 

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit.group.sync import merging, units
 from nbkit.group.sync.units import HOLDERS, Label, content_digest, is_data, parameters_of
-from nbkit.object_graph import Reached, reachable, referents
+from nbkit.object_graph import WalkResult, reachable, referents
 
 MOST_OBJECTS = 300_000
 _SMALL_BYTES = 1 << 14
@@ -322,7 +322,7 @@ def _units_in(value: Any) -> Iterator[Any]:
     return (each for each in _contents(value).objects if issubclass(type(each), _UNITS))
 
 
-def _contents(value: Any) -> Reached:
+def _contents(value: Any) -> WalkResult:
     return reachable(value, functools.partial(referents, opaque=(*_UNITS, *merging.OPAQUE)), MOST_OBJECTS)
 
 

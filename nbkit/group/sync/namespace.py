@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from nbkit.group.codec import definitions
-from nbkit.group.protocol import places
+from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.deltas import PREDEFINED, Contents, NamespaceDelta, Receipt, Stamp
 from nbkit.group.protocol.jobs import Restore
 from nbkit.group.sync import class_edits, outbound
@@ -84,7 +84,7 @@ class Namespace:
         outbound.linked.clear()
 
     def _forget(self, delta: NamespaceDelta) -> None:
-        for name in self._borrowed.keys() & delta.forget:
+        for name in self._borrowed.keys() & delta.forget if delta.forget else ():
             self.merger.pin(self._borrowed.pop(name))
             self.names.pop(name, None)
 
@@ -184,7 +184,9 @@ class Namespace:
         """Run a cell, and return the value of its last expression."""
         self.register(filename, label, source.splitlines(keepends=True))
         tree = ast.parse(source, filename)
-        stores = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        stores = {
+            n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.KeyValueStore)
+        }
         self.submodules.update(
             each.name
             for n in ast.walk(tree)
@@ -244,6 +246,8 @@ class Namespace:
 
     def receipt(self) -> Receipt | None:
         """What changed hands during the call, or None if all deltas were loaded and nothing did."""
+        if self._is_as_last_reported():
+            return None
         dropped = [name for name in self._borrowed if name not in self.names]
         self._borrowed = {
             name: value for name, value in list(self._borrowed.items()) if self.names.get(name, self) is value
@@ -270,8 +274,19 @@ class Namespace:
         self._unloaded = []
         return receipt if any(vars(receipt).values()) else None
 
+    def _is_as_last_reported(self) -> bool:
+        """A quick test for the commonest case: a call that has bound no name, and that was sent nothing."""
+        if self._links or self._unloaded or self._taken_again or self._anew:
+            return False
+        names, borrowed = self.names, self._borrowed
+        return (
+            len(names) == len(self._owned) + len(borrowed) + len(PREDEFINED)
+            and self._owned | PREDEFINED <= names.keys()
+            and all(names.get(name, self) is value for name, value in borrowed.items())
+        )
+
     def register(self, filename: str, label: str, lines: list[str]) -> None:
-        places.labels[filename] = label
+        stack_frames.labels[filename] = label
         linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
 
 

@@ -29,6 +29,13 @@ def link(token: int) -> Any:
     return linked[token]
 
 
+def names_holding(definition: Any, namespace: dict[str, Any]) -> set[str]:
+    """The notebook's name for a function or class, or for the class that it is defined in, if it has one."""
+    root = definition.__qualname__.partition(".")[0]
+    is_named = namespace.get(root) is definition or "." in definition.__qualname__.partition(".<")[0]
+    return {root} if is_named else set()
+
+
 @dataclass
 class _Unlabelled:
     """Pickles as a unit would without its label."""
@@ -71,9 +78,7 @@ class NotebookPickler(ValuePickler):
             definitions.remember(next(_new_tokens), value)
         token = definitions.tokens[id(value)]
         self.definitions[token] = value
-        root = value.__qualname__.partition(".")[0]
-        if self._namespace.get(root) is value or "." in value.__qualname__.partition(".<")[0]:
-            self.names.add(root)
+        self.names |= names_holding(value, self._namespace)
         if token in self._present:
             return definitions.known, (token,)
         make, args, *rest = self.by_value(value)
@@ -169,7 +174,7 @@ class _Surveyor(NotebookPickler):
         return id(value) in self._named
 
 
-def _survey_at_a_glance(value: Any, namespace: dict[str, Any], inside: bool) -> ValueInfo | None:
+def _quick_survey(value: Any, namespace: dict[str, Any], inside: bool) -> ValueInfo | None:
     """The usual cases, which need no pickler. They are most of the cost of a small call."""
     if type(value) in SCALARS:
         return ValueInfo(b"", set(), {}, set())  # it cannot change, so identity says all
@@ -189,7 +194,7 @@ def _survey_at_a_glance(value: Any, namespace: dict[str, Any], inside: bool) -> 
 def survey(value: Any, namespace: dict[str, Any], *, inside: bool = False) -> ValueInfo:
     """Fingerprint a value, or with ``inside`` a definition's body. Every byte of a tensor is read:
     version counters miss writes made through ``.data`` or numpy."""
-    if known := _survey_at_a_glance(value, namespace, inside):
+    if known := _quick_survey(value, namespace, inside):
         return known
     surveyor = _Surveyor(namespace)
     if memo := hash_long_containers(value, surveyor.hasher):

@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 import time
+import types
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -17,13 +18,14 @@ from nbkit.display import notebook_shell
 from nbkit.display.ranks import ranks_by_value
 from nbkit.errors import briefly
 from nbkit.group.codec.blame import Refusal, culprit
-from nbkit.group.codec.definitions import NOTEBOOK, is_named_in
+from nbkit.group.codec.definitions import NOTEBOOK, is_named_in, tokens
 from nbkit.group.codec.hashing import Hasher
-from nbkit.group.codec.needs import Needs
+from nbkit.group.codec.needs import Needs, global_names, imported_submodules
+from nbkit.group.codec.pickler import SCALARS, code_bytes
 from nbkit.group.protocol.deltas import PREDEFINED, Contents, EnvironmentChanges, NamespaceDelta, Receipt
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.sync.environment import EnvironmentWatcher
-from nbkit.group.sync.outbound import Everything, NotebookPickler, ValueInfo, survey
+from nbkit.group.sync.outbound import Everything, NotebookPickler, ValueInfo, names_holding, survey
 from nbkit.group.sync.sent_values import Origins, SentValue, SentValues, SentValuesByRank, out_of_date
 from nbkit.group.sync.shadowed import ShadowedEdits
 from nbkit.group.sync.units import HOLDERS, Units, parameters_of
@@ -31,6 +33,7 @@ from nbkit.group.sync.units import HOLDERS, Units, parameters_of
 Deltas = dict[tuple[int, ...], NamespaceDelta]
 
 _ABSENT = object()
+_SCALARS = frozenset(SCALARS)
 _SLOW_CHECK_S = 0.5
 _MAKE_THERE = "Create it on the ranks instead, in a %%ranks cell or inside the function."
 
@@ -64,7 +67,7 @@ class NamespaceSender:
         self._lasting: set[str] = earlier._lasting if earlier else set()
         self._hidden = ShadowedEdits()
         self._noted: set[str] = set()  # the names that a line has been spent on
-        self._surroundings = EnvironmentWatcher()
+        self._environment = EnvironmentWatcher()
         self._changes: list[EnvironmentChanges] = []
         self._serial = self._last_loss = 0
 
@@ -74,7 +77,7 @@ class NamespaceSender:
 
     def inherit(self, owned: Mapping[int, Any]) -> None:
         """Take over another notebook's ranks. Their run must not be moved to this one's folder."""
-        self._surroundings.stay_put()
+        self._environment.keep_ranks_directory()
         for rank, names in owned.items():
             self.owned[rank] = set(names) if isinstance(names, list) else set()
 
@@ -90,6 +93,32 @@ class NamespaceSender:
         names = pickler.names
         return payload, Needs(
             names, lasting=names, definitions=pickler.definitions, filenames=pickler.filenames
+        )
+
+    def pack_simple_call(self, function: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Needs] | None:
+        """A shortcut past the pickler, which is a quarter of a small call, or None if it does not apply.
+
+        It is for scalar arguments to a function of the notebook. One that has been sent before goes as its
+        token, and a nameless one without a closure or defaults, such as most lambdas, as its code.
+        """
+        namespace = self.namespace
+        is_notebooks = type(function) is types.FunctionType and function.__globals__ is namespace
+        if not (is_notebooks and _SCALARS.issuperset(map(type, args))):
+            return None
+        if (token := tokens.get(id(function))) is not None:
+            names = names_holding(function, namespace)
+            return (token, *args), Needs(names, lasting=names, definitions={token: function})
+        if (
+            function.__closure__
+            or function.__defaults__
+            or function.__kwdefaults__
+            or is_named_in(namespace, function)
+        ):
+            return None
+        names = set(global_names(code := function.__code__))
+        submodules = imported_submodules(code, map(namespace.get, names))
+        return (code_bytes(code), *args), Needs(
+            names, lasting=names, submodules=submodules, filenames={code.co_filename}
         )
 
     def parameter_tokens(self, values: dict[str, Any]) -> list[list[int | None]]:
@@ -149,7 +178,7 @@ class NamespaceSender:
         # An object that the ranks own may run any code that they were ever given.
         if wanted := needs.optional | (self._lasting if plan.hidden else set()):
             self._explore(plan, wanted, {}, ranks, optional=None)
-        self._changes += filter(None, [self._surroundings.changes()])
+        self._changes += filter(None, [self._environment.changes()])
         self._serial += 1
         self._origins.prune(self.namespace)
         records = holdings.of(ranks)
@@ -282,7 +311,7 @@ class NamespaceSender:
         held.definitions |= {token: sent.survey.digest for token, sent in changed.items()}
         for sent in changed.values():
             if isinstance(sent.value, type) and is_named_in(self.namespace, sent.value):
-                self._surroundings.watch_class(sent.value)
+                self._environment.watch_class(sent.value)
         held.sources |= delta.sources.keys()
         held.changes = len(self._changes)
         for sent in [*variables.values(), *changed.values()]:
@@ -300,7 +329,7 @@ class NamespaceSender:
         optional: set[str] | None,
     ) -> None:
         """Survey names and definitions, and all that they lead to. None makes every name optional."""
-        names, pending = sorted(names), dict(definitions)
+        names, pending, namespace = sorted(names), dict(definitions), self.namespace
         while names or pending:
             if pending:
                 token, value = pending.popitem()
@@ -317,7 +346,7 @@ class NamespaceSender:
                 owners = [name in self.owned[rank] for rank in ranks]
                 if any(owners):
                     plan.hidden.add(name)
-                if all(owners) or (value := self.namespace.get(name, _ABSENT)) is _ABSENT:
+                if all(owners) or (value := namespace.get(name, _ABSENT)) is _ABSENT:
                     continue
                 began = time.monotonic()
                 try:

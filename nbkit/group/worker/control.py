@@ -16,11 +16,10 @@ from nbkit._torch import c10d, waits
 from nbkit._torch.waits import RELEASED
 from nbkit.distributed.rendezvous import KEY_PREFIX
 from nbkit.group.codec.results import pack_result
-from nbkit.group.protocol import holds, messages, places
+from nbkit.group.protocol import holds, messages, stack_frames
 from nbkit.group.protocol.comm_log import Status
 from nbkit.group.protocol.messages import Output, Prompt, StoreCall, StoreSnapshot
-from nbkit.group.protocol.replies import PendingReplies
-from nbkit.group.protocol.wire import Channel
+from nbkit.group.protocol.wire import Channel, PendingReplies
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker.comm_logger import CommLogger
 from nbkit.group.worker.failure import failure_of
@@ -107,15 +106,15 @@ class Control:
             case messages.Answer(number, value):
                 self._replies.answer(number, value)
             case messages.Query():
-                _aside(self._answer, message)
+                _in_thread(self._answer, message)
             case messages.AskStatus(call):
-                _aside(lambda: self.channel.send(messages.StatusReply(call, self._status())))
+                _in_thread(lambda: self.channel.send(messages.StatusReply(call, self._status())))
             case messages.Release(call):
                 self.reserve.release_for_control()
-                _aside(self.release, call)
+                _in_thread(self.release, call)
             case holds.AskPosition(call, number):
                 self.steps.receive(message)
-                _aside(self.channel.send, holds.AtPosition(number, self.steps.positions(call)))
+                _in_thread(self.channel.send, holds.AtPosition(number, self.steps.positions(call)))
             case holds.RunUntil() | holds.GoOn() | holds.Park():
                 self.steps.receive(message)
             case messages.InterruptJob(call):
@@ -139,7 +138,7 @@ class Control:
                 case messages.Attributes(path):
                     answer = dir(functools.reduce(getattr, path[1:], self._namespace.names[path[0]]))
                 case messages.Stack():
-                    answer = (self.interrupts.armed and places.render(_main_frames())) or "  idle"
+                    answer = (self.interrupts.armed and stack_frames.render(_main_frames())) or "  idle"
                 case messages.SwitchNotebook(notebook):
                     answer = self._namespace.adopt(notebook)
                 case _:
@@ -164,18 +163,22 @@ class Control:
             if connected_by == self._connected_by:
                 waits_in_store = bool(self._replies.waiting(StoreCall))
                 status = Status(
-                    comm_log, recorded, places.place(frames), places.blocking_call(frames), waits_in_store
+                    comm_log,
+                    recorded,
+                    stack_frames.place(frames),
+                    stack_frames.blocking_call(frames),
+                    waits_in_store,
                 )
                 self.steps.votes.show(status, is_held=self.steps.is_waiting)
                 return status
         return None
 
 
-def _main_frames() -> list[places.Frame]:
-    return places.stack_of(sys._current_frames().get(threading.main_thread().ident or 0))
+def _main_frames() -> list[stack_frames.Frame]:
+    return stack_frames.stack_of(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
-def _aside(function: Callable[..., None], *args: Any) -> None:
+def _in_thread(function: Callable[..., None], *args: Any) -> None:
     """Where memory is short it runs at once: Python waits for good for a thread that fails to get going."""
     if untouched_pages(_THREAD_BYTES):
         threading.Thread(target=function, args=args, daemon=True).start()

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from nbkit.group.protocol import places
+from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.messages import Prompt
 
 
@@ -22,8 +22,8 @@ class _Debugger(pdb.Pdb):
         stack, index = super().get_stack(f, t)
         if f is not None:
             return stack, index
-        stack = [entry for entry in stack if not places.is_ours(entry[0].f_code.co_filename)] or stack
-        users = [n for n, (frame, _) in enumerate(stack) if places.is_users(frame.f_code.co_filename)]
+        stack = [entry for entry in stack if not stack_frames.is_ours(entry[0].f_code.co_filename)] or stack
+        users = [n for n, (frame, _) in enumerate(stack) if stack_frames.is_users(frame.f_code.co_filename)]
         return stack, max(users, default=len(stack) - 1)
 
 

@@ -6,8 +6,8 @@ import traceback
 
 from nbkit._torch.stacks import PASS_FUNCTIONS
 from nbkit.group.codec.results import ResultPickler
-from nbkit.group.protocol import places
-from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol import stack_frames
+from nbkit.group.protocol.messages import Failure
 
 _LONGEST_SUMMARY = 10_000
 _TRANSPORT = re.compile(
@@ -26,15 +26,17 @@ def failure_of(error: BaseException) -> Failure:
 
 
 def _described(error: BaseException) -> Failure:
-    frames = places.frames_of(error.__traceback__)
+    frames = stack_frames.frames_of(error.__traceback__)
     summary = _summary(error)
     uncompiled = (
-        isinstance(error, SyntaxError) and error.filename in places.labels and not places.place(frames)
+        isinstance(error, SyntaxError)
+        and error.filename in stack_frames.labels
+        and not stack_frames.place(frames)
     )
-    trace = "" if uncompiled else places.render(frames)
+    trace = "" if uncompiled else stack_frames.render(frames)
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if earlier is not None:
-        origin = places.render(places.frames_of(earlier.__traceback__))
+        origin = stack_frames.render(stack_frames.frames_of(earlier.__traceback__))
         trace += f"\nwhich followed {_summary(earlier)}\n{origin}".rstrip()
     original = None
     with contextlib.suppress(Exception):
@@ -42,12 +44,12 @@ def _described(error: BaseException) -> Failure:
     return Failure(
         summary,
         trace,
-        places.place(frames),
+        stack_frames.place(frames),
         isinstance(error, KeyboardInterrupt),
         _may_be_torchs(error) and bool(_TRANSPORT.search(summary)),
         any(function in PASS_FUNCTIONS for _, _, function in frames),
         original,
-        source=places.source_at(frames),
+        source=stack_frames.source_at(frames),
         uncompiled=uncompiled,
     )
 
@@ -59,10 +61,10 @@ def _may_be_torchs(error: BaseException) -> bool:
 
 def _summary(error: BaseException) -> str:
     lines = traceback.format_exception_only(error)
-    if isinstance(error, SyntaxError) and error.filename in places.labels:
-        where = f"  {places.labels[error.filename]}, line {error.lineno}\n"
+    if isinstance(error, SyntaxError) and error.filename in stack_frames.labels:
+        where = f"  {stack_frames.labels[error.filename]}, line {error.lineno}\n"
         lines = [lines[-1], where, *lines[1:-1]]
-    text = places.with_cell_names("".join(lines).strip())
+    text = stack_frames.with_cell_names("".join(lines).strip())
     return (
         text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]} ... (the rest is in __cause__)"
     )

@@ -3,11 +3,14 @@
 import atexit
 import functools
 import gc
+import marshal
 import os
 import socket
 import sys
 import threading
+import types
 import warnings
+from collections.abc import Sequence
 from typing import Any, NoReturn, assert_never
 
 import numpy as np
@@ -19,6 +22,7 @@ from nbkit.distributed import loader
 from nbkit.distributed.identity import declare_supervised
 from nbkit.distributed.rendezvous import Rendezvous
 from nbkit.distributed.uninterruptible import uninterruptible
+from nbkit.group.codec import definitions
 from nbkit.group.codec.pickler import SCALARS, set_arrival_device
 from nbkit.group.codec.results import pack_result, teach_multiprocessing
 from nbkit.group.protocol import jobs
@@ -31,16 +35,16 @@ from nbkit.group.worker import debugger
 from nbkit.group.worker.control import Control
 from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import failure_of
+from nbkit.group.worker.kv_store import OwnerStoreClient
 from nbkit.group.worker.reserve import LEAST_FOR_REPAIR
 from nbkit.group.worker.steps import CallProgress
-from nbkit.group.worker.store import OwnersStore
 from nbkit.group.worker.streams import flush_c_output
 from nbkit.group.worker.visits import Visits, default_modes
 from nbkit.monitor.memory.holders import largest_holders
 from nbkit.monitor.timing.profiling.profile import record_timeline
 from nbkit.parallel import recovery
 from nbkit.parallel.adapter import all_adapters
-from nbkit.parallel.aligning import align
+from nbkit.parallel.align import align
 from nbkit.parallel.gathering import NeedsPeers, Role
 from nbkit.parallel.state import track_training_objects
 
@@ -62,7 +66,7 @@ class Worker:
         for adapter in all_adapters():
             adapter.watch(functools.partial(setattr, self, "_accumulated", True))
         self._displays = Displays(self._namespace, self._control.ask, self._control.channel.send)
-        self._store = OwnersStore(self._control.ask)  # torch's C++ does not keep its Python half alive
+        self._store = OwnerStoreClient(self._control.ask)  # torch's C++ does not keep its Python half alive
         self._error: BaseException | None = None
         self._accumulated = False  # whether this call has let gradients pile up without a collective
         self._call, self._parked = 0, False
@@ -150,10 +154,11 @@ class Worker:
                 self._namespace.note_edited_classes()
             finally:
                 interrupts.armed = False
-                self._control.reserve.release()
+                self._control.reserve.release_unless_unlimited()
             self._steps.votes.end_call(None)
         except BaseException as error:
             interrupts.armed = False
+            self._control.reserve.release()
             self._steps.votes.end_call(error)
             failure = done.failure = failure_of(error)
             failure.in_model |= self._accumulated
@@ -179,7 +184,7 @@ class Worker:
     def _do(self, job: jobs.Job, call: int, *, everyone: bool) -> Any:
         match job:
             case jobs.CallFunction(payload, keywords):
-                function, *values = payload.load()
+                function, *values = self._unpack_call(payload)
                 split = len(values) - len(keywords)
                 result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
                 return result if type(result) in SCALARS else pack_result(result, "result")
@@ -222,6 +227,14 @@ class Worker:
                 return recovery.summarize_state(self._namespace.names, reset=reset, spoiled=spoiled)
             case _:
                 assert_never(job)
+
+    def _unpack_call(self, payload: Payload | tuple[Any, ...]) -> Sequence[Any]:
+        """A call's function, followed by its arguments."""
+        if isinstance(payload, Payload):
+            return list(payload.load())
+        if isinstance(payload[0], int):
+            return definitions.known(payload[0]), *payload[1:]
+        return types.FunctionType(marshal.loads(payload[0]), self._namespace.names), *payload[1:]
 
     def _commit_restore(self) -> None:
         """Return on all ranks or on none. From then on, no interrupt can cut the restore short."""

@@ -1,11 +1,13 @@
 """Memory that the user's code cannot fill, so that a rank which has run out can still report and repair."""
 
 import mmap
+import resource
 
 from nbkit.runtime.headroom import untouched_pages
 
 _FOR_CONTROL, _FOR_REPAIR = 32 << 20, 224 << 20
 _SLACK = 2 << 20
+_LIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA
 LEAST_FOR_REPAIR = 160 << 20
 """What the report of an error must leave. Memory that it has used may never leave the allocator again."""
 
@@ -19,6 +21,8 @@ class Reserve:
 
     def hold(self) -> None:
         """Before the user's code. Near the limit, it leaves room for a cell that deletes something."""
+        if self._for_control and self._for_repair:
+            return
         slack = _as_much_as_fits(_SLACK)
         self._for_control = self._for_control or _as_much_as_fits(_FOR_CONTROL)
         self._for_repair = self._for_repair or _as_much_as_fits(_FOR_REPAIR)
@@ -27,6 +31,11 @@ class Reserve:
     def release_for_control(self) -> None:
         """Enough for a few threads. The user's code may still be running, and may take it."""
         self._for_control = None
+
+    def release_unless_unlimited(self) -> None:
+        """After code that has ended well. Taking the reserve anew would be a fifth of a rank's small call."""
+        if any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in _LIMITS):
+            self.release()
 
     def release(self) -> None:
         self._for_control = self._for_repair = None

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nbkit.group.protocol.places import with_cell_names
+from nbkit.group.protocol.stack_frames import with_cell_names
 
 _libc = ctypes.CDLL(None)
 

@@ -25,7 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbkit._torch import instances, waits
 from nbkit.display import rank_label
 from nbkit.distributed import unanimity
-from nbkit.group.protocol import board, places, tls
+from nbkit.group.protocol import board, stack_frames, tls
 from nbkit.group.protocol.board import (
     ALL_STEPS,
     BLOCKED,
@@ -72,7 +72,7 @@ class Votes:
                 self.lapse(f"this rank cannot reach port {where.port} of {where.host} ({error!r})")
         elif where and where.descriptor is not None:
             self._board = shared = board.SharedBoard(where.descriptor, where.size, rank)
-            unanimity.board = unanimity.Board(
+            unanimity.board = unanimity.UnanimityBoard(
                 shared.words[board.FSDP_VOTE :: board.COLUMNS], rank, waits.refuse_if_released
             )
 
@@ -163,7 +163,7 @@ class Votes:
             }:
                 self._left_out[ballot.column] |= gone
                 ballot = ballot._replace(peers=ballot.peers - gone)
-                place = places.place(places.stack_of(sys._getframe()))
+                place = stack_frames.place(stack_frames.stack_of(sys._getframe()))
                 _say(
                     f"{rank_label(gone)} did not join this {name} step{place and f' ({place})'}, so it no "
                     f"longer waits for {'them' if len(gone) > 1 else 'that rank'}."

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nbkit.distributed import get_device
-from nbkit.group.protocol import places
+from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.widgets import WidgetEvent, portable, receivers
 from nbkit.group.worker.streams import capture
 
@@ -89,7 +89,7 @@ class _Input:
 
 def _report(error: BaseException) -> None:
     summary = "".join(traceback.format_exception_only(error))
-    print(summary + places.render(places.frames_of(error.__traceback__)), file=sys.stderr)
+    print(summary + stack_frames.render(stack_frames.frames_of(error.__traceback__)), file=sys.stderr)
 
 
 def _capture(widget: Any) -> None:

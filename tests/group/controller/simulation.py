@@ -9,7 +9,7 @@ from nbkit.group.controller.machine import Controller
 from nbkit.group.protocol import holds, jobs, messages
 from nbkit.group.protocol.comm_log import CommLog, GroupCommLog, Status
 from nbkit.group.protocol.deltas import NamespaceDelta
-from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.messages import Failure
 from nbkit.group.snapshot.index import SnapshotIndex
 
 INTERRUPTED = Failure("KeyboardInterrupt", interrupted=True)

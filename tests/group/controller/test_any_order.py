@@ -11,7 +11,7 @@ from nbkit.group.controller import events
 from nbkit.group.controller.machine import STUCK_S
 from nbkit.group.controller.state import Phase
 from nbkit.group.protocol import holds, jobs, messages
-from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.messages import Failure
 from tests.group.controller.simulation import CUT_OFF, INTERRUPTED, Simulation
 
 SIZE = 3

@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from nbkit.group.controller import events
 from nbkit.group.controller.state import Phase
 from nbkit.group.protocol import jobs, messages
-from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.messages import Failure
 from tests.group.controller.simulation import INTERRUPTED, Simulation
 
 any_rank = st.integers(0, 1)

@@ -8,7 +8,7 @@ from nbkit.errors import DeadlockError, GroupClosedError, RankDiedError
 from nbkit.group.controller import events
 from nbkit.group.controller.state import Phase
 from nbkit.group.protocol import messages
-from nbkit.group.protocol.failure import Failure
+from nbkit.group.protocol.messages import Failure
 from tests.group.controller.simulation import CUT_OFF, INTERRUPTED, Simulation
 
 TYPO = Failure("KeyError: 'typo'")

@@ -131,7 +131,9 @@ class Profile(Layout):
                 f"stretch{'es' * (count > 1)}, and the figures are estimated from that."
             )
         if absent := set(range(timelines[0].world_size)) - {timeline.rank for timeline in timelines}:
-            text += f" There is no lane of {rank_label(absent)}, so waiting there counts as communication."
+            text += (
+                f" There is no timeline of {rank_label(absent)}, so waiting there counts as communication."
+            )
         if shown < len(timelines):
             text += f" Shown: the {shown} that wait least and most."
         return text

@@ -10,7 +10,7 @@ from nbkit.group.controller.events import Send
 from nbkit.group.protocol.messages import Answer, StoreCall
 
 
-class Store:
+class KeyValueStore:
     """The values, and the requests that wait for some."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ def _as_bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
-class OwnersStore(Store):
+class OwnerStoreClient(Store):
     """``ask`` sends a request to the group's owner, and waits for the answer."""
 
     def __init__(self, ask: Callable[..., Any]) -> None:
@@ -56,5 +56,5 @@ class OwnersStore(Store):
     deleteKey = delete_key
     getNumKeys = num_keys
 
-    def clone(self) -> "OwnersStore":
+    def clone(self) -> "OwnerStoreClient":
         return self

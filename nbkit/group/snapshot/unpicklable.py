@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from nbkit.group.codec.blame import parts_of
-from nbkit.group.protocol.places import is_users
+from nbkit.group.protocol.stack_frames import is_users
 from nbkit.object_graph import ATOMS, Walk, reachable, referents
 
 _MOST_OBJECTS = 200_000
@@ -31,7 +31,7 @@ _PROCESS = uuid.uuid4().hex
 _living: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
-class Unkept:
+class MissingObject:
     """Stands where such an object was, once that is gone. Any use of it says so."""
 
     def __init__(self, label: str) -> None:
@@ -41,7 +41,7 @@ class Unkept:
         return f"<{self._label}, which no snapshot can keep>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Unkept, (self._label,)
+        return MissingObject, (self._label,)
 
     def __getattr__(self, name: str) -> NoReturn:
         self._refuse(kind=AttributeError)
@@ -56,7 +56,7 @@ class Unkept:
 
 
 def stand_in(value: Any) -> tuple[Any, ...]:
-    """A reduction that gives the very object for as long as this process has it, and then an ``Unkept``."""
+    """A reduction that gives the very object for as long as this process has it, and then an ``MissingObject``."""
     key = f"{_PROCESS} {id(value)} {uuid.uuid4().hex}"
     with contextlib.suppress(TypeError):
         key = next((known for known, each in list(_living.items()) if each is value), key)
@@ -65,7 +65,7 @@ def stand_in(value: Any) -> tuple[Any, ...]:
 
 
 def _found(key: str, label: str) -> Any:
-    return _living.get(key, Unkept(label))
+    return _living.get(key, MissingObject(label))
 
 
 def described(value: Any) -> str:
