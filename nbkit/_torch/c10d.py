@@ -103,7 +103,7 @@ def route_calls(routes: Mapping[str, Callable[..., Any]]) -> None:
 
 
 def make_waits_releasable() -> None:
-    """Those for gloo that ``release`` could not end otherwise."""
+    """Route the waits for gloo that ``release`` could not end otherwise through a helper thread."""
     route_calls({"recv_anysource": waits.issue})
     if not waits.CAN_BREAK_GLOO:
         route_calls(
@@ -139,7 +139,7 @@ def replace_function(replacement: Callable[..., Any]) -> None:
 
 
 def drop_open_batches(device: torch.device) -> None:
-    """An exception leaves ``_coalescing_manager`` open, and it would swallow every later ``all_reduce``."""
+    """Close a ``_coalescing_manager`` that an exception left open. It would swallow later collectives."""
     if getattr(_c10d._world, "pg_coalesce_state", True) and _COALESCING.check():
         for group in list(_c10d._world.pg_coalesce_state):
             del _c10d._world.pg_coalesce_state[group]
@@ -194,7 +194,7 @@ def recorded_collectives() -> dict[tuple[str, str, int], str]:
 
 
 def forget_recorded_collectives() -> None:
-    """New backends count from 1 again, so older entries must not be compared with theirs."""
+    """Ignore the flight recorder's entries so far, since new backends count from 1 again."""
     for backend in RECORDERS:
         _stale_records[backend] = max((entry["record_id"] for entry in records(backend)), default=-1)
 
@@ -214,7 +214,7 @@ def release() -> None:
 
 
 def _break_gloo(backend: Any) -> None:
-    """Its abort() does nothing, but a wait that times out closes all of its connections.
+    """Close a gloo backend's connections through a wait that times out, since its abort() does nothing.
 
     A peer that is already gone refuses the recv instead, so each peer is tried.
     """
@@ -295,7 +295,7 @@ _spare_types: dict[str, int] = {}
 
 
 def _spare_backend_type(name: str) -> Any:
-    """The fallback: register beside the old backend, which leaks, under a type number not used before."""
+    """A backend type not used before, under which a new backend can be registered beside the old one."""
     number = _spare_types[name] = _spare_types.get(name, 15) + 1
     if number == 16:
         warnings.warn(

@@ -27,12 +27,14 @@ def check(device: torch.device, group: Any = None) -> None:
 
 @functools.cache
 def _scratch(device: torch.device) -> torch.Tensor:
-    """Made at the start and kept, since a repair may find the card full."""
+    """The tensor for test collectives. It is made once and kept, since a repair may find the card full."""
     return torch.empty(1, dtype=torch.int64, device=device)
 
 
 def connect_now(device: torch.device, group: Any) -> None:
-    """NCCL connects at a group's first collective, and cannot be aborted while it waits there for a peer.
+    """Connect a new NCCL group at once.
+
+    NCCL connects at a group's first collective, and cannot be aborted while it waits there for a peer.
 
     So that collective is made here, once all members have met in the store, where a wait can be released.
     """

@@ -52,7 +52,7 @@ def abandon_pass(wrapper: Any) -> None:
 
 
 def _replace_reducer(wrapper: Any) -> None:
-    """A static graph is learnt in the first iteration, which ranks may have left at different points."""
+    """Make a new reducer. A static graph is learnt in the first iteration, which a fault may have cut."""
     _STATIC_GRAPH.require()
     wrapper.reducer._remove_autograd_hooks()
     _make_reducer(wrapper)
@@ -88,7 +88,10 @@ def without_reducer(wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore_reducer(wrapper: Any) -> None:
-    """With the same buckets, since over three ranks or more their layout decides how sums are rounded."""
+    """Give a wrapper from a snapshot a new reducer.
+
+    With the same buckets, since over three ranks or more their layout decides how sums are rounded.
+    """
     if _NOTES not in vars(wrapper):
         return
     layout, builtin_hook = vars(wrapper).pop(_NOTES)

@@ -87,7 +87,10 @@ def abandon_step(value: Any) -> None:
 
 
 def _spare_buffers_once(schedule: Any, method: str) -> None:
-    """Shapes are learnt by a forward pass on made-up values, which batch norm would take for data."""
+    """Restore the buffers after the schedule's next shape inference.
+
+    Shapes are learnt by a forward pass on made-up values, which batch norm would take for data.
+    """
 
     def initialize(*args: Any, **kwargs: Any) -> Any:
         del vars(schedule)[method]

@@ -35,7 +35,10 @@ class StepFence:
         self._event: Any = None
 
     def activate(self, *, runs_ahead: bool) -> None:
-        """``runs_ahead`` is the user's choice of speed: a step never waits, and a spoiled one is reported."""
+        """Begin to wait before steps.
+
+        With ``runs_ahead`` a step never waits, and a spoiled one is reported.
+        """
         self._active, self._runs_ahead = True, runs_ahead
         self._traffic_at_last_wait = self._traffic()
         wait, get_future = dist.Work.wait, dist.Work.get_future
@@ -53,7 +56,7 @@ class StepFence:
         dist.Work.wait, dist.Work.get_future = counted, noted  # type: ignore[method-assign, assignment]
 
     def _traffic(self) -> tuple[int, int]:
-        """It changes whenever later kernels come to depend on another rank.
+        """A value that changes whenever later kernels come to depend on another rank.
 
         NCCL counts no send or recv, and an asynchronous collective may be waited for long after it began.
         Both show as a call of ``wait``.

@@ -29,7 +29,7 @@ class Book:
 
 
 class Traffic:
-    """Making one patches ``ProcessGroup`` for good. An operation then costs a few microseconds more."""
+    """Notes this rank's traffic. Making one patches ``ProcessGroup``, at a few microseconds an operation."""
 
     def __init__(self) -> None:
         self._books: weakref.WeakKeyDictionary[Any, Book] = weakref.WeakKeyDictionary()

@@ -122,7 +122,7 @@ def _replace_waits() -> None:
 
 
 def end_collectives_in_place() -> None:
-    """C++, such as DDP's, waits where Python cannot reach. So its collectives end before they return."""
+    """Have collectives that come from C++, such as DDP's, end before they return. Their waits are hidden."""
     _KERNELS.require()
     _for_good.append(library := torch.library.Library("c10d", "IMPL"))
     # Every call passes this key on its way to the device's kernel. To replace that kernel and call it would
@@ -164,7 +164,7 @@ def refuse_if_released() -> None:
 
 
 def abandon(backend: Any) -> None:
-    """Its threads may be stuck, and its destructor would wait for them."""
+    """Keep a backend alive for good. Its threads may be stuck, and its destructor would wait for them."""
     _for_good.append(backend)
 
 

@@ -124,7 +124,10 @@ class RankLoader(DataLoader[T]):
             self._open -= 1
 
     def _resumable_attributes(self) -> dict[str, Any]:
-        """A snapshot holds no iterator, so the next pass must go on where an open one is."""
+        """The attributes for a snapshot.
+
+        It holds no iterator, so the next pass goes on where an open one is.
+        """
         plan = copy.copy(self.batch_sampler)
         if self._open and plan.shuffle:
             plan.epoch, plan.skip = self._reached
@@ -134,7 +137,7 @@ class RankLoader(DataLoader[T]):
         return self._begun, self._reached, self.batch_sampler.epoch, self.batch_sampler.skip
 
     def _undo_passes(self, bookmark: tuple[Any, ...]) -> None:
-        """If any has begun since the bookmark. A place that was only set stays."""
+        """Go back to a bookmark if a pass has begun since. A position that was only set stays."""
         if self._begun != bookmark[0]:
             self._begun, self._reached, self.batch_sampler.epoch, self.batch_sampler.skip = bookmark
 
@@ -178,7 +181,7 @@ def passes_set_aside() -> Iterator[None]:
 
 
 def unfinished_passes() -> list[Place]:
-    """Of the training loaders that have been left in mid-epoch since those were last forgotten."""
+    """The places of the training loaders that the running call has left in mid-epoch."""
     return list(map(_place, _unfinished)) if _unfinished else []
 
 

@@ -31,7 +31,7 @@ class Stage(enum.Enum):
     """A moment within ``optimizer.step()``."""
 
     CHECK = enum.auto()
-    """Refuse a step that would be wrong. This comes before the vote, so that the other ranks refuse it too."""
+    """Refuse a step that would be wrong. It comes before the vote, so the other ranks refuse it too."""
     COMMIT = enum.auto()
     """Decide whether all ranks take the step. It runs again each time that the step's closure has run."""
     BEFORE_UPDATE = enum.auto()

@@ -25,7 +25,10 @@ class _Stage(enum.IntEnum):
 
 
 class UnanimityBoard:
-    """``words`` has one for each rank. ``check`` raises if a wait is to be given up."""
+    """One rank's view of the shared words.
+
+    ``words`` has one for each rank. ``check`` raises if a wait is to be given up.
+    """
 
     def __init__(self, words: Any, rank: int, check: Callable[[], None]) -> None:
         self._words, self._rank, self._check = words, rank, check

@@ -35,7 +35,7 @@ def watch(call: BackgroundCall) -> None:
 
 
 def forgive(calls: Iterable[Future[Any]]) -> None:
-    """After a restore or a restart, the notebook has evidently dealt with how these ended."""
+    """Stop watching these calls. After a restore or a restart, the notebook has dealt with how they ended."""
     over = set(calls)
     _calls[:] = [each for each in _calls if each not in over]
 
@@ -68,7 +68,10 @@ def _finish() -> None:
 
 
 def _may_be_last(shell: Any, source: str) -> bool:
-    """Where the notebook cannot be found, as when it is only in memory, any background cell may be."""
+    """Whether this cell may be the notebook's last.
+
+    If the notebook cannot be found, as when it is only in memory, any background cell may be.
+    """
     history = _comparable(shell.history_manager.input_hist_raw)
     for notebooks in _notebooks():
         if alike := [cells for cells in notebooks if cells[: len(history)] == history]:
@@ -78,7 +81,7 @@ def _may_be_last(shell: Any, source: str) -> bool:
 
 @functools.cache
 def _notebooks() -> tuple[list[list[str]], list[list[str]]]:
-    """The code of those that are named, and of those that are near."""
+    """The code cells of the notebooks that the runner's command names, and of those in its folders."""
     named: set[Path] = set()
     folders = {Path.cwd()}
     for parent in psutil.Process().parents()[:_MOST_PARENTS]:
@@ -101,5 +104,5 @@ def _code(path: Path) -> list[str]:
 
 
 def _comparable(cells: Iterable[str]) -> list[str]:
-    """Without those that are not run, and the one that papermill adds."""
+    """The cells' sources, without empty cells and the one that papermill adds for its parameters."""
     return [cell.strip() for cell in cells if cell.strip() and not cell.startswith("# Parameters\n")]

@@ -1,4 +1,4 @@
-"""``Group.find_batch_size``: trials between a snapshot and its restoring."""
+"""``Group.find_batch_size``: it takes a snapshot, tries sizes, and restores the snapshot."""
 
 import contextlib
 import itertools
@@ -77,7 +77,10 @@ def _check(step: object, start: object, limit: object) -> None:
 
 @contextlib.contextmanager
 def _rewound(group: Rewindable, run: RunTrial) -> Iterator[Snapshot]:
-    """If the ranks cannot be put back, the snapshot stays as the latest, where ``recover`` finds it."""
+    """Take a snapshot, and restore it when the block ends.
+
+    If the ranks cannot be put back, the snapshot stays as the latest, where ``recover`` finds it.
+    """
     names = (_NAME + f" {number}" * (number > 1) for number in itertools.count(1))
     try:
         run(want_branches, False)

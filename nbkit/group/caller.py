@@ -32,12 +32,12 @@ _WAITING = (
 
 
 class Caller:
-    """The part of a ``Group`` on which all its methods stand."""
+    """The base of ``Group``, which turns a job into a request and waits for its result."""
 
     def __init__(self, owner: Owner) -> None:
         self.name, self._owner = owner.name, owner
         self.futures: list[Future[Any]] = []
-        """Of the calls that ``attach`` found, or the latest background call and those it waited behind."""
+        """The calls that ``attach`` found, or the latest background call and those it waited behind."""
         self._cell_numbers = itertools.count(1)
         self._packing = threading.Lock()  # deltas build on each other, so they must queue in this order
         self._closed: str | None = None
@@ -64,7 +64,7 @@ class Caller:
             )
 
     def _ranks(self, choice: Ranks, state: GroupState | None = None) -> list[int]:
-        """The chosen ranks, if they can work."""
+        """The ranks that ``choice`` names. It raises if they are dead or cut off."""
         self._check_open()
         ranks = select_ranks(choice, len(self._sender.owned))
         if refusal := reports.refusal(

@@ -1,4 +1,4 @@
-"""Following a request from the kernel: showing its output, and passing on prompts and the stop button."""
+"""Following a request from the kernel: showing its output, and passing on prompts, buttons and stop."""
 
 import _signal  # type: ignore[import-not-found, unused-ignore]
 import contextlib
@@ -70,7 +70,7 @@ class StopButton:
 def follow(
     owner: Owner, request: Request, output: CellOutput, began: Callable[[], object] = bool
 ) -> Finished:
-    """Show a request's news until it ends."""
+    """Show a request's notifications until it ends, and return the last one."""
     output.remote = remote = CallControls(owner, request)
     try:
         ended = _relay(owner, request, request.mailbox, output, began)
@@ -103,7 +103,7 @@ def _relay(
     began: Callable[[], object],
     news: _Mail = None,
 ) -> Finished | None:
-    """Without a request, this shows what comes between calls, and gives None once that has gone quiet."""
+    """Pass notifications to ``output`` until the last. Between calls, return None once they pause."""
     flushed = heard = monotonic()
     output.mirrors = mirrors_of(owner)
     while request or news or monotonic() < heard + _QUIET_S:
@@ -138,7 +138,7 @@ def _relay(
 
 @contextlib.contextmanager
 def _interruptible(owner: Owner, request: Request | None) -> Iterator[None]:
-    """For a widget's callback, which may never return by itself."""
+    """Let stop interrupt a widget's callback, which may never return by itself, and then the call too."""
     try:
         with _sigint(signal.default_int_handler):
             yield
@@ -161,7 +161,7 @@ class Listener:
 
     def __init__(self, owner: Owner) -> None:
         self.context = contextvars.copy_context()
-        """ipykernel keeps the cell that output belongs to in a context variable."""
+        """The context of that cell. ipykernel keeps the cell that output belongs to in a context variable."""
         threading.Thread(
             target=self._listen, args=(owner, owner.between_calls), name="nbkit-listener", daemon=True
         ).start()
@@ -176,7 +176,7 @@ class Listener:
 
 
 class CallControls:
-    """The buttons of one request. Views outlive it, so it lets go of the request's values when that ends."""
+    """What a live table's buttons do to a request. Views outlive the request, so ``end`` lets go of it."""
 
     def __init__(self, owner: Owner, request: events.Request) -> None:
         self._call: tuple[Owner, events.Request] | None = owner, request

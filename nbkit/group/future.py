@@ -74,7 +74,7 @@ class BackgroundCall(Future[Any]):
         return f"<Future of a background call, {self.state}>"
 
     def _ipython_display_(self) -> None:
-        """The cell that made the call shows how it stands, which a repr would outdate."""
+        """Show the state, except in the cell that made the call, whose live output already shows it."""
         if (shell := notebook_shell()) is None:
             print(repr(self))
         elif _running_cell() is not self._cell:

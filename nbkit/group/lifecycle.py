@@ -63,7 +63,10 @@ def attach(name: str = "default") -> Group:
 
 
 def _make_way(name: str, *, lingers: bool) -> None:
-    """A lingering group is replaced only by the process that is attached to it, and not while it works."""
+    """Close the group that has this name, or refuse to.
+
+    A lingering group is replaced only by the process that is attached to it, and not while it works.
+    """
     if (earlier := groups.get(name)) and earlier._lingers:
         if not earlier._owner.state().is_idle or earlier._is_inherited:
             raise GroupError(

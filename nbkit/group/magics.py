@@ -43,7 +43,7 @@ def register(shell: Any) -> None:
 
 
 def _debug(shell: Any, ipythons: Callable[[bool], None], force: bool = False) -> None:
-    """For ``%debug`` and ``%pdb``. The kernel's frames of a rank's error hold only nbkit's waiting."""
+    """Send ``%debug`` and ``%pdb`` to the rank that failed. The kernel's own frames only show it waiting."""
     name = getattr(getattr(sys, "last_value", None), "_group_name", None)
     if name is None or not (force or shell.call_pdb):
         return ipythons(force)

@@ -1,4 +1,4 @@
-"""How a group's ranks are started, kept so that ``restart`` can do it again."""
+"""The options of ``nbkit.start``, checked once and kept so that ``restart`` can use them again."""
 
 import contextlib
 import functools

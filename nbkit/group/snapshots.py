@@ -42,7 +42,7 @@ class Snapshots(Layout, Mapping[str, Snapshot]):
         return dict(self._owner.state().health.snapshot_index.snapshots)
 
     def _chosen(self, snapshot: Snapshot | str | None) -> Snapshot:
-        """By default the latest."""
+        """The snapshot that an argument of ``restore`` means, which by default is the latest."""
         snapshot_index = self._owner.state().health.snapshot_index
         if snapshot is None:
             if latest := snapshot_index.latest:

@@ -94,7 +94,7 @@ class Adapter:
         return {}
 
     def all_stages(self) -> list[tuple[int, nn.Module]]:
-        """Likewise for all objects in the process, since a stage's module bears no sign of being one."""
+        """The modules and places of all stages on this rank. A stage's module bears no sign of being one."""
         return []
 
     def view(self, optimizer: Any) -> OptimizerView | None:
@@ -149,7 +149,7 @@ def adapters_for(value: object) -> list[Adapter]:
 
 
 def claimants(value: object) -> list[Adapter]:
-    """The ways in which this very object is spread."""
+    """The adapters that claim this very object, and so replicate or shard it."""
     return [adapter for adapter in adapters_for(value) if adapter.label and adapter.claims(value)]
 
 

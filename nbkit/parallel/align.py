@@ -20,7 +20,7 @@ from nbkit.tensors.dtypes import is_dtensor
 
 
 class _Key(NamedTuple):
-    """What an object has in common with its fellows on other ranks."""
+    """What matches an object with its counterparts on other ranks."""
 
     name: str
     ranks: tuple[int, ...]

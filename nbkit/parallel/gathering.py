@@ -88,7 +88,7 @@ class Gatherer:
 
 
 def reduce_parametrized(module: nn.Module) -> Reduction | None:
-    """How to pickle a module with parametrizations, which refuses by itself. None for any other."""
+    """Pickle a module with parametrizations, which torch refuses to. Returns None for any other module."""
     return _reduce_module(module) if any(map(is_parametrized_class, type(module).__mro__)) else None
 
 

@@ -11,7 +11,10 @@ _LISTS = ("params", "param_names")
 
 
 class OptimizerView:
-    """This one is for an optimizer whose own ``state_dict`` will do. Adapters subclass it."""
+    """An optimizer's state in torch's format.
+
+    Adapters subclass it where ``state_dict`` does not give that.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -52,7 +55,7 @@ class OptimizerView:
 
 
 def identity(parameter: torch.Tensor) -> Hashable:
-    """What tells a parameter from others. A flat shard is a new object each time that it is asked for."""
+    """A key that tells parameters apart. A flat shard is a new object each time that it is asked for."""
     return parameter.origin if isinstance(parameter, FlatShard) else id(parameter)
 
 

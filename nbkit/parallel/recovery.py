@@ -34,7 +34,7 @@ class StateSummary:
     split: bool = False
     """Whether ranks hold different parts of any model."""
     replicas: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)
-    """For each that is replicated: its name, the ranks that hold it, and a checksum of its weights."""
+    """For each replicated object: its name, the ranks that hold it, and a checksum of its weights."""
     doubts: set[str] = field(default_factory=set)
     """Each object that may still be in the middle of a step, and why."""
     positions: dict[str, list[str]] = field(default_factory=dict)
@@ -125,7 +125,7 @@ def recovery_report(
 def _mend(
     summaries: Mapping[int, StateSummary], steps: Mapping[int, int], at_fault: Collection[int], rewind: str
 ) -> str:
-    """One command. Shards have no second copy, so only the past can mend them."""
+    """The command that makes the ranks agree again. Shards have no second copy, so they must be reloaded."""
     sound = [rank for rank, each in summaries.items() if not each.spoiled]
     is_split = any(each.split for each in summaries.values())
     shards_differ = is_split and (len(sound) < len(summaries) or len(set(steps.values())) > 1)

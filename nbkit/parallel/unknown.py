@@ -1,4 +1,4 @@
-"""Knowing an object that is spread over ranks in a way for which there is no adapter."""
+"""Recognizing an object that is spread over ranks in a way for which there is no adapter."""
 
 import torch
 import torch.distributed as dist

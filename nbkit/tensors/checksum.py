@@ -1,4 +1,4 @@
-"""The checksum of a tensor's bits, by which nbkit tells whether replicas agree and whether a value changed."""
+"""The checksum of a tensor's bits, which tells whether replicas agree and whether a value changed."""
 
 import ctypes
 import os

@@ -44,8 +44,8 @@ def require_all_ranks(function: str, timeout: float | None) -> None:
         barrier()  # needs no time limit, since the group's owner reports a rank that can never come
     elif Rendezvous(function).meet(timeout=(timeout := timeout or _ROLL_CALL_S)) is None:
         raise CheckpointError(
-            f"Rank {get_rank()} called {function}, but not all {group_size()} ranks did within {timeout:g} s. "
-            "Every rank must call it: remove any `if rank == 0` around it. "
+            f"Rank {get_rank()} called {function}, but not all {group_size()} ranks did "
+            f"within {timeout:g} s. Every rank must call it: remove any `if rank == 0` around it. "
             "If the others are only slow, pass a longer timeout=."
         )
 
@@ -90,7 +90,7 @@ class Load(abc.ABC, Generic[Report]):
 
     @abc.abstractmethod
     def match(self) -> Report:
-        """Pair the objects' entries with the files', by their headers. Returns what the other ranks must know."""
+        """Pair the objects' entries with the files', by their headers. The result goes to all ranks."""
 
     @abc.abstractmethod
     def agree(self, reports: list[Report]) -> None:

@@ -1,1 +1,1 @@
-"""Moving notebook code and values to the ranks, and results back."""
+"""Pickling code and values between processes: tensors as raw memory, and notebook functions by value."""

@@ -43,7 +43,7 @@ def new_tokens() -> Iterator[int]:
 
 
 def serve(notebook: int) -> None:
-    """On a rank: only this notebook's tokens can be sent back."""
+    """Note on a rank which notebook is attached, since only its tokens can be sent back."""
     _served[:] = [notebook]
 
 
@@ -117,7 +117,7 @@ def _set_function_state(function: types.FunctionType, state: tuple[Any, dict[str
 
 
 def reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
-    """Empty first and filled later, since a closure may hold its own function."""
+    """Pickle a closure's cell as empty, and fill it later, since a closure may hold its own function."""
     try:
         return _cell, (), [cell.cell_contents], None, None, _fill_cell
     except ValueError:

@@ -13,7 +13,7 @@ _known_at: weakref.WeakKeyDictionary[mmap.mmap, tuple[int, int]] = weakref.WeakK
 
 
 def reduce_mapped(array: np.ndarray[Any, Any]) -> Any:
-    """NotImplemented unless the array shows a file that another process could open."""
+    """Pickle a memory-mapped array as its file, or return NotImplemented if no other process can open it."""
     root: Any = array
     while isinstance(root.base, np.ndarray):
         root = root.base
@@ -29,7 +29,7 @@ def reduce_mapped(array: np.ndarray[Any, Any]) -> Any:
 
 
 def _is_still_at(root: Any, path: str) -> bool:
-    """A file that was deleted, renamed or replaced lives on in its mappings."""
+    """Whether a path still names the mapped file, which lives on if it is deleted, renamed or replaced."""
     try:
         status = os.stat(path)
     except OSError:

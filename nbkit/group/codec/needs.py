@@ -144,7 +144,7 @@ def _stores(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Import | ast.ImportFrom):
         return {alias.asname or alias.name.partition(".")[0] for alias in node.names}
     if isinstance(node, ast.Name):
-        return {node.id} if isinstance(node.ctx, ast.KeyValueStore) else set()
+        return {node.id} if isinstance(node.ctx, ast.Store) else set()
     targets: list[ast.expr] = []
     if isinstance(node, ast.Assign):
         targets = node.targets

@@ -21,7 +21,7 @@ from nbkit.parallel.gathering import same as same
 from nbkit.tensors.dtypes import is_distributed, to_full
 
 SCALARS = (bool, int, float, str, types.NoneType)
-"""They cannot change, and cannot fail to load."""
+"""The types whose values cannot change, and cannot fail to load."""
 
 # Where tensors that left a GPU are put. A rank sets its own device; in the kernel they stay on the CPU.
 _arrival_device = torch.device("cpu")
@@ -33,7 +33,7 @@ def set_arrival_device(device: torch.device) -> None:
 
 
 def code_bytes(code: types.CodeType) -> bytes:
-    """cloudpickle drops the file name, which tracebacks need. Version 2 gives stable bytes."""
+    """Marshal code with its file name, which cloudpickle would drop. Version 2 gives stable bytes."""
     return marshal.dumps(code, 2)
 
 
@@ -58,7 +58,7 @@ def _dressed(tensor: torch.Tensor, parameter: bool, requires_grad: bool) -> torc
 
 
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """The part that both directions share."""
+    """The base of nbkit's picklers, which sends tensors and arrays as out-of-band buffers."""
 
     def __init__(
         self, file: Any = None, on_buffer: Callable[[pickle.PickleBuffer], None] | None = None

@@ -46,7 +46,10 @@ def pack_result(value: Any, label: str, role: Role = "sender") -> Payload:
 
 
 def _fail_alike(message: str, part: Any) -> None:
-    """A wrapper holds parts that are never sent, such as its process group. They are not to blame."""
+    """Raise if a part fails to pickle with this very message.
+
+    A wrapper holds parts that are never sent, such as its process group, and those are not to blame.
+    """
     try:
         ResultPickler("trial").pack(part)
     except Exception as error:

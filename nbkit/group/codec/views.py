@@ -52,7 +52,7 @@ def tensor_over(
 
 
 def reduce_array(array: np.ndarray[Any, Any]) -> Any:
-    """numpy itself sends a contiguous array as raw memory, but would copy any other into the pickle."""
+    """Pickle an array as raw memory. numpy does so only for a contiguous one, and copies any other."""
     if array.flags.forc or array.dtype.hasobject or min(array.strides) < 0 or not array.flags.writeable:
         return NotImplemented
     memory = _span(array, array.ctypes.data, array.shape, array.strides, array.itemsize)

@@ -70,7 +70,10 @@ class Driver:
         return instructions
 
     def _catch_up(self) -> None:
-        """Whoever has the lock takes in the results, as hundreds of threads in a queue for it are slow."""
+        """Handle the queued ``Done`` messages, unless another thread has the lock and so will.
+
+        With hundreds of ranks, having each link's thread wait for the lock is slow.
+        """
         while self._results and self.lock.acquire(blocking=False):
             try:
                 while self._results:
@@ -140,7 +143,10 @@ class Driver:
                 assert_never(instruction)
 
     def _keep_time(self) -> None:
-        """Tick while anything goes on. Falling asleep a tick late spares a run of short calls the waking."""
+        """Send the controller a tick every 50 ms while anything goes on.
+
+        It stays awake for one more tick, so that short calls in a row do not each pay for a wake-up.
+        """
         while self._awake.wait():
             time.sleep(TICK_S)
             self.handle(events.Tick())
@@ -152,7 +158,7 @@ class Driver:
             self._catch_up()
 
     def _receive(self, rank: int, message: messages.FromRank) -> None:
-        """Runs on the rank's link thread."""
+        """Handle one message from a rank. This runs on the thread that reads that rank's link."""
         if isinstance(message, messages.Done):
             self._results.append(events.Received(rank, message))
             self._catch_up()

@@ -15,7 +15,7 @@ from nbkit.group.protocol.messages import FromRank, Output, Prompt, ToRank
 from nbkit.group.protocol.records import Record
 
 request_numbers = itertools.count(time.time_ns())
-"""They go on rising from one kernel to the next that attaches."""
+"""The requests' numbers, which go on rising from one kernel to the next that attaches."""
 
 
 @dataclass(eq=False, repr=False)
@@ -29,14 +29,14 @@ class Request:
     mailbox: "Mailbox" = field(default_factory=SimpleQueue)
     number: int = field(default_factory=lambda: next(request_numbers))
     visit: bool = False
-    """It is for a paused run's ranks, and so goes ahead of the requests that wait for that run to end."""
+    """Whether it runs during a pause, and so goes ahead of the requests that wait for the run to end."""
     background: bool = False
 
     def __post_init__(self) -> None:
         self.ranks = [rank for ranks in self.deltas for rank in ranks]
 
     def __eq__(self, other: object) -> bool:
-        """By number, since a daemon gets a new copy with each event."""
+        """Compare requests by number, since a daemon gets a new copy with each event."""
         return isinstance(other, Request) and self.number == other.number
 
     def __hash__(self) -> int:
@@ -50,7 +50,7 @@ class Request:
 
 
 class Submitted(Record):
-    """A request joins the queue, unless stop was ``interrupted`` while it was being packed."""
+    """A request joins the queue. ``interrupted`` says that stop was pressed while it was being packed."""
 
     request: Request
     interrupted: bool = False
@@ -74,7 +74,7 @@ class PauseRequested(Record):
 
     waiter: Request | None = None
     brief: bool = False
-    """It is for one block or cell, and so must not outlast the kernel."""
+    """Whether the pause is for one block or cell, and so must end if the kernel goes away."""
 
 
 class ResumeRequested(Record):
@@ -105,7 +105,7 @@ class Tick(Record):
 
 
 class Closing(Record):
-    """The ranks are to end."""
+    """The group is being closed or restarted."""
 
 
 class ControllerFailed(Record):
@@ -135,7 +135,7 @@ class Note(Record):
 
 
 class Finished(Record):
-    """The last news of a request: each rank's value, or an error."""
+    """The last notification of a request, with each rank's value or an error."""
 
     values: dict[int, Any]
     error: BaseException | None = None
@@ -157,14 +157,14 @@ class Send(Record):
 
 
 class Notify(Record):
-    """Give news to whoever follows a request, or with None to whoever listens between calls."""
+    """Pass a notification to whoever follows a request, or with None to whoever listens between calls."""
 
     request: Request | None
     news: Notification
 
 
 class ApplyReceipts(Record):
-    """Take in what a call did to the ranks' names, before packing another delta."""
+    """Tell the sender what a call did to the ranks' variables, before it packs another delta."""
 
     receipts: dict[int, Receipt]
 

@@ -1,4 +1,9 @@
-"""Reading the ranks' comm logs: is this wait certain never to end, or is somebody only slow?"""
+"""Telling a call that can never end from one that is only slow.
+
+The ``HangDetector`` polls the running ranks for their comm logs. A ``CollectiveState`` compares those: a rank
+that has issued more collectives than a finished peer can never be answered, whereas a slow peer proves
+nothing.
+"""
 
 import functools
 import itertools
@@ -13,7 +18,7 @@ from nbkit.group.protocol.comm_log import ANY_SOURCE, CommLog, GroupCommLog, Sta
 
 @dataclass
 class CollectiveState:
-    """All ranks at one moment. A running rank that did not answer is in neither mapping."""
+    """All ranks' comm logs at one moment. A running rank that did not answer is in neither mapping."""
 
     finished: Mapping[int, CommLog]
     running: Mapping[int, Status]
@@ -31,7 +36,10 @@ class CollectiveState:
                 self._groups.setdefault(_key(name, comm_log), {})[rank] = group_log
 
     def verdict(self, earlier: "CollectiveState | None" = None) -> str | None:
-        """What is certainly wrong, or None. Ranks that all run must be as in the earlier scene."""
+        """Why the call can never end, or None.
+
+        A deadlock among running ranks counts only if they have not moved since the ``earlier`` state.
+        """
         found = self._mismatch() or self._unanswered() or self._stray_transfer()
         if found or earlier is None:
             return found
@@ -178,7 +186,11 @@ class CollectiveState:
         return {detail} if (rank, kind, {detail}) in self._open_transfers(groups) else set()
 
     def _unmet_ballot(self, stalled: set[int]) -> str | None:
-        """A sharded model's ballots go by the host, but on all ranks in one request with its collectives."""
+        """Find a rank that waits in a sharded model's vote while its peer waits in another collective.
+
+        Those votes use a process group of their own, but all ranks make them in one order with their
+        collectives.
+        """
         for rank in sorted(stalled):
             comm_log = self.running[rank].comm_log
             for host, name in itertools.permutations(comm_log.groups, 2):
@@ -211,7 +223,7 @@ class CollectiveState:
 
 
 def _key(name: str, comm_log: CommLog) -> str:
-    """What tells a process group apart. Sibling groups made with split_group can share a name."""
+    """A key that tells process groups apart. Sibling groups made with split_group can share a name."""
     return f"{name}/{comm_log.groups[name].members[:1]}"
 
 
@@ -220,12 +232,12 @@ SLOW_NOTE_S = 5.0
 
 
 class HangDetector:
-    """The looks of one call. A look is open from its questions until all have answered, or time is up."""
+    """Polls one call's ranks for their status. A poll is open until all have answered, or time is up."""
 
     def __init__(self, now: float) -> None:
         self.due = now + 0.3
         self.heard: set[int] = set()
-        """Ranks that wrote since the last look. A flood of output can hold up their answers."""
+        """The ranks that have printed since the last poll. A flood of output can hold up their answers."""
         self._answers: dict[int, Status | None] = {}
         self._closes = math.inf
         self._earlier: CollectiveState | None = None
@@ -242,7 +254,7 @@ class HangDetector:
         self._answers[rank] = status
 
     def close(self, pending: Set[int], now: float) -> dict[int, Status] | None:
-        """What the ranks still running have said, if a look is ready to close."""
+        """End the open poll and return the running ranks' statuses, or return None if it is too early."""
         if not self.is_open or (now < self._closes and not pending <= self._answers.keys()):
             return None
         self._closes = math.inf

@@ -1,4 +1,8 @@
-"""Bringing a call's ranks to one step boundary, for a pause or a timed snapshot."""
+"""The owner's side of a stop, a pause and a timed snapshot: bringing all ranks to one position.
+
+A ``Hold`` carries out the protocol in ``protocol/holds.py``. ``Pause`` remembers who waits for a pause, and
+``Stop`` falls back on rougher means if a hold does not stop the ranks.
+"""
 
 import itertools
 import math
@@ -26,12 +30,12 @@ _TRIES_AT_ONE_SITE = 5
 
 
 class Pause:
-    """The wish for a pause, and the requests that wait for it to land."""
+    """Whether the user wants a pause, and the requests that wait for it to take effect."""
 
     def __init__(self) -> None:
         self.wanted = False
         self.waiters: dict[Request, str] = {}
-        """Each with what it was last told of where the ranks are."""
+        """Each waiting request, with what it was last told of where the ranks are."""
 
     def want(self, waiter: Request | None) -> None:
         self.wanted = True
@@ -67,7 +71,7 @@ def late_for_snapshot(ranks: Set[int]) -> str:
 
 
 class Hold:
-    """In each round the ranks say how far they are, and then stop at the next boundary of the furthest.
+    """Brings the ranks to one position, in rounds. In each, they run until just beyond the furthest of them.
 
     A round fails if those that have stopped are needed by the others, as when one rank validates alone.
     """
@@ -93,7 +97,7 @@ class Hold:
             self.reached[rank], self.waited_since = message, min(self.waited_since, now)
 
     def run_beyond(self, positions: Iterable[Positions]) -> holds.RunUntil:
-        """Skip the asking, for ranks whose positions are known."""
+        """Make the message that has all ranks run until just beyond the furthest of these positions."""
         self._round, self._decide_at = self._round or next(_rounds), math.inf
         known = list(positions)
         sites = {site for each in known for site in each}
@@ -118,14 +122,17 @@ class Hold:
         return []
 
     def has_landed(self, pending: Set[int]) -> bool:
-        """Ranks that run different loops may stop in different ones, if no collective is left open."""
+        """Whether all ranks wait at a boundary where they can be parked.
+
+        Ranks that run different loops may stop in different ones, if no collective is left open.
+        """
         if not pending <= self.reached.keys():
             return False
         stops = {(each.site, each.position) for each in self.reached.values()}
         return len(stops) == len(dict(stops)) and not self._collectives({}).verdict()
 
     def check_deadlock(self, statuses: Mapping[int, Status]) -> None:
-        """Try again further on, if a rank that is running needs one that has stopped."""
+        """Start a new round further on, if a rank that is still running needs one that is waiting."""
         if self.reached and (collectives := self._collectives(statuses)).verdict(collectives):
             self._fail()
 

@@ -25,7 +25,7 @@ class KeyValueStore:
         )
 
     def serve(self, rank: int, number: int, call: StoreCall) -> list[Send]:
-        """The answers that are due, to this request and to earlier ones."""
+        """Carry out a store operation, and return the answers that are now due, to it and to earlier ones."""
         answers, waiting, self._waiting = [], [(rank, number, call), *self._waiting], []
         for rank, number, call in waiting:
             if call.operation == "get" and not all(key in self._values for key in call.keys):

@@ -40,19 +40,19 @@ from nbkit.group.snapshot.index import TIMED, PendingSnapshot, SnapshotIndex
 
 CONNECT_TIMEOUT_S = 300.0
 GRACE_S = 0.7  # for a rank that is still computing when another fails
-STUCK_S = 1.5  # after a stop began, before a rank is called stuck; two presses closer than this are one
+STUCK_S = 1.5  # until a stopping rank is called stuck; two interrupts this close count as one
 LEAVE_S = 0.5  # for a repair to end after an interrupt, before it is left to go on alone
 
 
 class Controller:
-    """Takes requests one at a time. Each ends with the ranks in step, or with an error and a repaired group."""
+    """Runs requests one at a time. Each ends with the ranks in step, or with an error and a repair."""
 
     def __init__(self, hosts: Sequence[str], snapshot_index: SnapshotIndex | None = None) -> None:
         self.health = Health(hosts, snapshot_index or SnapshotIndex())
         self.phase = Phase.IDLE
         self.execution: Execution | None = None
         self.held: Execution | None = None
-        """A run that is paused. Any ``execution`` is then a visit to it."""
+        """The run that is paused, if there is one. Any ``execution`` is then a visit to it."""
         self.queue: list[Request] = []
         self._pause = Pause()
         self._now = 0.0
@@ -396,7 +396,7 @@ class Controller:
             self._begin_stop(execution, align=False)
 
     def _first_hold(self, execution: Execution, parked: Iterable[Done]) -> holds.RunUntil | None:
-        """To go out with the next job, if a timed snapshot is due."""
+        """The hold to send along with the next job, if a timed snapshot is already due."""
         is_due = self._now >= self.health.snapshot_index.due_at
         if not is_due or execution.must_stop or self._pause.wanted or not self._is_a_run(execution):
             return None
@@ -452,7 +452,7 @@ class Controller:
                 done.receipt = None
 
     def _offer_prompt(self, execution: Execution) -> None:
-        """One at a time. A rank in the debugger keeps the floor until it stops asking."""
+        """Show the next ``input()`` prompt. A rank in the debugger keeps its turn until it stops asking."""
         rank, until = execution.last_prompted
         prompt = next((each for each in execution.prompts if each[0] == rank), None)
         if not execution.prompting and (prompt or self._now >= until):
@@ -487,7 +487,7 @@ class Controller:
             )
 
     def _conclude(self, execution: Execution) -> None:
-        """Every rank has finished the user's job, been stopped, or died."""
+        """End the call or begin its repair, now that every rank has finished, stopped or died."""
         health, failures = self.health, execution.failures
         self._drop_prompts(execution)
         self._settle(execution)
@@ -552,7 +552,7 @@ class Controller:
         self._out.append(Notify(request, Finished({}, error)))
 
     def _leave(self, execution: Execution) -> None:
-        """Give the user their cell back, and go on without them."""
+        """Give the user their cell back, while the stop or the repair goes on."""
         self._notify(
             Finished({}, reports.abandoned_error(execution, self.phase, self._pending - self.health.killed))
         )
@@ -609,7 +609,7 @@ class Controller:
             self._out.append(Send(ranks, message))
 
     def _notify(self, news: Notification) -> None:
-        """To the request in hand. If the user has left that, to the next one, which waits for it."""
+        """Notify the running request, or the next one if the user has stopped waiting for that."""
         execution = self.execution or self.held
         follows = execution.request if execution and execution.followed else None
         self._out.append(Notify(follows or (self.queue[0] if self.queue else None), news))

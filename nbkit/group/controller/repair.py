@@ -8,7 +8,7 @@ from nbkit.group.protocol.jobs import Disconnect, InspectState, Job, Reconnect
 from nbkit.parallel.recovery import StateSummary, recovery_report
 
 TIMEOUT_S = 120.0
-"""For each job of a repair."""
+"""The time limit for each job of a repair."""
 
 
 class Repair:
@@ -41,7 +41,7 @@ class Repair:
             self.jobs.append(InspectState(self._reset, self._passes))
 
     def report(self, results: dict[int, object]) -> str:
-        """What state things are in, given what the last job returned."""
+        """Describe the state that the repair has left, from the results of its last job."""
         inventories = {rank: each for rank, each in results.items() if isinstance(each, StateSummary)}
         state = recovery_report(
             inventories,

@@ -1,4 +1,4 @@
-"""Putting a fault into words."""
+"""The messages for errors, deadlocks, interrupts and deaths."""
 
 import re
 import signal
@@ -67,7 +67,7 @@ def waiting_behind(phase: Phase, pending: Collection[int]) -> str:
 
 
 def abandoned_error(execution: Execution, phase: Phase, pending: Collection[int]) -> KeyboardInterrupt:
-    """For a user who stops waiting, while the group goes on mending."""
+    """The error for a user who stops waiting while a repair or a transfer goes on."""
     if phase is Phase.REPAIRING:
         fault = error_of(execution, "") if execution.causes or execution.verdict else ""
         state, force = f"{fault}\n{waiting_behind(phase, pending)}".lstrip(), "gives the repair up"
@@ -98,7 +98,7 @@ def rank_error(failures: Mapping[int, Failure], recovery_report: str) -> RankErr
 
 
 def with_cause(error: BaseException) -> BaseException:
-    """Load the original exception. Only the kernel can, as its class may be the notebook's."""
+    """Set the rank's original exception as the cause. Only the kernel can load a class of the notebook."""
     if failure := vars(error).pop("_failure", None):
         error.__cause__ = failure.exception()
     return error
@@ -125,7 +125,10 @@ def dead(health: Health) -> str:
 
 
 def refusal(health: Health, ranks: Collection[int], by_number: bool) -> GroupError | None:
-    """Why these ranks cannot work. The survivors of a fault can still be asked for by number."""
+    """The error that says why these ranks cannot work, or None if they can.
+
+    The survivors of a fault can still work if they are asked for by number.
+    """
     if health.closed:
         return GroupClosedError(f"The ranks were ended before this call began. {RESTART}")
     if health.broken and not by_number:
@@ -179,7 +182,10 @@ def death_error(health: Health, circumstances: str = "", *, starting: bool = Fal
 
 
 def mismatch_behind_death(execution: Execution) -> str:
-    """gloo aborts a process that is sent more than it expects."""
+    """Name the mismatched collectives that may have killed a rank.
+
+    gloo aborts a process that is sent more than it expects.
+    """
     health, failures, last = execution.health, execution.failures, {}
     if not any("gloo" in death.last_output for death in health.deaths.values()):
         return ""

@@ -1,4 +1,4 @@
-"""What the controller knows: of the ranks, and of the call in hand."""
+"""The controller's state: what it knows of the ranks, and of the running call."""
 
 import enum
 import math
@@ -119,7 +119,7 @@ class Execution:
         return {rank: done.failure for rank, done in self.outcomes.items() if done.failure}
 
     def collectives(self, running: Mapping[int, Status]) -> CollectiveState:
-        """All ranks at this moment, given what those still running have said."""
+        """All ranks' comm logs at this moment, given the statuses of those that are still running."""
         absent = frozenset(self.health.living).difference(self.request.ranks)
         comm_logs = self.comm_logs
         return CollectiveState({rank: comm_logs[rank] for rank in (*absent, *self.outcomes)}, running, absent)

@@ -22,7 +22,7 @@ from nbkit.group.protocol import jobs
 def show_missed(
     owner: DaemonClient, reply: AttachReply, results: Callable[[Finished], list[Any]]
 ) -> list[BackgroundCall]:
-    """A future for each of the earlier kernels' calls. Those that have ended have been shown."""
+    """Show the output that no kernel has shown, and return futures for the earlier kernels' calls."""
     if reply.dropped:
         print(
             f"nbkit: the first {format_bytes(reply.dropped)} of the output that you missed are gone, as "
@@ -62,7 +62,7 @@ def _future(
 
 
 def _request(missed: MissedCall) -> Request:
-    """It stands for the real one, which the daemon has."""
+    """A local request that stands for the daemon's, with the missed notifications in its mailbox."""
     request = Request(jobs.Resume(), {tuple(missed.ranks): None}, number=missed.number or 0)
     for news in missed.news:
         request.mailbox.put(news)

@@ -26,12 +26,15 @@ class ConnectionLost(GroupError):
 
 
 class Connection:
-    """Any thread may run a request."""
+    """Two sockets to a daemon, one for requests and one for notifications. Any thread may ``call``."""
 
     def __init__(self, record: GroupRecord, connection: socket.socket, news: socket.socket) -> None:
         self.record, self.is_down = record, False
         self.context = contextvars.copy_context()
-        """For what the daemon prints, which ipykernel gives to the cell that is named there."""
+        """The context in which the daemon's prints are shown.
+
+        It tells ipykernel which cell they belong to.
+        """
         self._requests, self._news = Channel[Envelope](connection), Channel[Envelope](news)
         self._replies = PendingReplies()
         self._serial, self._unseen = 0, threading.Event()
@@ -39,7 +42,7 @@ class Connection:
 
     @classmethod
     def to_new(cls, name: str) -> "Connection":
-        """Start a daemon."""
+        """Start a daemon, and connect to it."""
         ours, theirs = socket.socketpair()
         with theirs:
             subprocess.run(
@@ -98,7 +101,7 @@ class Connection:
     def listen(
         self, receive: Callable[[requests.Notified], None], down: Callable[[], None], serial: int
     ) -> None:
-        """Pass on the news after this ``serial`` from a thread, and say when there will be no more."""
+        """Pass on the notifications after ``serial`` from a thread, and call ``down`` after the last."""
         self._serial = serial
         self._unseen.set()
         _in_thread(self._take_news, receive, down)
@@ -140,7 +143,10 @@ class Connection:
                 self.call("mark_seen", serial, False)
 
     def leave(self) -> None:
-        """The last output of a call that goes on may not have been shown, but that of the others has."""
+        """Disconnect, after marking the output of ended calls as shown.
+
+        A running call's is replayed later.
+        """
         with contextlib.suppress(GroupError):
             self.call("mark_seen", self._serial, True)
         self.close()
@@ -154,7 +160,7 @@ def taken(record: GroupRecord) -> GroupError:
 
 
 def _news_socket(connection: socket.socket) -> tuple[int, socket.socket]:
-    """With the daemon's process id."""
+    """Receive the daemon's process id, and the socket for its notifications."""
     pid, descriptors, _, _ = socket.recv_fds(connection, 16, 1)
     if not descriptors:
         raise EOFError

@@ -17,7 +17,7 @@ from nbkit.group.status import activity, need
 
 
 def row(owner: Owner | None, kernel: int | None, seconds_left: float) -> dict[str, Any]:
-    """In JSON's types, which another version of nbkit can read."""
+    """A group's row of the table. It holds only JSON types, so another version of nbkit can read it."""
     if owner is None:
         return {"state": "starting", "kernel": kernel}
     health = (state := owner.state()).health

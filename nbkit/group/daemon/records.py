@@ -27,7 +27,7 @@ _PATIENCE_S = 20.0
 
 @dataclass(frozen=True)
 class GroupRecord:
-    """Any version of nbkit must be able to read it, so as to list the group and end it."""
+    """How to reach one daemon. Every version of nbkit must be able to read it, to list and end the group."""
 
     name: str
     host: str
@@ -38,7 +38,7 @@ class GroupRecord:
     secret: str = field(repr=False)
 
     def process(self) -> psutil.Process | None:
-        """The daemon, unless it has ended. Its id may be a stranger's by then."""
+        """The daemon's process, or None if it has ended. Its id alone could be another process's by then."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             is_nbkits = any(word.startswith("nbkit.group.") for word in process.cmdline())  # of any version
@@ -47,7 +47,7 @@ class GroupRecord:
         return None
 
     def call(self, want: str) -> tuple[socket.socket, dict[str, Any]]:
-        """A connection on which both ends have proved the secret, and the daemon's reply."""
+        """Connect to the daemon, prove the secret, and return the connection with the daemon's reply."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             with _address(self.folder) as address:
@@ -76,7 +76,7 @@ class GroupRecord:
 
 @contextlib.contextmanager
 def published(name: str) -> Iterator[tuple[GroupRecord, socket.socket]]:
-    """This process's record and listening socket. They go when the block or the process ends."""
+    """Publish this process's record and listening socket, until the block or the process ends."""
     _root().mkdir(parents=True, exist_ok=True)
     folder = tempfile.mkdtemp(prefix=_PREFIX, dir=_root())
     with cleanup.removing(Path(folder)), socket.socket(socket.AF_UNIX) as listener:
@@ -91,7 +91,7 @@ def published(name: str) -> Iterator[tuple[GroupRecord, socket.socket]]:
 
 
 def records(name: str | None = None) -> list[GroupRecord]:
-    """Of this user's groups on this host whose daemon lives, oldest first."""
+    """The records of this user's living daemons on this host, oldest first."""
     found = []
     for folder in _root().glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # being made, or removed
@@ -123,7 +123,7 @@ def _started(process: psutil.Process) -> float:
 
 @contextlib.contextmanager
 def _address(folder: str) -> Iterator[str]:
-    """A socket's path must be short, and a temporary folder's need not be."""
+    """A path to the socket in a folder. A socket's path must be short, and the folder's may not be."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         is_short = len(os.fsencode(folder)) < _LONGEST_ADDRESS - len("/socket")

@@ -1,4 +1,4 @@
-"""The news that no kernel has shown yet, kept for the next one that attaches."""
+"""The notifications that no kernel has shown yet, kept for the next one that attaches."""
 
 import itertools
 from collections import deque
@@ -10,12 +10,12 @@ from nbkit.group.daemon.requests import MissedCall
 from nbkit.group.protocol import jobs, messages
 
 MOST_BYTES = 4 << 20
-"""Of prints and displays, and again of the latest frames of live views. The oldest go first."""
+"""The limit for prints and displays, and separately for live views' frames. The oldest go first."""
 _LEAST_BYTES = 200  # what an entry costs to keep
 
 
 class _ReplayEntry(NamedTuple):
-    """News under its serial number. One that replaces another takes that one's ``place``."""
+    """A notification under its serial number. One that replaces another takes that one's ``place``."""
 
     place: int
     serial: int
@@ -25,7 +25,7 @@ class _ReplayEntry(NamedTuple):
 
 
 class ReplayBuffer:
-    """It does no I/O, and takes no lock."""
+    """Keeps notifications by request. It does no I/O, and its caller must hold a lock."""
 
     def __init__(self) -> None:
         self.dropped = self.cells = 0
@@ -48,7 +48,7 @@ class ReplayBuffer:
             self._background = request.number
 
     def add(self, request: int | None, news: Notification) -> int:
-        """Returns its serial number."""
+        """Keep a notification, and return its serial number."""
         serial = next(self._serials)
         entry = _ReplayEntry(serial, serial, request, news, _size(news))
         if isinstance(news, messages.Prompt) or (request is not None and request not in self._calls):
@@ -69,7 +69,10 @@ class ReplayBuffer:
         return serial
 
     def mark_seen(self, serial: int, *, ended_only: bool = False) -> None:
-        """A call that goes on keeps its live views, so that the next kernel has them at once."""
+        """Drop what has been shown.
+
+        A call that goes on keeps its live views, so that the next kernel has them at once.
+        """
         over = {None, *(request for request, end in self._ends.items() if end.serial <= serial)}
         if not ended_only:
             self._seen, self.dropped = serial, 0
@@ -83,7 +86,7 @@ class ReplayBuffer:
                 del self._ends[request], self._calls[request]
 
     def missed(self) -> tuple[list[MissedCall], int]:
-        """What was said between calls, and then each call. Also a serial number that covers it all."""
+        """What was said between calls and in each call, and a serial number that covers all of it."""
         news: dict[int | None, list[Notification]] = {request: [] for request in (None, *self._calls)}
         for entry in sorted([*self._log, *self._latest.values(), *self._ends.values()]):
             news[entry.request].append(entry.news)

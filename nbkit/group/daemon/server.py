@@ -149,7 +149,7 @@ class Daemon(LocalOwner):
     # Living without a kernel
 
     def _seconds_left(self) -> float:
-        """How long the group may still linger. A paused run counts as idle, or it could hold GPUs for ever."""
+        """How long the group may still linger. A paused run counts as idle, since it may be forgotten."""
         driver, now = self.driver, time.monotonic()
         if self._kernel or (driver and (driver.controller.execution or driver.controller.busy)):
             self._wanted_at = now
@@ -196,7 +196,7 @@ class Daemon(LocalOwner):
         return kernel.pid if (kernel := self._kernel) else None
 
     def _serve_kernel(self, kernel: _Kernel) -> None:
-        """Answer a kernel's requests until it has gone. Quick ones are done in order, and others elsewhere."""
+        """Answer a kernel's requests until it has gone. Only the quick ones run on this thread."""
         try:
             while True:
                 envelope = kernel.requests.receive()

@@ -34,7 +34,7 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class JoinFile:
-    """What a join file holds."""
+    """The file that tells a node where the kernel listens, and holds the group's TLS key."""
 
     address: str
     port: int
@@ -86,7 +86,10 @@ def mismatch(host: str, theirs: dict[str, str]) -> str | None:
 
 
 def prove(connection: socket.socket, secret: str, *, as_server: bool) -> None:
-    """Each end answers the other's challenge. The roles differ, so an answer cannot be echoed back."""
+    """Prove a shared secret over a local socket.
+
+    Each end answers the other's challenge. The roles differ, so an answer cannot be echoed back.
+    """
     deadline = time.monotonic() + HANDSHAKE_S
     ours = secrets.token_bytes(_NONCE)
     connection.sendall(ours)
@@ -107,7 +110,7 @@ def prove(connection: socket.socket, secret: str, *, as_server: bool) -> None:
 
 
 def send_note(connection: socket.socket | TlsSocket, note: dict[str, Any]) -> None:
-    """JSON, which unlike a pickle can be read between any two versions."""
+    """Send a note as JSON, which unlike a pickle can be read between any two versions."""
     data = json.dumps(note).encode()
     connection.sendall(struct.pack("<I", len(data)) + data)
 

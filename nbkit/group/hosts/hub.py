@@ -16,7 +16,10 @@ from nbkit.group.protocol.wire import Channel, encode
 
 
 class RemoteLinks(RankLinks):
-    """The kernel's side. A rank that has not reached its hub, as in another container, is sent its own."""
+    """The kernel's links to launched ranks, which send a large job to each host only once.
+
+    A rank that has not reached its hub, as in another container, is sent its own copy.
+    """
 
     links: Sequence[RemoteRank]
 
@@ -45,7 +48,7 @@ class RemoteLinks(RankLinks):
 
 
 class Hub:
-    """The first relay's side. It listens, on a socket without a file, only until its peers have come."""
+    """Forwards jobs from a host's first relay to the others. It listens only until they have all come."""
 
     def __init__(self, name: str, peers: int, secret: str) -> None:
         self._channels: dict[int, Channel[Any]] = {}
@@ -75,7 +78,7 @@ class Hub:
 def follow_hub(
     name: str, rank: int, secret: str, reached: Callable[[], None], take: Callable[[Work], None]
 ) -> None:
-    """Another relay's side: pass on what the hub forwards, for as long as it does."""
+    """Connect to the host's first relay, and pass on the jobs that it forwards."""
     with (
         socket.socket(socket.AF_UNIX) as connection,
         contextlib.suppress(handshake.Refused, EOFError, OSError),

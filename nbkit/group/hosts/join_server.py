@@ -12,7 +12,7 @@ from nbkit.group.protocol.wire import close_in_forks, hang_up
 
 
 class JoinServer:
-    """Admits nodes that prove the secret and have the kernel's versions, up to the group's size."""
+    """Admits nodes that have the group's key and the kernel's versions, up to the group's size."""
 
     def __init__(self, address: str, size: int) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -38,7 +38,10 @@ class JoinServer:
             rank.release()
 
     def joined(self) -> list[RemoteRank]:
-        """Those who are in and still there. A node says nothing while it waits, so readable means gone."""
+        """The ranks that have joined and are still there.
+
+        A waiting node is silent, so readable means gone.
+        """
         with self._lock:
             poller = select.poll()
             for rank in self._joined:

@@ -1,4 +1,4 @@
-"""Starting a group through a launcher: run it, wait for the ranks, and seat them."""
+"""Starting a group through a launcher: run it, wait for the nodes to join, and give each rank its place."""
 
 import os
 import re
@@ -173,7 +173,9 @@ def _place_ranks(ranks: list[RemoteRank], options: placement.Options) -> str:
 
 
 def _devices_of_host(seen: list[list[str]], devices: placement.Devices) -> tuple[list[str], str | None]:
-    """From the cards that each task sees. Under ``srun --gpus-per-task=1``, each calls its own number 0.
+    """Choose a device for each task of a host, from the cards that each one sees.
+
+    Under ``srun --gpus-per-task=1``, each task calls its own card number 0.
 
     >>> _devices_of_host([["a"], ["b"]], None), _devices_of_host([["a", "b"], ["a", "b"]], None)
     ((['cuda:0', 'cuda:0'], None), (['cuda:0', 'cuda:1'], None))

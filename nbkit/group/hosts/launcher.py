@@ -61,7 +61,7 @@ class Launcher:
         return "\n".join(text.strip().splitlines()[-lines:])
 
     def finish(self, *, patient: bool) -> None:
-        """Let it exit by itself if ``patient``, then ask it to, then make it."""
+        """End the launcher: wait for it if ``patient``, then send SIGTERM, then SIGKILL."""
         if not (patient and self._ended.wait(_EXIT_GRACE_S)):
             for number in (signal.SIGTERM, signal.SIGKILL):
                 if self.status is None:

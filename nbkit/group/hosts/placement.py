@@ -147,7 +147,10 @@ def choose_backend(backend: str | None, cards: Sequence[str]) -> str:
 
 
 def sharing_variables(backend: str, cards: Sequence[str], rank: int) -> dict[str, str]:
-    """NCCL refuses a card twice on one host, so ranks that share one pose as hosts joined by sockets."""
+    """The variables that let NCCL ranks share a card.
+
+    NCCL refuses a card twice on one host, so ranks that share one pose as hosts joined by sockets.
+    """
     if "nccl" not in backend or _has_own_gpus(cards):
         return {}
     off = {"NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
@@ -188,7 +191,7 @@ def clean_environment() -> dict[str, str]:
 
 
 def free_port() -> int:
-    """For MASTER_PORT. nbkit does not listen there, but a library that starts its own store may."""
+    """A port for MASTER_PORT. nbkit does not listen there, but a library that starts its own store may."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 

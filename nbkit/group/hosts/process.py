@@ -179,7 +179,9 @@ def _prepare_fork_server(context: Any) -> None:
 
 @contextlib.contextmanager
 def _as_child_should_see(environment: dict[str, str]) -> Iterator[None]:
-    """multiprocessing gives a child our variables and runs our ``__main__`` again, with no option for either.
+    """Swap in a child's environment, and hide ``__main__``, while that child is started.
+
+    multiprocessing would give it our variables and run our ``__main__`` again, and has no option for either.
 
     Hiding ``__main__`` spares scripts the ``if __name__`` guard: their definitions travel by value anyway.
     """

@@ -68,7 +68,8 @@ def _connect(join_file: handshake.JoinFile) -> tuple[tls.TlsSocket, socket.socke
         ) from None
     except OSError as error:
         raise handshake.Refused(
-            f"Cannot reach the kernel at {where}: {error}. Pass nbkit.start an address= that this host can reach."
+            f"Cannot reach the kernel at {where}: {error}. "
+            "Pass nbkit.start an address= that this host can reach."
         ) from None
     return secured, listener
 
@@ -116,7 +117,7 @@ def _serve(join_file: handshake.JoinFile) -> int:
 
 
 class _RankSupervisor:
-    """Passes messages to the rank. A job may come both through the hub and directly, and counts once."""
+    """Starts a rank and passes it messages. A job that comes both by the hub and directly counts once."""
 
     def __init__(self, kernel: Channel[Any], start: Start) -> None:
         self._kernel, self._snapshot_store, self._lock = kernel, SnapshotStore(), threading.Lock()

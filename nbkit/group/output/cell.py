@@ -30,7 +30,7 @@ _numbers = itertools.count()
 
 
 def _harmless(method: Callable[..., None]) -> Callable[..., None]:
-    """Output that cannot be shown must not cost the run, nor leave it unwatched."""
+    """Catch a method's errors. Output that cannot be shown must not cost the run, nor leave it unwatched."""
 
     @functools.wraps(method)
     def guarded(self: "CellOutput", *args: Any) -> None:
@@ -107,7 +107,7 @@ class CellOutput:
 
     @_harmless
     def note(self, text: str) -> None:
-        """A line of nbkit's own."""
+        """Show a line of nbkit's own."""
         self._console.write("stderr", text + "\n")
 
     @_harmless
@@ -116,7 +116,7 @@ class CellOutput:
 
     @_harmless
     def failed(self, error: BaseException) -> None:
-        """A background call has no cell left to show its error, so its console does."""
+        """Show a call's error. A background call has no cell left to raise it in, so its console shows it."""
         self._fault = fault_of(error)
         if isinstance(self._console, BackgroundConsole):
             self._drain()
@@ -124,7 +124,7 @@ class CellOutput:
 
     @_harmless
     def transient(self, name: str, text: str) -> None:
-        """Text that is shown while it is true, and leaves no trace."""
+        """Show text for as long as it is true. An empty text removes it."""
         if text != self._transients.get(name, "") and self._console.redraws:
             self._transients[name] = text
             self._console.frame(f"{name}-{self._number}", PlainText(text), final=False)
@@ -250,7 +250,10 @@ class CellOutput:
             self._draw(detail, by_rank if kind == "final" else {}, final=kind == "final")
 
     def _joins_earlier_widget(self, looks: str, ranks: Iterable[int], model_ids: list[str]) -> bool:
-        """A slider must reach all ranks that show it, however late some come to that line."""
+        """Join a rank's widget to a like one that another rank has shown, and say whether there was one.
+
+        A slider must reach all ranks that show it, however late some come to that line.
+        """
         for known_ranks, known_ids in self._widgets.setdefault(looks, []):
             if known_ranks.isdisjoint(ranks) and self._widget([*known_ids, *model_ids]):
                 known_ranks.update(ranks)

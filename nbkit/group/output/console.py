@@ -57,7 +57,7 @@ class Console:
             self._job.frame(view, final=final)
 
     def state(self, words: str) -> None:
-        """How the call stands. A cell that waits for it needs no telling."""
+        """Show how the call stands. This console shows nothing, since its cell is waiting for the call."""
 
     def clear(self, wait: bool) -> None:
         if self._shell:

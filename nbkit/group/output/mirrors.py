@@ -1,4 +1,7 @@
-"""The kernel's copies of the ranks' widgets. Those that ranks display alike are one, whose input all get."""
+"""The kernel's copies of the ranks' widgets.
+
+Widgets that ranks display alike share one copy and its input.
+"""
 
 import functools
 import threading
@@ -44,7 +47,7 @@ class Mirrors:
                 self._change(original, event)
 
     def signature(self, model_id: str) -> str:
-        """The same for widgets that look alike, whatever their ids."""
+        """A key that is equal for widgets that look alike, whatever their ids."""
         with self._lock:
             return repr(self._inlined(_REFERENCE + model_id, frozenset()))
 
@@ -104,12 +107,12 @@ class Mirrors:
                 self._mirror([part])
 
     def _first_looks(self, original: _Original) -> str:
-        """As when it was mirrored, since the page may have changed it before another rank's comes."""
+        """A widget's state when it was first mirrored. The page may change it before another rank's comes."""
         original.looks = original.looks or self.signature(original.model_id)
         return original.looks
 
     def _open_links(self) -> None:
-        """Nothing refers to what ``jslink`` makes, so it opens with its ends."""
+        """Mirror the ``jslink`` objects between mirrored widgets, since nothing else refers to them."""
         for link in list(self._links):
             if all(part.mirror for part in self._parts(link.state)):
                 self._links.remove(link)
@@ -147,7 +150,7 @@ def _mirror_class() -> Any:
     import ipywidgets
 
     class Mirror(ipywidgets.Widget):  # type: ignore[misc]
-        """A widget of any model. Being a widget, it is among those that a reloaded page asks for."""
+        """A copy of a rank's widget, of any model. As a real widget, it survives a reload of the page."""
 
         def __init__(self, model_id: str, deliver: Deliver) -> None:
             self.own_id, self._deliver = model_id, deliver

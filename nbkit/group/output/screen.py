@@ -14,7 +14,7 @@ def without_codes(text: str) -> str:
 
 
 def _if_understood(code: re.Match[str]) -> str:
-    """Jupyter draws colours, and a screen follows some moves of the cursor. The rest would show as text."""
+    """Keep an escape code if it is a colour or a cursor move that is followed. Others would show as text."""
     return code[0] if re.fullmatch(r"\x1b\[[\d;:]*m", code[0]) or _CONTROLS.fullmatch(code[0]) else ""
 
 
@@ -82,7 +82,10 @@ class Screen:
         return lines
 
     def settle(self, now: float) -> list[str]:
-        """Bars above the cursor are finished once it stays below: nested bars move down and straight up."""
+        """Return the bars above the cursor that are finished.
+
+        Bars above the cursor are finished once it stays below: nested bars move down and straight up.
+        """
         return self._take_above() if self._cursor and now - self._touched > _SETTLE_S else []
 
     def unfinished(self) -> list[str]:

@@ -23,7 +23,7 @@ class Transcript:
         self._overflow = 0
         self._file: TextIO | None = None
         self.changed = False
-        """Whether ``tail`` has news."""
+        """Whether ``tail`` has changed since it was last read."""
 
     def admit(self, line: str, *, fits: bool = True) -> bool:
         """Record a line, and return whether the cell has room for it."""
@@ -42,7 +42,7 @@ class Transcript:
         return False
 
     def clear(self) -> None:
-        """The cell was emptied, so it has room again."""
+        """Make room again, since the cell was cleared."""
         if self._file is None:
             self._head, self._characters = [], 0
 
@@ -57,7 +57,7 @@ class Transcript:
         return "\n".join([note, *lines])
 
     def close(self) -> str | None:
-        """The last tail, if there was a flood."""
+        """Close the file, and return the last lines if there were too many to show."""
         if self._file is None:
             return None
         with self._file:

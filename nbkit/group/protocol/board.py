@@ -42,7 +42,7 @@ def value_of(word: int, call: int) -> int:
 
 
 class Ballot(NamedTuple):
-    """A step that waits for its ``peers``. It is the ``number``-th of its kind, and the ``total``-th of all."""
+    """A step that waits for its ``peers``. ``number`` counts those of its kind, and ``total`` all."""
 
     call: int
     column: int

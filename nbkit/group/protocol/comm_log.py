@@ -1,4 +1,4 @@
-"""A rank's account of its collectives and transfers, from which the controller tells slow from stuck."""
+"""A rank's log of its collectives and transfers, from which the controller tells slow from stuck."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -19,14 +19,14 @@ class GroupCommLog:
     numbers: int = 0
     """A hash of the numbers of all this call's collectives from Python."""
     signatures: int = 0
-    """A hash of what they were."""
+    """A hash of those collectives' kinds, sizes, dtypes, reductions and roots."""
     sent: Counter[int] = field(default_factory=Counter)
     received: Counter[int] = field(default_factory=Counter)
 
 
 @dataclass
 class CommLog:
-    """One rank's accounts, by the name of the process group."""
+    """One rank's communication so far, by the name of the process group."""
 
     groups: dict[str, GroupCommLog]
     groups_made: int

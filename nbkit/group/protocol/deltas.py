@@ -12,7 +12,7 @@ PREDEFINED = frozenset({"rank", "world_size", "device"})
 
 
 class EnvironmentChanges(Record):
-    """What has changed in the kernel's surroundings. None stands for no change."""
+    """What has changed in the kernel's environment. None stands for no change."""
 
     directory: str | None
     path: list[str] | None
@@ -32,7 +32,7 @@ class EnvironmentChanges(Record):
 
 
 class Stamp(NamedTuple):
-    """Which object of which notebook a rank's copy was made from, and what that held then."""
+    """Identifies the notebook object that a rank's copy was made from, and its digest at that time."""
 
     notebook: int
     number: int
@@ -47,7 +47,7 @@ class Contents(Record):
 
 
 class Receipt(Record):
-    """What a call did to a rank's names. The losses are those of deltas that it did not load."""
+    """A rank's report of the names that a call assigned or dropped, and of deltas that it did not load."""
 
     taken: list[str]
     dropped: list[str]
@@ -58,7 +58,7 @@ class Receipt(Record):
 
 
 class NamespaceDelta(Record):
-    """The notebook's news for one rank. It builds on the earlier ones, up to the loss that was known."""
+    """What one rank lacks of the notebook. It builds on earlier deltas, up to the ``last_loss`` reported."""
 
     notebook: int
     last_loss: int
@@ -76,4 +76,4 @@ class NamespaceDelta(Record):
     retired: list[int] = field(default_factory=list)
     """The tokens of the tensors, modules and optimizers that have died in the notebook."""
     stamps: dict[str, Stamp] = field(default_factory=dict)
-    """For each of the ``variables``."""
+    """A stamp for each of the ``variables``."""

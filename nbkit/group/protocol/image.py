@@ -33,7 +33,10 @@ class Image:
         return self._read(self.outline)
 
     def buffers(self) -> list[Any]:
-        """Its own regions are read into new memory, so that no tensor keeps a deleted snapshot alive."""
+        """The pickle's buffers.
+
+        They are read into new memory, so no tensor keeps a deleted snapshot alive.
+        """
         mapped = [None, *(file.map() for file in self.files[1:])]
         regions = [
             part_of(mapped[each.source], each.offset, each.size) if each.source else self._read(each)
@@ -82,7 +85,7 @@ class ImageDraft:
         return None
 
     def _on_host(self) -> Iterator[tuple[int, Any]]:
-        """One storage at a time, so that the host needs no room for a second copy of all."""
+        """Yield each piece in host memory, one at a time, so that the host needs no room for all at once."""
         for offset, piece in self._pieces:
             if isinstance(piece, torch.UntypedStorage):
                 on_host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(cast(Any, piece).cpu())

@@ -17,7 +17,7 @@ class CallFunction(Record):
     """In a simple call it is a tuple: the function's token or marshalled code, and then scalars."""
     keywords: list[str]
     is_trial: bool = False
-    """What it does will be undone, so no timed snapshot may keep it."""
+    """Whether its effects will be undone, as in ``find_batch_size``, so no timed snapshot may keep them."""
 
 
 class Execute(Record):
@@ -27,7 +27,7 @@ class Execute(Record):
     filename: str
     label: str
     profiled: bool = False
-    """Return the rank's lane of a profile."""
+    """Whether to return the rank's timeline of a profile."""
 
 
 class Push(Record):
@@ -47,7 +47,7 @@ class Pull(Record):
 
 
 class Align(Record):
-    """Make all that trains like this rank's, and return the names of what could not be."""
+    """Copy the ``source`` rank's training state to all ranks, and return the names of what was left."""
 
     source: int
 
@@ -77,7 +77,7 @@ class Reconnect(Record):
 
 
 class InspectState(Record):
-    """Return an ``StateSummary``. With ``reset``, models first forget a step that was cut short."""
+    """Return a ``StateSummary``. With ``reset``, models first forget a step that was cut short."""
 
     reset: bool
     passes: list[Place]
@@ -85,7 +85,7 @@ class InspectState(Record):
 
 
 class TakeSnapshot(Record):
-    """Deposit an image under the ``number``, which the controller fills in, and return ``SnapshotPart``."""
+    """Store an image under ``number``, which the controller fills in, and return a ``SnapshotPart``."""
 
     name: str | None
     number: int = 0
@@ -102,7 +102,7 @@ class Restore(Record):
 
 
 class Resume(Record):
-    """Go on with the parked call, under this job's number, if only to ``stop``."""
+    """Go on with the parked call, under this job's number. With ``stop``, it raises KeyboardInterrupt."""
 
     stop: bool = False
 

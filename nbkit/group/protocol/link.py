@@ -42,7 +42,7 @@ class GroupLayout(NamedTuple):
 
 @dataclass
 class RankLinks:
-    """Ranks that have been started, and not yet connected to each other."""
+    """The links to all ranks of one generation."""
 
     links: Sequence[Link]
     backend: str
@@ -58,7 +58,7 @@ class RankLinks:
         return [rank for rank, link in enumerate(self.links) if link.transferring]
 
     def start_again(self) -> bool:
-        """Have the parents of ranks that have ended start new ones, if these are relays, all alive."""
+        """Start new ranks under the same launcher. Returns False unless all their relays are still there."""
         return False
 
     def send(self, ranks: Sequence[int], message: ToRank) -> None:

@@ -21,7 +21,10 @@ VERSION = 5
 
 
 class Failure(Record):
-    """``summary`` is the exception's type and message, and ``place`` the user's innermost line."""
+    """An exception on a rank, in a form that always reaches the owner.
+
+    ``summary`` is the exception's type and message, and ``place`` the user's innermost line.
+    """
 
     summary: str
     trace: str = ""
@@ -58,7 +61,7 @@ class Work(Record):
     absent: Sequence[int] = ()
     """The ranks that have no part in this call."""
     hold: RunUntil | None = None
-    """For a timed snapshot that is due already. By the control socket it could come a few steps late."""
+    """The hold for a timed snapshot that is already due. By the control socket it could come too late."""
 
 
 class Done(Record):
@@ -70,7 +73,7 @@ class Done(Record):
     comm_log: CommLog | None = None
     receipt: Receipt | None = None
     passes: Sequence[Place] = ()
-    """Where it has left training loaders in mid-epoch."""
+    """Where the job has left training loaders in mid-epoch."""
     positions: Positions = field(default_factory=dict)
     parked: bool = False
     """The job has not ended, but waits at a step boundary."""
@@ -201,20 +204,20 @@ class StoreCall(Record):
 
 
 class StoreSnapshot(Record):
-    """For the rank's parent, which keeps the image, and so keeps it past the rank's death."""
+    """Has the rank's parent keep an image, which so outlives the rank."""
 
     number: int
     image: Image
 
 
 class KeepOnly(Record):
-    """For the rank's parent: let go of the images of all other snapshots."""
+    """Has the rank's parent free the images of all other snapshots."""
 
     numbers: list[int]
 
 
 class RankRequest(Record):
-    """A rank's question. It waits for output to be taken, too, which keeps later prints below that."""
+    """A rank's question to the owner. Output is sent as one when later prints must appear below it."""
 
     number: int
     about: StoreCall | Prompt | StoreSnapshot | Output
@@ -268,14 +271,14 @@ class Start(Record):
 
 
 class Forward(Record):
-    """For a host's first relay: give this to each of these ranks."""
+    """Has a host's first relay give a job to each of these ranks."""
 
     ranks: list[int]
     work: Work
 
 
 class Attached(Record):
-    """A relay has reached its host's first."""
+    """A relay has connected to its host's first relay."""
 
 
 class Heartbeat(Record):
@@ -283,7 +286,7 @@ class Heartbeat(Record):
 
 
 class BoardUpdate(Record):
-    """A rank's row, for the board of a launched group. With a ``Ballot``'s fields it asks for ``LateRows``."""
+    """A rank's row for a launched group's board. With a ``Ballot``'s fields it asks for ``LateRows``."""
 
     rank: int
     row: bytes
@@ -297,7 +300,7 @@ class LateRows(Record):
 
 
 class Envelope(Record):
-    """Between a kernel and the daemon of a lingering group. A reply has its request's number."""
+    """A message between a kernel and a lingering group's daemon. A reply has its request's number."""
 
     number: int
     content: Any

@@ -12,9 +12,9 @@ from nbkit.group.protocol import sealed
 from nbkit.group.protocol.sealed import SealedFile
 
 SEALED_FROM = 1 << 21
-"""With fewer bytes than this, a socket is as quick."""
+"""The size from which tensors go in sealed memory. Below it, a socket is as quick."""
 HUGE_BYTES = 1 << 22
-"""From here on, faulting pages in one by one takes longer than a transfer."""
+"""The size from which huge pages are asked for, since page faults then take longer than the transfer."""
 _libc = ctypes.CDLL(None)
 _LEAST_FILE = 1 << 24
 _FILES_WANTED = 16
@@ -34,7 +34,7 @@ def memory_of(tensor: torch.Tensor) -> Any:
 
 
 def room(size: int) -> Any:
-    """New tensor memory. Where Linux allows it a large piece gets huge pages, as numpy's arrays do."""
+    """Allocate tensor memory. Where Linux allows it, a large piece gets huge pages, as numpy's arrays do."""
     memory = memory_of(torch.empty(size, dtype=torch.uint8, device="cpu"))
     if size >= HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -ctypes.addressof(memory) % mmap.PAGESIZE
@@ -43,7 +43,7 @@ def room(size: int) -> Any:
 
 
 def part_of(whole: Any, offset: int, size: int) -> Any:
-    """Some of a buffer, which keeps that alive and knows its place in it."""
+    """A slice of a buffer, which keeps the whole alive and knows its offset in it."""
     part: Any = (ctypes.c_char * size).from_address(ctypes.addressof(whole) + offset)
     part.whole, part.offset = whole, offset
     return part
@@ -72,7 +72,7 @@ class Payload:
         return Payload, (self.data, regions, self.views)
 
     def load(self) -> Any:
-        """The value. This lets go of the regions, which would keep a tensor that has moved to a GPU."""
+        """Unpickle the value, and let go of the regions, which would outlive a tensor that moves to a GPU."""
         buffers, self.regions = self.regions, []
         if buffers and type(buffers[0]) is Extent:
             mapped = {file: file.map() for file in {extent.source for extent in buffers}}
@@ -106,7 +106,7 @@ class Payload:
                 self.regions[index] = Extent(file, offset, len(raw[index]))
 
     def freeze(self) -> None:
-        """Copy the regions that are not sealed, which until then are the value's very memory."""
+        """Copy the regions that are not sealed, so that later writes to the value do not show here."""
         self.regions = [each if type(each) is Extent else bytearray(each) for each in self.regions]
 
 

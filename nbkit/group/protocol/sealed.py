@@ -84,7 +84,7 @@ class SealedFile:
 
     @classmethod
     def empty(cls, name: str, size: int) -> "SealedFile":
-        """Zeros, not yet sealed."""
+        """Create a file of zeros that can still be written to."""
         if not IN_MEMORY:
             with tempfile.TemporaryFile(prefix=name) as nameless:
                 descriptor = os.dup(nameless.fileno())
@@ -108,7 +108,7 @@ class SealedFile:
         return file
 
     def map(self) -> Any:
-        """A buffer whose writes stay in this process. It outlives the descriptor."""
+        """Map the file copy-on-write. The buffer outlives the descriptor."""
         if self.descriptor is None:
             raise OSError(
                 "A large value could not arrive, as this process has too many open files. Close some."

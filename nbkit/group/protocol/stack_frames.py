@@ -24,7 +24,10 @@ def stack_of(frame: types.FrameType | None) -> list[Frame]:
 
 
 def _frame(frame: types.FrameType, line: int | None) -> Frame:
-    """A loop's jump back, where an interrupt often lands, may belong to no line. Then it is the last one."""
+    """A frame's file, line and function.
+
+    A loop's jump back, where an interrupt often lands, may belong to no line. It gets the last line passed.
+    """
     if line is None:
         passed = [number for start, _, number in frame.f_code.co_lines() if number and start <= frame.f_lasti]
         line = passed[-1] if passed else frame.f_code.co_firstlineno
@@ -56,7 +59,7 @@ def source_at(frames: Sequence[Frame]) -> str:
 
 
 def with_cell_names(text: str, names: Mapping[str, str] = labels) -> str:
-    """Text from Python or a library, such as a warning, with cells called what the notebook calls them.
+    """Replace the cells' file names in a text, such as a warning, by what the notebook calls those cells.
 
     >>> with_cell_names('<ranks-4>:2: UserWarning, File "<ranks-4>", <ranks-5>', {"<ranks-4>": "cell 7"})
     'cell 7, line 2: UserWarning, File "cell 7", <ranks-5>'

@@ -1,4 +1,4 @@
-"""A rank's ipywidgets on their way: its news travels as a frame, and the page's input as a probe."""
+"""How a rank's ipywidgets travel: their changes go as frames, and the page's input as probes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ KEY = "nbkit/widget"
 
 @dataclass(repr=False)
 class WidgetEvent(View):
-    """``content`` is a widget's state or the changed part of it, or a custom message and its buffers."""
+    """Something that has happened to a widget.
+
+    ``content`` is a widget's state or the changed part of it, or a custom message and its buffers.
+    """
 
     kind: Literal["open", "update", "custom", "close"]
     model_id: str
@@ -26,13 +29,13 @@ receivers: list[Callable[[WidgetEvent], None]] = []
 
 
 def deliver_to_rank(by_rank: dict[int, WidgetEvent]) -> None:
-    """Runs on each of these ranks, beside its main thread."""
+    """Give this rank's widgets their input from the page. It runs beside the main thread."""
     for receive in receivers:
         receive(by_rank[get_rank()])
 
 
 def portable(value: Any) -> Any:
-    """Widgets hold binary data as memory views, which cannot be pickled."""
+    """Replace memory views, in which widgets hold binary data, by bytes, which can be pickled."""
     if isinstance(value, dict):
         return {key: portable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

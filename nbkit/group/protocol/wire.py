@@ -39,7 +39,7 @@ Incoming = TypeVar("Incoming", bound=Message)
 
 
 class BadFrame(ConnectionError):
-    """What came is no message, or too large to hold. Nothing after it can be read."""
+    """The peer has sent something that is no message, or too large. Nothing after it can be read."""
 
 
 def _fitting(size: int) -> int:
@@ -252,7 +252,7 @@ os.register_at_fork(after_in_child=_close_private_sockets)
 
 
 class PendingReplies:
-    """The open questions of one asker."""
+    """Pairs answers with the questions that wait for them. Both the owner and the ranks ask questions."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()

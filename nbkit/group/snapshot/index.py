@@ -41,17 +41,17 @@ class Snapshot:
 
 @dataclass
 class SnapshotIndex:
-    """It outlasts the ranks. A snapshot is put on it only once every rank has finished its part."""
+    """A group's snapshots. It outlasts the ranks, and lists a snapshot only once every rank has its part."""
 
     every: float | None = None
     snapshots: dict[str, Snapshot] = field(default_factory=dict)
-    """Oldest first."""
+    """The snapshots by name, oldest first."""
     lost: bool = False
-    """Whether there were some, which ended with a host."""
+    """Whether there were snapshots, which were lost with a host."""
     due_at: float = math.inf
     taken: int = 0
     is_orphaned: bool = False
-    """Whether the ranks are fresh ones, which owe nothing to any snapshot."""
+    """Whether the ranks have restarted, and have not restored a snapshot since."""
     _unnamed: int = 0
     _said: set[str] = field(default_factory=set)
     _identity: int = field(default_factory=lambda: secrets.randbits(62))
@@ -62,7 +62,7 @@ class SnapshotIndex:
 
     @property
     def numbers(self) -> list[int]:
-        """What the ranks' parents know the snapshots by."""
+        """The numbers under which the ranks' parents store the snapshots."""
         return [snapshot._key[1] for snapshot in self.snapshots.values()]
 
     def lose(self) -> None:
@@ -70,7 +70,7 @@ class SnapshotIndex:
         self.snapshots = {}
 
     def is_due_after(self, job: Job, now: float) -> bool:
-        """Whether a timed one should follow a job that has ended well."""
+        """Whether a timed snapshot should follow a job that has ended well."""
         if isinstance(job, Restore):  # after a rewind, the latest is of a future that was given up
             self.is_orphaned = False
             return self.every is not None and self.numbers[-1:] != [job.number]
@@ -82,7 +82,7 @@ class SnapshotIndex:
     def add(
         self, name: str | None, parts: Mapping[int, SnapshotPart], size: int
     ) -> tuple[Snapshot, list[str]]:
-        """The newest, with the notes that have not been given before."""
+        """List a complete snapshot, and return it with any notes that the user has not yet been given."""
         while name is None:
             self._unnamed += 1
             name = None if (free := f"snapshot-{self._unnamed}") in self.snapshots else free
@@ -103,7 +103,10 @@ class SnapshotIndex:
         return self.snapshots[name], spared + self._notes(skipped, list(parts.values()), timed=name == TIMED)
 
     def _spare_orphan(self) -> list[str]:
-        """A restart where ``recover`` was meant must not cost the only copy of a model."""
+        """Rename the last ranks' timed snapshot, so that the new ranks do not replace it.
+
+        A restart where ``recover`` was meant must not cost the only copy of a model.
+        """
         is_orphaned, self.is_orphaned = self.is_orphaned, False
         if not (is_orphaned and (old := self.snapshots.get(TIMED)) and old.step):
             return []
@@ -112,7 +115,7 @@ class SnapshotIndex:
         return [f"nbkit: the last ranks' snapshot of step {old.step} is kept, as {ORPHANED!r}."]
 
     def is_first_mention(self, topic: str) -> bool:
-        """True the first time only."""
+        """Whether this topic comes up for the first time, so that each note is given once."""
         news = topic not in self._said
         self._said.add(topic)
         return news
@@ -151,7 +154,7 @@ class PendingSnapshot:
     def conclude(
         self, dones: Mapping[int, Done], size: int, now: float
     ) -> tuple[Snapshot | GroupError, list[str]]:
-        """The snapshot or why there is none, and notes for the user."""
+        """Return the snapshot, or the error that says why there is none, and notes for the user."""
         snapshot_index, timed = self._snapshot_index, self.job.name == TIMED
         parts = {rank: done.value for rank, done in dones.items() if not done.failure}
         if len(parts) == size and not self.called_off:

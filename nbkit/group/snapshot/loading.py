@@ -36,7 +36,10 @@ class Loading:
         _loading.pop()
 
     def rebuild(self) -> None:
-        """Call it once all is loaded, since an object in a cycle is filled before its parts are."""
+        """Have adapters and objects rebuild what was left out. Call it only once everything has loaded.
+
+        An object in a cycle is filled before its parts are, so it cannot do that by itself.
+        """
         for value in self.loaded:
             for adapter in adapters_for(value):
                 adapter.rebuild(value)
@@ -49,7 +52,7 @@ _loading: list[Loading] = []
 
 
 def scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:
-    """Over the very tensors that an optimizer may hold."""
+    """Load a TorchScript module, and give it the very tensors that an optimizer may hold."""
     module = torch.jit.load(io.BytesIO(saved))
     for path, tensor in tensors.items():
         *parents, name = path.split(".")
@@ -74,7 +77,7 @@ def make_or_not(label: str, make: Any, args: tuple[Any, ...]) -> Any:
 
 
 def set_state(value: Any, state: Any) -> None:
-    """As pickle does, but without asking a ``__getattr__``, which in an empty object may never return."""
+    """Set an object's state as pickle does, but without a ``__getattr__``, which may recurse for ever."""
     if hasattr(type(value), "__setstate__"):
         value.__setstate__(state)
         return
@@ -121,7 +124,7 @@ def fill_mesh(mesh: Any, state: dict[str, Any]) -> None:
 
 
 def fill_if_new(definition: Any, state: tuple[int, Any, Any]) -> None:
-    """A rank that still has one of the notebook's definitions has its latest edition."""
+    """Fill in a notebook function or class, unless the rank still has it, and so has its latest code."""
     token, setter, own = state
     if token not in _loading[-1].known_tokens:
         setter(definition, own)
@@ -155,7 +158,7 @@ def stream(priority: int) -> Any:
 
 
 def bound_method(owner: Any, function: Any) -> types.MethodType:
-    """The owner loads first: making an optimizer puts another function in its class."""
+    """Bind a method. The owner must load first, since making an optimizer replaces its class's ``step``."""
     return types.MethodType(function, owner)
 
 

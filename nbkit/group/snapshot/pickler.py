@@ -33,14 +33,14 @@ _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
 
 class SnapshotPickler(ValuePickler):
-    """Leaves out the objects with the ids in ``omitted``, and lists in ``refusing`` any more that it must."""
+    """Leaves out the objects whose ids are in ``omitted``, and lists in ``refusing`` those that fail."""
 
     def __init__(self, omitted: Mapping[int, Any]) -> None:
         super().__init__()
         self._omitted = omitted
         self.refusing: dict[int, str] = {}
         self.met: dict[int, Any] = {}
-        """By id, all but built-in values and containers."""
+        """By id, every object that was pickled, apart from built-in values and containers."""
         self.on_device: list[torch.UntypedStorage] = []
 
     def unsealed(self) -> Any:
@@ -222,7 +222,7 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
 
 
 def _shapes_only(notes: dict[str, Any]) -> dict[str, Any]:
-    """A node's notes hold the fake tensors that it was traced with. A pipeline sizes its buffers by them."""
+    """Replace the fake tensors in an FX node's metadata by meta tensors. A pipeline needs their shapes."""
 
     def shape_of(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -244,13 +244,19 @@ def _shared_attributes(value: Any) -> str | None:
 
 
 def _shared_states(kind: type, name: str) -> dict[type, dict[str, Any]]:
-    """Also those of its module's other such classes, whose instances are made whenever one is wanted."""
+    """The shared attributes of this class and of its module's other such classes.
+
+    The others have no lasting instances, since one is made whenever it is wanted.
+    """
     fellows = [each for each in vars(sys.modules[kind.__module__]).values() if isinstance(each, type)]
     return {cls: dict(own) for cls in (kind, *fellows) if type(own := vars(cls).get(name)) is dict}
 
 
 def _guarded(value: Any, reduction: Any) -> Any:
-    """An object that fails to load must cost only itself, as that may show only once the rank is dead."""
+    """Change a reduction so that a failure to load leaves a ``MissingObject``.
+
+    An object that fails to load must cost only itself, as that may show only once the rank is dead.
+    """
     if isinstance(reduction, str):
         return reduction
     make, args, state, items, pairs, set_state = (*reduction, None, None, None, None)[:6]

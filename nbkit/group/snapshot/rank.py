@@ -1,4 +1,9 @@
-"""A rank's side of taking a snapshot, and of going back to one."""
+"""A rank's side of taking a snapshot, and of restoring one.
+
+To take one, the rank pickles its variables, checks with the other ranks that all fits in memory, and hands a
+sealed image to its parent. To restore one, it loads that image beside its old variables, and swaps them in
+only when every rank has loaded its own.
+"""
 
 import contextlib
 import gc
@@ -55,7 +60,10 @@ class _SnapshotHeader:
 
 
 class RankSnapshots:
-    """``steps_taken`` is the rank's count of each optimizer's steps, and ``ask`` reaches its parent."""
+    """Takes and restores this rank's part of each snapshot.
+
+    ``steps_taken`` is the rank's count of each optimizer's steps, and ``ask`` reaches its parent.
+    """
 
     def __init__(
         self, namespace: Namespace, steps_taken: Any, ask: Callable[[Any], Any], device: torch.device
@@ -64,7 +72,10 @@ class RankSnapshots:
         sealed.remember_sources(_FILES_HELD)
 
     def take(self, job: jobs.TakeSnapshot, stepped: list[Any], items: int) -> messages.SnapshotPart:
-        """The call that is parked, or has just ended, has ``stepped`` these optimizers and passed ``items``."""
+        """Write this rank's part, and hand it to the parent.
+
+        The call that is parked, or has just ended, has ``stepped`` these optimizers and passed ``items``.
+        """
         for internal in exact_copies.NEEDED:
             internal.require()
         if self._device.type == "cuda":
@@ -140,7 +151,10 @@ class RankSnapshots:
         exact_copies.skip_hook_ids(header.hooks_made)
 
     def _make_room(self, image: Image, header: _SnapshotHeader) -> bool:
-        """The new is loaded beside the old, so that a failure costs nothing, unless the GPU has no room."""
+        """Drop the old variables if the GPU has no room for both, and return whether that was done.
+
+        Normally the new are loaded beside the old, so that a failure costs nothing.
+        """
         needed = sum(extent.size for extent in image.on_device)
         if not needed:
             return False
@@ -152,7 +166,7 @@ class RankSnapshots:
         return True
 
     def _pickled_variables(self) -> tuple[SnapshotPickler, dict[str, str], list[str]]:
-        """Also the reasons for what was skipped, and the variables that were left out as a whole."""
+        """Pickle the variables. Also return why anything was skipped, and which were left out altogether."""
         names = self._namespace.names
         variables = {n: v for n, v in list(names.items()) if not (n.startswith("__") or n in PREDEFINED)}
         everything, omitted, skipped = set(variables), dict[int, Any](), dict[str, str]()
@@ -203,7 +217,7 @@ def _is_doubtful(value: Any) -> bool:
 
 
 def _check_fit(ranks: list[tuple[int, int]]) -> None:
-    """Given what each rank of one host needs, and how much it sees free."""
+    """Raise unless a host can hold the snapshot, given each of its ranks' needed and free bytes."""
     needed, free = sum(size for size, _ in ranks), min(free for _, free in ranks)
     if needed > _SPARE * free:
         raise MemoryError(
@@ -214,7 +228,9 @@ def _check_fit(ranks: list[tuple[int, int]]) -> None:
 
 @contextlib.contextmanager
 def _deep_and_quiet() -> Iterator[None]:
-    """Sharded blocks point at each other, so the pickler goes deeper with each.
+    """Raise the recursion limit, and silence warnings, while a snapshot is pickled or loaded.
+
+    Sharded blocks point at each other, so the pickler goes deeper with each.
 
     And a copy of a deprecated object warns as its making did, of which the user can do nothing.
     """

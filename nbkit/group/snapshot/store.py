@@ -12,13 +12,13 @@ _files: "weakref.WeakValueDictionary[int, SealedFile]" = weakref.WeakValueDictio
 
 
 class SnapshotStore:
-    """Images by the number of their snapshot."""
+    """One rank's parts of all snapshots, by their numbers."""
 
     def __init__(self) -> None:
         self._images: dict[int, Image] = {}
 
     def take(self, deposit: StoreSnapshot) -> OSError | None:
-        """The answer to the rank."""
+        """Keep a rank's part. Returns the error that the rank must raise, if it cannot be kept."""
         files = deposit.image.files
         for index, file in enumerate(files):
             if file.descriptor is None:

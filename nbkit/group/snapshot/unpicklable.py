@@ -32,7 +32,7 @@ _living: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
 class MissingObject:
-    """Stands where such an object was, once that is gone. Any use of it says so."""
+    """Takes the place of an object that a snapshot could not keep. Any use of it raises and says so."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -56,7 +56,7 @@ class MissingObject:
 
 
 def stand_in(value: Any) -> tuple[Any, ...]:
-    """A reduction that gives the very object for as long as this process has it, and then an ``MissingObject``."""
+    """A reduction that loads as the object itself while it lives, and later as a ``MissingObject``."""
     key = f"{_PROCESS} {id(value)} {uuid.uuid4().hex}"
     with contextlib.suppress(TypeError):
         key = next((known for known, each in list(_living.items()) if each is value), key)
@@ -76,7 +76,7 @@ def described(value: Any) -> str:
 
 
 def blame(variables: Mapping[str, Any], refusing: Set[int], omitted: Set[int]) -> dict[str, Any]:
-    """By their paths, the objects to leave out so that none of those with these ids is met.
+    """Choose, by their paths, the objects to leave out so that the pickler meets none of ``refusing``.
 
     A library's object goes as a whole, since a copy of a writer around the old one's lock would not work.
     One of the user's, or one that holds a model, loses only that part.

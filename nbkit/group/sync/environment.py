@@ -1,4 +1,4 @@
-"""Noticing changes to the kernel's working directory, import path, local modules and a few settings."""
+"""Keeping the ranks' working directory, import path, local modules and a few settings like the kernel's."""
 
 import contextlib
 import importlib
@@ -39,7 +39,7 @@ class NewModules:
         self._seen: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        """The name and spec of each that has come since the last look."""
+        """Yield the name and spec of each such module that has been imported since the last time."""
         if len(sys.modules) != self._count:
             self._count, installed = len(sys.modules), installed_folders()
             for name in [name for name in list(sys.modules) if name not in self._seen]:
@@ -137,7 +137,7 @@ class EnvironmentWatcher:
 
 
 def _log_format() -> tuple[int, str | None]:
-    """As ``logging.basicConfig`` leaves them. Other handlers, such as pytest's, stay in the kernel."""
+    """The root logger's level and format. Other handlers, such as pytest's, stay in the kernel."""
     if not logging.root.handlers:
         return logging.root.level, None
     formatters = [each.formatter for each in logging.root.handlers if type(each) is logging.StreamHandler]

@@ -28,7 +28,7 @@ _UNITS = (torch.Tensor, np.ndarray, *HOLDERS)
 
 
 class _Name(NamedTuple):
-    """Stands for a unit among a value's marks: its token, or for one made here a negative number."""
+    """Stands for a unit in a value's marks: its token, or a negative number if it was made on the rank."""
 
     number: int
     edition: int = 0
@@ -41,19 +41,19 @@ class _Record:
 
     unit: "weakref.ref[Any]"
     arrived: bytes | None
-    """Its digest then. None for one that was pushed, which is the rank's own."""
+    """Its digest when it arrived. None for one that was pushed, which is the rank's own."""
     seen: bytes | None
-    """The digest that the notebook's had when it last came."""
+    """The digest of the notebook's copy when that was last sent."""
     place: "tuple[weakref.ref[nn.Module], str] | None" = None
     """A parameter's module and name. Sharding puts another object there."""
     requires_grad: bool | None = None
-    """As the notebook last had it. Likewise a holder's class and fields."""
+    """This, the class's name and the marks are as the notebook last sent them."""
     class_name: str = ""
     marks: merging.Marks | None = None
 
 
 class StateMerger:
-    """What the rank has changed stays, by whatever means it did so and whatever holds it."""
+    """Decides for each unit that arrives whether it may replace the rank's. What the rank changed stays."""
 
     def __init__(self) -> None:
         self._records: dict[int, _Record] = {}
@@ -70,7 +70,7 @@ class StateMerger:
         units.mergers.append(self)
 
     def records(self, kept: Container[int]) -> tuple[Any, ...]:
-        """For a snapshot, of the units with these ids. The others must not be dragged into it."""
+        """The records of the units with these ids, for a snapshot. Others must not be dragged into it."""
         records = {
             token: record
             if not record.place or id(record.place[0]()) in kept
@@ -93,7 +93,7 @@ class StateMerger:
         self._by_id = {id(record.unit()): token for token, record in self._records.items()}
 
     def retire(self, tokens: list[int]) -> None:
-        """These have died in the notebook."""
+        """Forget the units with these tokens, which no longer exist in the notebook."""
         for token in tokens:
             self._records.pop(token, None)
             self.pinned.pop(token, None)
@@ -102,7 +102,7 @@ class StateMerger:
             self._by_id = {key: token for key, token in self._by_id.items() if token in self._records}
 
     def pin(self, value: Any, successor: Any = None) -> None:
-        """A variable is about to go. The notebook may yet bring back what it held, under another name."""
+        """Keep the changed units of a variable that is about to go. They may come back under another name."""
         staying = set(map(id, _all_units_in(successor)))
         for unit in _all_units_in(value) if self._records else ():
             if id(unit) not in staying and (token := self._token(unit)) is not None and self._changed(unit):
@@ -110,7 +110,7 @@ class StateMerger:
         self._verdicts.clear()
 
     def settle(self) -> set[int]:
-        """Call it after a load. Returns the ids of the units kept although the notebook's changed."""
+        """End a load, and return the ids of the units that were kept although the notebook's had changed."""
         for unit in self._arrivals:
             if isinstance(unit, nn.Module) and vars(unit):
                 self._note_places(unit)
@@ -128,7 +128,7 @@ class StateMerger:
         return bool(ids) and any(id(unit) in ids for unit in _all_units_in(value))
 
     def marks(self, value: Any) -> merging.Marks | None:
-        """For a variable that holds units: what later tells each side's edits apart."""
+        """Fingerprint the fields of a variable that holds units, to tell each side's edits apart later."""
         is_container = not isinstance(value, _UNITS) and self._records
         return (
             merging.marks_of(value, self._name) if is_container and any(map(id, _units_in(value))) else None
@@ -154,7 +154,7 @@ class StateMerger:
         return here <= there
 
     def take_pushed(self, values: list[Any], tokens: list[list[int | None]]) -> None:
-        """A pushed model replaces the rank's. The notebook's optimizers train whichever the rank then has."""
+        """Let pushed models replace the rank's, and point the notebook's optimizers at their parameters."""
         pushed = [
             (value, [(t, p) for t, p in zip(own, parameters_of(value), strict=True) if t is not None])
             for value, own in zip(values, tokens, strict=True)
@@ -175,7 +175,7 @@ class StateMerger:
                 _rebind(optimizer, {id(parameter): self._current(token) for token, parameter in parameters})
 
     def choose_data(self, label: Label, fresh: Any) -> Any:
-        """For a tensor or an array that arrives."""
+        """Return the tensor or array to use: the one that arrives, or the rank's if it has changed that."""
         ours, wants_grad = self._current(label.token), getattr(fresh, "requires_grad", None)
         if ours is None:
             ours = self._as_view(fresh, *label.within) if label.within else fresh
@@ -197,7 +197,7 @@ class StateMerger:
         return ours
 
     def choose_holder(self, label: Label, empty: Any) -> Any:
-        """For a module, optimizer or scheduler, whose state follows."""
+        """Return the module, optimizer or scheduler to use. Its state follows, through ``fill``."""
         ours, record = self._current(label.token), self._records.get(label.token)
         if ours is None or not record or record.marks is None or record.class_name != type(empty).__name__:
             self._editions[label.token] += ours is not None
@@ -212,7 +212,7 @@ class StateMerger:
         return ours
 
     def fill(self, holder: Any, state: dict[str, Any]) -> None:
-        """A new holder takes all of the state, and the rank's own only what the notebook has changed."""
+        """Set a holder's state: all of it in a new one, and in the rank's own only the notebook's edits."""
         record, marks = self._records[self._came[holder].number], merging.marks_of(state, self._name)
         if id(holder) not in self._kept or record.marks is None:
             getattr(holder, "__setstate__", vars(holder).update)(state)
@@ -226,7 +226,10 @@ class StateMerger:
         record.marks = marks
 
     def _name(self, value: Any) -> Hashable:
-        """A small tensor made here counts by its numbers, as a generator's state is always a new one."""
+        """The mark that stands for a unit, or None for any other value.
+
+        A small tensor made here counts by its numbers, as a generator's state is always a new one.
+        """
         if not issubclass(type(value), _UNITS):
             return None
         if value not in self._came and is_data(value) and value.nbytes <= _SMALL_BYTES:
@@ -272,7 +275,10 @@ class StateMerger:
         return record.unit()
 
     def _changed(self, unit: Any) -> bool:
-        """By content, since fused optimizers, ``.data`` and numpy all write without leaving a mark."""
+        """Whether the rank has changed a unit.
+
+        It compares contents, since fused optimizers, ``.data`` and numpy all write without a version bump.
+        """
         if (token := self._token(unit)) is None:
             return True
         if token not in self._verdicts:
@@ -294,7 +300,7 @@ def holds_units(value: Any) -> bool:
 
 
 def _rebind(optimizer: Optimizer, successors: dict[int, Any]) -> None:
-    """Give it other parameters, by the ids of those that it has."""
+    """Replace an optimizer's parameters by their successors, which are given by the old ones' ids."""
     for parameters in (group["params"] for group in optimizer.param_groups):
         for index, old in enumerate(parameters):
             if (new := successors.get(id(old))) is not None:
@@ -304,7 +310,7 @@ def _rebind(optimizer: Optimizer, successors: dict[int, Any]) -> None:
 
 
 def _is_mapped(unit: Any) -> bool:
-    """Such an array gets no token, like one of Python objects, and so cannot be told from the rank's own."""
+    """Whether an array is memory-mapped or holds objects. Such an array gets no token."""
     return isinstance(unit, np.ndarray) and not is_data(unit)
 
 

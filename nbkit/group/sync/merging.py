@@ -20,7 +20,10 @@ _MOST_BYTES = 1 << 20
 
 
 def marks_of(value: Any, name_unit: Callable[[Any], Hashable]) -> Marks:
-    """``name_unit`` names the objects that count by identity, and gives None for any other."""
+    """Fingerprint a value's fields, a few levels deep.
+
+    ``name_unit`` names the objects that count by identity, and gives None for any other.
+    """
     marks: Marks = {}
 
     def visit(path: Path, part: Any) -> None:

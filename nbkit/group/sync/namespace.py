@@ -21,7 +21,7 @@ from nbkit.group.sync.merging import Marks
 
 
 class Namespace:
-    """Takes in shipments, runs cells, and keeps track of which names are borrowed and which are its own."""
+    """Loads deltas, runs cells, and tracks which names are the notebook's and which are the rank's own."""
 
     def __init__(self, **predefined: Any) -> None:
         self.module = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -33,7 +33,7 @@ class Namespace:
         self._stamps: dict[str, Stamp] = {}  # likewise, what the notebook knows them by
         self._anew = False  # whether the notebook's record of this rank is void
         self.submodules: set[str] = set()
-        """Those that cells have imported by their dotted name, which no variable holds."""
+        """The modules that cells have imported by a dotted name, which no variable holds."""
         self._owned: set[str] = set()
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
@@ -46,7 +46,7 @@ class Namespace:
         self._edited: dict[str, int] = {}  # classes whose instances have yet to be looked for
 
     def prepare(self, deltas: list[NamespaceDelta]) -> None:
-        """The part of each delta that is never sent again, and so must not be interrupted."""
+        """Apply the part of each delta that is never sent again. This must not be interrupted."""
         self._unloaded = list(deltas)
         news = [changes for delta in deltas for changes in delta.changes]
         for delta in deltas:
@@ -157,13 +157,13 @@ class Namespace:
             self._borrowed[name] = values[name]
 
     def adopt(self, notebook: int) -> list[str]:
-        """From the control thread, when the kernel has gone or another has attached."""
+        """Switch to another notebook, or to none, and return the names that are the rank's own."""
         definitions.serve(notebook)
         lent = {name for name, value in list(self._borrowed.items()) if not holds_units(value)}
         return sorted({name for name in list(self.names) if not name.startswith("__")} - lent - PREDEFINED)
 
     def _change_notebook(self, notebook: int) -> None:
-        """The last one's tensors may be in training, so they become the rank's own.
+        """Start taking deltas from another notebook. The last one's tensors become the rank's own.
 
         Its other values stay until the new one sends a value of that name. If calls of an earlier notebook
         were overtaken by a visit, they find things as they left them.
@@ -184,9 +184,7 @@ class Namespace:
         """Run a cell, and return the value of its last expression."""
         self.register(filename, label, source.splitlines(keepends=True))
         tree = ast.parse(source, filename)
-        stores = {
-            n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.KeyValueStore)
-        }
+        stores = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         self.submodules.update(
             each.name
             for n in ast.walk(tree)
@@ -231,7 +229,10 @@ class Namespace:
                 self.assign(made)
 
     def note_edited_classes(self, sparing: Collection[str] = ()) -> None:
-        """Say once for each edit who keeps the old code. Names that are about to be assigned can wait."""
+        """Name the variables that keep an edited class's old code, once for each edit.
+
+        The names in ``sparing`` are about to be assigned, and are checked again afterwards.
+        """
         for name, current in list(self._edited.items()):
             holders = class_edits.outdated(self.names, name, current)
             if kept := [holder for holder in holders if holder not in sparing]:
@@ -245,7 +246,7 @@ class Namespace:
                 del self._edited[name]
 
     def receipt(self) -> Receipt | None:
-        """What changed hands during the call, or None if all deltas were loaded and nothing did."""
+        """Report the names that the call assigned or dropped, or return None if there are none."""
         if self._is_as_last_reported():
             return None
         dropped = [name for name in self._borrowed if name not in self.names]
@@ -275,7 +276,7 @@ class Namespace:
         return receipt if any(vars(receipt).values()) else None
 
     def _is_as_last_reported(self) -> bool:
-        """A quick test for the commonest case: a call that has bound no name, and that was sent nothing."""
+        """Whether the call has bound no name and was sent nothing, which is the commonest case."""
         if self._links or self._unloaded or self._taken_again or self._anew:
             return False
         names, borrowed = self.names, self._borrowed

@@ -117,7 +117,7 @@ class NotebookPickler(ValuePickler):
 
 @functools.cache
 def _send_by_value_unless_importable(name: str) -> None:
-    """For a module that was loaded straight from a file, as pytest's importlib mode loads tests."""
+    """Have a module sent by value if ranks cannot import it, as with one loaded straight from a file."""
     module, top = sys.modules.get(name), name.partition(".")[0]
     file = getattr(module, "__file__", None)
     local = top != "__main__" and file and not file.startswith((sys.prefix, sys.base_prefix))
@@ -175,7 +175,7 @@ class _Surveyor(NotebookPickler):
 
 
 def _quick_survey(value: Any, namespace: dict[str, Any], inside: bool) -> ValueInfo | None:
-    """The usual cases, which need no pickler. They are most of the cost of a small call."""
+    """Survey a scalar or a plain function without a pickler, or return None for anything else."""
     if type(value) in SCALARS:
         return ValueInfo(b"", set(), {}, set())  # it cannot change, so identity says all
     if not isinstance(value, types.FunctionType) or (token := definitions.tokens.get(id(value))) is None:

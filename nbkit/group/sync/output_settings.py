@@ -20,7 +20,7 @@ _NOT_FOLLOWED = ("backend", "backend_fallback", "interactive")
 
 
 class _Library(NamedTuple):
-    """Each function takes the module. ``current`` runs before every call, so it must be quick."""
+    """How to read and set one library's settings. ``current`` runs before every call, and must be quick."""
 
     current: Callable[[Any], dict[str, Any]]
     initial: Callable[[Any], dict[str, Any]]
@@ -49,7 +49,7 @@ _LIBRARIES = {
 
 
 class SettingsWatcher:
-    """The kernel's side. It imports no library that the notebook has not."""
+    """Notices changed settings in the kernel. It imports no library that the notebook has not."""
 
     def __init__(self) -> None:
         self._seen: dict[str, dict[str, Any]] = {}
@@ -80,7 +80,7 @@ class SettingsWatcher:
 
 
 def _copied(settings: dict[str, Any]) -> dict[str, Any]:
-    """Reads past ``RcParams``' own methods, which would choose a backend."""
+    """Copy settings without ``RcParams``' own methods, which would choose a backend."""
     return {
         key: _copied(value) if type(value) is dict else list(value) if type(value) is list else value
         for key, value in dict.items(settings)
@@ -99,7 +99,7 @@ _waiting: OutputSettings = {}
 
 
 def follow_settings(by_library: OutputSettings) -> None:
-    """The rank's side. A library that it has not imported gets its settings when it does."""
+    """Apply changed settings on a rank. A library that it has not imported gets them when it is."""
     for name, settings in by_library.items():
         if name not in _waiting and name not in sys.modules:
             when_imported(name, functools.partial(_apply, name))

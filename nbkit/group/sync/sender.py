@@ -47,26 +47,27 @@ class _SyncPlan:
     hidden: set[str] = field(default_factory=set)
     unsendable: set[str] = field(default_factory=set)
     seconds: dict[str, float] = field(default_factory=dict)
-    """What each variable took to survey."""
+    """The seconds that each variable took to hash."""
 
 
 class NamespaceSender:
     """Packs for each rank what it lacks. It takes a delta as delivered, until a receipt says otherwise."""
 
     def __init__(self, size: int, earlier: "NamespaceSender | None" = None) -> None:
-        """An ``earlier`` one served the ranks that these replace, whose snapshots mention its objects."""
+        """Start with ranks that have nothing. After a restart, ``earlier`` is the last ranks' sender.
+
+        Its tokens are kept, since their snapshots mention them.
+        """
         self.owned: list[set[str]] = [set() for _ in range(size)]
         """By rank, the names that it assigned."""
         self.notes: list[str] = []
         self.units: Units = earlier.units if earlier else Units()
         self._origins: Origins = earlier._origins if earlier else Origins()
-        self._before_waiting: dict[
-            int, SentValuesByRank
-        ] = {}  # by the number of an order that waits its turn
+        self._before_waiting: dict[int, SentValuesByRank] = {}  # by the number of a queued request
         self._holdings = SentValuesByRank(size)
         self._lasting: set[str] = earlier._lasting if earlier else set()
         self._hidden = ShadowedEdits()
-        self._noted: set[str] = set()  # the names that a line has been spent on
+        self._noted: set[str] = set()  # the names that a note has already been printed about
         self._environment = EnvironmentWatcher()
         self._changes: list[EnvironmentChanges] = []
         self._serial = self._last_loss = 0
@@ -82,7 +83,7 @@ class NamespaceSender:
             self.owned[rank] = set(names) if isinstance(names, list) else set()
 
     def pack_arguments(self, values: dict[str, Any]) -> tuple[Payload, Needs]:
-        """A list of values, keyed by how an error should name each. Definitions travel in the delta."""
+        """Pickle values as a list. Their keys are what an error calls them. Definitions go in the delta."""
         pickler = NotebookPickler(self.namespace, Everything())
         try:
             payload = pickler.pack(list(values.values()))
@@ -122,7 +123,9 @@ class NamespaceSender:
         )
 
     def parameter_tokens(self, values: dict[str, Any]) -> list[list[int | None]]:
-        """For a push. Under another name than the notebook's a model is a mere copy, such as a teacher.
+        """For each pushed value, the tokens of the parameters that it replaces on the ranks.
+
+        Under another name than the notebook's, a model is a mere copy, such as a teacher.
 
         An optimizer that is pushed with its model stays with that one.
         """
@@ -158,7 +161,7 @@ class NamespaceSender:
         return self._origins.numbers()
 
     def pack_visit(self, needs: Needs, ranks: Sequence[int]) -> Deltas:
-        """For a call that visits a paused one. It takes no name from the ranks, since that may need it."""
+        """The deltas for a visit to a paused run. They remove no name, since the run may still need it."""
         first, *later = *self._before_waiting.values(), self._holdings
         deltas = self._pack(first, needs, ranks, forgetting=False)
         for sharers, delta in deltas.items():
@@ -278,7 +281,10 @@ class NamespaceSender:
         plan: _SyncPlan,
         forget: list[str],
     ) -> set[int]:
-        """The parts that the ranks have inside variables that stay. Stale holders of any are forgotten."""
+        """The ids of parts that the ranks already have in variables that stay, and need not be sent again.
+
+        A variable that holds such a part but is out of date is added to ``forget``.
+        """
         links: set[int] = set()
         for name, old in held.variables.items():
             if name not in variables and name not in forget and (shared := old.survey.parts.keys() & parts):
@@ -361,13 +367,16 @@ class NamespaceSender:
             pending |= found.definitions
 
     def _is_the_kernels_own(self, name: str) -> bool:
-        """Such as ``__name__``, or IPython's ``open`` and ``get_ipython``. A rank has its own."""
+        """Whether a name is like ``__name__`` or IPython's ``get_ipython``, of which a rank has its own."""
         hidden = getattr(notebook_shell(), "user_ns_hidden", {})
         ipythons = name in hidden and hidden[name] is self.namespace.get(name)
         return name.startswith("__") or (ipythons and not name.startswith("_"))
 
     def _note_predefined(self, name: str) -> None:
-        """A notebook's ``device`` means what a rank's does, but its ``rank`` may be a LoRA's."""
+        """Say once if the notebook has a variable with a predefined name.
+
+        A notebook's ``device`` means what a rank's does, but its ``rank`` may be a LoRA's.
+        """
         value = self.namespace.get(name, _ABSENT)
         alike = name == "device" or (name == "world_size" and value == len(self.owned))
         if value is not _ABSENT and not alike and name not in self._noted:

@@ -38,9 +38,9 @@ class SentValues:
     """The ids of the parts of ``variables`` that a later variable can refer to."""
     sources: set[str] = field(default_factory=set)
     changes: int = 0
-    """How many of the changes to the kernel's surroundings."""
+    """How many of the changes to the kernel's environment these ranks have been sent."""
     retired: int = 0
-    """Likewise of the units that have died."""
+    """How many of the tokens of dead units they have been sent."""
 
     def take(self, receipt: Receipt) -> None:
         for name in receipt.dropped:
@@ -51,7 +51,10 @@ class SentValues:
         self.drop_unheld_links()
 
     def start_from(self, contents: Contents, origins: "Origins") -> None:
-        """The rank has older copies now. Those of objects that the notebook has since dropped are stale."""
+        """Replace the record by what a rank has after a restore.
+
+        Copies of replaced objects count as stale.
+        """
         self.variables = {name: origins.sent(name, stamp) for name, stamp in contents.stamps.items()}
         self.definitions, self.sources, self.retired, self.links = {}, set(), 0, set(contents.links)
         self.drop_unheld_links()
@@ -60,7 +63,7 @@ class SentValues:
         return SentValues(*map(copy.copy, vars(self).values()))
 
     def drop_unheld_links(self) -> None:
-        """An id may go to another object once no variable here keeps its own alive."""
+        """Forget links that no variable holds, since a dead object's id may go to another."""
         self.links &= {key for sent in self.variables.values() for key in sent.survey.parts}
 
 
@@ -96,7 +99,7 @@ class Origins:
 
 
 def out_of_date(value: Any) -> SentValue:
-    """Equal to nothing that the notebook holds."""
+    """A record that equals nothing in the notebook, so that the value is sent again."""
     return SentValue(value, ValueInfo(b"out of date", set(), {}, set()))
 
 

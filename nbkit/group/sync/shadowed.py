@@ -14,7 +14,7 @@ _glance.maxstring = _glance.maxother = 2000
 
 
 def _looks(value: Any) -> str:
-    """Enough of a config to see an edit. Other values, which may be huge, count by identity alone."""
+    """A short repr of a config, enough to see an edit. Other values may be huge, and count by identity."""
     return _glance.repr(value) if isinstance(value, _CONFIGS) or dataclasses.is_dataclass(value) else ""
 
 

@@ -26,7 +26,7 @@ HOLDERS = (nn.Module, Optimizer, LRScheduler)
 _ALWAYS = (torch.Tensor, *HOLDERS)
 
 mergers: list[Any] = []
-"""A rank adds its ``StateMerger``, which the functions in a pickle then ask."""
+"""The rank's ``StateMerger``, which the functions in a pickle ask as it loads."""
 
 
 class Label(NamedTuple):
@@ -51,7 +51,7 @@ def is_data(value: Any) -> bool:
 
 
 def content_digest(data: Any) -> bytes:
-    """The same in any process, for equal numbers in any layout and on any device."""
+    """A digest that is equal for equal numbers, in any process, layout or device."""
     hasher = Hasher()
     if not is_data(data):
         ValuePickler(hasher, hasher.write_buffer).dump(data)
@@ -92,12 +92,12 @@ class Units:
     def labels(
         self, parts: Mapping[int, Any], sent: Set[int], new_pickler: Callable[[Hasher], ValuePickler]
     ) -> dict[int, Label]:
-        """By id, for those of a value's parts that are units and are to be sent."""
+        """Label the units among a value's parts that are to be sent, by their ids."""
         units = {key: part for key, part in parts.items() if isinstance(part, _ALWAYS) or is_data(part)}
         digests: dict[int, bytes] = {}
 
         def digest(unit: Any) -> bytes:
-            """A holder's covers its own state, and its parts through their digests."""
+            """A unit's digest. That of a holder covers its own state, and its parts through their digests."""
             if id(unit) not in digests:
                 digests[id(unit)] = b""  # a part may lead back here
                 digests[id(unit)] = outline(unit) if isinstance(unit, HOLDERS) else content_digest(unit)
@@ -131,7 +131,7 @@ class Units:
 
 
 def parameters_of(value: Any) -> list[Any]:
-    """Those of a module or an optimizer. Any other value has none."""
+    """The parameters of a module or an optimizer. Any other value has none."""
     if isinstance(value, Optimizer):
         return [parameter for group in value.param_groups for parameter in group["params"]]
     return list(value.parameters()) if isinstance(value, nn.Module) else []

@@ -8,7 +8,7 @@ from nbkit.group.protocol.comm_log import CommLog, GroupCommLog
 
 
 class CommLogger(Traffic):
-    """Draws up comm logs from the notes on this rank's traffic."""
+    """Builds ``CommLog`` messages from the notes on this rank's traffic."""
 
     _settled: tuple[Any, ...] = ()
 

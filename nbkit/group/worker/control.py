@@ -101,7 +101,7 @@ class Control:
         os.killpg(self.pid, signal.SIGKILL)
 
     def _obey(self, message: messages.Control) -> None:
-        """Whatever may be slow gets a thread, so that it cannot hold up an interrupt."""
+        """Handle one message. Whatever may be slow gets a thread, so that it cannot hold up an interrupt."""
         match message:
             case messages.Answer(number, value):
                 self._replies.answer(number, value)
@@ -179,7 +179,10 @@ def _main_frames() -> list[stack_frames.Frame]:
 
 
 def _in_thread(function: Callable[..., None], *args: Any) -> None:
-    """Where memory is short it runs at once: Python waits for good for a thread that fails to get going."""
+    """Run a function on a new thread, or at once if memory is short.
+
+    Python waits for ever for a thread that has no memory to start in.
+    """
     if untouched_pages(_THREAD_BYTES):
         threading.Thread(target=function, args=args, daemon=True).start()
     else:

@@ -55,7 +55,7 @@ class Displays:
         self._frames.clear()
 
     def begin_call(self, number: int) -> None:
-        """What the ranks make in different calls is not taken for one thing."""
+        """Note the call's number, so that runs which ranks begin in different calls are not joined."""
         cell_state()["call"] = number
 
     def end_call(self) -> None:
@@ -116,7 +116,7 @@ class Displays:
 
 
 def _as_json(value: Any) -> Any:
-    """As leniently as a kernel converts it."""
+    """Convert a value to JSON's types, as leniently as a kernel does."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
@@ -135,7 +135,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _draw_bars_as_text() -> None:
-    """As text, the ranks' bars get their labels, and a saved notebook keeps them."""
+    """Have tqdm draw text bars in place of widgets, so that they get rank labels and can be saved."""
 
     class tqdm_notebook(sys.modules["tqdm.std"].tqdm):  # type: ignore[misc]
         """The text bar, under the widget's name."""

@@ -17,7 +17,7 @@ _TRANSPORT = re.compile(
 
 
 def failure_of(error: BaseException) -> Failure:
-    """It never raises, since that would end the rank."""
+    """Describe an exception for the owner. This never raises, since that would end the rank."""
     try:
         return _described(error)
     except Exception as mishap:
@@ -55,7 +55,10 @@ def _described(error: BaseException) -> Failure:
 
 
 def _may_be_torchs(error: BaseException) -> bool:
-    """A user's download can have its connection reset too."""
+    """Whether torch or nbkit may have raised this error.
+
+    A user's download can have its connection reset too.
+    """
     return type(error) is RuntimeError or type(error).__module__.startswith(("torch", "nbkit"))
 
 

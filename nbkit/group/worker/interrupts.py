@@ -66,7 +66,7 @@ class Interrupts:
             os.write(2, f"Between calls: {error!r}\n".encode())
 
     def arm(self) -> None:
-        """A request that came early waits for ``check``, so that the notebook's values can still arrive."""
+        """Allow interrupts. One that came early waits for ``check``, so that the notebook's values arrive."""
         self.armed = True
         if self._requested_at is not None:
             self._retry(after_s=1.0)
@@ -130,7 +130,10 @@ def _is_delicate(frame: types.FrameType | None, waited_s: float) -> bool:
 
 
 def _is_updating(frames: list[types.FrameType]) -> bool:
-    """In any optimizer's step, but not in its closure, which comes first unless the optimizer is LBFGS."""
+    """Whether the stack is in an optimizer's update, as opposed to its closure.
+
+    A closure runs before the update, and so can be interrupted, unless the optimizer is LBFGS.
+    """
     for depth, frame in enumerate(frames):
         owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
         if isinstance(owner, torch.optim.Optimizer):

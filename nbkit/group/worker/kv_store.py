@@ -15,7 +15,7 @@ def _as_bytes(value: str | bytes) -> bytes:
 
 
 class OwnerStoreClient(Store):
-    """``ask`` sends a request to the group's owner, and waits for the answer."""
+    """Forwards each operation to the group's owner through ``ask``, which waits for the answer."""
 
     def __init__(self, ask: Callable[..., Any]) -> None:
         super().__init__()

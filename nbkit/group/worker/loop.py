@@ -237,7 +237,7 @@ class Worker:
         return types.FunctionType(marshal.loads(payload[0]), self._namespace.names), *payload[1:]
 
     def _commit_restore(self) -> None:
-        """Return on all ranks or on none. From then on, no interrupt can cut the restore short."""
+        """Wait until every rank has loaded the snapshot, or raise on all. No interrupt lands after that."""
         interrupts = self._control.interrupts
         with uninterruptible():
             if Rendezvous("restore").meet(give_up=interrupts.is_requested) is None:
@@ -263,7 +263,10 @@ class Worker:
         return self._control.pid
 
     def _pull(self, job: jobs.Pull) -> Payload | None:
-        """None if the value is sharded and this rank was asked alone, or if it only helps to gather."""
+        """Pack an expression's value.
+
+        Returns None if this rank only helps, or is alone with a sharded value.
+        """
         if job.expression.isidentifier() and job.expression not in self._namespace.names:
             raise NameError(
                 f"name {job.expression!r} is not defined on this rank. Assign it in a %%ranks cell first."
@@ -277,7 +280,10 @@ class Worker:
         return None if role == "helper" else payload
 
     def _exit(self) -> NoReturn:
-        """Let files and writers finish, but skip torch's teardown, which can wait for peers forever."""
+        """Exit after letting files and writers finish.
+
+        torch's teardown is skipped, as it can wait for ever.
+        """
         self._error = None
         self._control.release()
         for name in [name for name in self._namespace.names if not name.startswith("__")]:

@@ -9,18 +9,21 @@ _FOR_CONTROL, _FOR_REPAIR = 32 << 20, 224 << 20
 _SLACK = 2 << 20
 _LIMITS = resource.RLIMIT_AS, resource.RLIMIT_DATA
 LEAST_FOR_REPAIR = 160 << 20
-"""What the report of an error must leave. Memory that it has used may never leave the allocator again."""
+"""The bytes that an error's report must leave free, since memory that it uses may never be returned."""
 
 
 class Reserve:
-    """Held while the user's code runs. It takes no RAM, and helps under a limit such as ``ulimit -v``."""
+    """Address space that is held while the user's code runs, and so takes no RAM.
+
+    It helps under a limit such as ``ulimit -v``.
+    """
 
     def __init__(self) -> None:
         self._for_control: mmap.mmap | None = None
         self._for_repair: mmap.mmap | None = None
 
     def hold(self) -> None:
-        """Before the user's code. Near the limit, it leaves room for a cell that deletes something."""
+        """Take the reserve. Near the limit, leave room for a cell that deletes something."""
         if self._for_control and self._for_repair:
             return
         slack = _as_much_as_fits(_SLACK)
@@ -29,11 +32,11 @@ class Reserve:
         del slack
 
     def release_for_control(self) -> None:
-        """Enough for a few threads. The user's code may still be running, and may take it."""
+        """Release enough for a few threads. The user's code may still be running, and may take it."""
         self._for_control = None
 
     def release_unless_unlimited(self) -> None:
-        """After code that has ended well. Taking the reserve anew would be a fifth of a rank's small call."""
+        """Release the reserve if memory is limited. Taking it anew would be a fifth of a small call."""
         if any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in _LIMITS):
             self.release()
 

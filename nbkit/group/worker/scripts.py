@@ -41,7 +41,10 @@ class Scripts:
 
     @contextlib.contextmanager
     def _imports_from(self, folder: str) -> Iterator[None]:
-        """A module may parse ``sys.argv`` as it is imported, or have been edited, so none is used twice."""
+        """Import the modules beside a script afresh within the block.
+
+        A module may parse ``sys.argv`` as it is imported, or have been edited, so none is used twice.
+        """
         importlib.invalidate_caches()
         path = [entry for entry in sys.path if entry not in self._folders]
         stale = {

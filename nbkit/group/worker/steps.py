@@ -4,8 +4,9 @@ Before each optimizer step, ``_commit`` does four things in this order: it waits
 owner has asked for a stop, votes with the other ranks, and counts the step as begun.
 
 A run can be paused at a boundary, which is the gap between two items of ``log_every`` or ``data_loader``. A
-loop with neither has a boundary after each ``optimizer.step()``, at the moment when that loop next goes round,
-so that the scheduler, the EMA and ``zero_grad`` have had their turn. ``protocol/holds.py`` has the messages.
+loop with neither has a boundary after each ``optimizer.step()``, at the moment when that loop next goes
+round, so that the scheduler, the EMA and ``zero_grad`` have had their turn. ``protocol/holds.py`` has the
+messages.
 """
 
 import contextlib

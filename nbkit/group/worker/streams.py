@@ -40,7 +40,7 @@ def redirect_output(stdout: Connection, stderr: Connection, crash: Connection) -
 
 
 class _Stream(io.TextIOWrapper):
-    """Calls cells by their numbers in what Python writes, such as warnings and logged tracebacks."""
+    """A text stream that names cells by their numbers, as in warnings and logged tracebacks."""
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -54,7 +54,7 @@ class _Stream(io.TextIOWrapper):
 
 
 class _WholeWrites(io.BufferedWriter):
-    """Unbuffered, but unlike a raw file it finishes a write that a signal cuts short."""
+    """An unbuffered writer that, unlike a raw file, finishes a write that a signal cuts short."""
 
     def write(self, data: "bytes | bytearray | memoryview") -> int:  # type: ignore[override]
         count = super().write(data)

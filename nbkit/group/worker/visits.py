@@ -1,4 +1,4 @@
-"""Keeping a look at a paused run from changing it.
+"""What a rank does while its run is paused: keeping the cells that visit it from changing it.
 
 Sampling draws random numbers, switches to eval mode, moves a batch norm's statistics and may leave gradients.
 What tells that from a change made on purpose is whether it was then used: a seed stays if nothing was drawn
@@ -64,7 +64,7 @@ class Visits:
 
 
 class PauseGuard:
-    """Notes how things stand when it is made, and watches what follows until ``end``."""
+    """Notes the run's modes, gradients, buffers and random states, and puts them back at ``end``."""
 
     def __init__(self) -> None:
         self.failed = False
@@ -138,7 +138,10 @@ class PauseGuard:
         setattr(owner, name, replacement)
 
     def _noting_seed(self, seed: Callable[..., Any]) -> Callable[..., Any]:
-        """Going back to a state that was read, as ``fork_rng`` and checkpointed layers do, sets nothing."""
+        """Wrap a function that seeds or sets a random state.
+
+        Going back to a state that was read, as ``fork_rng`` and checkpointed layers do, sets nothing.
+        """
 
         @functools.wraps(seed)
         def noted(*args: Any, **kwargs: Any) -> Any:
@@ -161,7 +164,7 @@ class PauseGuard:
         return noted
 
     def _noting_run(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """For the first call of any module only. A global hook would make torch.compile warn."""
+        """Wrap ``Module.__call__`` to note the first call of any module. A global hook makes dynamo warn."""
 
         def noted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             nn.Module.__call__ = call  # type: ignore[method-assign]
@@ -175,13 +178,13 @@ class PauseGuard:
 
 @contextlib.contextmanager
 def default_modes(device: torch.device) -> Iterator[None]:
-    """The run may have been caught inside ``no_grad`` or ``autocast``, and a visit must not be."""
+    """Turn gradients on and autocast off for a visit, whichever block the run was paused in."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 
 class _SavedValue:
-    """A value, and for a tensor its numbers, which wait on the host so as to leave the GPU's room alone."""
+    """A value to put back later. A tensor's numbers wait on the host, to take no room on the GPU."""
 
     def __init__(self, value: Any) -> None:
         self._value, self._numbers = value, None
@@ -219,7 +222,7 @@ def _random_fingerprint(state: dict[str, Any] | None = None) -> bytes:
 
 
 def _hash(state: Any) -> int:
-    """Of one generator's state, or of a list of them."""
+    """A hash of one generator's state, or of a list of them."""
     parts = state if isinstance(state, list | tuple) else [state]
     return hash(str([each.tolist() if hasattr(each, "tolist") else each for each in parts]))
 

@@ -20,7 +20,7 @@ _PATIENCE_S = 0.2
 
 
 def connect_widgets(tell: Callable[[WidgetEvent], None]) -> None:
-    """Call once ipywidgets is imported. Without a kernel, its own messages go nowhere."""
+    """Patch ipywidgets to send its messages to the kernel. Call it once ipywidgets is imported."""
     ipywidgets = sys.modules["ipywidgets"]
     known: dict[str, Any] = {}
     base = ipywidgets.Widget
@@ -93,7 +93,7 @@ def _report(error: BaseException) -> None:
 
 
 def _capture(widget: Any) -> None:
-    """In a kernel the page sorts output into ``with output:`` by its request, which a rank has none of."""
+    """Begin ``with output:``. In a kernel the page does that by the cell's request, which a rank lacks."""
     capture.targets.append(functools.partial(_append, widget))
 
 

@@ -31,7 +31,7 @@ _MACHINERY = ("IPython", "ipykernel", "logging", "threading", "asyncio", "zmq", 
 
 
 class Allocation(NamedTuple):
-    """One allocation."""
+    """One piece of memory on a device."""
 
     device: str
     address: int
@@ -51,7 +51,7 @@ class Trail(NamedTuple):
         return Trail(self.name + step, self.kind, self.depth - 1) if self.depth and step else self.ended()
 
     def ended(self, kind: str | None = None) -> "Trail":
-        """With a ``kind``, unless it is a leftover, which stays one whatever it holds."""
+        """This trail, with no further steps in its name. It takes ``kind``, unless it leads to a leftover."""
         keep = kind is None or self.kind in (RESULT, FAILED, UNNAMED)
         return self._replace(depth=0, kind=self.kind if keep or kind is None else kind)
 
@@ -88,7 +88,7 @@ class Census:
         self.walk((each, Trail(name, UNNAMED, 0)) for each in self.unmet_tensors())
 
     def claims(self) -> dict[Allocation, list[Trail]]:
-        """Each allocation's holders, the rightful one first. An allocation that lies within another is part of that."""
+        """Each allocation's holders, the main one first. An allocation within another counts as that."""
         merged: dict[Allocation, list[Trail]] = {}
         outer = Allocation("", 0, 0)
         for allocation in sorted(self._claims, key=lambda each: (each.device, each.address, -each.nbytes)):

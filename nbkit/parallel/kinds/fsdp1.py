@@ -153,7 +153,7 @@ class _FlatView(OptimizerView):
         self.peers = tuple(sorted({rank for group in groups for rank in dist.get_process_group_ranks(group)}))
 
     def _own_parameters(self, held: list[torch.Tensor], wrappers: list[Any]) -> list[torch.Tensor]:
-        """In the plain model's order, which is not that of the flat parameters."""
+        """The model's parameters behind these flat ones, in the plain model's order."""
         inside = [each for tensor in held for each in self._within[id(tensor)]]
         parameters: list[torch.Tensor] = []
         for tensor in held:

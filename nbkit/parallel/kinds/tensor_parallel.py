@@ -29,7 +29,7 @@ class TensorParallel(Adapter):
         )
 
     def find(self) -> list[Any]:
-        """Whole models, since their layers that are not parallel hold partial gradients too."""
+        """Find whole models, since their layers that are not parallel hold partial gradients too."""
         if _PACKAGE[0] not in sys.modules:
             return []
         modules = living(nn.Module)

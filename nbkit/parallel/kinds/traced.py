@@ -17,7 +17,7 @@ def _interpreter_class() -> Any:
 
 
 class Traced(Adapter):
-    """Their layers interpret graphs, which cannot be pickled. So each travels as the code for its graph."""
+    """Pickles a traced stage's layers as the code of their graphs, since the graphs cannot be pickled."""
 
     def covers(self, cls: type) -> bool:
         return issubclass(cls, (torch.fx.GraphModule, _interpreter_class()))

@@ -49,7 +49,7 @@ class ZeRO(Adapter):
 
 
 class _OwnShare(OptimizerView):
-    """It passes for the optimizer within, so that a checkpoint of either loads into the other."""
+    """A view of ZeRO as the optimizer within it, so that a checkpoint of either loads into the other."""
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)

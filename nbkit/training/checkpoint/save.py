@@ -193,7 +193,10 @@ class _Save:
         }
 
     def _name_tensors(self, surveys: list[dict[str, Any]]) -> None:
-        """torch keeps one tensor for each key, so each other tensor that has that key needs another."""
+        """Give each tensor a key of its own.
+
+        torch keeps one tensor for each key, so each other tensor that has that key needs another.
+        """
 
         def version(key: str, rank: int) -> object:
             ranks = surveys[rank]["holders"].get(key, (rank,))
@@ -220,7 +223,7 @@ class _Save:
                 self.entries[name]["state"] = joined_shares([shares[peer][name] for peer in peers])
 
     def _make_folder(self) -> dict[str, int]:
-        """Returns a checksum of each entry."""
+        """Make the checkpoint's folder, and return a checksum of each entry."""
         if self.rank == 0:
             if storage.exists(self.path) and not storage.is_dir(self.path):
                 raise CheckpointError(

@@ -55,7 +55,7 @@ def _check_optimizer(step: Step) -> None:
 
 
 def _release_stale_weights(step: Step) -> None:
-    """A forward pass that no backward followed leaves whole copies, which the step has made stale."""
+    """Free the gathered weights that a forward pass without a backward has left, which are now stale."""
     whole = [each for passes in _models if not passes.running for each in passes.weights if each.is_whole]
     held = _parameters(step.optimizer) if whole else {}
     for weights in whole:

@@ -195,7 +195,7 @@ def on_rank_zero_only():
 def test_one_rank_alone_makes_no_collective_and_says_what_is_missing(group):
     (total, text), (theirs, _) = group.run(on_rank_zero_only)
     assert total == theirs == 2
-    assert "There is no lane of rank 1" in text
+    assert "There is no timeline of rank 1" in text
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
@@ -331,7 +331,7 @@ for _ in range(3):
 
 
 def test_some_ranks_a_background_cell_and_a_failing_one_are_profiled_too(kernel):
-    assert "no lane of rank 0" in kernel.run("%%ranks 1 --profile\ntorch.ones(9).sum()").text
+    assert "no timeline of rank 0" in kernel.run("%%ranks 1 --profile\ntorch.ones(9).sum()").text
     kernel.run("%%ranks --profile --background\ntorch.ones(9).cos()")
     assert "cos" in kernel.run("_.result()").text
     failed = kernel.run("%%ranks --profile\ntorch.ones(9).sin()\ndist.barrier()\n1 / 0", raises="RankError")

@@ -46,7 +46,7 @@ class Measurement(NamedTuple):
 
 
 def try_size(step: Callable[[int], object], size: int, unkept: Collection[str]) -> Measurement:
-    """It steps twice: only the second step runs beside the optimizer's state, and at its usual speed."""
+    """Run the step twice and measure it. Only the second runs beside the optimizer's state, at full speed."""
     on_gpu = get_device().type == "cuda"
     with muted(), _refusing_strays(step, unkept):
         gc.collect()
@@ -81,7 +81,7 @@ def _share_of_host() -> float:
 
 @contextlib.contextmanager
 def _capped(more_bytes: float) -> Iterator[None]:
-    """Linux grants memory that it does not have, and later kills for it. Under this limit it refuses."""
+    """Limit this process's memory for a block. Without that, Linux grants too much and later kills for it."""
     before = resource.getrlimit(resource.RLIMIT_DATA)
     cap = psutil.Process().memory_info().data + int(more_bytes)
     try:
@@ -104,9 +104,9 @@ def _refusing_strays(step: object, unkept: Collection[str]) -> Iterator[None]:
     def check(step: Step) -> None:
         if any(id(weight) in strays for weight in parameters_in(step.optimizer)):
             raise RuntimeError(
-                f"This {type(step.optimizer).__name__} trains weights that no snapshot can put back, so it was "
-                "stopped before its step. Keep the model in a variable on the ranks, not in an imported "
-                "module or in one of a snapshot's .skipped."
+                f"This {type(step.optimizer).__name__} trains weights that no snapshot can put back, "
+                "so it was stopped before its step. Keep the model in a variable on the ranks, not in an "
+                "imported module or in one of a snapshot's .skipped."
             )
 
     with on_step(Stage.CHECK, check):

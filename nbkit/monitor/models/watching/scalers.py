@@ -10,7 +10,7 @@ from nbkit._torch.optimizers import unfinished_steps
 
 
 class Scalers:
-    """Those of this process. One that is left over from an earlier run never updates, and so never counts."""
+    """The GradScalers of this process. One that is left from an earlier run never updates, or counts."""
 
     def __init__(self) -> None:
         found = (each for each in living(torch.amp.GradScaler) if each.is_enabled())

@@ -30,7 +30,10 @@ _MOST_UNREAD = 20_000
 
 
 class _Callback:
-    """A module's hook that compiled code skips, and that leaves a copy of the model at its first pass."""
+    """A forward hook that compiled code skips.
+
+    In a copy of the model, it removes itself at the first pass.
+    """
 
     def __init__(self, call: Callable[..., None] | None = None) -> None:
         self.call = call
@@ -48,7 +51,7 @@ class _Callback:
 
 
 class Session:
-    """One block. A step ends with an optimizer's, or for as long as none has stepped, with each pass."""
+    """Watches one block. A step ends with an optimizer's step, or with each pass until there has been one."""
 
     def __init__(self, model: nn.Module, every: int) -> None:
         self._model, self._every = model, every
@@ -80,7 +83,7 @@ class Session:
 
     @functools.cached_property
     def _scalers(self) -> Scalers:
-        """Looked for at the first pass, since a scaler may be made within the block."""
+        """The GradScalers, which are looked for at the first pass, since one may be made within the block."""
         return Scalers()
 
     def _attach(self) -> None:
@@ -109,7 +112,7 @@ class Session:
             self._hooks[None].append(module.register_forward_pre_hook(hook))
 
     def _hook_weights(self, layer: WatchedLayer) -> None:
-        """In each pass, since a sharded model computes with other tensors than it shows at rest."""
+        """Hook the gradients of a layer's weights. A sharded model has other tensors in each pass."""
         for weight in own_parameters(layer.modules[0]).values():
             if weight is None or not weight.requires_grad or nn.parameter.is_lazy(weight):
                 continue
@@ -211,7 +214,7 @@ class Session:
             self._collector.forget_gradients()
 
     def _note_skipped_step(self) -> None:
-        """One that a GradScaler has skipped counts too, as it does in the user's loop."""
+        """Count a step that a GradScaler has skipped, as the user's loop does."""
         if self._scalers.have_updated():
             if not self._stepped_since_update:
                 self._count_by_optimizer()
@@ -291,7 +294,10 @@ class Session:
         self._check_weights()
 
     def _check_weights(self) -> None:
-        """The last update has been followed by no pass, and compiled code may have run without any hook."""
+        """Check the weights at the end of the block.
+
+        The last update has been followed by no pass, and compiled code may have run without any hook.
+        """
         weights = {name: each for name, each in self._parameters.items() if _is_readable(each)}
         with unseen():
             flaws = probes.flaws([probes.check([each]) for each in weights.values()])

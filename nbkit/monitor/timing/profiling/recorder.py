@@ -32,7 +32,7 @@ _SIGNAL = signal.SIGVTALRM  # only simulated, so it cuts no system call short
 
 
 class StackSample(NamedTuple):
-    """A look at the profiled thread, from beside it."""
+    """Where the profiled thread was at one moment, as a side thread saw it."""
 
     time: int
     place: str
@@ -56,7 +56,9 @@ class RankRecording(NamedTuple):
 
 
 class Recorder:
-    """The profiler says what ran, and a side thread says on which line. torch's own stacks cost far more.
+    """Records one rank.
+
+    The profiler says what ran, and a side thread says on which line. torch's own stacks cost far more.
 
     Stretches begin and end after an optimizer's step, so that they hold whole steps. If none comes, the side
     thread has the main one switch wherever it is.
