@@ -8,6 +8,7 @@ dependencies:
   - pytorch>=2.10
   - av>=18
   - cloudpickle>=3.1
+  - cryptography>=42
   - einops>=0.8
   - fsspec>=2024.6
   - imageio>=2.36
