@@ -9,6 +9,7 @@ from torch import nn
 
 import nbkit
 from nbkit.group.protocol.deltas import PREDEFINED
+from nbkit.group.sync.merger import MOST_OBJECTS
 
 
 def mlp():
@@ -256,3 +257,26 @@ def test_a_view_that_follows_its_base_shares_its_memory(group, notebook):
     notebook("stale += 5; first = stale[:1]")
     group.execute("half += 1")
     assert group.pull("flat.tolist(), first.item()") == [([1, 1, 1, 2, 2, 2], 5)] * 2
+
+
+def test_a_value_that_is_too_large_to_search_is_named_once(group, notebook, capsys):
+    notebook(f"box = {{'model': mlp(), 'note': 1, 'rows': [[] for _ in range({MOST_OBJECTS})]}}")
+    group.execute("train(box['model'])")
+    for note in (2, 3):
+        notebook(f"box['note'] = {note}")
+        assert group.pull("box['note']") == [note, note]
+    torch.testing.assert_close(weights(group, "box['model']"), trained())
+    assert capsys.readouterr().err.count("`box` holds more than") == 1
+
+
+def test_a_function_with_scalar_arguments_sees_each_edit_of_the_notebook(group, notebook):
+    """Such calls go past the pickler."""
+    names = vars(sys.modules["__main__"])
+    notebook("scale = 2\ndef scaled(x, by=1): return x * scale * by")
+    assert [group.run(names["scaled"], 3, by=by) for by in (1, 10)] == [[6, 6], [60, 60]]
+    notebook("scale = 5")
+    assert group.run(names["scaled"], 3) == [15, 15]
+    notebook("def scaled(x): return -x * scale")
+    assert group.run(names["scaled"], 3) == [-15, -15]
+    notebook("scale = 7")
+    assert group.run(eval("lambda x: scaled(x) + rank", names), 1) == [-7, -6]
