@@ -1,1 +1,1 @@
-"""Every use of torch's private API, and every patch of torch. Each file declares what it ``needs``."""
+"""Every use of torch's private API, and its lasting patches. A file declares what it ``needs``."""

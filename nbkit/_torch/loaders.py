@@ -4,6 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from nbkit._torch.internals import needs
+
+needs(
+    "torch.utils.data",
+    "DataLoader._iterator",
+    lost="a visit or a snapshot can disturb a loader's persistent workers",
+)
+
 
 def without_workers(loader: object) -> dict[str, Any]:
     """The attributes for a copy of a loader, whose next pass starts workers of its own."""

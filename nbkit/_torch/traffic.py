@@ -14,7 +14,7 @@ ANY_SOURCE = -1
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
 
 
-class Book:
+class GroupTraffic:
     """The running notes on one process group."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Traffic:
     """Notes this rank's traffic. Making one patches ``ProcessGroup``, at a few microseconds an operation."""
 
     def __init__(self) -> None:
-        self._books: weakref.WeakKeyDictionary[Any, Book] = weakref.WeakKeyDictionary()
+        self._by_group: weakref.WeakKeyDictionary[Any, GroupTraffic] = weakref.WeakKeyDictionary()
         self.last: tuple[str, str, int] | None = None
         """The last operation: its group, "collective", "send" or "recv", and its number or peer."""
         self.transferring = 0
@@ -49,41 +49,41 @@ class Traffic:
 
     def reset(self) -> None:
         """Forget all, since new backends count from zero."""
-        self._books.clear()
+        self._by_group.clear()
 
     def begin_call(self) -> None:
         """Forget which collectives were made, but not how many."""
         if self.last is None:
             return
         self.last = None
-        for book in self._books.values():
-            book.recent.clear()
-            book.numbers = book.signatures = 0
+        for group_traffic in self._by_group.values():
+            group_traffic.recent.clear()
+            group_traffic.numbers = group_traffic.signatures = 0
 
-    def book(self, group: Any) -> Book:
-        return self._books.get(group) or self._books.setdefault(group, Book())
+    def group_traffic(self, group: Any) -> GroupTraffic:
+        return self._by_group.get(group) or self._by_group.setdefault(group, GroupTraffic())
 
     def _collective(self, name: str, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         work = original(group, *args, **kwargs)
-        book = self.book(group)
-        number = c10d.operations_issued(group) - book.counted_transfers
+        group_traffic = self.group_traffic(group)
+        number = c10d.operations_issued(group) - group_traffic.counted_transfers
         signature = _signature(name, args)
-        book.recent.append((number, signature))
+        group_traffic.recent.append((number, signature))
         # Ranks share one PYTHONHASHSEED, so these hashes can be compared.
-        book.numbers = hash((book.numbers, number))
-        book.signatures = hash((book.signatures, signature))
+        group_traffic.numbers = hash((group_traffic.numbers, number))
+        group_traffic.signatures = hash((group_traffic.signatures, signature))
         self.last = group.group_name, "collective", number
         return work
 
     def _transfer(self, kind: str, original: Any, group: Any, tensors: Any, /, *args: Any) -> Any:
-        book = self.book(group)
+        group_traffic = self.group_traffic(group)
         members = c10d.members(group)
         if not members or (kind != "any" and not 0 <= args[0] < len(members)):
             return original(group, tensors, *args)
         peer = ANY_SOURCE if kind == "any" else members[args[0]]
         # Booked first: NCCL blocks inside a first transfer until the peer makes the matching one.
-        (book.sent if kind == "send" else book.received)[peer] += 1
-        book.transfers += 1
+        (group_traffic.sent if kind == "send" else group_traffic.received)[peer] += 1
+        group_traffic.transfers += 1
         self.last = group.group_name, "send" if kind == "send" else "recv", peer
         if not c10d.counts_transfers(group, tensors[0].device):
             return original(group, tensors, *args)
@@ -95,7 +95,7 @@ class Traffic:
         try:
             return original(group, *args, **kwargs)
         finally:
-            self.book(group).counted_transfers += c10d.operations_issued(group) - before
+            self.group_traffic(group).counted_transfers += c10d.operations_issued(group) - before
             self.transferring -= 1
 
 

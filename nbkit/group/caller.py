@@ -52,7 +52,9 @@ class Caller:
     def _pause(self, *, brief: bool) -> None:
         self._check_open()
         with StopButton() as mailbox:
-            waiter = events.Request(jobs.Resume(), {}, mailbox=mailbox)
+            waiter = events.Request(
+                jobs.Resume(), {}, mailbox=mailbox
+            )  # never sent; it only hears the answer
             self._owner.handle(events.PauseRequested(waiter, brief))
             if error := follow(self._owner, waiter, CellOutput(Console(), [])).error:
                 raise error
@@ -146,7 +148,7 @@ class Caller:
                     "group.stacks() shows where it is."
                 )
             output = CellOutput(BackgroundConsole() if background and notebook_shell() else Console(), ranks)
-            self._settle()
+            self._apply_receipts()
             self._sender.note_waiting(state.waiting, None if visit or state.is_idle else number)
             pack = self._sender.pack_visit if visit else self._sender.pack
             deltas = pack(needs, ranks) if needs else {}
@@ -166,13 +168,13 @@ class Caller:
             self._owner.handle(events.Submitted(request, interrupted=not mailbox.empty()))
         return request, output
 
-    def _settle(self) -> None:
+    def _apply_receipts(self) -> None:
         for receipts in self._owner.take_receipts():
             self._sender.settle(receipts)
 
     def _values(self, ended: events.Finished) -> dict[int, Any]:
         with self._packing:
-            self._settle()
+            self._apply_receipts()
         if ended.error:
             vars(ended.error)["_group_name"] = self.name  # for %debug
             raise reports.with_cause(ended.error)

@@ -182,7 +182,7 @@ class Group(Caller):
         self._pause(brief=False)
 
     def resume(self) -> None:
-        """Let a paused run go on. What looking at it has changed is put back: see docs/steering.md."""
+        """Let a paused run go on. Modes, gradients and random states are put back: see docs/steering.md."""
         self._check_open()
         self._owner.handle(events.ResumeRequested())
 

@@ -2,7 +2,7 @@
 
 ``training_objects`` lists the living models, optimizers, schedulers, scalers, averages and loaders, whatever
 holds them. ``state_of`` gives the ``State`` of one, which sees through wrappers and shards by asking the
-adapters. Repair, ``align``, checkpoints, weights files and snapshots all go through these two.
+adapters. Repair and ``align`` use both. Checkpoints, weights files and snapshots use the ``State`` classes.
 """
 
 import contextlib

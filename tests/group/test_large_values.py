@@ -20,7 +20,7 @@ from nbkit.errors import RankError
 from nbkit.group.codec import blame
 from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.protocol import sealed
-from nbkit.group.snapshot.rank import _FILES_HELD
+from nbkit.group.snapshot.rank import _MOST_SOURCE_FILES
 from nbkit.group.sync import sender
 from nbkit.group.sync.outbound import survey
 from tests.group.conftest import eventually, sealed_files
@@ -94,7 +94,7 @@ def held(request, group):
     """How many more sealed files the ranks may keep open, which they do for the sake of snapshots."""
     group.run(lambda more: sealed.remember_sources(more and len(sealed._sources) + more), request.param)
     yield request.param
-    group.run(sealed.remember_sources, _FILES_HELD)
+    group.run(sealed.remember_sources, _MOST_SOURCE_FILES)
 
 
 def test_many_small_tensors_cost_no_descriptors_but_those_held_for_snapshots(group, held):

@@ -1,7 +1,7 @@
 """The owner's side of a stop, a pause and a timed snapshot: bringing all ranks to one position.
 
-A ``Hold`` carries out the protocol in ``protocol/holds.py``. ``Pause`` remembers who waits for a pause, and
-``Stop`` falls back on rougher means if a hold does not stop the ranks.
+A ``Hold`` carries out the protocol in ``protocol/holds.py``. ``PauseWaiters`` remembers who waits for a
+pause, and ``Stop`` falls back on rougher means if a hold does not stop the ranks.
 """
 
 import itertools
@@ -29,7 +29,7 @@ _rounds = itertools.count(1)
 _TRIES_AT_ONE_SITE = 5
 
 
-class Pause:
+class PauseWaiters:
     """Whether the user wants a pause, and the requests that wait for it to take effect."""
 
     def __init__(self) -> None:

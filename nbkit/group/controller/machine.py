@@ -16,7 +16,7 @@ from nbkit.group.controller.hold import (
     PAUSE_NOTE_S,
     SNAPSHOT_PATIENCE_S,
     Hold,
-    Pause,
+    PauseWaiters,
     Stop,
     late_for_snapshot,
 )
@@ -54,7 +54,7 @@ class Controller:
         self.held: Execution | None = None
         """The run that is paused, if there is one. Any ``execution`` is then a visit to it."""
         self.queue: list[Request] = []
-        self._pause = Pause()
+        self._pause = PauseWaiters()
         self._now = 0.0
         self._out: list[Instruction] = []
         self._everyone = frozenset(range(len(hosts)))
@@ -236,7 +236,7 @@ class Controller:
             self._hang_detector.due = min(self._hang_detector.due, self._now + 0.05)
         if not done.failure or self.phase in (Phase.REPAIRING, Phase.SAVING):
             return
-        # Until the signal is sent, only the gate before an optimizer step interrupts a rank.
+        # Until the signal is sent, only a step's COMMIT stage interrupts a rank.
         if not (self._stop and (self._stop.interrupted or done.failure.interrupted)):
             execution.causes[rank] = done.failure
             execution.grace_ends = min(execution.grace_ends, self._now + GRACE_S)
@@ -347,7 +347,7 @@ class Controller:
         snapshot_index, hold = self.health.snapshot_index, self._hold
         if hold and hold.action is Action.SNAPSHOT and self._now > hold.waited_since + SNAPSHOT_PATIENCE_S:
             snapshot_index.postpone(self._now, 10 * SNAPSHOT_PATIENCE_S)
-            if snapshot_index.is_first_mention(" late"):
+            if snapshot_index.is_first_mention("late"):
                 self._notify(Note(late_for_snapshot(self._pending - hold.reached.keys())))
         possible = self._is_a_run(execution) and not (execution.must_stop or execution.prompts)
         action = Action.PAUSE if self._pause.wanted else Action.SNAPSHOT
@@ -373,7 +373,7 @@ class Controller:
     def _parking(self, execution: Execution) -> None:
         if self._pending:
             return
-        self._settle(execution)
+        self._apply_receipts(execution)
         hold, self._hold = self._hold, None
         if hold and hold.action is Action.SNAPSHOT and not execution.must_stop and self.health.whole:
             self._begin_saving(TIMED)
@@ -444,7 +444,7 @@ class Controller:
         else:
             self._end(execution, None)
 
-    def _settle(self, execution: Execution) -> None:
+    def _apply_receipts(self, execution: Execution) -> None:
         dones = {**execution.outcomes, **execution.parked}
         if receipts := {rank: done.receipt for rank, done in dones.items() if done.receipt}:
             self._out.append(events.ApplyReceipts(receipts))
@@ -490,7 +490,7 @@ class Controller:
         """End the call or begin its repair, now that every rank has finished, stopped or died."""
         health, failures = self.health, execution.failures
         self._drop_prompts(execution)
-        self._settle(execution)
+        self._apply_receipts(execution)
         self._hold = None
         if not isinstance(execution.request.job, Debug):
             health.failed = sorted(failures, key=lambda rank: (rank not in execution.causes, rank))
@@ -585,7 +585,7 @@ class Controller:
     def _dispatch(self, request: Request, hold: holds.RunUntil | None = None) -> None:
         self._call, self._sent_at, self._done = self._call + 1, self._now, {}
         self._pending.update(request.ranks)
-        # A visit was packed as if the requests that it overtakes, and all after them, had not been.
+        # A visit's delta does not build on queued requests, so it needs only skipped deltas older than them.
         limit = min([request.number, *(each.number for each in self.queue if request.visit)])
         for ranks, delta in request.deltas.items():
             own = [delta] if delta else []

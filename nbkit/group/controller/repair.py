@@ -42,9 +42,9 @@ class Repair:
 
     def report(self, results: dict[int, object]) -> str:
         """Describe the state that the repair has left, from the results of its last job."""
-        inventories = {rank: each for rank, each in results.items() if isinstance(each, StateSummary)}
+        summaries = {rank: each for rank, each in results.items() if isinstance(each, StateSummary)}
         state = recovery_report(
-            inventories,
+            summaries,
             self._steps,
             reset=self._reset,
             scaled=self._scaled,

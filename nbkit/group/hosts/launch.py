@@ -119,9 +119,9 @@ def _who_joined(joined: Sequence[RemoteRank], size: int) -> str:
 def _who_is_missing(joined: Sequence[RemoteRank], size: int, options: placement.Options) -> str:
     """The launcher's task numbers that are absent, and the hosts, where the job or the command lists them."""
     text = ""
-    orders = {rank.hello["order"] for rank in joined}
-    if options.launcher != "manual" and len(orders) == len(joined) and joined:
-        tasks = sorted(set(range(size)) - orders)
+    launcher_ranks = {rank.hello["launcher_rank"] for rank in joined}
+    if options.launcher != "manual" and len(launcher_ranks) == len(joined) and joined:
+        tasks = sorted(set(range(size)) - launcher_ranks)
         text = f"Missing tasks: {', '.join(map(str, tasks[:32]))}. "
     lists = [rank.hello["nodes"] for rank in joined if rank.hello["nodes"]][:1]
     lists += re.findall(
@@ -144,7 +144,7 @@ def _expand(names: str) -> list[str]:
 def _place_ranks(ranks: list[RemoteRank], options: placement.Options) -> str:
     """Put the ranks in order, host by host as torchrun does, and tell each its place. Returns the backend."""
     hosts: dict[tuple[str, str], list[RemoteRank]] = {}
-    for rank in sorted(ranks, key=lambda rank: (rank.hello["order"], rank.host, rank.address)):
+    for rank in sorted(ranks, key=lambda rank: (rank.hello["launcher_rank"], rank.host, rank.address)):
         hosts.setdefault((rank.host, rank.address), []).append(rank)
     ranks[:] = [rank for local in hosts.values() for rank in local]
     names = Counter(name for name, _ in hosts)

@@ -123,7 +123,7 @@ class LocalRank:
                     self._drain(poller, receive, rounds=16 if message else 1)
                 if isinstance(message, RankRequest) and isinstance(message.about, StoreSnapshot):
                     self._control.post(
-                        encode(Answer(message.number, self._snapshot_store.take(message.about)))
+                        encode(Answer(message.number, self._snapshot_store.put(message.about)))
                     )
                 elif message:
                     receive(message)

@@ -51,7 +51,7 @@ def _connect(join_file: handshake.JoinFile) -> tuple[tls.TlsSocket, socket.socke
         hello: dict[str, Any] = {
             "versions": handshake.versions(),
             "host": socket.gethostname(),
-            "order": get_rank(),
+            "launcher_rank": get_rank(),
             "nodes": os.environ.get("SLURM_STEP_NODELIST"),
             "cards": placement.visible_cards(),
             "cores": sum(1 << core for core in placement.allowed_cores()),

@@ -86,9 +86,9 @@ class SnapshotPart(Record):
     skipped: dict[str, str]
     step: int
     items: int
-    unseen: bool
+    has_unreachable_model: bool
     """The call has stepped an optimizer whose parameters no variable leads to."""
-    doubts: list[str]
+    classes_without_adapter: list[str]
     """The classes in it that spread a model, and have no adapter."""
 
 

@@ -26,6 +26,6 @@ class Record:
             f"{name}={type(value).__name__ if isinstance(value, BaseException) else repr(value)}"
             for name, value in vars(self).items()
             if name != "value"
-            and (name in ("ranks", "order") or isinstance(value, int | Record | BaseException))
+            and (name in ("ranks", "request") or isinstance(value, int | Record | BaseException))
         ]
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -53,7 +53,7 @@ class SnapshotIndex:
     is_orphaned: bool = False
     """Whether the ranks have restarted, and have not restored a snapshot since."""
     _unnamed: int = 0
-    _said: set[str] = field(default_factory=set)
+    _said: set[tuple[str, ...]] = field(default_factory=set)
     _identity: int = field(default_factory=lambda: secrets.randbits(62))
 
     @property
@@ -71,7 +71,7 @@ class SnapshotIndex:
 
     def is_due_after(self, job: Job, now: float) -> bool:
         """Whether a timed snapshot should follow a job that has ended well."""
-        if isinstance(job, Restore):  # after a rewind, the latest is of a future that was given up
+        if isinstance(job, Restore):  # or recover() would return to the state that was just abandoned
             self.is_orphaned = False
             return self.every is not None and self.numbers[-1:] != [job.number]
         return now >= self.due_at and (is_user_run(job) or isinstance(job, Push))
@@ -97,9 +97,7 @@ class SnapshotIndex:
         self.snapshots.pop(name, None)
         self.snapshots[name] = Snapshot(name, nbytes, skipped, step, (self._identity, self.taken))
         self.lost = False
-        self._said = {
-            topic for topic in self._said if not topic.startswith("!")
-        }  # a new failure is news again
+        self._said = {each for each in self._said if each[0] != "failure"}  # the next failure is news again
         return self.snapshots[name], spared + self._notes(skipped, list(parts.values()), timed=name == TIMED)
 
     def _spare_orphan(self) -> list[str]:
@@ -114,7 +112,7 @@ class SnapshotIndex:
         self.snapshots[ORPHANED] = replace(old, name=ORPHANED)
         return [f"nbkit: the last ranks' snapshot of step {old.step} is kept, as {ORPHANED!r}."]
 
-    def is_first_mention(self, topic: str) -> bool:
+    def is_first_mention(self, *topic: str) -> bool:
         """Whether this topic comes up for the first time, so that each note is given once."""
         news = topic not in self._said
         self._said.add(topic)
@@ -123,17 +121,28 @@ class SnapshotIndex:
     def _notes(self, skipped: Mapping[str, str], parts: list[SnapshotPart], *, timed: bool) -> list[str]:
         notes = []
         if new := [
-            f"`{path}` ({reason})" for path, reason in skipped.items() if self.is_first_mention(f"`{path}")
+            f"`{path}` ({reason})"
+            for path, reason in skipped.items()
+            if self.is_first_mention("skipped", path)
         ]:
             more = f", and {len(new) - _MOST_SKIPPED} more in .skipped" if new[_MOST_SKIPPED:] else ""
             notes.append(f"nbkit: snapshots cannot keep {', '.join(new[:_MOST_SKIPPED])}{more}.")
         if strangers := sorted(
-            {name for part in parts for name in part.doubts if self.is_first_mention(name)}
+            {
+                name
+                for part in parts
+                for name in part.classes_without_adapter
+                if self.is_first_mention("adapter", name)
+            }
         ):
             notes.append(
                 f"nbkit has no adapter for {' or '.join(strangers)}, so a restored one may not work."
             )
-        if timed and any(part.unseen for part in parts) and self.is_first_mention(" unseen"):
+        if (
+            timed
+            and any(part.has_unreachable_model for part in parts)
+            and self.is_first_mention("unreachable")
+        ):
             notes.append(
                 "nbkit: timed snapshots cannot see the model that is being trained, as no variable on the "
                 "ranks leads to it: a function's local variables are not kept. Make it in a %%ranks cell, or "
@@ -172,4 +181,4 @@ class PendingSnapshot:
         if not (timed and causes):
             return error, []
         snapshot_index.postpone(now, _RETRY_S)
-        return error, [f"nbkit: {error}"] if snapshot_index.is_first_mention(f"!{reason[:8]}") else []
+        return error, [f"nbkit: {error}"] if snapshot_index.is_first_mention("failure", reason[:8]) else []

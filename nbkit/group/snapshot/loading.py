@@ -18,7 +18,7 @@ from nbkit.parallel.adapter import adapters_for
 
 
 @dataclass
-class Loading:
+class UnpickleContext:
     """What the functions in such a pickle need while it loads, and what they leave to be done after."""
 
     groups: Mapping[str, Any]
@@ -28,7 +28,7 @@ class Loading:
     loaded: list[Any] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    def __enter__(self) -> "Loading":
+    def __enter__(self) -> "UnpickleContext":
         _loading.append(self)
         return self
 
@@ -48,7 +48,7 @@ class Loading:
                 value._after_restore()
 
 
-_loading: list[Loading] = []
+_loading: list[UnpickleContext] = []
 
 
 def scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:
@@ -60,7 +60,7 @@ def scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:
     return module
 
 
-def with_notes(make: Any, args: tuple[Any, ...], notes: list[dict[str, Any]]) -> Any:
+def with_fx_node_meta(make: Any, args: tuple[Any, ...], notes: list[dict[str, Any]]) -> Any:
     module = make(*args)
     if len(nodes := list(module.graph.nodes)) == len(notes):
         for node, own in zip(nodes, notes, strict=True):
@@ -68,7 +68,7 @@ def with_notes(make: Any, args: tuple[Any, ...], notes: list[dict[str, Any]]) ->
     return module
 
 
-def make_or_not(label: str, make: Any, args: tuple[Any, ...]) -> Any:
+def make_or_placeholder(label: str, make: Any, args: tuple[Any, ...]) -> Any:
     try:
         return make(*args)
     except Exception as error:
@@ -88,7 +88,7 @@ def set_state(value: Any, state: Any) -> None:
         object.__setattr__(value, name, each)
 
 
-def set_state_or_not(value: Any, state: Any) -> None:
+def try_set_state(value: Any, state: Any) -> None:
     try:
         if type(value) is not unpicklable.MissingObject:
             set_state(value, state)
@@ -101,7 +101,7 @@ def fill(value: Any, state: dict[str, Any]) -> None:
     _loading[-1].loaded.append(value)
 
 
-def sharing(cls: type, name: str) -> Any:
+def with_class_shared_dict(cls: type, name: str) -> Any:
     value: Any = object.__new__(cls)
     value.__dict__ = getattr(cls, name)
     return value

@@ -71,7 +71,7 @@ class SnapshotPickler(ValuePickler):
             return reduction
         if name := _shared_attributes(value):
             return (
-                loading.sharing,
+                loading.with_class_shared_dict,
                 (kind, name),
                 (name, _shared_states(kind, name)),
                 None,
@@ -89,7 +89,7 @@ class SnapshotPickler(ValuePickler):
                 loading.fill,
             )
         if issubclass(kind, torch.fx.GraphModule):  # it is traced again from its code
-            return loading.with_notes, (
+            return loading.with_fx_node_meta, (
                 *value.__reduce__(),
                 [_shapes_only(node.meta) for node in value.graph.nodes],
             )
@@ -265,5 +265,5 @@ def _guarded(value: Any, reduction: Any) -> Any:
     if set_state or type(value).__module__.startswith("torch"):  # no model could do without one of those
         return make, args, state, items, pairs, set_state or loading.set_state
     if not (items or pairs) and (make is not copyreg.__newobj__ or len(reduction[1]) > 1):  # type: ignore[attr-defined]
-        make, args = loading.make_or_not, (unpicklable.described(value), make, args)
-    return make, args, state, items, pairs, loading.set_state_or_not
+        make, args = loading.make_or_placeholder, (unpicklable.described(value), make, args)
+    return make, args, state, items, pairs, loading.try_set_state

@@ -29,7 +29,7 @@ from nbkit.group.protocol import jobs, messages, sealed, stack_frames
 from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.image import Image, ImageDraft
 from nbkit.group.snapshot import unpicklable
-from nbkit.group.snapshot.loading import Loading
+from nbkit.group.snapshot.loading import UnpickleContext
 from nbkit.group.snapshot.pickler import SnapshotPickler
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.sync.units import parameters_of
@@ -39,9 +39,9 @@ from nbkit.runtime.flag_table import adopt_flags, flags
 from nbkit.runtime.headroom import host_headroom
 from nbkit.runtime.seeds import get_random_state, set_random_state
 
-_FILES_HELD = 64
-_SPARE = 0.9  # of the free memory, the share that a snapshot may take
-_DEEPER = 5000
+_MOST_SOURCE_FILES = 64
+_USABLE_MEMORY_SHARE = 0.9  # of the free memory, the share that a snapshot may take
+_RECURSION_DEPTH = 5000
 
 
 @dataclass
@@ -69,7 +69,7 @@ class RankSnapshots:
         self, namespace: Namespace, steps_taken: Any, ask: Callable[[Any], Any], device: torch.device
     ) -> None:
         self._namespace, self._steps_taken, self._ask, self._device = namespace, steps_taken, ask, device
-        sealed.remember_sources(_FILES_HELD)
+        sealed.remember_sources(_MOST_SOURCE_FILES)
 
     def take(self, job: jobs.TakeSnapshot, stepped: list[Any], items: int) -> messages.SnapshotPart:
         """Write this rank's part, and hand it to the parent.
@@ -86,8 +86,12 @@ class RankSnapshots:
             skipped |= _writable_maps(self._namespace.names, pickler.met.values())
             optimizers = [each for each in pickler.met.values() if issubclass(type(each), Optimizer)]
             taken = [(each, self._steps_taken.get(each, 0)) for each in optimizers]
-            unseen = any(id(p) not in pickler.met for each in stepped for p in parameters_of(each)[:1])
-            doubts = sorted({type(each).__name__ for each in pickler.met.values() if _is_doubtful(each)})
+            has_unreachable_model = any(
+                id(p) not in pickler.met for each in stepped for p in parameters_of(each)[:1]
+            )
+            classes_without_adapter = sorted(
+                {type(each).__name__ for each in pickler.met.values() if _is_doubtful(each)}
+            )
             pickler.dump((self._namespace.bookkeeping(pickler.met), taken))
         payload = pickler.unsealed()
         payload.data = pickle.dumps(header) + payload.data
@@ -98,7 +102,9 @@ class RankSnapshots:
             _check_fit([each[1:] for each in everyone if each[0] == host])
         self._ask(messages.StoreSnapshot(job.number, draft.seal()))
         step = max((OptimizerState(each).own_step_count() or count for each, count in taken), default=0)
-        return messages.SnapshotPart(draft.nbytes, skipped, step, items, unseen, doubts)
+        return messages.SnapshotPart(
+            draft.nbytes, skipped, step, items, has_unreachable_model, classes_without_adapter
+        )
 
     def restore(self, job: jobs.Restore, call: int, commit: Callable[[], None]) -> None:
         """Load beside the old variables, and swap them in once ``commit`` says that all ranks have loaded."""
@@ -110,7 +116,7 @@ class RankSnapshots:
         groups = remade_groups.groups_for(header.groups, call)
         cleared = self._make_room(image, header)
         try:
-            with Loading(groups, self._device, image.device_bytes) as loading, _deep_and_quiet():
+            with UnpickleContext(groups, self._device, image.device_bytes) as loading, _deep_and_quiet():
                 reader = pickle.Unpickler(file, buffers=image.buffers())
                 (variables, _), (bookkeeping, taken) = reader.load(), reader.load()
                 loading.rebuild()
@@ -159,7 +165,7 @@ class RankSnapshots:
         if not needed:
             return False
         torch.cuda.empty_cache()
-        if needed < _SPARE * torch.cuda.mem_get_info(self._device)[0]:
+        if needed < _USABLE_MEMORY_SHARE * torch.cuda.mem_get_info(self._device)[0]:
             return False
         self._namespace.clear(sparing=header.left_out)
         gc.collect()
@@ -219,7 +225,7 @@ def _is_doubtful(value: Any) -> bool:
 def _check_fit(ranks: list[tuple[int, int]]) -> None:
     """Raise unless a host can hold the snapshot, given each of its ranks' needed and free bytes."""
     needed, free = sum(size for size, _ in ranks), min(free for _, free in ranks)
-    if needed > _SPARE * free:
+    if needed > _USABLE_MEMORY_SHARE * free:
         raise MemoryError(
             f"It needs {format_bytes(needed)} of a host's memory, where {format_bytes(free)} is free. "
             "Free some with `del group.snapshots[name]`, delete large variables, or use save_checkpoint."
@@ -235,7 +241,7 @@ def _deep_and_quiet() -> Iterator[None]:
     And a copy of a deprecated object warns as its making did, of which the user can do nothing.
     """
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, _DEEPER))
+    sys.setrecursionlimit(max(limit, _RECURSION_DEPTH))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

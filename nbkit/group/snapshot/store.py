@@ -17,16 +17,16 @@ class SnapshotStore:
     def __init__(self) -> None:
         self._images: dict[int, Image] = {}
 
-    def take(self, deposit: StoreSnapshot) -> OSError | None:
+    def put(self, message: StoreSnapshot) -> OSError | None:
         """Keep a rank's part. Returns the error that the rank must raise, if it cannot be kept."""
-        files = deposit.image.files
+        files = message.image.files
         for index, file in enumerate(files):
             if file.descriptor is None:
                 return OSError(
                     "The process that keeps snapshots has too many open files. Delete some snapshots."
                 )
             files[index] = _files.setdefault(os.fstat(file.descriptor).st_ino, file)
-        self._images[deposit.number] = deposit.image
+        self._images[message.number] = message.image
         return None
 
     def get(self, number: int) -> Image | None:

@@ -30,8 +30,8 @@ class Namespace:
         self._borrowed: dict[str, Any] = {}  # what the notebook sent, under the names that still hold it
         self.merger = StateMerger()
         self._marks: dict[str, Marks | None] = {}  # of borrowed values, as they arrived
-        self._stamps: dict[str, Stamp] = {}  # likewise, what the notebook knows them by
-        self._anew = False  # whether the notebook's record of this rank is void
+        self._stamps: dict[str, Stamp] = {}  # of borrowed values, which notebook object each came from
+        self._needs_full_report = False  # after a restore or a change of notebook, a receipt lists all
         self.submodules: set[str] = set()
         """The modules that cells have imported by a dotted name, which no variable holds."""
         self._owned: set[str] = set()
@@ -136,16 +136,16 @@ class Namespace:
     def clear(self, sparing: Collection[str]) -> None:
         for name in [n for n in self.names if not (n.startswith("__") or n in PREDEFINED or n in sparing)]:
             del self.names[name]
-        self._borrowed, self._stamps, self._marks, self._links, self._anew = {}, {}, {}, {}, True
+        self._borrowed, self._stamps, self._marks, self._links, self._needs_full_report = {}, {}, {}, {}, True
         outbound.linked.clear()
 
     def replace(
-        self, values: dict[str, Any], sparing: Collection[str], comm_logger: Any, job: Restore
+        self, values: dict[str, Any], sparing: Collection[str], bookkeeping: Any, job: Restore
     ) -> None:
         """Take on a snapshot's variables. Those that it left out stay as they are."""
         self.clear(sparing)
         self.names.update(values)
-        about, self._links, records = comm_logger
+        about, self._links, records = bookkeeping
         self.merger.take_records(records)
         definitions.serve(job.notebook)
         for name in about.keys() & values.keys():
@@ -171,7 +171,7 @@ class Namespace:
         last, self._notebook = self._notebook, notebook
         if not last:
             return
-        self._stamps, self._last_loss, self._anew = {}, 0, True
+        self._stamps, self._last_loss, self._needs_full_report = {}, 0, True
         for name in [name for name, value in self._borrowed.items() if holds_units(value)]:
             self._inherited[name] = last, id(self._borrowed.pop(name))
             self._owned.add(name)
@@ -257,16 +257,16 @@ class Namespace:
         taken = [name for name in owned - self._owned if not name.startswith("__")] + self._taken_again
         dropped += self._owned - owned
         self._owned, self._taken_again = owned, []
-        # Links are weak during a call, and pinned between calls: the kernel counts on those not reported.
+        # Hold these strongly between calls, since the kernel assumes that any not reported dead exist.
         outbound.linked.update({t: part for t, ref in self._links.items() if (part := ref()) is not None})
         dead = list(self._links.keys() - outbound.linked.keys())
         for token in dead:
             del self._links[token]
         receipt = Receipt(sorted(taken), sorted(dropped), dead)
-        if self._anew:
+        if self._needs_full_report:
             receipt.taken = sorted(name for name in owned if not name.startswith("__"))
             stamps = {name: stamp for name, stamp in self._stamps.items() if name in self._borrowed}
-            receipt.anew, self._anew = Contents(stamps, sorted(self._links)), False
+            receipt.anew, self._needs_full_report = Contents(stamps, sorted(self._links)), False
         for lost in filter(None, (delta.if_lost for delta in self._unloaded)):
             receipt.dropped += set(lost.dropped) - owned
             receipt.dead_links += lost.dead_links
@@ -277,7 +277,7 @@ class Namespace:
 
     def _is_as_last_reported(self) -> bool:
         """Whether the call has bound no name and was sent nothing, which is the commonest case."""
-        if self._links or self._unloaded or self._taken_again or self._anew:
+        if self._links or self._unloaded or self._taken_again or self._needs_full_report:
             return False
         names, borrowed = self.names, self._borrowed
         return (

@@ -148,10 +148,12 @@ class NamespaceSender:
         """The deltas for one call."""
         return self._pack(self._holdings, needs, ranks, forgetting=True)
 
-    def note_waiting(self, orders: Collection[int], next_one: int | None) -> None:
+    def note_waiting(self, waiting_requests: Collection[int], next_one: int | None) -> None:
         """Say which calls wait their turn, and if the next to be packed will. A visit may overtake them."""
         if self._before_waiting:
-            self._before_waiting = {n: held for n, held in self._before_waiting.items() if n in orders}
+            self._before_waiting = {
+                n: held for n, held in self._before_waiting.items() if n in waiting_requests
+            }
         if next_one is not None:
             self._before_waiting[next_one] = self._holdings.copy()
 

@@ -19,7 +19,7 @@ class CommLogger(Traffic):
     def traffic(self) -> dict[str, tuple[tuple[int, ...], int]]:
         """By process group: its members, and a number that changes with each collective or transfer."""
         return {
-            name: (c10d.members(group), c10d.operations_issued(group) + self.book(group).transfers)
+            name: (c10d.members(group), c10d.operations_issued(group) + self.group_traffic(group).transfers)
             for name, group in c10d.process_groups().items()
         }
 
@@ -33,14 +33,14 @@ class CommLogger(Traffic):
     def comm_log(self) -> CommLog:
         groups = {}
         for name, group in c10d.process_groups().items():
-            book = self.book(group)
+            group_traffic = self.group_traffic(group)
             groups[name] = GroupCommLog(
                 c10d.members(group),
-                c10d.operations_issued(group) - book.counted_transfers,
-                book.described(),
-                book.numbers,
-                book.signatures,
-                book.sent.copy(),
-                book.received.copy(),
+                c10d.operations_issued(group) - group_traffic.counted_transfers,
+                group_traffic.described(),
+                group_traffic.numbers,
+                group_traffic.signatures,
+                group_traffic.sent.copy(),
+                group_traffic.received.copy(),
             )
         return CommLog(groups, c10d.groups_made(), self.last)

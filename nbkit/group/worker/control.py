@@ -169,7 +169,7 @@ class Control:
                     stack_frames.blocking_call(frames),
                     waits_in_store,
                 )
-                self.steps.votes.show(status, is_held=self.steps.is_waiting)
+                self.steps.votes.publish_status(status, is_held=self.steps.is_waiting)
                 return status
         return None
 

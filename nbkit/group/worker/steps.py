@@ -38,8 +38,10 @@ from nbkit.parallel.optimizers import parameters_in
 from nbkit.tensors.dtypes import is_distributed
 
 _GROUP_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STEPS_IN_ONE_ITEM = 32  # with more, the items are epochs, or their loop has been put aside
-_ITEMS_IN_ONE_STEP = 256  # with more, the gradients are left over from another call
+_STEPS_IN_ONE_ITEM = 32
+"""After this many steps in one item, the loop is taken to be over epochs, and each step is a boundary."""
+_ITEMS_IN_ONE_STEP = 256
+"""After this many items without a step, the call is no longer taken to be accumulating gradients."""
 
 
 class CallProgress:
@@ -53,7 +55,7 @@ class CallProgress:
     """The items of the loop that last went round."""
     open_loops = 0
     ends_an_epoch = False
-    """Whether a training run went on with an empty pass, so that what follows is the rest of that epoch."""
+    """Whether a resumed training loop had no items left, so that later loops are that epoch's validation."""
     has_gradients: bool | None = None
     """Whether an optimizer had gradients, when a hold first found the call without a step."""
 
@@ -98,7 +100,7 @@ class StepCoordinator:
     def begin_call(self, progress: CallProgress, hold: holds.RunUntil | None) -> None:
         """Start counting, or go on counting after a pause."""
         self.progress = progress
-        if hold and not self._current_hold():  # else the control thread has newer word
+        if hold and not self._current_hold():  # one that came by the control socket is newer
             self._hold = hold
 
     def end_call(self) -> Positions:
@@ -164,13 +166,15 @@ class StepCoordinator:
             with uninterruptible():
                 self.votes.cast(step.optimizer)
         elif len(self.votes.peers_of(step.optimizer)) > 1:
-            self.votes.lapse("an optimizer steps within the backward pass, or on another thread")
+            self.votes.warn_cannot_vote("an optimizer steps within the backward pass, or on another thread")
         if not step.after_closure:
             progress.positions[STEPS_BEGUN] = 0, begun + 1
 
     def _note_compiled_step(self) -> None:
         if int(os.environ["WORLD_SIZE"]) > 1:
-            self.votes.lapse("torch.compile has compiled the step of an optimizer that is not torch's own")
+            self.votes.warn_cannot_vote(
+                "torch.compile has compiled the step of an optimizer that is not torch's own"
+            )
 
     def _count(self, step: Step) -> None:
         """Count a completed step. If no loop will offer a boundary soon, this step offers one."""
@@ -183,11 +187,11 @@ class StepCoordinator:
         in_a_row = progress.steps_since_boundary[site] = progress.steps_since_boundary.get(site, 0) + 1
         position = progress.positions[site] = 0, progress.positions.get(site, (0, 0))[1] + 1
         if self._hold and not self._stop_tracing and (in_a_row > 1 or not progress.open_loops):
-            is_whole = in_a_row > _STEPS_IN_ONE_ITEM or not progress.open_loops
-            if self._should_wait_at(site, position, is_whole):
-                self._at_next_round(frames, lambda: self._arrive(site, position, is_whole))
+            completes_step = in_a_row > _STEPS_IN_ONE_ITEM or not progress.open_loops
+            if self._hold_for_boundary(site, position, completes_step):
+                self._at_next_iteration(frames, lambda: self._arrive(site, position, completes_step))
 
-    def _at_next_round(self, frames: list[FrameType], arrive: Callable[[], None]) -> None:
+    def _at_next_iteration(self, frames: list[FrameType], arrive: Callable[[], None]) -> None:
         """Trace the callers until one jumps back. Tracing is slow, so it lasts for the rest of one step."""
         loops = [frame for frame in frames if not frame.f_code.co_filename.startswith(TORCH)]
         before = {frame: (frame.f_lasti, frame.f_trace) for frame in loops}
@@ -234,14 +238,14 @@ class StepCoordinator:
             progress.items = item = item + 1
             # A validation pass within a step, or one of several batches that make up a step, completes none.
             trains = progress.steps or progress.ends_an_epoch
-            is_whole = progress.steps > max(steps_before, progress.steps_at_last_boundary) or not trains
-            if is_whole:
+            completes_step = progress.steps > max(steps_before, progress.steps_at_last_boundary) or not trains
+            if completes_step:
                 progress.steps_at_last_boundary = progress.steps
             steps_before = progress.steps
             progress.steps_since_boundary.clear()
             progress.positions[site] = number, item
             if self._hold and not self._stop_tracing:
-                self._arrive(site, (number, item), is_whole and not self._is_in_first_step(progress))
+                self._arrive(site, (number, item), completes_step and not self._is_in_first_step(progress))
 
         if progress := self._progress_of_this_thread():
             join(progress)
@@ -265,16 +269,18 @@ class StepCoordinator:
             )
         return bool(progress.has_gradients)
 
-    def _should_wait_at(self, site: int, position: Position, is_whole: bool) -> holds.RunUntil | None:
-        """The hold that applies to this boundary, if any. ``is_whole`` says that it completes a step."""
+    def _hold_for_boundary(
+        self, site: int, position: Position, completes_step: bool
+    ) -> holds.RunUntil | None:
+        """The hold that applies to this boundary, if any."""
         target = self._target(Action.PAUSE, Action.SNAPSHOT)
         if not target or is_uninterruptible() or site in target.skipped_sites:
             return None
         is_beyond = position > target.furthest.get(site, (0, 0))
-        return target if is_beyond and (is_whole or target.action is Action.PAUSE) else None
+        return target if is_beyond and (completes_step or target.action is Action.PAUSE) else None
 
-    def _arrive(self, site: int, position: Position, is_whole: bool) -> None:
-        while target := self._should_wait_at(site, position, is_whole):
+    def _arrive(self, site: int, position: Position, completes_step: bool) -> None:
+        while target := self._hold_for_boundary(site, position, completes_step):
             self._send(holds.Reached(target.round, site, position, self._comm_logger.comm_log()))
             self._wait_for_other_than(target)
             if isinstance(self._hold, holds.Park):

@@ -1,8 +1,8 @@
 """What a rank does while its run is paused: keeping the cells that visit it from changing it.
 
 Sampling draws random numbers, switches to eval mode, moves a batch norm's statistics and may leave gradients.
-What tells that from a change made on purpose is whether it was then used: a seed stays if nothing was drawn
-after it, and modes, gradients and buffers stay if no model ran.
+A new seed is kept if nothing drew from it. Modes, gradients and buffers are kept if no model ran. Otherwise
+they are all put back when the run goes on.
 """
 
 import contextlib
@@ -120,7 +120,7 @@ class PauseGuard:
         for owner, name, saved in self._places:
             if (value := saved.value()) is not None or hasattr(owner, name):
                 setattr(owner, name, value)
-        # Weights that were loaded or trained go with their buffers. Others were only lent, as by an EMA.
+        # Weights that really changed keep their new buffers. Those that an EMA swapped out and back do not.
         if any(_versions(weight) != then for weight, then in self._weights):
             self._buffers = self._first_buffers if _checksums(self._own) == self._checksums else []
         for module, name, saved in self._buffers:
@@ -146,7 +146,7 @@ class PauseGuard:
         @functools.wraps(seed)
         def noted(*args: Any, **kwargs: Any) -> Any:
             result = seed(*args, **kwargs)
-            reads, self._seeded_when_read = self._seeded_when_read, {}  # a fingerprint's own do not count
+            reads, self._seeded_when_read = self._seeded_when_read, {}  # ignore _random_fingerprint's reads
             earlier = reads.get(_hash(args[0])) if args and "state" in seed.__name__ else None
             self._seeded = _random_fingerprint() if earlier is None else earlier
             self._seeded_when_read = reads
@@ -195,7 +195,7 @@ class _SavedValue:
         if self._numbers is not None:
             local = to_local(self._value).data
             fits = local.shape == self._numbers.shape and exact_copies.has_numbers(local)
-            if fits and not torch.equal(local.cpu(), self._numbers):  # an expanded one takes no writes
+            if fits and not torch.equal(local.cpu(), self._numbers):  # copy_ fails on expanded tensors
                 with torch.inference_mode(local.is_inference()):
                     local.copy_(self._numbers)
         return self._value

@@ -69,7 +69,7 @@ class Votes:
             try:
                 self._board = _RemoteBoard(where, rank)
             except (EOFError, OSError) as error:
-                self.lapse(f"this rank cannot reach port {where.port} of {where.host} ({error!r})")
+                self.warn_cannot_vote(f"this rank cannot reach port {where.port} of {where.host} ({error!r})")
         elif where and where.descriptor is not None:
             self._board = shared = board.SharedBoard(where.descriptor, where.size, rank)
             unanimity.board = unanimity.UnanimityBoard(
@@ -90,7 +90,7 @@ class Votes:
         self._board.own_row[STATUS] = entry(self._call, status)
         self._board.publish()
 
-    def show(self, status: Status, *, is_held: bool) -> None:
+    def publish_status(self, status: Status, *, is_held: bool) -> None:
         """From the control thread, whenever the owner asks for the status: tell peers where this rank is."""
         row, is_blocked = self._board.own_row, status.blocked_in or status.waits_in_store or is_held
         row[BLOCKED] = entry(self._call, value_of(row[BLOCKED], self._call) + 1 if is_blocked else 0)
@@ -124,12 +124,12 @@ class Votes:
             self._wait(ballot, type(optimizer).__name__)
         except (EOFError, OSError) as error:
             self._board = Board()
-            self.lapse(f"this rank has lost its link to the host of rank 0 ({error!r})")
+            self.warn_cannot_vote(f"this rank has lost its link to the host of rank 0 ({error!r})")
         except BaseException:
             self._count(column, -1)
             raise
 
-    def lapse(self, reason: str) -> None:
+    def warn_cannot_vote(self, reason: str) -> None:
         """Say once that some steps are not voted on."""
         if reason not in self._said:
             self._said.add(reason)
@@ -179,7 +179,7 @@ class Votes:
         return {peer: row for peer, row in late.items() if peer not in finished}
 
     def _collective_counts(self) -> dict[int, int]:
-        """The board's words for this rank's collectives. Those of other groups or calls lie far apart."""
+        """This rank's counts of collectives, tagged by group and call so that only like ones are close."""
         words = {}
         for name, group_log in self._comm_logger.comm_log().groups.items():
             column = board.COLLECTIVE_COLUMNS[zlib.crc32(name.encode()) % len(board.COLLECTIVE_COLUMNS)]

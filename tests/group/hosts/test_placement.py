@@ -19,7 +19,12 @@ def seated(tasks, *, devices=None, backend=None, cores=None):
             host=host,
             address=host,
             start_rank=mock.Mock(),
-            hello={"order": order, "cards": list(cards), "cores": cores[order] if cores else 255, "port": 1},
+            hello={
+                "launcher_rank": order,
+                "cards": list(cards),
+                "cores": cores[order] if cores else 255,
+                "port": 1,
+            },
         )
         for order, (host, cards) in enumerate(tasks)
     ]

@@ -39,7 +39,7 @@ class StackSample(NamedTuple):
     """The user's innermost line."""
     loading: bool
     groups: tuple[str, ...]
-    """The process groups in which something has been issued since the last look."""
+    """The process groups in which something has been issued since the last sample."""
 
 
 class RankRecording(NamedTuple):
@@ -153,7 +153,7 @@ class Recorder:
         watched = 0
         while not self._stopped.wait(_SAMPLE_S):
             if (edges := len(self._edges)) % 2:
-                self._samples.append(self._look(sys._current_frames().get(self._thread.ident or 0)))
+                self._samples.append(self._sample(sys._current_frames().get(self._thread.ident or 0)))
                 if edges != watched:
                     watched = edges
                     self._growth.restart()
@@ -164,7 +164,7 @@ class Recorder:
             if self._old_handler is not None and time.monotonic() > self._due_at() + patience:
                 _thread.interrupt_main(_SIGNAL)
 
-    def _look(self, frame: types.FrameType | None) -> StackSample:
+    def _sample(self, frame: types.FrameType | None) -> StackSample:
         now, place, loading = time.time_ns(), "", False
         while frame is not None:
             filename = frame.f_code.co_filename
