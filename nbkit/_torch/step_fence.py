@@ -32,7 +32,8 @@ class StepFence:
         self._active = self._runs_ahead = self._aborted = self._has_futures = False
         self._waits_on_work = 0
         self._traffic_at_last_wait: tuple[int, int] | None = None
-        self._event: Any = None
+        self._event: Any = None  # when running ahead, what the last step that was taken is queued behind
+        self._next_event: Any = None
 
     def activate(self, *, runs_ahead: bool) -> None:
         """Begin to wait before steps.
@@ -83,7 +84,7 @@ class StepFence:
         if (traffic := self._traffic()) != self._traffic_at_last_wait or graphs.hold_collectives():
             event = torch.cuda.current_stream().record_event()
             if self._runs_ahead:
-                self._event = event
+                self._next_event = event
             # Not event.synchronize(): an abort needs the driver, in which this thread would then be waiting.
             while not (self._runs_ahead or self._aborted or event.query()):
                 time.sleep(0)
@@ -91,10 +92,14 @@ class StepFence:
         if self._aborted:  # an abort ends the wait just as an answer does
             raise RuntimeError(RELEASED)
 
+    def note_step(self) -> None:
+        """The step that was last waited for has passed the vote, and will be queued."""
+        self._event = self._next_event
+
     def before_abort(self) -> None:
         """Refuse further steps in this call. Give a queued one time to get its gradients, or note it."""
         self._aborted, self._traffic_at_last_wait = True, None  # new connections count from zero
-        event, self._event = self._event, None
+        event, self._event, self._next_event = self._event, None, None
         deadline = time.monotonic() + _PATIENCE_S
         while event is not None and not event.query() and time.monotonic() < deadline:
             time.sleep(0.005)

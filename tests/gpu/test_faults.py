@@ -70,10 +70,20 @@ def test_an_error_in_a_batch_of_collectives_does_not_swallow_later_ones(pair):
     assert pair.run(weight) == [-2, -2]
 
 
-def test_running_ahead_reports_the_step_that_was_spoiled():
+def step_without_reducing_and_fail():
+    if dist.get_rank() == 1:
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()  # which lets rank 0 pass the vote
+    reduce_and_step(failing_rank=1)
+
+
+def test_running_ahead_reports_a_step_only_if_it_was_spoiled():
     with two_ranks("ahead", env={"NBKIT_RUN_AHEAD": 1}) as group:
-        with pytest.raises(RankError, match="On rank 0, an optimizer step was queued"):
+        with pytest.raises(RankError, match="rank 1 raised AssertionError") as caught:
             group.run(reduce_and_step, failing_rank=1)
+        assert "optimizer step" not in str(caught.value)
+        assert group.run(weight) == [0, 0]
+        with pytest.raises(RankError, match="On rank 0, an optimizer step was queued"):
+            group.run(step_without_reducing_and_fail)
         spoiled, spared = group.run(weight)
         assert spoiled != 0 == spared
 

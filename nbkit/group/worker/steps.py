@@ -92,6 +92,7 @@ class StepCoordinator:
         self._main_thread = os.getpid(), threading.get_ident()
         self._stop_tracing: Callable[[], None] | None = None
         on_step(Stage.COMMIT, self._commit)
+        on_step(Stage.COMMIT, lambda _: self.fence.note_step())  # runs only if _commit lets the step pass
         on_step(Stage.COUNT, self._count)
         coordinate(self._loop, self._note_compiled_step)
 
