@@ -166,6 +166,6 @@ def test_an_interrupt_does_not_wait_for_a_repair_nor_spoil_it(victim, tmp_path):
 def test_the_log_has_the_controllers_events_and_transitions_but_no_values(group, caplog):
     with caplog.at_level(logging.DEBUG, "nbkit"), pytest.raises(RankError):
         group.run(int, "private")
-    for words in ("[IDLE -> RUNNING] Submitted(", "Heard(rank=1, message=Done(", "[REPAIRING -> IDLE]"):
+    for words in ("[IDLE -> RUNNING] Submitted(", "Received(rank=1, message=Done(", "[REPAIRING -> IDLE]"):
         assert words in caplog.text
     assert "private" not in caplog.text
