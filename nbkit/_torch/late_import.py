@@ -9,7 +9,7 @@ from typing import Any
 
 def when_imported(name: str, callback: Callable[[], object]) -> None:
     """Call back when this module has been imported, or now if it already is."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None there blocks the import
         callback()
     else:
         sys.meta_path.insert(0, _Watcher(name, callback))
