@@ -19,7 +19,7 @@ from nbkit._torch.late_import import when_imported
 T = TypeVar("T")
 
 _instances: "dict[type, weakref.WeakValueDictionary[int, Any]]" = {}
-_callbacks: dict[type, Callable[[Any], object]] = {}
+_callbacks: dict[type, list[Callable[[Any], object]]] = {}
 
 
 def track(base: Any) -> None:
@@ -51,7 +51,7 @@ def track_when_imported(module: str, *names: str) -> None:
 
 def on_new(base: type, callback: Callable[[Any], object]) -> None:
     """Call back with each new instance of a tracked class, before its constructor has run."""
-    _callbacks[base] = callback
+    _callbacks.setdefault(base, []).append(callback)
 
 
 def register(value: T) -> T:
@@ -59,8 +59,8 @@ def register(value: T) -> T:
     for base in type(value).__mro__:
         if base in _instances:
             _instances[base][id(value)] = value
-            if base in _callbacks:
-                _callbacks[base](value)
+            for callback in _callbacks.get(base, ()):
+                callback(value)
     return value
 
 

@@ -22,6 +22,7 @@ from nbkit.group.owner import Owner
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.selection import Ranks, select_ranks
+from nbkit.group.sync.mentions import mentions_of
 from nbkit.group.sync.sender import NamespaceSender
 from nbkit.monitor import Profile
 
@@ -80,12 +81,13 @@ class Caller:
     ) -> tuple[jobs.CallFunction, Needs]:
         if not callable(fn):
             raise TypeError(f"{fn!r:.80} is not a function. To run source code, use group.execute.")
+        name = str(getattr(getattr(fn, "func", fn), "__qualname__", ""))  # a partial has its function's
         if simple := self._sender.pack_simple_call(fn, (*args, *kwargs.values())):
-            return jobs.CallFunction(simple[0], list(kwargs)), simple[1]
+            return jobs.CallFunction(simple[0], list(kwargs), name), simple[1]
         values = {f"<{getattr(fn, '__name__', 'function')}>": fn}
         values |= {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
         payload, needs = self._sender.pack_arguments(values)
-        return jobs.CallFunction(payload, list(kwargs)), needs
+        return jobs.CallFunction(payload, list(kwargs), name), needs
 
     def _execute(
         self,
@@ -165,6 +167,9 @@ class Caller:
             request = events.Request(
                 job, deltas or {tuple(ranks): None}, choice is not None, mailbox, number, visit, background
             )
+            has_leftovers = any(each.leftovers for each in state.health.scopes.values())
+            if needs and jobs.is_user_run(job) and (has_leftovers or not state.is_idle):
+                request.mentions = mentions_of(job, needs, self._sender.namespace)
             self._owner.handle(events.Submitted(request, interrupted=not mailbox.empty()))
         return request, output
 

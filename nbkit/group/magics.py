@@ -1,5 +1,6 @@
 """``%%ranks`` and ``%ranks``, Tab completion inside them, and ``%debug`` after them."""
 
+import ast
 import contextlib
 import functools
 import re
@@ -80,7 +81,7 @@ def _run(shell: Any, line: str, cell: str | None) -> Any:
         select_ranks(choice, group.size)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    source = shell.transform_cell(rest if cell is None else cell)
+    source = _as_python(shell, rest if cell is None else cell)
     if cell is not None:  # keep the line numbers of the editor, whose first line is the magic
         source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + source.lstrip("\n")
     label, background = f"cell {_cell_number(shell)}", "--background" in options
@@ -88,6 +89,16 @@ def _run(shell: Any, line: str, cell: str | None) -> Any:
         return group._execute(
             source, choice, label, background=background, waits=True, profiled="--profile" in options
         )
+
+
+def _as_python(shell: Any, cell: str) -> str:
+    """Translate IPython's syntax. Valid Python stays so, though the ranks' ``run`` is a magic's name here."""
+    source: str = shell.input_transformer_manager.transform_cell(cell)
+    try:
+        ast.parse(source)
+    except (SyntaxError, ValueError):
+        source = shell.transform_cell(cell)  # which also knows magics without their % sign
+    return source
 
 
 def _cell_number(shell: Any) -> int:
@@ -113,9 +124,12 @@ def _ranks_names(text: str, line: str) -> list[tuple[str, int]]:
     except GroupError:
         return []
     path, start = word[1].split(".")[:-1], word[2]
-    names = set(PREDEFINED).union(*group._sender.owned)
+    health = group._owner.state().health
+    names = set(PREDEFINED).union(
+        *group._sender.owned, *(each.names for each in list(health.scopes.values()))
+    )
     if path:
-        answers = group._owner.ask(group._owner.state().health.living[:8], Attributes(path), timeout=0.5)
+        answers = group._owner.ask(health.living[:8], Attributes(path), timeout=0.5)
         names = {name for answer in answers.values() if isinstance(answer, list) for name in answer}
     found = [name for name in sorted(names) if name.startswith(start) and (start or not name.startswith("_"))]
     return [(name, len(start)) for name in found]

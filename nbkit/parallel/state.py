@@ -215,12 +215,17 @@ def track_training_objects() -> None:
     instances.track_when_imported(*_EMA)
 
 
+def training_classes() -> tuple[type, ...]:
+    """The classes of models, optimizers, schedulers, scalers, averages and loaders."""
+    return *_TORCH_CLASSES, *filter(None, [loaded_class(*_EMA)])
+
+
 def training_objects() -> list[State]:
     """Every living model, optimizer, scheduler, scaler, average and loader, but not a model's layers."""
     modules = living(nn.Module)
     layers = {id(child) for module in modules for child in children_of(module).values()}
     models = [each for each in modules if id(each) not in layers or issubclass(type(each), AveragedModel)]
-    others = [each for cls in (*_TORCH_CLASSES[1:], loaded_class(*_EMA)) for each in living(cls)]
+    others = [each for cls in training_classes()[1:] for each in living(cls)]
     return list(map(state_of, [*models, *others]))
 
 

@@ -8,7 +8,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 import textwrap
 import types
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ import torch
 from nbkit._torch.compiler import watching_operations
 from nbkit.display import Block, Cell, Layout, Line
 from nbkit.distributed import get_device
+from nbkit.distributed.user_code import is_users
 from nbkit.runtime.seeds import get_random_state, set_random_state
 from nbkit.tensors import to_local
 from nbkit.tensors.checksum import fingerprint
@@ -38,10 +38,6 @@ _RETURNS_SCRATCH = re.compile(
     r"(?!.*backward).*(rnn|attention|cudnn|miopen|batch_norm|embedding_bag|ctc_loss)"
 )
 _OVERWRITES = re.compile(r"aten\.(copy|fill|zero|normal|uniform|bernoulli|random|exponential)_\.")
-_LIBRARIES = (
-    *(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))),
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
-)
 
 
 class _Operation(NamedTuple):
@@ -165,7 +161,7 @@ class _OperationRecorder:
             last = frame.f_code.co_filename, frame.f_lineno
             if last[0].endswith("device_mesh.py"):
                 return None
-            if not last[0].startswith((*_LIBRARIES, "<frozen")):
+            if is_users(last[0]):
                 return last
             frame = frame.f_back
         # CUDA runs backward on a thread of its own, where the best guess is the line before.

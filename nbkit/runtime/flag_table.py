@@ -68,6 +68,7 @@ def adopt_flags(theirs: dict[str, Any]) -> None:
         "flash attention": cuda.enable_flash_sdp,
         "memory-efficient attention": cuda.enable_mem_efficient_sdp,
         "cuDNN attention": cuda.enable_cudnn_sdp,
+        "anomaly detection": torch.set_anomaly_enabled,
         "default dtype": lambda name: torch.set_default_dtype(getattr(torch, name)),
         "CPU threads": torch.set_num_threads,
         "CUBLAS_WORKSPACE_CONFIG": lambda text: text and os.environ.update(CUBLAS_WORKSPACE_CONFIG=text),

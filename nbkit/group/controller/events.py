@@ -11,6 +11,7 @@ from typing import Any
 from nbkit.display import rank_label
 from nbkit.group.protocol.deltas import NamespaceDelta, Receipt
 from nbkit.group.protocol.jobs import Job
+from nbkit.group.protocol.leftovers import Mentions
 from nbkit.group.protocol.messages import FromRank, Output, Prompt, ToRank
 from nbkit.group.protocol.records import Record
 
@@ -31,6 +32,8 @@ class Request:
     visit: bool = False
     """Whether it runs during a pause, and so goes ahead of the requests that wait for the run to end."""
     background: bool = False
+    mentions: Mentions | None = None
+    """Set if an earlier call may have left something that this one should replace."""
 
     def __post_init__(self) -> None:
         self.ranks = [rank for ranks in self.deltas for rank in ranks]

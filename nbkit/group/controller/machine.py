@@ -35,8 +35,9 @@ from nbkit.group.protocol.jobs import (
     TakeSnapshot,
     is_user_run,
 )
+from nbkit.group.protocol.leftovers import Leftover
 from nbkit.group.protocol.messages import Answer, Done, InterruptJob, Release, Work
-from nbkit.group.snapshot.index import TIMED, PendingSnapshot, SnapshotIndex
+from nbkit.group.snapshot.index import LAST_ATTEMPT, TIMED, PendingSnapshot, Snapshot, SnapshotIndex
 
 CONNECT_TIMEOUT_S = 300.0
 GRACE_S = 0.7  # for a rank that is still computing when another fails
@@ -228,6 +229,8 @@ class Controller:
     def _take(self, execution: Execution, rank: int, done: Done) -> None:
         self._pending.discard(rank)
         (execution.parked if done.parked else self._done)[rank] = done
+        if done.scope:
+            self.health.scopes[rank] = done.scope
         if comm_log := done.comm_log:
             before = self._comm_logs.get(rank)
             execution.communicated |= bool(comm_log.last) or (before and before.counts) != comm_log.counts
@@ -287,14 +290,47 @@ class Controller:
         self.execution = Execution(request, self.health, self._comm_logs, len(self.health.deaths))
         self.phase = Phase.CONNECTING if isinstance(request.job, Connect) else Phase.RUNNING
         self._hang_detector = HangDetector(self._now)
+        leftovers = self._leftovers_in_the_way(request)
+        self.execution.giving_way = sorted({each.call for each in leftovers})
         if isinstance(request.job, TakeSnapshot):
+            self.execution.is_sent = True
             self._begin_saving(request.job.name)
+        elif any(each.needs_saving for each in leftovers):
+            self._begin_saving(LAST_ATTEMPT)
         else:
-            self._dispatch(request, self._first_hold(self.execution, ()))
-            self._done = self.execution.outcomes
+            self._send_request(self.execution)
         if isinstance(request.job, Execute):
             self._labels[request.job.filename] = request.job.label
         self._notify(events.Started())
+
+    def _leftovers_in_the_way(self, request: Request) -> list[Leftover]:
+        """What is kept of earlier attempts at this very code. Without a snapshot, it could not be dropped."""
+        if not (request.mentions and self.health.whole) or self.held:
+            return []
+        kept = [
+            each
+            for rank in request.ranks
+            if rank in self.health.scopes
+            for each in self.health.scopes[rank].leftovers
+        ]
+        staying = {each.call for each in kept if not each.names.isdisjoint(request.mentions.names)}
+        return [each for each in kept if each.is_run_again_by(request.mentions) and each.call not in staying]
+
+    def _send_request(self, execution: Execution) -> None:
+        self._dispatch(execution.request, self._first_hold(execution, ()), execution.giving_way)
+        self._done, execution.is_sent = execution.outcomes, True
+
+    def _send_after_saving(self, execution: Execution, outcome: Snapshot | GroupError) -> None:
+        """Begin the call that had to wait until its last attempt was saved."""
+        if execution.must_stop or not self.health.whole:
+            self._note_skipped(execution.request)
+            error = reports.error_of(execution, "The call had not begun, so nothing ran.")
+            return self._end(execution, error or reports.refusal(self.health, execution.request.ranks, False))
+        if isinstance(outcome, GroupError):
+            execution.giving_way = ()
+        self._notify(Note(reports.gave_way(outcome)))
+        self.phase, self._hang_detector = Phase.RUNNING, HangDetector(self._now)
+        self._send_request(execution)
 
     def _connecting(self, execution: Execution) -> None:
         error: BaseException
@@ -383,6 +419,9 @@ class Controller:
     def _pause_or_resume(self, execution: Execution) -> None:
         if execution.must_stop or not self._pause.wanted:
             return self._resume(execution)
+        if not execution.has_paused and (news := reports.within_reach(execution.parked)):
+            self._out += [Notify(waiter, Note(f"nbkit: {news}")) for waiter in self._pause.waiters]
+        execution.has_paused = True
         self._notify(events.Started(paused=True))
         self.phase, self.execution, self.held = Phase.IDLE, None, execution
 
@@ -421,7 +460,9 @@ class Controller:
             self._notify(Note(note))
         if not self.health.whole:
             self._release_ranks()
-        if execution.parked:
+        if not execution.is_sent:
+            self._send_after_saving(execution, outcome)
+        elif execution.parked:
             self._pause_or_resume(execution)
         elif execution.must_stop:
             self._end(execution, reports.error_of(execution, "Their variables are intact."))
@@ -546,10 +587,13 @@ class Controller:
 
     def _skip(self, request: Request, error: BaseException) -> None:
         request = self.queue.pop(self.queue.index(request))  # an event may name it by a copy without values
+        self._note_skipped(request)
+        self._out.append(Notify(request, Finished({}, error)))
+
+    def _note_skipped(self, request: Request) -> None:
         for ranks, delta in request.deltas.items():
             for rank in ranks:
                 self._skipped[rank] |= {request.number: delta} if delta else {}
-        self._out.append(Notify(request, Finished({}, error)))
 
     def _leave(self, execution: Execution) -> None:
         """Give the user their cell back, while the stop or the repair goes on."""
@@ -582,14 +626,18 @@ class Controller:
 
     # Instructions
 
-    def _dispatch(self, request: Request, hold: holds.RunUntil | None = None) -> None:
+    def _dispatch(
+        self, request: Request, hold: holds.RunUntil | None = None, giving_way: Sequence[int] = ()
+    ) -> None:
         self._call, self._sent_at, self._done = self._call + 1, self._now, {}
         self._pending.update(request.ranks)
         # A visit's delta does not build on queued requests, so it needs only skipped deltas older than them.
         limit = min([request.number, *(each.number for each in self.queue if request.visit)])
         for ranks, delta in request.deltas.items():
             own = [delta] if delta else []
-            work = Work(self._call, request.job, own, sorted(self._everyone - self._pending), hold)
+            work = Work(
+                self._call, request.job, own, sorted(self._everyone - self._pending), hold, giving_way
+            )
             self._send_work([rank for rank in ranks if not (own and self._skipped[rank])], work)
             for rank in ranks if own else ():
                 if skipped := self._skipped[rank]:

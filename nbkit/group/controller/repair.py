@@ -5,6 +5,7 @@ from nbkit.group.controller.hold import Stop
 from nbkit.group.controller.state import Execution
 from nbkit.group.protocol.holds import steps_begun
 from nbkit.group.protocol.jobs import Disconnect, InspectState, Job, Reconnect
+from nbkit.group.snapshot.index import LAST_ATTEMPT
 from nbkit.parallel.recovery import StateSummary, recovery_report
 
 TIMEOUT_S = 120.0
@@ -22,7 +23,11 @@ class Repair:
         cut = bool(out_of_step or (stop and stop.released) or any(each.transport for each in failures))
         self._steps = {rank: steps_begun(done.positions) for rank, done in execution.outcomes.items()}
         self._at_fault, snapshot = list(execution.causes), execution.health.snapshot_index.latest
-        self._rewind = f"group.restore(), which goes back to step {snapshot.step}" if snapshot else ""
+        self._rewind = (
+            f"group.restore(), which goes back to step {snapshot.step}"
+            if snapshot and snapshot.name != LAST_ATTEMPT
+            else ""
+        )
         self._scaled = any(each.scaler_was_reset for each in failures)
         self._reset = cut or self._scaled or execution.communicated or any(each.in_model for each in failures)
         self.jobs: list[Job] = []

@@ -9,7 +9,8 @@ from nbkit.errors import DeadlockError, GroupClosedError, GroupError, RankDiedEr
 from nbkit.group.controller.state import Death, Execution, Health, Phase
 from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.comm_log import Status
-from nbkit.group.protocol.messages import Failure
+from nbkit.group.protocol.messages import Done, Failure
+from nbkit.group.snapshot.index import Snapshot
 
 _MOST_ERRORS = 3
 _MOST_PLACES = 8
@@ -21,6 +22,7 @@ def error_of(execution: Execution, recovery_report: str) -> BaseException | None
         return GroupClosedError("The group was closed or restarted while this call ran.")
     if execution.died:
         return death_error(execution.health, mismatch_behind_death(execution))
+    recovery_report = f"{recovery_report} {within_reach(execution.outcomes)}".strip()
     causes = {rank: failure for rank, failure in execution.causes.items() if not failure.transport}
     if causes or (execution.causes and not execution.verdict):
         nothing_ran = execution.health.whole and all(each.uncompiled for each in execution.causes.values())
@@ -28,6 +30,32 @@ def error_of(execution: Execution, recovery_report: str) -> BaseException | None
     if execution.verdict:
         return DeadlockError(f"{execution.verdict} {recovery_report}")
     return briefly(KeyboardInterrupt(_stopped(execution, recovery_report))) if execution.interrupted else None
+
+
+def within_reach(dones: Mapping[int, Done]) -> str:
+    """What the ranks have kept of a call that has ended or paused, by name."""
+    news = ranks_by_value(
+        (rank, each.scope.news) for rank, each in dones.items() if each.scope and each.scope.news
+    )
+    if not news:
+        return ""
+    text, ranks = max(news.items(), key=lambda pair: len(pair[1]))
+    if sum(map(len, news.values())) < len(dones):
+        return f"On {rank_label(ranks)}: {text[0].lower()}{text[1:]}"
+    return text
+
+
+def gave_way(outcome: Snapshot | GroupError) -> str:
+    """What became of the last attempt's leftovers, now that its code runs again."""
+    if isinstance(outcome, GroupError):
+        return (
+            "nbkit: what the last attempt has left stays in memory beside this one, since it could not be "
+            f"saved. To free it, delete those variables, or `scope`. {outcome}"
+        )
+    return (
+        f"nbkit: the last attempt gives way to this one. group.restore({outcome.name!r}) brings it back, at "
+        f"step {outcome.step}."
+    )
 
 
 def _stopped(execution: Execution, recovery_report: str) -> str:
@@ -172,9 +200,12 @@ def death_error(health: Health, circumstances: str = "", *, starting: bool = Fal
     if starting:
         lines.append(f"The group could not start. {DOCTOR}")
     elif health.living:
+        survivor = health.living[0]
+        model = scope.model if (scope := health.scopes.get(survivor)) else ""
+        name = (f"'{model}'" if '"' in model else f'"{model}"') if model else "NAME"
         lines.append(
             f"Its variables are lost. Those of {rank_label(health.living)} can still be rescued, as with "
-            f'group.pull("model", rank={health.living[0]}). Then run {recovery_advice(health)}'
+            f"group.pull({name}, rank={survivor}). Then run {recovery_advice(health)}"
         )
     else:
         lines.append(f"The ranks' variables are lost. Run {recovery_advice(health)}")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nbkit.group.controller.events import Request
 from nbkit.group.controller.hangs import CollectiveState
 from nbkit.group.protocol.comm_log import CommLog, Status
+from nbkit.group.protocol.leftovers import ScopeSummary
 from nbkit.group.protocol.messages import Done, Failure
 from nbkit.group.snapshot.index import SnapshotIndex
 
@@ -50,6 +51,8 @@ class Health:
     closed: bool = False
     failed: list[int] = field(default_factory=list)
     """The ranks that raised in the last call, those at fault first."""
+    scopes: dict[int, ScopeSummary] = field(default_factory=dict)
+    """By rank, what it has kept of earlier calls."""
 
     @property
     def living(self) -> list[int]:
@@ -86,6 +89,11 @@ class Execution:
     deaths_before: int
     followed: bool = True
     """False once the user has stopped waiting for it."""
+    giving_way: Sequence[int] = ()
+    """The earlier calls whose leftovers it replaces."""
+    is_sent: bool = False
+    """False while those leftovers are being saved."""
+    has_paused: bool = False
     outcomes: dict[int, Done] = field(default_factory=dict)
     parked: dict[int, Done] = field(default_factory=dict)
     """The ranks that wait at a step boundary, and meanwhile take other jobs."""

@@ -16,6 +16,8 @@ class CallFunction(Record):
     payload: Payload | tuple[Any, ...]
     """In a simple call it is a tuple: the function's token or marshalled code, and then scalars."""
     keywords: list[str]
+    name: str = ""
+    """The function's qualified name."""
     is_trial: bool = False
     """Whether its effects will be undone, as in ``find_batch_size``, so no timed snapshot may keep them."""
 
@@ -114,3 +116,10 @@ Job = (CallFunction | Execute | Push | Pull | Align | Debug | TakeSnapshot | Res
 
 def is_user_run(job: object) -> bool:
     return isinstance(job, Execute) or (isinstance(job, CallFunction) and not job.is_trial)
+
+
+def code_of(job: object) -> str:
+    """A job's source, or its function's name. It tells whether a later job runs the same code."""
+    if isinstance(job, CallFunction):
+        return job.name
+    return job.source.strip() if isinstance(job, Execute) else job.expression if isinstance(job, Pull) else ""

@@ -14,10 +14,11 @@ from nbkit.group.protocol.deltas import NamespaceDelta, Receipt
 from nbkit.group.protocol.holds import AtPosition, HoldMessage, Positions, Reached, RunUntil
 from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.jobs import Job
+from nbkit.group.protocol.leftovers import ScopeSummary
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 
-VERSION = 5
+VERSION = 6
 
 
 class Failure(Record):
@@ -62,10 +63,12 @@ class Work(Record):
     """The ranks that have no part in this call."""
     hold: RunUntil | None = None
     """The hold for a timed snapshot that is already due. By the control socket it could come too late."""
+    giving_way: Sequence[int] = ()
+    """The calls that this one runs again, whose leftovers must go first."""
 
 
 class Done(Record):
-    """How a job ended. ``comm_log`` and ``receipt`` are None where nothing changed."""
+    """How a job ended. ``comm_log``, ``receipt`` and ``scope`` are None where nothing changed."""
 
     call: int
     value: Any = None
@@ -77,6 +80,7 @@ class Done(Record):
     positions: Positions = field(default_factory=dict)
     parked: bool = False
     """The job has not ended, but waits at a step boundary."""
+    scope: ScopeSummary | None = None
 
 
 class SnapshotPart(Record):
@@ -87,7 +91,7 @@ class SnapshotPart(Record):
     step: int
     items: int
     has_unreachable_model: bool
-    """The call has stepped an optimizer whose parameters no variable leads to."""
+    """The call has stepped an optimizer whose parameters no variable or local leads to."""
     classes_without_adapter: list[str]
     """The classes in it that spread a model, and have no adapter."""
 

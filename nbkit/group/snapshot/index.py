@@ -14,6 +14,9 @@ from nbkit.group.protocol.messages import Done, SnapshotPart
 TIMED = "timed"
 """The name of the snapshot that ``snapshot_every`` takes."""
 ORPHANED = "timed, before the restart"
+LAST_ATTEMPT = "last attempt"
+"""The name of the snapshot that is taken before a call's leftovers give way."""
+LONGEST_ATTEMPT = "longest attempt"
 _MOST_SKIPPED = 6
 _RETRY_S = 10.0
 
@@ -58,7 +61,9 @@ class SnapshotIndex:
 
     @property
     def latest(self) -> Snapshot | None:
-        return next(reversed(list(self.snapshots.values())), None)
+        """The newest snapshot. Nobody asked for an attempt's, so that counts only if there is no other."""
+        newest_first = reversed(list(self.snapshots.values()))
+        return min(newest_first, key=lambda each: each.name in (LAST_ATTEMPT, LONGEST_ATTEMPT), default=None)
 
     @property
     def numbers(self) -> list[int]:
@@ -73,7 +78,7 @@ class SnapshotIndex:
         """Whether a timed snapshot should follow a job that has ended well."""
         if isinstance(job, Restore):  # or recover() would return to the state that was just abandoned
             self.is_orphaned = False
-            return self.every is not None and self.numbers[-1:] != [job.number]
+            return self.every is not None and not (self.latest and self.latest._key[1] == job.number)
         return now >= self.due_at and (is_user_run(job) or isinstance(job, Push))
 
     def postpone(self, now: float, least_s: float = 0.0) -> None:
@@ -94,10 +99,14 @@ class SnapshotIndex:
         step = max(part.step for part in parts.values()) or max(part.items for part in parts.values())
         nbytes = sum(part.nbytes for part in parts.values())
         spared = self._spare_orphan() if name == TIMED else []
+        if name == LAST_ATTEMPT:
+            self._spare_longer_attempt(step)
         self.snapshots.pop(name, None)
         self.snapshots[name] = Snapshot(name, nbytes, skipped, step, (self._identity, self.taken))
         self.lost = False
         self._said = {each for each in self._said if each[0] != "failure"}  # the next failure is news again
+        if name == LAST_ATTEMPT:
+            return self.snapshots[name], []
         return self.snapshots[name], spared + self._notes(skipped, list(parts.values()), timed=name == TIMED)
 
     def _spare_orphan(self) -> list[str]:
@@ -111,6 +120,12 @@ class SnapshotIndex:
         self.snapshots.pop(ORPHANED, None)
         self.snapshots[ORPHANED] = replace(old, name=ORPHANED)
         return [f"nbkit: the last ranks' snapshot of step {old.step} is kept, as {ORPHANED!r}."]
+
+    def _spare_longer_attempt(self, step: int) -> None:
+        """Keep the attempt that came furthest, so that a quick failure cannot displace hours of training."""
+        last, longest = self.snapshots.get(LAST_ATTEMPT), self.snapshots.get(LONGEST_ATTEMPT)
+        if last and last.step > max(step, longest.step if longest else 0):
+            self.snapshots[LONGEST_ATTEMPT] = replace(last, name=LONGEST_ATTEMPT)
 
     def is_first_mention(self, *topic: str) -> bool:
         """Whether this topic comes up for the first time, so that each note is given once."""
@@ -144,9 +159,8 @@ class SnapshotIndex:
             and self.is_first_mention("unreachable")
         ):
             notes.append(
-                "nbkit: timed snapshots cannot see the model that is being trained, as no variable on the "
-                "ranks leads to it: a function's local variables are not kept. Make it in a %%ranks cell, or "
-                "declare it and its optimizer `global`."
+                "nbkit: timed snapshots cannot see the model that is being trained, as no variable or "
+                "local on the ranks leads to it. Keep it and its optimizer in variables, not in a module."
             )
         return notes
 

@@ -13,10 +13,10 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -59,6 +59,15 @@ class _SnapshotHeader:
     left_out: list[str]
 
 
+class KeptLocals(Protocol):
+    """The locals of calls that a snapshot holds beside the variables: see ``worker/scope.py``."""
+
+    def for_snapshot(self) -> tuple[dict[str, Any], Any]: ...
+    def from_snapshot(self, layout: Any) -> None: ...
+    def note_unsaved(self, names: Collection[str]) -> None: ...
+    def clear(self) -> None: ...
+
+
 class RankSnapshots:
     """Takes and restores this rank's part of each snapshot.
 
@@ -66,9 +75,15 @@ class RankSnapshots:
     """
 
     def __init__(
-        self, namespace: Namespace, steps_taken: Any, ask: Callable[[Any], Any], device: torch.device
+        self,
+        namespace: Namespace,
+        kept: KeptLocals,
+        steps_taken: Any,
+        ask: Callable[[Any], Any],
+        device: torch.device,
     ) -> None:
         self._namespace, self._steps_taken, self._ask, self._device = namespace, steps_taken, ask, device
+        self._kept = kept
         sealed.remember_sources(_MOST_SOURCE_FILES)
 
     def take(self, job: jobs.TakeSnapshot, stepped: list[Any], items: int) -> messages.SnapshotPart:
@@ -82,7 +97,9 @@ class RankSnapshots:
             torch.cuda.synchronize()
         header = self._header()
         with _deep_and_quiet():
-            pickler, skipped, header.left_out = self._pickled_variables()
+            kept, layout = self._kept.for_snapshot()
+            pickler, skipped, header.left_out = self._pickled_variables(kept)
+            self._kept.note_unsaved(header.left_out)
             skipped |= _writable_maps(self._namespace.names, pickler.met.values())
             optimizers = [each for each in pickler.met.values() if issubclass(type(each), Optimizer)]
             taken = [(each, self._steps_taken.get(each, 0)) for each in optimizers]
@@ -92,7 +109,7 @@ class RankSnapshots:
             classes_without_adapter = sorted(
                 {type(each).__name__ for each in pickler.met.values() if _is_doubtful(each)}
             )
-            pickler.dump((self._namespace.bookkeeping(pickler.met), taken))
+            pickler.dump((self._namespace.bookkeeping(pickler.met), taken, layout))
         payload = pickler.unsealed()
         payload.data = pickle.dumps(header) + payload.data
         draft = ImageDraft(payload, pickler.on_device)
@@ -118,7 +135,7 @@ class RankSnapshots:
         try:
             with UnpickleContext(groups, self._device, image.device_bytes) as loading, _deep_and_quiet():
                 reader = pickle.Unpickler(file, buffers=image.buffers())
-                (variables, _), (bookkeeping, taken) = reader.load(), reader.load()
+                (variables, _), (bookkeeping, taken, layout) = reader.load(), reader.load()
                 loading.rebuild()
             commit()
         except BaseException:
@@ -126,6 +143,7 @@ class RankSnapshots:
                 _say("the variables were dropped to make room on the GPU, so run group.restore() again.")
             raise
         self._namespace.replace(variables, header.left_out, bookkeeping, job)
+        self._kept.from_snapshot(layout)
         self._steps_taken.update(taken)
         if header.pid != os.getpid():
             adopt_flags(header.flags)
@@ -167,14 +185,16 @@ class RankSnapshots:
         torch.cuda.empty_cache()
         if needed < _USABLE_MEMORY_SHARE * torch.cuda.mem_get_info(self._device)[0]:
             return False
+        self._kept.clear()
         self._namespace.clear(sparing=header.left_out)
         gc.collect()
         return True
 
-    def _pickled_variables(self) -> tuple[SnapshotPickler, dict[str, str], list[str]]:
+    def _pickled_variables(self, kept: dict[str, Any]) -> tuple[SnapshotPickler, dict[str, str], list[str]]:
         """Pickle the variables. Also return why anything was skipped, and which were left out altogether."""
         names = self._namespace.names
         variables = {n: v for n, v in list(names.items()) if not (n.startswith("__") or n in PREDEFINED)}
+        variables |= kept
         everything, omitted, skipped = set(variables), dict[int, Any](), dict[str, str]()
         while True:
             pickler = SnapshotPickler(omitted)

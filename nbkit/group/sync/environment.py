@@ -5,9 +5,7 @@ import importlib
 import logging
 import os
 import re
-import site
 import sys
-import sysconfig
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +13,7 @@ from typing import Any
 import torch
 
 from nbkit.display import notebook_shell
+from nbkit.distributed.user_code import is_users
 from nbkit.group.protocol.deltas import EnvironmentChanges
 from nbkit.group.sync.class_edits import edition
 from nbkit.group.sync.output_settings import SettingsWatcher, follow_settings
@@ -27,10 +26,6 @@ _PER_RANK = re.compile(
 )
 
 
-def installed_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-
-
 class NewModules:
     """Finds the user's own modules as they are imported: those that are not installed."""
 
@@ -41,12 +36,12 @@ class NewModules:
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         """Yield the name and spec of each such module that has been imported since the last time."""
         if len(sys.modules) != self._count:
-            self._count, installed = len(sys.modules), installed_folders()
+            self._count = len(sys.modules)
             for name in [name for name in list(sys.modules) if name not in self._seen]:
                 self._seen.add(name)
                 spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
                 ours = name.partition(".")[0] in ("__main__", "__mp_main__", "nbkit")
-                if spec and spec.has_location and not ours and not spec.origin.startswith(installed):
+                if spec and spec.has_location and not ours and is_users(spec.origin):
                     yield name, spec
 
 
@@ -167,7 +162,7 @@ def follow(changes: EnvironmentChanges) -> None:
         with contextlib.suppress(OSError):
             os.chdir(changes.directory)
     if changes.path:
-        sys.path[:] = changes.path + [entry for entry in sys.path if entry.startswith(installed_folders())]
+        sys.path[:] = changes.path + [entry for entry in sys.path if not is_users(entry)]
         sys.path[:] = dict.fromkeys(sys.path)
     importlib.invalidate_caches()
     follow_settings(changes.output_settings)

@@ -1,4 +1,4 @@
-"""The settings of matplotlib, pandas and numpy that decide how output looks. Ranks follow the kernel's."""
+"""Libraries' settings in which ranks follow the kernel: how output looks, and OmegaConf's resolvers."""
 
 import contextlib
 import functools
@@ -27,7 +27,16 @@ class _Library(NamedTuple):
     apply: Callable[[Any, str, Any], object]
 
 
+def _resolvers(omegaconf: Any) -> dict[str, Any]:
+    return omegaconf.basecontainer.BaseContainer._resolvers  # type: ignore[no-any-return]
+
+
 _LIBRARIES = {
+    "omegaconf": _Library(
+        _resolvers,
+        lambda module: {name: each for name, each in _resolvers(module).items() if name.startswith("oc.")},
+        lambda module, name, value: _resolvers(module).update({name: value}),
+    ),
     "matplotlib": _Library(
         lambda module: module.rcParams,
         lambda module: module.rcParamsOrig,

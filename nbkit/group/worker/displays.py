@@ -18,6 +18,7 @@ from nbkit.display.view import BundleView
 from nbkit.group.protocol import widgets
 from nbkit.group.protocol.messages import Clear, Display, Frame, Output
 from nbkit.group.sync.namespace import Namespace
+from nbkit.group.worker.scripts import Scripts
 from nbkit.group.worker.streams import capture
 from nbkit.group.worker.widgets import connect_widgets
 
@@ -26,9 +27,13 @@ class Displays:
     """The rank's sink, and the owner of its IPython shell, which is made only when something needs it."""
 
     def __init__(
-        self, namespace: Namespace, ask: Callable[[Output], None], tell: Callable[[Output], None]
+        self,
+        namespace: Namespace,
+        scripts: Scripts,
+        ask: Callable[[Output], None],
+        tell: Callable[[Output], None],
     ) -> None:
-        self._namespace, self._ask, self._tell = namespace, ask, tell
+        self._namespace, self._scripts, self._ask, self._tell = namespace, scripts, ask, tell
         self._shell: Any = None
         self._pid = os.getpid()
         self._keys: dict[str, str] = {}
@@ -107,7 +112,7 @@ class Displays:
         if self._shell is None:
             from nbkit.group.worker.shell import make_shell
 
-            self._shell = make_shell(self._namespace, self)
+            self._shell = make_shell(self._namespace, self._scripts, self)
         return self._shell
 
     def _tell_of_widget(self, event: widgets.WidgetEvent) -> None:

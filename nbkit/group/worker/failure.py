@@ -25,8 +25,20 @@ def failure_of(error: BaseException) -> Failure:
         return Failure(type(error).__name__, trace, interrupted=isinstance(error, KeyboardInterrupt))
 
 
-def _described(error: BaseException) -> Failure:
-    frames = stack_frames.frames_of(error.__traceback__)
+def behind_exit(error: BaseException) -> BaseException:
+    """The exception that a framework has answered with ``sys.exit(1)``, as Hydra and Lightning do."""
+    while isinstance(error, SystemExit) and isinstance(error.code, int) and error.__context__:
+        frames = stack_frames.frames_of(error.__traceback__)
+        if frames and stack_frames.is_users(frames[-1][0]):
+            break
+        error = error.__context__
+    return error
+
+
+def _described(raised: BaseException) -> Failure:
+    error, frames = behind_exit(raised), stack_frames.frames_of(raised.__traceback__)
+    if error is not raised:  # its own traceback begins where it was caught
+        frames = [*frames[:-1], *stack_frames.frames_of(error.__traceback__)]
     summary = _summary(error)
     uncompiled = (
         isinstance(error, SyntaxError)

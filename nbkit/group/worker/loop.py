@@ -1,6 +1,7 @@
 """A rank's main thread, which does one job at a time."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import marshal
@@ -34,9 +35,11 @@ from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker import debugger
 from nbkit.group.worker.control import Control
 from nbkit.group.worker.displays import Displays
-from nbkit.group.worker.failure import failure_of
+from nbkit.group.worker.failure import behind_exit, failure_of
 from nbkit.group.worker.kv_store import OwnerStoreClient
 from nbkit.group.worker.reserve import LEAST_FOR_REPAIR
+from nbkit.group.worker.scope import Attempts
+from nbkit.group.worker.scripts import Scripts
 from nbkit.group.worker.steps import CallProgress
 from nbkit.group.worker.streams import flush_c_output
 from nbkit.group.worker.visits import Visits, default_modes
@@ -59,13 +62,19 @@ class Worker:
         self._namespace = Namespace(rank=self._rank, world_size=self._size, device=self._device)
         self._control = Control(control, self._namespace, self._device, self._park)
         self._steps = self._control.steps
+        self._attempts = Attempts(self._namespace.names)
         self._snapshots = RankSnapshots(
-            self._namespace, self._steps.steps_taken, self._control.ask, self._device
+            self._namespace, self._attempts, self._steps.steps_taken, self._control.ask, self._device
         )
         track_training_objects()
         for adapter in all_adapters():
             adapter.watch(functools.partial(setattr, self, "_accumulated", True))
-        self._displays = Displays(self._namespace, self._control.ask, self._control.channel.send)
+        self._displays = Displays(
+            self._namespace,
+            Scripts(self._namespace, self._attempts),
+            self._control.ask,
+            self._control.channel.send,
+        )
         self._store = OwnerStoreClient(self._control.ask)  # torch's C++ does not keep its Python half alive
         self._error: BaseException | None = None
         self._accumulated = False  # whether this call has let gradients pile up without a collective
@@ -101,7 +110,11 @@ class Worker:
         """Add what the owner must know before it sends another job."""
         flush_c_output()
         done.call = self._call  # a call that was parked has gone on under another number
-        done.receipt = self._namespace.receipt() if is_users else None
+        self._attempts.withdraw()
+        if is_users:
+            done.receipt = self._namespace.receipt()
+            done.scope = self._attempts.summary(names_changed=bool(done.receipt))
+        self._attempts.lend()
         done.passes = loader.unfinished_passes()
         done.comm_log = self._control.comm_logger.closing_comm_log()
         return done
@@ -113,7 +126,12 @@ class Worker:
         control.interrupts.armed, self._parked, self._last_progress = False, True, progress
         control.reserve.release()
         done, visits = Done(self._call, positions=self._steps.end_call(), parked=True), Visits()
-        with self._displays.set_aside(), loader.passes_set_aside(), default_modes(self._device):
+        with (
+            self._displays.set_aside(),
+            loader.passes_set_aside(),
+            default_modes(self._device),
+            self._attempts.paused(sys._getframe()),
+        ):
             control.finish(self._closing(done, is_users=True))
             while not isinstance((work := self._next_work()).job, jobs.Resume):
                 visits.before(work.job)
@@ -144,11 +162,17 @@ class Worker:
             gc.collect()  # its frames may hold what ran the device out of memory
         try:
             try:
+                self._attempts.withdraw()
+                code = jobs.code_of(work.job)
+                if is_users:
+                    self._attempts.begin_call(work.call, code, work.giving_way)
                 self._namespace.prepare(work.deltas)
                 interrupts.arm()
                 if is_users:
                     self._namespace.load()
                     self._control.reserve.hold()
+                if not isinstance(work.job, jobs.TakeSnapshot | jobs.Restore):
+                    self._attempts.lend(code)
                 interrupts.check()
                 done.value = self._do(work.job, work.call, everyone=not work.absent)
                 self._namespace.note_edited_classes()
@@ -164,11 +188,13 @@ class Worker:
             failure.in_model |= self._accumulated
             failure.device_lost = connections.device_is_lost(self._device)
             if is_users:
-                self._error = error
+                self._error = behind_exit(error)
                 failure.holders = largest_holders(
                     error, self._namespace.names, self._device, LEAST_FOR_REPAIR
                 )
                 failure.scaler_was_reset = recovery.drop_scaler_steps()
+                with contextlib.suppress(MemoryError):
+                    self._attempts.keep_failed(error)
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child
         done.positions = self._steps.end_call()
@@ -286,6 +312,7 @@ class Worker:
         """
         self._error = None
         self._control.release()
+        self._attempts.clear()
         for name in [name for name in self._namespace.names if not name.startswith("__")]:
             del self._namespace.names[name]  # the others are torch.compile's, which removes them itself
         gc.collect()

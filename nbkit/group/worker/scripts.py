@@ -1,10 +1,9 @@
 """Running a script on a rank as torchrun would, in a process that goes on afterwards."""
 
-import builtins
 import contextlib
 import importlib
 import importlib.machinery
-import multiprocessing
+import io
 import os
 import runpy
 import sys
@@ -14,30 +13,75 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import torch
 
-from nbkit.group.sync.environment import installed_folders
-from nbkit.group.sync.namespace import Namespace, clean_exit
+from nbkit._torch import instances
+from nbkit.distributed import user_code
+from nbkit.distributed.step_hooks import Stage, on_step
+from nbkit.group.sync.namespace import Namespace
+from nbkit.group.worker.last_work import LastWork
+from nbkit.group.worker.scope import Attempts, frames_of
+from nbkit.group.worker.script_state import ScriptState
+from nbkit.parallel.state import training_classes
 
 
 class Scripts:
-    """Gives each run a fresh ``__main__`` and fresh copies of the modules beside the script."""
+    """Gives each run a fresh ``__main__``, fresh copies of the modules beside it, and a clean process."""
 
-    def __init__(self, namespace: Namespace) -> None:
-        self._namespace = namespace
+    def __init__(self, namespace: Namespace, attempts: Attempts) -> None:
+        self._namespace, self._attempts = namespace, attempts
+        self._state: ScriptState | None = None
+        self._last_work: LastWork | None = None
         self._packages: set[str] = set()  # that earlier runs imported first
         self._folders: set[str] = set()  # that earlier runs left on the import path
 
     def run(self, target: str, arguments: list[str], *, as_module: bool, fresh: bool) -> None:
         """Run a file or a module. Unless ``fresh``, it sees the rank's variables."""
         folder = os.getcwd() if as_module else str(Path(target).resolve().parent)
-        with _settings_restored(), self._imports_from(folder):
+        state = self._state = self._state or self._before_first_script()
+        with self._attempts.running_script(target), state.new_job(), self._imports_from(folder):
             sys.argv = ["-m" if as_module else target, *arguments]
             code, attributes = _module_code(target) if as_module else _file_code(target)
             if as_module:
                 sys.argv[0] = attributes["__file__"]
-            with self._namespace.as_script(attributes, fresh=fresh), clean_exit():
-                exec(code, self._namespace.names)
+            user_code.scripts.add(code.co_filename)
+            with self._namespace.as_script(attributes, fresh=fresh):
+                with state.exit_handlers.ending_trackers():
+                    self._execute(code)
+                state.exit_handlers.run()  # after a fault they wait, so that what is left stays usable
+                _flush_files(self._namespace.names)
+
+    def _before_first_script(self) -> ScriptState:
+        for cls in training_classes():
+            instances.on_new(cls, lambda _: self._note_work(has_trained=False))
+        on_step(Stage.COMMIT, lambda _: self._note_work(has_trained=True))
+        return ScriptState()
+
+    def _note_work(self, *, has_trained: bool) -> None:
+        if self._last_work and self._attempts.script:  # which it is not during a visit
+            self._last_work.note(has_trained=has_trained)
+
+    def _execute(self, code: types.CodeType) -> None:
+        """Run the script's code, and keep the training objects of the functions that it ends in."""
+        names = self._namespace.names
+        before = {name: id(value) for name, value in names.items()}
+        outer, self._last_work = self._last_work, LastWork(code)
+        try:
+            exec(code, names)
+            self._attempts.keep_script(self._take_frames(), before, has_failed=False)
+        except BaseException as error:
+            has_failed = not (isinstance(error, SystemExit) and error.code in (None, 0))
+            frames = list(dict.fromkeys([*frames_of(error), *self._take_frames()]))
+            with contextlib.suppress(MemoryError):
+                self._attempts.keep_script(frames, before, has_failed=has_failed)
+            if has_failed:
+                _flush_files(names)
+                raise
+        finally:
+            self._last_work = outer
+
+    def _take_frames(self) -> list[types.FrameType]:
+        last_work, self._last_work = self._last_work, None
+        return last_work.frames if last_work else []
 
     @contextlib.contextmanager
     def _imports_from(self, folder: str) -> Iterator[None]:
@@ -93,13 +137,12 @@ def _file(module: types.ModuleType | None) -> str:
 
 def _local_packages() -> set[str]:
     """The top-level modules that are the user's own Python code."""
-    installed = tuple(map(os.path.realpath, installed_folders()))
     files = {name: _file(module) for name, module in list(sys.modules.items()) if "." not in name}
     return {
         name
         for name, file in files.items()
-        if file and not file.startswith(installed) and (file.endswith(".py") or os.path.isdir(file))
-    } - {"__main__", "__mp_main__", "nbkit", "torch"}
+        if file and user_code.is_users(file) and (file.endswith(".py") or os.path.isdir(file))
+    } - {"__main__", "__mp_main__"}
 
 
 def _file_code(path: str) -> tuple[types.CodeType, dict[str, Any]]:
@@ -113,22 +156,9 @@ def _module_code(name: str) -> tuple[types.CodeType, dict[str, Any]]:
     return code, {"__file__": spec.origin, "__spec__": spec, "__package__": spec.parent}
 
 
-@contextlib.contextmanager
-def _settings_restored() -> Iterator[None]:
-    """Undo what scripts do to a process that they expect to end, such as silencing ``print`` on rank 1."""
-    streams, show = (sys.argv, sys.stdout, sys.stderr), builtins.print
-    folder, variables = os.getcwd(), dict(os.environ)
-    dtype, grad = torch.get_default_dtype(), torch.is_grad_enabled()
-    start_method = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method(None, force=True)
-    try:
-        yield
-    finally:
-        (sys.argv, sys.stdout, sys.stderr), builtins.print = streams, show
-        os.chdir(folder)
-        for name in os.environ.keys() - variables.keys():
-            del os.environ[name]
-        os.environ.update(variables)
-        torch.set_default_dtype(dtype)
-        torch.set_grad_enabled(grad)
-        multiprocessing.set_start_method(start_method, force=True)
+def _flush_files(names: dict[str, Any]) -> None:
+    """Write out the files that a script has left open, as the end of its process would."""
+    for value in list(names.values()):
+        if issubclass(type(value), io.IOBase):
+            with contextlib.suppress(OSError, ValueError):
+                value.flush()

@@ -83,7 +83,7 @@ def _replace_run(shell: Any, scripts: Scripts) -> None:
     shell.register_magic_function(run)
 
 
-def make_shell(namespace: Namespace, displays: Any) -> Any:
+def make_shell(namespace: Namespace, scripts: Scripts, displays: Any) -> Any:
     main, config = namespace.module, Config()
     config.HistoryManager.enabled = False
     before = set(vars(main))
@@ -92,5 +92,5 @@ def make_shell(namespace: Namespace, displays: Any) -> Any:
         del vars(main)[name]
     shell.display_pub.displays = displays
     shell.display_formatter.active_types = shell.display_formatter.format_types
-    _replace_run(shell, Scripts(namespace))
+    _replace_run(shell, scripts)
     return shell
