@@ -53,13 +53,17 @@ def _is_library(filename: str) -> bool:
     return any(part.name in _installed_in(part.parent) for part in (path, *path.parents))
 
 
-@functools.cache
 def _installed_in(folder: Path) -> frozenset[str]:
     """The packages and modules that installers have recorded as put in this folder."""
     try:
-        records = [each.read_text(errors="replace") for each in folder.glob("*.dist-info/RECORD")]
+        return _recorded(folder, folder.stat().st_mtime_ns)
     except OSError:
         return frozenset()
+
+
+@functools.lru_cache(maxsize=256)
+def _recorded(folder: Path, _modified: int) -> frozenset[str]:
+    records = [each.read_text(errors="replace") for each in folder.glob("*.dist-info/RECORD")]
     return frozenset(line.split(",")[0].split("/")[0] for text in records for line in text.splitlines())
 
 

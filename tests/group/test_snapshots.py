@@ -208,6 +208,14 @@ def test_timed_snapshots_lose_no_step_and_warn_of_a_model_they_cannot_see(capsys
                 optimizer.step()
 
         ranks.run(train_a_local_model)
+        assert "cannot see" not in capsys.readouterr().err
+
+        def train_a_modules_model():
+            training.hidden = training.make_optimizer(training.make_model())
+            for _ in range(3):
+                training.hidden.step()
+
+        ranks.run(train_a_modules_model)
         assert "timed snapshots cannot see the model" in capsys.readouterr().err
 
         ranks.snapshot("end")

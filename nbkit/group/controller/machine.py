@@ -328,7 +328,7 @@ class Controller:
             return self._end(execution, error or reports.refusal(self.health, execution.request.ranks, False))
         if isinstance(outcome, GroupError):
             execution.giving_way = ()
-        self._notify(Note(reports.gave_way(outcome)))
+            self._notify(Note(reports.not_saved(outcome)))
         self.phase, self._hang_detector = Phase.RUNNING, HangDetector(self._now)
         self._send_request(execution)
 

@@ -10,7 +10,6 @@ from nbkit.group.controller.state import Death, Execution, Health, Phase
 from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.comm_log import Status
 from nbkit.group.protocol.messages import Done, Failure
-from nbkit.group.snapshot.index import Snapshot
 
 _MOST_ERRORS = 3
 _MOST_PLACES = 8
@@ -45,16 +44,10 @@ def within_reach(dones: Mapping[int, Done]) -> str:
     return text
 
 
-def gave_way(outcome: Snapshot | GroupError) -> str:
-    """What became of the last attempt's leftovers, now that its code runs again."""
-    if isinstance(outcome, GroupError):
-        return (
-            "nbkit: what the last attempt has left stays in memory beside this one, since it could not be "
-            f"saved. To free it, delete those variables, or `scope`. {outcome}"
-        )
+def not_saved(error: GroupError) -> str:
     return (
-        f"nbkit: the last attempt gives way to this one. group.restore({outcome.name!r}) brings it back, at "
-        f"step {outcome.step}."
+        "nbkit: what the last attempt has left stays in memory beside this one, since it could not be saved. "
+        f"To free it, delete those variables, or `scope`. {error}"
     )
 
 
@@ -202,10 +195,10 @@ def death_error(health: Health, circumstances: str = "", *, starting: bool = Fal
     elif health.living:
         survivor = health.living[0]
         model = scope.model if (scope := health.scopes.get(survivor)) else ""
-        name = (f"'{model}'" if '"' in model else f'"{model}"') if model else "NAME"
+        quoted = (f"'{model}'" if '"' in model else f'"{model}"') if model else "NAME"
         lines.append(
             f"Its variables are lost. Those of {rank_label(health.living)} can still be rescued, as with "
-            f"group.pull({name}, rank={survivor}). Then run {recovery_advice(health)}"
+            f"group.pull({quoted}, rank={survivor}). Then run {recovery_advice(health)}"
         )
     else:
         lines.append(f"The ranks' variables are lost. Run {recovery_advice(health)}")

@@ -1,6 +1,8 @@
 """What a call's code refers to, which tells whether it runs an earlier attempt again or makes use of it."""
 
 import ast
+import contextlib
+import shlex
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -51,9 +53,15 @@ def _read_in(tree: ast.AST) -> Iterator[str]:
             case ast.Call(
                 ast.Attribute(attr="run_line_magic"), [ast.Constant("run"), ast.Constant(str(line))]
             ):
-                words = [word.strip("\"'") for word in line.split()]
-                options = words[
-                    : next((n for n, word in enumerate(words) if not word.startswith("-")), len(words))
-                ]
-                yield from [SCRIPT_WITH_VARIABLES] * ("-i" in options)
-                yield from map(script_name, words[len(options) :][:1])
+                yield from _script_in(line)
+
+
+def _script_in(line: str) -> Iterator[str]:
+    """The script that ``%run`` is given, and whether it is shown the rank's variables."""
+    with contextlib.suppress(ValueError):  # unbalanced quotes, which the ranks report
+        for word in shlex.split(line, comments=True):
+            if word == "-i":
+                yield SCRIPT_WITH_VARIABLES
+            elif not word.startswith("-"):
+                yield script_name(word)
+                return

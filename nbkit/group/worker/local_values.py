@@ -1,5 +1,6 @@
 """A function's local variables: reading them from its frame, and telling which are worth keeping."""
 
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader
 from nbkit.object_graph import ATOMS, Walk, reachable, referents
 from nbkit.parallel.state import training_classes
 
-SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20
 _MOST_PARTS = 256  # of one container, so that a long list cannot use up a walk's limit
 _MOST_OBJECTS = 10_000
 _SHARED = type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger
@@ -88,13 +89,13 @@ def _attributes(value: Any, opaque: tuple[type, ...] = ()) -> Iterable[Any]:
     return islice(referents(value, (*_SHARED, *_ARRAYS, *_CALLABLES, Iterator, *opaque)), _MOST_PARTS)
 
 
-def is_small(value: Any) -> bool:
-    """Whether a value holds at most ``SMALL_BYTES`` of arrays, and no graph, open file or iterator.
+def is_small(value: Any, array_bytes: int = _SMALL_BYTES) -> bool:
+    """Whether a value holds at most so many bytes of tensors and arrays, and no graph, file or iterator.
 
     Training objects and parameters within it do not count, since they are kept in any case.
     """
     if type(value) in ATOMS:
-        return sys.getsizeof(value) <= SMALL_BYTES
+        return sys.getsizeof(value) <= _SMALL_BYTES
     opaque = (*_SHARED, *_ARRAYS, Iterator, io.IOBase, *training_classes())
 
     def parts_of(each: Any) -> Iterable[Any]:
@@ -108,7 +109,7 @@ def is_small(value: Any) -> bool:
             nbytes += getattr(each.base, "nbytes", each.nbytes)
         elif issubclass(cls, torch.Tensor) and not issubclass(cls, nn.Parameter):
             nbytes += _tensor_bytes(each)
-    return nbytes <= SMALL_BYTES and not found.is_cut_short
+    return nbytes <= array_bytes and not found.is_cut_short
 
 
 def _tensor_bytes(tensor: torch.Tensor) -> int:
@@ -125,5 +126,9 @@ def holds_arrays(value: Any) -> bool:
     )
 
 
-def without_graph(value: Any) -> Any:
-    return value.detach() if type(value) is torch.Tensor and value.grad_fn else value
+def lasting_part(value: Any, otherwise: Any) -> Any:
+    """What is kept of a local for good: itself if it holds no tensor, or a copy of a tensor's one number."""
+    if type(value) is torch.Tensor and value.numel() == 1:
+        with contextlib.suppress(RuntimeError):  # its card may be full, or lost
+            return value.detach().to("cpu", copy=True)
+    return value if is_small(value, array_bytes=0) else otherwise

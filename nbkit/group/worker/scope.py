@@ -1,8 +1,8 @@
 """``scope``: the locals of a call that is paused, was stopped or has failed, and of a script that has ended.
 
 Each such call is an ``Attempt``. Its training objects stay until its code runs again, and answer to their
-bare names. Its other locals stay until the next attempt, except that the large ones are freed by the first
-call that does not mention ``scope``.
+bare names. Its other locals stay until the next attempt, except that tensors and graphs are freed by the
+first call that does not mention ``scope``.
 
 A script's training objects become variables of the rank. Those of a function, or of a paused run, are only
 lent to ``__main__`` while jobs run, so that they never count as the rank's own and replace nothing for good.
@@ -22,6 +22,7 @@ from torch import nn
 
 from nbkit.distributed.user_code import is_foundation, is_users
 from nbkit.group.protocol.leftovers import SCOPE, SCRIPT_WITH_VARIABLES, Leftover, ScopeSummary, script_name
+from nbkit.group.snapshot.index import LAST_ATTEMPT
 from nbkit.group.worker import local_values
 from nbkit.object_graph import ATOMS
 
@@ -98,7 +99,7 @@ class Scope:
             raise AttributeError(f"scope has no {name!r}. It has: {', '.join(dir(self)[:40]) or 'nothing'}.")
         if value is _FREED:
             raise AttributeError(
-                f"scope.{name} has been freed. Large values, graphs and open files stay only until a call "
+                f"scope.{name} has been freed. Tensors, graphs and open files stay only until a call "
                 "that does not mention scope, so look at them first."
             )
         return value
@@ -159,7 +160,7 @@ class Attempts:
         self._lent: dict[str, tuple[Any, Any]] = {}  # by name, what is lent and the variable that it hides
         self._call, self._code = 0, ""
         self._newest: Attempt | None = None  # until the owner has been told of it
-        self._has_large_values = self._has_changed = False
+        self._has_tensors = self._has_changed = False
         self._unsaved: Collection[str] = ()
 
     def _functions(self) -> list[FunctionLocals]:
@@ -172,8 +173,8 @@ class Attempts:
     def begin_call(self, call: int, code: str, giving_way: Collection[int]) -> None:
         """Free what this call does not need. ``giving_way`` has the numbers of the calls that it repeats."""
         self._call, self._code = call, code
-        if self._has_large_values and SCOPE not in _words(code):
-            self._free_large_values()
+        if self._has_tensors and SCOPE not in _words(code):
+            self._free_tensors()
         if giving_way:
             self._give_way([each for each in self._attempts if each.call in giving_way], self._unsaved)
 
@@ -231,7 +232,7 @@ class Attempts:
                 attempt.needs_saving |= is_training or local_values.holds_arrays(value)
         self._keep(attempt)
         if not has_failed:
-            self._free_large_values()
+            self._free_tensors()
 
     def _keep(self, attempt: Attempt) -> None:
         self._is_offered = self._has_changed = True
@@ -250,7 +251,7 @@ class Attempts:
             attempt,
             *(each for each in self._attempts if each.functions or self._left_by(each)),
         ]
-        self._newest, self._has_large_values = attempt, True
+        self._newest, self._has_tensors = attempt, True
 
     def _read(self, frames: list[types.FrameType], *, is_live: bool = False) -> list[FunctionLocals]:
         """The user's functions among these frames, and the libraries' if only they hold what is trained."""
@@ -305,12 +306,11 @@ class Attempts:
 
     # Freeing
 
-    def _free_large_values(self) -> None:
-        self._has_large_values = False
+    def _free_tensors(self) -> None:
+        self._has_tensors = False
         for function in (each for attempt in self._attempts for each in attempt.functions):
             for name in function.values.keys() - function.training:
-                value = local_values.without_graph(function.values[name])
-                function.values[name] = value if local_values.is_small(value) else _FREED
+                function.values[name] = local_values.lasting_part(function.values[name], _FREED)
 
     def _give_way(self, attempts: list[Attempt], unsaved: Collection[str] = ()) -> None:
         """Drop these attempts, but for the values that the last snapshot could not keep."""
@@ -430,8 +430,9 @@ class Attempts:
                 )
                 if is_bare and (is_new or attempt.script):
                     found[id(value)] = name
-                elif is_new:
-                    found.setdefault(id(value), expressions[id(function), name])
+                elif is_new:  # several functions may hold it, and the shortest way is named
+                    ways = expressions[id(function), name], found.get(id(value))
+                    found[id(value)] = min(filter(None, ways[::-1]), key=lambda way: ("." in way, "[" in way))
         if not (named := [f"`{each}`" for each in found.values()]):
             return ""
         listed = ", ".join(named[:_MOST_NAMED]) + (" and more" if named[_MOST_NAMED:] else "")
@@ -439,9 +440,9 @@ class Attempts:
             return (
                 f"While the run is paused, you can reach its {listed}, and its other locals through `scope`."
             )
-        return (
-            f"Kept from the {'script' if attempt.script else 'call'}: {listed}. `scope` has its other locals."
-        )
+        kept = f"Kept from the {'script' if attempt.script else 'call'}: {listed}."
+        saved = f" Running it again moves them into the snapshot {LAST_ATTEMPT!r}." * attempt.needs_saving
+        return f"{kept}{saved} `scope` has its other locals."
 
     def _a_model(self) -> str:
         expressions = self._expressions()
