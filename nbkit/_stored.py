@@ -40,12 +40,31 @@ class Storable:
     def _load_plain_state(self, state: dict[str, Any]) -> None:
         """Create the internal attributes from what ``_plain_state`` returned. The others are already set."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Convert the state also for a subclass that pickles by copying and updating ``__dict__``."""
+        super().__init_subclass__(**options)
+        get_state, set_state = vars(cls).get("__getstate__"), vars(cls).get("__setstate__")
+
+        def __getstate__(self: Storable) -> Any:
+            state = get_state(self)  # type: ignore[misc]
+            is_raw = isinstance(state, dict) and STATE_KEY not in state and state.keys() & self._INTERNAL
+            return self._with_plain_state(state) if is_raw else state
+
+        def __setstate__(self: Storable, stored: Any) -> None:
+            set_state(self, stored)  # type: ignore[misc]
+            if STATE_KEY in vars(self):
+                Storable.__setstate__(self, {STATE_KEY: vars(self).pop(STATE_KEY)})
+
+        for own, converting in ((get_state, __getstate__), (set_state, __setstate__)):
+            if own:
+                setattr(cls, converting.__name__, converting)
+
     def __getstate__(self) -> dict[str, Any]:
-        state = {"version": VERSION} | self._plain_state()
-        attributes = _with_slots(object.__getstate__(self))
-        return {name: attributes[name] for name in attributes if name not in self._INTERNAL} | {
-            STATE_KEY: state
-        }
+        return self._with_plain_state(_with_slots(object.__getstate__(self)))
+
+    def _with_plain_state(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        public = {name: attributes[name] for name in attributes if name not in self._INTERNAL}
+        return public | {STATE_KEY: {"version": VERSION} | self._plain_state()}
 
     def __setstate__(self, stored: Any) -> None:
         attributes = _with_slots(stored)

@@ -25,6 +25,11 @@ _NO_MODES = needs("torch.utils._python_dispatch", "_disable_current_modes", lost
 _SPARSE = needs(
     "torch", members("Tensor", "_indices _values"), lost="memory_holders does not count sparse tensors"
 )
+needs(
+    "torch.autograd",
+    "_get_sequence_nr",
+    lost="a new optimizer's first step is voted on even if it is local",
+)
 _UNSEEN = contextlib.nullcontext()
 
 
@@ -92,3 +97,8 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 def has_fused_path(module: torch.nn.Module) -> bool:
     """Whether a module evaluates with one fused kernel, which rounds differently, unless it has hooks."""
     return isinstance(module, torch.nn.TransformerEncoderLayer)
+
+
+def autograd_clock() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(getattr(torch.autograd, "_get_sequence_nr", int)())

@@ -65,11 +65,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def autograd_clock() -> int:
-    """The number that this thread's next autograd node will get."""
-    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
-
-
 def made_since(tensor: torch.Tensor, clock: int) -> bool:
     """Whether autograd has recorded how a tensor was made, since ``autograd_clock`` read ``clock``."""
     return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= clock

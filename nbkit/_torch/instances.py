@@ -5,8 +5,8 @@ copies, for unpickled objects, and for subclasses that never call their base's c
 track classes. For a class that is not tracked, ``living`` searches the heap, which is slower and as exact.
 """
 
-import functools
 import gc
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -28,14 +28,15 @@ def track(base: Any) -> None:
         return
     _instances[base] = weakref.WeakValueDictionary()
 
-    # With the constructor's signature, which Hydra and jsonargparse would otherwise take from here.
-    @functools.wraps(base.__init__, assigned=())
     def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return object.__new__(cls)
         make = super(base, cls).__new__
         return register(make(cls) if make is object.__new__ else make(cls, *args, **kwargs))
 
+    # Hydra and jsonargparse would take the constructor's arguments from here.
+    __new__.__wrapped__ = base.__init__  # type: ignore[attr-defined]
+    vars(__new__)["__signature__"] = inspect.signature(base.__init__)
     base.__new__ = staticmethod(__new__)
 
 

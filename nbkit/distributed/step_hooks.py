@@ -97,7 +97,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     _run(step, _CHECK, _COMMIT, _BEFORE_UPDATE)
     if closure is None or not _COMMIT:
         return None
-    committing = functools.partial(_run_closure, closure, optimizer, step.frame.f_code)
+    committing = _CommittingClosure(closure, optimizer, step.frame.f_code)
     if "closure" in kwargs:
         return args, kwargs | {"closure": committing}
     return (args[0], committing, *args[2:]), kwargs
@@ -114,13 +114,27 @@ def _run(step: Step, *stages: OrderedDict[int, Callback]) -> None:
         callback(step)
 
 
-def _run_closure(closure: Any, optimizer: Optimizer, wrapper: object, /, *args: Any, **kwargs: Any) -> Any:
-    """A closure makes the step's backward pass, as in Lightning. So the ranks must commit after it too."""
-    loss = closure(*args, **kwargs)
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    outermost = next((frame for frame in reversed(frames) if frame.f_code is wrapper), frames[0])
-    _run(Step(optimizer, outermost, has_closure=True, after_closure=True), _COMMIT)
-    return loss
+class _CommittingClosure:
+    """A closure makes the step's backward pass, as in Lightning. So the ranks must commit after it too.
+
+    Attributes are read from the user's closure, and set on it.
+    """
+
+    def __init__(self, closure: Any, optimizer: Optimizer, wrapper: object) -> None:
+        vars(self).update(__wrapped__=closure, _nbkit_step=(optimizer, wrapper))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        loss, (optimizer, wrapper) = self.__wrapped__(*args, **kwargs), self._nbkit_step
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        outermost = next((frame for frame in reversed(frames) if frame.f_code is wrapper), frames[0])
+        _run(Step(optimizer, outermost, has_closure=True, after_closure=True), _COMMIT)
+        return loss
 
 
 def _closure_of(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:

@@ -193,3 +193,65 @@ def test_a_step_that_cannot_be_voted_on_is_taken_and_named_once(victim, how, wor
     for _ in range(2):
         assert victim.run(step_where_no_vote_is_possible, how) == [1, 1]
     assert capsys.readouterr().err.count(words) == 1
+
+
+def average_and_step(how):
+    """Rank 1 fails between the averaging and the third step, or the first if this is a rerun."""
+    weight = run.weight
+
+    def average(number):
+        weight.grad = None
+        (-weight).sum().backward()
+        dist.all_reduce(weight.grad)
+        weight.grad /= 2
+        if number == (0 if how == "rerun" else 2) and dist.get_rank() == 1:
+            raise KeyError("typo")
+
+    class Wrapper(torch.optim.Optimizer):
+        def step(self, number):
+            average(number)
+            run.sgd.step()
+
+    probe = torch.optim.SGD([torch.zeros(5, requires_grad=True)])
+    for number in range(4):
+        if how == "within":
+            Wrapper([weight], {}).step(number)
+            continue
+        if how == "probe" and number and dist.get_rank() == 1:
+            probe.step()
+        average(number)
+        (torch.optim.SGD([weight], 1.0) if how == "made late" else run.sgd).step()
+
+
+def the_weight():
+    return run.weight.item()
+
+
+def new_weight():
+    run.weight = torch.zeros(1, requires_grad=True)
+    run.sgd = torch.optim.SGD([run.weight], 1.0)
+
+
+@pytest.mark.parametrize(("how", "steps"), [("rerun", 0), ("made late", 2), ("within", 2), ("probe", 2)])
+def test_unusual_steps_happen_on_all_ranks_or_on_none(group, how, steps):
+    group.run(new_weight)
+    for _ in range(4 if how == "rerun" else 1):
+        with pytest.raises(RankError, match="typo"):
+            group.run(average_and_step, how)
+    assert group.run(the_weight) == [steps] * 2
+
+
+def test_an_optimizer_sees_the_attributes_of_its_closure(group):
+    class Reader(torch.optim.Optimizer):
+        def step(self, closure):
+            closure.calls += 1
+            return closure(), closure.__name__
+
+    def step():
+        def loss():
+            return 5
+
+        loss.calls = 0
+        return Reader([torch.zeros(1)], {}).step(loss), loss.calls
+
+    assert group.run(step) == [((5, "loss"), 1)] * 2

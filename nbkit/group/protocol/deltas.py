@@ -27,8 +27,8 @@ class EnvironmentChanges(Record):
     """Whether ``%autoreload`` watches all modules, and the names that it skips."""
     editions: dict[str, int]
     """The classes that were edited, with a hash of their new code."""
-    output_settings: dict[str, dict[str, bytes]]
-    """Pickled settings of matplotlib, pandas and numpy, by library and name."""
+    library_settings: dict[str, dict[str, bytes]]
+    """Pickled settings of matplotlib, pandas, numpy and OmegaConf, by library and name."""
 
 
 class Stamp(NamedTuple):

@@ -60,7 +60,7 @@ class _SnapshotHeader:
 
 
 class KeptLocals(Protocol):
-    """The locals of calls that a snapshot holds beside the variables: see ``worker/scope.py``."""
+    """The locals of calls that a snapshot holds beside the variables: see ``worker/attempts.py``."""
 
     def for_snapshot(self) -> tuple[dict[str, Any], Any]: ...
     def from_snapshot(self, layout: Any) -> None: ...

@@ -16,7 +16,7 @@ from nbkit.display import notebook_shell
 from nbkit.distributed.user_code import is_users
 from nbkit.group.protocol.deltas import EnvironmentChanges
 from nbkit.group.sync.class_edits import edition
-from nbkit.group.sync.output_settings import SettingsWatcher, follow_settings
+from nbkit.group.sync.library_settings import SettingsWatcher, follow_settings
 
 # Variables that describe one process or one job, and so are never copied to running ranks.
 _PER_RANK = re.compile(
@@ -56,7 +56,7 @@ class EnvironmentWatcher:
         self._dtype = torch.float32
         self._log_format: tuple[int, str | None] = logging.WARNING, None
         self._autoreload: tuple[bool, list[str]] = False, []
-        self._new_modules, self._output_settings = NewModules(), SettingsWatcher()
+        self._new_modules, self._library_settings = NewModules(), SettingsWatcher()
         self._local: dict[str, tuple[Any, float | None, int]] = {}  # spec, autoreload's time, first edition
         self._classes: dict[str, tuple[type, int]] = {}
 
@@ -89,7 +89,7 @@ class EnvironmentWatcher:
             log_format if log_format != self._log_format else None,
             autoreload if autoreload != self._autoreload else None,
             self._edited_classes(),
-            self._output_settings.changes(),
+            self._library_settings.changes(),
         )
         if not any(news):
             return None
@@ -165,7 +165,7 @@ def follow(changes: EnvironmentChanges) -> None:
         sys.path[:] = changes.path + [entry for entry in sys.path if not is_users(entry)]
         sys.path[:] = dict.fromkeys(sys.path)
     importlib.invalidate_caches()
-    follow_settings(changes.output_settings)
+    follow_settings(changes.library_settings)
 
 
 class Reloader:

@@ -6,6 +6,8 @@ from nbkit._torch import c10d
 from nbkit._torch.traffic import Traffic
 from nbkit.group.protocol.comm_log import CommLog, GroupCommLog
 
+TrafficCounts = dict[str, tuple[tuple[int, ...], int]]
+
 
 class CommLogger(Traffic):
     """Builds ``CommLog`` messages from the notes on this rank's traffic."""
@@ -16,7 +18,7 @@ class CommLogger(Traffic):
         super().reset()
         self._settled = ()
 
-    def traffic(self) -> dict[str, tuple[tuple[int, ...], int]]:
+    def traffic(self) -> TrafficCounts:
         """By process group: its members, and a number that changes with each collective or transfer."""
         return {
             name: (c10d.members(group), c10d.operations_issued(group) + self.group_traffic(group).transfers)

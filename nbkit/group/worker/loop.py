@@ -33,12 +33,12 @@ from nbkit.group.protocol.wire import Channel
 from nbkit.group.snapshot.rank import RankSnapshots
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker import debugger
+from nbkit.group.worker.attempts import Attempts
 from nbkit.group.worker.control import Control
 from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import behind_exit, failure_of
 from nbkit.group.worker.kv_store import OwnerStoreClient
 from nbkit.group.worker.reserve import LEAST_FOR_REPAIR
-from nbkit.group.worker.scope import Attempts
 from nbkit.group.worker.scripts import Scripts
 from nbkit.group.worker.steps import CallProgress
 from nbkit.group.worker.streams import flush_c_output
@@ -247,6 +247,7 @@ class Worker:
                     call, lambda: connections.reconnect(keep, groups_made, f"repair-{call}")
                 )
                 connections.check_all(self._device)
+                self._steps.votes.after_reconnecting()
             case jobs.InspectState(reset, passes):
                 spoiled, self._steps.fence.breached = self._steps.fence.breached, False
                 loader.resume_passes(passes)
@@ -285,6 +286,7 @@ class Worker:
         if "nccl" in job.backend and self._size > 1:
             self._steps.fence.activate(runs_ahead=os.environ.get("NBKIT_RUN_AHEAD") == "1")
         keep_default_group(job.backend)
+        self._steps.votes.after_reconnecting()
         declare_supervised()
         return self._control.pid
 

@@ -18,8 +18,8 @@ from nbkit._torch import instances
 from nbkit.distributed import user_code
 from nbkit.distributed.step_hooks import Stage, on_step
 from nbkit.group.sync.namespace import Namespace
+from nbkit.group.worker.attempts import Attempts, frames_of
 from nbkit.group.worker.last_work import LastWork
-from nbkit.group.worker.scope import Attempts, frames_of
 from nbkit.group.worker.script_state import ScriptState
 from nbkit.parallel.state import training_classes
 

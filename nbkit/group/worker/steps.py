@@ -155,20 +155,24 @@ class StepCoordinator:
         """Return if all ranks take this step, and otherwise raise."""
         self.fence.wait()
         progress = self.progress
-        if progress is None or not self._interrupts.armed or _is_nested(step):
+        if progress is None or not self._interrupts.armed:
+            return
+        # Within a step that has been voted on, only new traffic calls for another vote.
+        if (is_within := step.after_closure or _is_nested(step)) and not self.votes.has_new_traffic():
             return
         begun = steps_begun(progress.positions)
-        target = self._target(Action.STOP) if self._hold and not step.after_closure else None
+        target = self._target(Action.STOP) if self._hold and not is_within else None
         if target and begun >= steps_begun(target.furthest):
             self._hold = None
             self._interrupts.raise_now()
         if self._progress_of_this_thread() and not is_in_backward():
-            self._interrupts.check()  # for an interrupt that had to wait for the last step to end
+            if step.after_closure or not is_within:
+                self._interrupts.check()  # for an interrupt that had to wait for the last step to end
             with uninterruptible():
                 self.votes.cast(step.optimizer)
         elif len(self.votes.peers_of(step.optimizer)) > 1:
             self.votes.warn_cannot_vote("an optimizer steps within the backward pass, or on another thread")
-        if not step.after_closure:
+        if not is_within:
             progress.positions[STEPS_BEGUN] = 0, begun + 1
 
     def _note_compiled_step(self) -> None:

@@ -19,10 +19,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit._torch import instances, waits
+from nbkit._torch.autograd import autograd_clock
 from nbkit.display import rank_label
 from nbkit.distributed import unanimity
 from nbkit.group.protocol import board, stack_frames, tls
@@ -42,7 +44,8 @@ from nbkit.group.protocol.comm_log import Status
 from nbkit.group.protocol.messages import BoardUpdate, LateRows
 from nbkit.group.protocol.sealed import SealedFile
 from nbkit.group.protocol.wire import Channel
-from nbkit.group.worker.comm_logger import CommLogger
+from nbkit.group.worker.comm_logger import CommLogger, TrafficCounts
+from nbkit.parallel.models import is_piece
 from nbkit.parallel.optimizers import parameters_in
 
 PATIENCE_S = 60.0
@@ -60,9 +63,26 @@ class Votes:
         self._call = 0
         self._absent: Collection[int] = ()
         self._traffic_at_last_step = WeakIdKeyDictionary()  # by optimizer
+        self._traffic_at_last_vote: TrafficCounts = {}  # of any optimizer
+        self._when_made = WeakIdKeyDictionary()  # by optimizer that has yet to step
+        self._columns = WeakIdKeyDictionary()  # by optimizer
         self._left_out: defaultdict[int, set[int]] = defaultdict(set)  # in this call, by the board's column
         self._said: set[str] = set()
-        instances.on_new(Optimizer, self.peers_of)
+        instances.on_new(Optimizer, self._note_new)
+
+    def _note_new(self, optimizer: Optimizer) -> None:
+        self._traffic_at_last_step[optimizer] = self._comm_logger.traffic()
+        self._when_made[optimizer] = autograd_clock(), self._traffic_at_last_vote
+
+    def after_reconnecting(self) -> None:
+        """New connections count from zero, and could come to an old count just by chance."""
+        traffic = self._traffic_at_last_vote = self._comm_logger.traffic()
+        self._traffic_at_last_step.update(dict.fromkeys(list(self._traffic_at_last_step), traffic))
+        self._when_made.clear()
+
+    def has_new_traffic(self) -> bool:
+        """Whether this rank has communicated since the last step of any optimizer began."""
+        return self._comm_logger.traffic() != self._traffic_at_last_vote
 
     def connect(self, where: SealedFile | BoardAddress | None, rank: int) -> None:
         if isinstance(where, BoardAddress):
@@ -102,7 +122,9 @@ class Votes:
         """The ranks with which this one has communicated, since it was last asked about this optimizer."""
         traffic = self._comm_logger.traffic()
         before = self._traffic_at_last_step.get(optimizer, traffic)
-        self._traffic_at_last_step[optimizer] = traffic
+        if (made := self._when_made.pop(optimizer, None)) and made[0] == autograd_clock():
+            before = made[1]  # no forward pass has followed its making, so its gradients are older than it
+        self._traffic_at_last_step[optimizer] = self._traffic_at_last_vote = traffic
         used = {
             members
             for name, (members, count) in traffic.items()
@@ -113,7 +135,7 @@ class Votes:
 
     def cast(self, optimizer: Optimizer) -> None:
         """Return if the step is to be taken, and otherwise raise."""
-        column, peers = _column_of(optimizer), self.peers_of(optimizer)
+        column, peers = self._column_of(optimizer), self.peers_of(optimizer)
         count, total = self._count(column, 1)
         self._board.own_row[BLOCKED] = 0
         if len(peers) < 2:
@@ -134,6 +156,16 @@ class Votes:
         if reason not in self._said:
             self._said.add(reason)
             _say(f"the ranks cannot vote before a step, as {reason}.")
+
+    def _column_of(self, optimizer: Optimizer) -> int:
+        """The same on all ranks for the optimizers of one model, whether that is replicated or sharded."""
+        if (column := self._columns.get(optimizer)) is None:
+            weights = parameters_in(optimizer)
+            has_pieces = any(map(is_piece, weights))
+            shapes = [] if has_pieces else [tuple(each.shape) for each in weights if not is_lazy(each)]
+            kind = zlib.crc32(f"{type(optimizer).__name__} {len(weights)} {shapes}".encode())
+            column = self._columns[optimizer] = board.STEP_COLUMNS[kind % len(board.STEP_COLUMNS)]
+        return int(column)
 
     def _count(self, column: int, change: int) -> tuple[int, int]:
         row, call = self._board.own_row, self._call
@@ -200,12 +232,6 @@ def _has_gone_on(ballot: Ballot, row: Row, leads: list[int], idle_s: float) -> b
     )
     patience = PATIENCE_S if row[ballot.column] else FIRST_PATIENCE_S
     return is_blocked or has_own_pace or max(leads, default=0) > 0 or idle_s > patience
-
-
-def _column_of(optimizer: Optimizer) -> int:
-    """The same on all ranks for the optimizers of one model, whether that is replicated or sharded."""
-    kind = f"{type(optimizer).__name__} {len(parameters_in(optimizer))}"
-    return board.STEP_COLUMNS[zlib.crc32(kind.encode()) % len(board.STEP_COLUMNS)]
 
 
 def _say(text: str) -> None:

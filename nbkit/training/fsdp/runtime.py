@@ -20,9 +20,9 @@ import torch
 from torch import nn
 
 from nbkit._torch import fsdp_units
-from nbkit._torch.autograd import unseen
+from nbkit._torch.autograd import autograd_clock, unseen
 from nbkit._torch.fsdp2 import abandon_pass, on_reset
-from nbkit._torch.fsdp_units import Unit, autograd_clock, base_or_self, made_since
+from nbkit._torch.fsdp_units import Unit, base_or_self, made_since
 from nbkit.tensors.nested import map_tensors
 from nbkit.training.fsdp.collective_order import CollectiveOrder, UnitCollective
 from nbkit.training.fsdp.meshes import groups_of

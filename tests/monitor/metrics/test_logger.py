@@ -301,3 +301,25 @@ def test_a_state_taken_within_a_step_resumes_at_the_next(sink):
     for value in resumed.log_every([4]):
         resumed.update(value=value)
     assert resumed.history[0]["value"].values.tolist() == [1, 2, 4]
+
+
+class CopyingLogger(MetricLogger):
+    def __getstate__(self):
+        return self.__dict__.copy()
+
+
+class CopyingMeter(SmoothedValue):
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+    def __getstate__(self):
+        return self.__dict__.copy()
+
+
+def test_a_subclass_that_stores_its_attributes_as_they_are_loads():
+    logger = CopyingLogger()
+    logger.add_meter("loss", CopyingMeter())
+    logger.update(loss=1.0)
+    loaded = pickle.loads(pickle.dumps(logger))
+    loaded.update(loss=3.0)
+    assert (loaded.loss.global_avg, logger.loss.global_avg) == (2, 1)

@@ -12,7 +12,7 @@ import cloudpickle
 
 from nbkit._torch.late_import import when_imported
 
-OutputSettings = dict[str, dict[str, bytes]]
+LibrarySettings = dict[str, dict[str, bytes]]
 """Pickled settings, by library and name."""
 
 # A rank draws inline, whatever the kernel does.
@@ -63,8 +63,8 @@ class SettingsWatcher:
     def __init__(self) -> None:
         self._seen: dict[str, dict[str, Any]] = {}
 
-    def changes(self) -> OutputSettings:
-        by_library: OutputSettings = {}
+    def changes(self) -> LibrarySettings:
+        by_library: LibrarySettings = {}
         for name, library in _LIBRARIES.items():
             if (module := sys.modules.get(name)) is not None:
                 # Neither a library that is half imported nor one with other internals may cost the call.
@@ -104,10 +104,10 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-_waiting: OutputSettings = {}
+_waiting: LibrarySettings = {}
 
 
-def follow_settings(by_library: OutputSettings) -> None:
+def follow_settings(by_library: LibrarySettings) -> None:
     """Apply changed settings on a rank. A library that it has not imported gets them when it is."""
     for name, settings in by_library.items():
         if name not in _waiting and name not in sys.modules:
