@@ -5,6 +5,7 @@ from nbkit.training.checkpoint import export_checkpoint, latest_checkpoint, load
 from nbkit.training.ema import EMA
 from nbkit.training.fsdp import wrap_fsdp
 from nbkit.training.gradients import grad_norm
+from nbkit.training.learning_rate import set_lr
 from nbkit.training.parameters import add_weight_decay, count_parameters, parameters_to_buffers, requires_grad
 from nbkit.training.schedules import CosineWarmup
 from nbkit.training.topk import accuracy
@@ -27,6 +28,7 @@ __all__ = [
     "requires_grad",
     "save_checkpoint",
     "save_weights",
+    "set_lr",
     "unwrap",
     "wrap_fsdp",
 ]

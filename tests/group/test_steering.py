@@ -232,3 +232,27 @@ def test_a_paused_run_ends_with_its_ranks(ranks):
     ranks.restart()
     assert {type(each.exception(60)) for each in (run, waiting)} == {nbkit.errors.GroupClosedError}
     assert "ready" in repr(ranks)
+
+
+SCHEDULED = """
+def scheduled():
+    global used
+    schedule, used = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.999**step), []
+    while len(used) < last:
+        used.append(optimizer.param_groups[0]["lr"])
+        model(torch.randn(4, 6)).sum().backward(); optimizer.step(); schedule.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "holds"),
+    [("nbkit.training.set_lr(optimizer, 1e-6)", True), ("optimizer.param_groups[0]['lr'] = 1e-6", False)],
+)
+def test_a_rate_holds_under_a_scheduler_or_one_line_says_that_it_did_not(ranks, capsys, change, holds):
+    ranks.execute(f"set_up('ddp')\n{SCHEDULED}")
+    run = ranks.submit(lambda: __import__("__main__").scheduled())
+    with ranks.paused():
+        ranks.execute(f"{change}; last = len(used) + 3")
+    run.result(60)
+    assert (ranks.pull("used[-3:]", rank=1) == pytest.approx([1e-6, 0.999e-6, 0.998001e-6])) == holds
+    assert capsys.readouterr().err.count("the run has changed the rate") == (not holds)

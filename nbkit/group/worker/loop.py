@@ -38,6 +38,7 @@ from nbkit.group.worker.control import Control
 from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import behind_exit, failure_of
 from nbkit.group.worker.kv_store import OwnerStoreClient
+from nbkit.group.worker.rate_watch import RateWatch
 from nbkit.group.worker.reserve import LEAST_FOR_REPAIR
 from nbkit.group.worker.scripts import Scripts
 from nbkit.group.worker.steps import CallProgress
@@ -76,6 +77,7 @@ class Worker:
             self._control.channel.send,
         )
         self._store = OwnerStoreClient(self._control.ask)  # torch's C++ does not keep its Python half alive
+        self._rate_watch = RateWatch()
         self._error: BaseException | None = None
         self._accumulated = False  # whether this call has let gradients pile up without a collective
         self._call, self._parked = 0, False
@@ -125,7 +127,10 @@ class Worker:
         assert progress
         control.interrupts.armed, self._parked, self._last_progress = False, True, progress
         control.reserve.release()
-        done, visits = Done(self._call, positions=self._steps.end_call(), parked=True), Visits()
+        done, visits = (
+            Done(self._call, positions=self._steps.end_call(), parked=True),
+            Visits(self._rate_watch),
+        )
         with (
             self._displays.set_aside(),
             loader.passes_set_aside(),
@@ -198,6 +203,8 @@ class Worker:
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child
         done.positions = self._steps.end_call()
+        if not self._parked:
+            self._rate_watch.end_run()
         interrupts.guard_signals()
         c10d.drop_open_batches(self._device)
         debugger.stop_tracing()

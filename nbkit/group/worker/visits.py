@@ -25,6 +25,7 @@ from nbkit._torch.loaders import workers_set_aside
 from nbkit._torch.modules import own_buffers, own_parameters
 from nbkit.distributed.loader import RankLoader
 from nbkit.group.protocol import jobs
+from nbkit.group.worker.rate_watch import RateWatch
 from nbkit.parallel.adapter import adapters_for
 from nbkit.runtime.seeds import get_random_state, set_random_state
 from nbkit.tensors.checksum import fingerprint
@@ -49,18 +50,23 @@ _READERS = (
 class Visits:
     """The jobs that a rank does during one pause. One ``PauseGuard`` spans all of the user's."""
 
-    _guard: "PauseGuard | None" = None
+    def __init__(self, rate_watch: RateWatch) -> None:
+        self._rate_watch = rate_watch
+        self._guard: PauseGuard | None = None
 
     def before(self, job: jobs.Job) -> None:
         if isinstance(job, jobs.TakeSnapshot):
             return self.end()  # the snapshot must be of the run, without what a visit has left
-        self._guard = self._guard or PauseGuard()  # also for the repair after another rank's visit
+        if self._guard is None:  # also for the repair after another rank's visit
+            self._guard = PauseGuard()
+            self._rate_watch.begin_pause()
         self._guard.failed |= isinstance(job, jobs.InspectState) and job.reset
 
     def end(self) -> None:
         guard, self._guard = self._guard, None
         if guard:
             guard.end()
+            self._rate_watch.end_pause()
 
 
 class PauseGuard:
