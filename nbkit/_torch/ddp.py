@@ -1,10 +1,12 @@
 """The insides of ``DistributedDataParallel``."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -32,6 +34,11 @@ _BUCKETS = needs(
     )
     + " distributed.Reducer._get_zeros_like_grad_buckets distributed._compute_bucket_assignment_by_size",
     lost="a DDP model is left out of snapshots",
+)
+_PREPARING = needs(
+    "torch.distributed",
+    "Reducer.prepare_for_backward",
+    lost="a visit's forward pass with gradients can make DDP average the run's next backward pass",
 )
 _NOTES = "nbkit_reducer_notes"
 _layouts: weakref.WeakKeyDictionary[Any, list[list[int]]] = weakref.WeakKeyDictionary()
@@ -124,3 +131,32 @@ def on_no_sync(callback: Callable[[], None]) -> None:
         return no_sync(model)
 
     DistributedDataParallel.no_sync = watched  # type: ignore[method-assign, assignment]
+
+
+@contextlib.contextmanager
+def preparing_late() -> Iterator[None]:
+    """Have reducers prepare for a backward pass only once one begins.
+
+    A forward pass makes its reducer average the next gradients that come. If the forward pass was a visit's,
+    those would be the run's, even under ``no_sync``.
+    """
+    if not _PREPARING.check():
+        yield
+        return
+    reducers = vars(dist)["Reducer"]
+    pending: dict[Any, Any] = {}
+    prepare, backward = vars(reducers)["prepare_for_backward"], torch.autograd.backward
+
+    @functools.wraps(backward)
+    def prepared_backward(*args: Any, **options: Any) -> Any:
+        while pending:
+            reducer, outputs = pending.popitem()
+            prepare.__get__(reducer)(outputs)
+        return backward(*args, **options)
+
+    reducers.prepare_for_backward = lambda reducer, outputs: pending.update({reducer: outputs})
+    torch.autograd.backward = prepared_backward
+    try:
+        yield
+    finally:
+        reducers.prepare_for_backward, torch.autograd.backward = prepare, backward

@@ -98,11 +98,12 @@ class Caller:
         background: bool,
         waits: bool = False,
         profiled: bool = False,
+        keep: bool = False,
     ) -> "Future[Profile | None] | Profile | None":
         def result(values: dict[int, Any]) -> Profile | None:
             return Profile(results(values)) if profiled else None
 
-        job = jobs.Execute(code, f"<ranks-{next(self._cell_numbers)}>", label, profiled)
+        job = jobs.Execute(code, f"<ranks-{next(self._cell_numbers)}>", label, profiled, keep)
         try:
             needs = cell_needs(code, job.filename, self._sender.namespace)
         except SyntaxError:

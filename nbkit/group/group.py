@@ -149,6 +149,7 @@ class Group(Caller):
                 )
             payloads = self._call(None, jobs.Pull(name.strip(), senders, False), needs)
         values = [payloads[sender].load() for sender in senders]
+        self._sender.note_pulled(name.strip(), values)
         return values if rank is None else values[0]
 
     def probe(self, fn: Callable[..., Any], /, *args: Any, timeout: float = 2.0) -> list[Any]:
@@ -181,13 +182,18 @@ class Group(Caller):
         """
         self._pause(brief=False)
 
-    def resume(self) -> None:
-        """Let a paused run go on. Modes, gradients and random states are put back: see docs/steering.md."""
+    def resume(self, *, keep: bool = False) -> None:
+        """Let a paused run go on.
+
+        Args:
+            keep: Leave the modes, gradients, buffers, random states and loop variables as the visits have
+                left them. By default they are put back.
+        """
         self._check_open()
-        self._owner.handle(events.ResumeRequested())
+        self._owner.handle(events.ResumeRequested(keep))
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[Self]:
+    def paused(self, *, keep: bool = False) -> Iterator[Self]:
         """``pause`` for a block, and ``resume`` after it whatever happens, unless it was paused already."""
         was_paused = self._owner.state().paused
         try:
@@ -196,7 +202,7 @@ class Group(Caller):
             yield self
         finally:
             if not was_paused and not self.closed:
-                self.resume()
+                self.resume(keep=keep)
 
     def snapshot(self, name: str | None = None) -> Snapshot:
         """Keep every rank's variables and random states in host memory, outside the ranks' processes.

@@ -19,7 +19,9 @@ from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.messages import Attributes
 from nbkit.group.selection import select_ranks
 
-_OPTION = re.compile(r"\s*(?:(--background|--now|--profile)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))")
+_OPTION = re.compile(
+    r"\s*(?:(--background|--now|--keep|--profile)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))"
+)
 
 
 def register(shell: Any) -> None:
@@ -27,10 +29,11 @@ def register(shell: Any) -> None:
     def ranks(line: str, cell: str | None = None) -> Any:
         """Run code on the ranks of a group.
 
-        %%ranks [RANKS] [--group NAME] [--background | --now] [--profile]
+        %%ranks [RANKS] [--group NAME] [--background | --now] [--keep] [--profile]
             The cell, on all ranks or some: 0, or 0,2, or 0 2, or [0, 1], or 1-3. With --now, a
-            background run is paused for it. With --profile, its result is where the ranks' time went.
-        %ranks [--ranks RANKS] [--group NAME] [--now] [--profile] STATEMENT
+            background run is paused for it, and with --keep that run goes on with the modes and random
+            states that the cell leaves. With --profile, its result is where the ranks' time went.
+        %ranks [--ranks RANKS] [--group NAME] [--now] [--keep] [--profile] STATEMENT
             One line. With no statement, shows the group's status.
         """
         return _run(shell, line, cell)
@@ -67,8 +70,8 @@ def _run(shell: Any, line: str, cell: str | None) -> Any:
     options, rest = _options(line if cell is None else line.partition("#")[0], anywhere=cell is not None)
     if unknown := (re.match if cell is None else re.search)(r"--[a-z]\S*", rest):
         raise UsageError(
-            f"{unknown[0]} is not understood. The options are --background, --now, --profile, --group NAME "
-            "and --ranks."
+            f"{unknown[0]} is not understood. The options are --background, --now, --keep, --profile, "
+            "--group NAME and --ranks."
         )
     if {"--background", "--now"} <= options.keys():
         raise UsageError("--background queues a cell behind the run, and --now runs it at once. Choose one.")
@@ -87,7 +90,13 @@ def _run(shell: Any, line: str, cell: str | None) -> Any:
     label, background = f"cell {_cell_number(shell)}", "--background" in options
     with group.paused() if "--now" in options else contextlib.nullcontext():
         return group._execute(
-            source, choice, label, background=background, waits=True, profiled="--profile" in options
+            source,
+            choice,
+            label,
+            background=background,
+            waits=True,
+            profiled="--profile" in options,
+            keep="--keep" in options,
         )
 
 

@@ -4,6 +4,7 @@ import functools
 import pkgutil
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -116,6 +117,10 @@ class Adapter:
     def between_steps(self, module: Any) -> list[tuple[Any, str]]:
         """Besides gradients, the attributes that a pass changes and the next one reads, with their owners."""
         return []
+
+    def visiting(self, *, alone: bool) -> AbstractContextManager[object]:
+        """Spans each job of a pause. With ``alone``, some ranks have no part in it."""
+        return nullcontext()
 
     # Gathering
 

@@ -46,6 +46,7 @@ def train(loop):
 LOOKS = [
     "model.eval(); sample = model(torch.randn(4, 6)); random.random()",
     "model(torch.randn(4, 6)).sum().backward()",
+    "getattr(model, 'module', model).forward(torch.randn(4, 6)); torch.manual_seed(1)",
     "with ema.applied(): model(torch.randn(4, 6))",
     "checkpoint(nn.Dropout(), nn.Parameter(torch.randn(4)), use_reentrant=True).sum().backward()",
     "torch.manual_seed(5); [model(x) for x in loader]",
@@ -79,7 +80,7 @@ def weights(group):
 @pytest.mark.parametrize(("kind", "loop"), [("ddp", "loader"), ("fsdp", "log"), ("ddp", "bare")])
 def test_a_run_that_was_looked_at_ends_as_one_that_was_not(ranks, kind, loop, tmp_path):
     run = begin(ranks, kind, loop)
-    for look, error in zip(LOOKS, [None, None, None, None, None, RankError, DeadlockError], strict=True):
+    for look, error in zip(LOOKS, [*[None] * 6, RankError, DeadlockError], strict=True):
         ranks.resume()
         ranks.pause()
         assert len(set(ranks.pull("step"))) == 1
@@ -112,25 +113,26 @@ def test_a_look_at_a_batch_does_not_move_persistent_workers(ranks):
     assert weights(ranks) == looked_at
 
 
-def test_a_seed_stays_through_a_fork_of_the_random_state(ranks):
-    run = begin(ranks)
-    ranks.execute("nbkit.seed_everything(3, by_rank=True)\nwith torch.random.fork_rng(): torch.rand(1)")
-    ranks.execute("last = step + 1")
-    ranks.resume()
-    run.result(60)
-    ranks.execute("drawn = random.random(); nbkit.seed_everything(3, by_rank=True); random.random();")
-    assert ranks.pull("drawn == random.random()") == [True, True]
-
-
-def test_what_is_set_on_purpose_stays(ranks):
+@pytest.mark.parametrize("keep", [False, True])
+def test_weights_and_rates_stay_and_modes_and_seeds_only_with_keep(ranks, keep):
     run = begin(ranks)
     ranks.execute("optimizer.param_groups[0]['lr'] = 0; model.eval(); random.seed(3); last = step + 4")
     before = weights(ranks)
+    ranks.resume(keep=keep)
+    run.result(60)
+    assert weights(ranks)[0]["0.weight"] == before[0]["0.weight"]
+    assert (weights(ranks) == before) == keep  # in eval mode, batch norm's statistics stand still too
+    ranks.execute("drawn = random.random(); random.seed(3); [random.random() for _ in range(4)]")
+    assert ranks.pull("drawn == random.random()") == [keep, keep]
+
+
+def test_loaded_weights_keep_the_buffers_that_came_with_them(ranks):
+    run = begin(ranks)
+    ranks.execute("""state = {name: torch.full_like(each, 2) for name, each in model.state_dict().items()}
+model.load_state_dict(state); model.module.forward(torch.randn(4, 6)); last = step + 1""")
     ranks.resume()
     run.result(60)
-    assert weights(ranks) == before
-    ranks.execute("drawn = random.random(); random.seed(3); [random.random() for _ in range(4)]")
-    assert ranks.pull("drawn == random.random()") == [True, True]
+    assert ranks.pull("model.module[1].num_batches_tracked.item()") == [3, 3]
 
 
 def test_a_block_resumes_whatever_happens_and_a_snapshot_is_of_the_run(ranks):

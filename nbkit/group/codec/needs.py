@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-_READS_BY_STRING = {"eval", "exec", "get_ipython", "globals", "locals", "vars"}
+READS_BY_STRING = frozenset({"eval", "exec", "globals"})
+"""The built-in functions through which any code can read a variable without naming it."""
+_CELLS_READ_BY_STRING = READS_BY_STRING | {"get_ipython", "locals", "vars"}
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -80,7 +82,7 @@ def cell_needs(source: str, filename: str, namespace: dict[str, object]) -> Need
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             needs.lasting |= global_names(constant)
-    if needs.required & _READS_BY_STRING:
+    if needs.required & _CELLS_READ_BY_STRING:
         strings = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         needs.optional = set(re.findall(r"[^\W\d]\w*", " ".join(s for s in strings if isinstance(s, str))))
     needs.submodules = imported_submodules(code, [namespace.get(name) for name in needs.required])

@@ -83,6 +83,8 @@ class PauseRequested(Record):
 class ResumeRequested(Record):
     """Let a paused run go on, once its visits are over."""
 
+    keep: bool = False
+
 
 class DeleteSnapshot(Record):
     """Delete the snapshot of this name."""

@@ -114,7 +114,9 @@ class Controller:
                 self._interrupt(request, transferring)
             case events.PauseRequested(waiter):
                 self._pause.want(waiter)
-            case events.ResumeRequested():
+            case events.ResumeRequested(keep):
+                if self.held:
+                    self.held.keeps_visits = keep
                 self._out += self._pause.end(GroupError("The run was resumed before it had paused."))
             case events.DeleteSnapshot(name):
                 self.health.snapshot_index.snapshots.pop(name, None)
@@ -427,8 +429,15 @@ class Controller:
 
     def _resume(self, execution: Execution) -> None:
         parked, execution.parked = execution.parked, {}
-        job, hold = Resume(stop=execution.must_stop), self._first_hold(execution, parked.values())
-        self.phase, self._hang_detector = Phase.RUNNING, HangDetector(self._now)
+        job, hold = (
+            Resume(execution.must_stop, execution.keeps_visits),
+            self._first_hold(execution, parked.values()),
+        )
+        self.phase, self._hang_detector, execution.keeps_visits = (
+            Phase.RUNNING,
+            HangDetector(self._now),
+            False,
+        )
         self._dispatch(Request(job, {tuple(sorted(parked.keys() - self.health.deaths.keys())): None}), hold)
         self._done = execution.outcomes
         if job.stop:

@@ -94,6 +94,8 @@ class Execution:
     is_sent: bool = False
     """False while those leftovers are being saved."""
     has_paused: bool = False
+    keeps_visits: bool = False
+    """Whether it goes on from this pause with the state that the visits have left."""
     outcomes: dict[int, Done] = field(default_factory=dict)
     parked: dict[int, Done] = field(default_factory=dict)
     """The ranks that wait at a step boundary, and meanwhile take other jobs."""

@@ -77,3 +77,5 @@ class NamespaceDelta(Record):
     """The tokens of the tensors, modules and optimizers that have died in the notebook."""
     stamps: dict[str, Stamp] = field(default_factory=dict)
     """A stamp for each of the ``variables``."""
+    pulled: list[str] = field(default_factory=list)
+    """Names that the notebook has bound to a copy that it pulled. The rank's value becomes its own."""

@@ -30,6 +30,8 @@ class Execute(Record):
     label: str
     profiled: bool = False
     """Whether to return the rank's timeline of a profile."""
+    keep: bool = False
+    """In a pause, whether the modes, gradients and random states that it leaves are for the run."""
 
 
 class Push(Record):
@@ -107,6 +109,8 @@ class Resume(Record):
     """Go on with the parked call, under this job's number. With ``stop``, it raises KeyboardInterrupt."""
 
     stop: bool = False
+    keep: bool = False
+    """Whether the run goes on with all that the visits have left."""
 
 
 Job = (CallFunction | Execute | Push | Pull | Align | Debug | TakeSnapshot | Restore | Resume) | (

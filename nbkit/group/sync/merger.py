@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit.group.sync import merging, units
+from nbkit.group.sync.journal import Journal
 from nbkit.group.sync.units import HOLDERS, Label, content_digest, is_data, parameters_of
 from nbkit.object_graph import WalkResult, reachable, referents
 
@@ -56,12 +57,12 @@ class StateMerger:
     """Decides for each unit that arrives whether it may replace the rank's. What the rank changed stays."""
 
     def __init__(self) -> None:
+        self.journal = Journal()
         self._records: dict[int, _Record] = {}
         self._by_id: dict[int, int] = {}
         self._came = WeakIdKeyDictionary()  # the names of all, also of those that have been replaced
-        self.pinned: dict[
-            int, Any
-        ] = {}  # changed here, and still alive in the notebook under no name we have
+        self.pinned: dict[int, Any] = {}
+        """By token, units that were changed here, and live on in the notebook under no name that we have."""
         self._editions: Counter[int] = Counter()
         self._verdicts: dict[int, bool] = {}
         self._arrivals: list[Any] = []
@@ -134,6 +135,9 @@ class StateMerger:
             merging.marks_of(value, self._name) if is_container and any(map(id, _units_in(value))) else None
         )
 
+    def all_marks(self, value: Any) -> merging.Marks:
+        return merging.marks_of(value, self._name)
+
     def carry_over(
         self, ours: Any, fresh: Any, then: merging.Marks | None, now: merging.Marks | None, *, edited: bool
     ) -> bool:
@@ -191,7 +195,8 @@ class StateMerger:
             self._register(label.token, ours := fresh, label.digest)
         record = self._records[label.token]
         if record.requires_grad not in (None, wants_grad) and ours.is_leaf:
-            ours.requires_grad_(wants_grad)
+            self.journal.set_attribute(ours, "requires_grad", wants_grad)
+            self.journal.set_attribute(record, "requires_grad", wants_grad)
         record.seen, record.requires_grad = label.digest, wants_grad
         self.pinned.pop(label.token, None)
         return ours
@@ -222,7 +227,8 @@ class StateMerger:
                 paths |= {path for path, mark in marks.items() if mark is None}
             if id(holder) in self._overruled and isinstance(holder, Optimizer):
                 paths = {path for path in paths if path[:1] != ("state",)}
-            merging.carry_over(state, vars(holder), paths, marks)
+            merging.carry_over(state, vars(holder), paths, marks, self.journal)
+            self.journal.set_attribute(record, "marks", marks)
         record.marks = marks
 
     def _name(self, value: Any) -> Hashable:
@@ -297,6 +303,11 @@ class StateMerger:
 
 def holds_units(value: Any) -> bool:
     return any(True for _ in _units_in(value))
+
+
+def first_holder(value: Any) -> Any:
+    """A module, optimizer or scheduler that a value is or holds, if there is one."""
+    return next((each for each in _units_in(value) if isinstance(each, HOLDERS)), None)
 
 
 def _rebind(optimizer: Optimizer, successors: dict[int, Any]) -> None:

@@ -8,30 +8,38 @@ from typing import Any
 from nbkit.group.codec import definitions
 from nbkit.group.codec.hashing import Hasher
 from nbkit.group.codec.pickler import SCALARS, ValuePickler
+from nbkit.group.sync.journal import ABSENT, Journal
 
 Path = tuple[Hashable, ...]
 Marks = dict[Path, Hashable]
 """For each field, something that is equal for equal contents. None where that would take too long to tell."""
 
 OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType)
-_DEPTH = 3
+_LEAST_DEPTH, _MOST_DEPTH = 3, 100
+_MOST_MARKS = 20_000
 _MOST_FIELDS = 1000
 _MOST_BYTES = 1 << 20
 
 
 def marks_of(value: Any, name_unit: Callable[[Any], Hashable]) -> Marks:
-    """Fingerprint a value's fields, a few levels deep.
+    """Fingerprint a value's fields. One that is very large, or is met again, counts as a whole.
 
     ``name_unit`` names the objects that count by identity, and gives None for any other.
     """
     marks: Marks = {}
+    opened: set[int] = set()
+
+    def can_open(path: Path, part: Any) -> bool:
+        has_room = len(path) < _MOST_DEPTH and len(marks) < _MOST_MARKS and id(part) not in opened
+        return has_room or len(path) < _LEAST_DEPTH
 
     def visit(path: Path, part: Any) -> None:
         if type(part) in SCALARS:
             marks[path] = repr(part)
         elif (name := name_unit(part)) is not None:
             marks[path] = name
-        elif len(path) < _DEPTH and (fields := _fields(part)) is not None:
+        elif can_open(path, part) and (fields := _fields(part)) is not None:
+            opened.add(id(part))
             # A list that grew or shrank is changed as a whole, since its places have shifted.
             marks[path] = type(part).__name__, len(part) if type(part) is list else None
             for key, inner in enumerate(fields) if type(fields) is list else list(fields.items()):
@@ -47,17 +55,16 @@ def changed(before: Marks, after: Marks) -> set[Path]:
     return {path for path in before.keys() | after.keys() if before.get(path, ()) != after.get(path, ())}
 
 
-def carry_over(source: Any, target: Any, paths: Iterable[Path], order: Marks) -> None:
+def carry_over(
+    source: Any, target: Any, paths: Iterable[Path], order: Marks, journal: Journal | None = None
+) -> None:
     """Make these fields of the target as they are in the source, whose ``order`` new ones keep."""
     wanted = set(paths) - {()}
     outermost = {path for path in wanted if not any(path[:end] in wanted for end in range(len(path)))}
     for path in [*(outermost - order.keys()), *(path for path in order if path in outermost)]:
         with contextlib.suppress(LookupError, TypeError):  # the other side has done away with what held it
             there = _fields(_at(target, path[:-1]))
-            if path in order:
-                there[path[-1]] = _at(source, path)
-            else:
-                del there[path[-1]]
+            (journal or Journal()).set_item(there, path[-1], _at(source, path) if path in order else ABSENT)
 
 
 def _at(value: Any, path: Path) -> Any:

@@ -8,14 +8,15 @@ import types
 import weakref
 from collections.abc import Collection, Container, Iterator, MutableMapping
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkit.group.codec import definitions
 from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.deltas import PREDEFINED, Contents, NamespaceDelta, Receipt, Stamp
 from nbkit.group.protocol.jobs import Restore
-from nbkit.group.sync import class_edits, outbound
+from nbkit.group.sync import class_edits, merging, outbound
 from nbkit.group.sync.environment import Reloader, follow
+from nbkit.group.sync.journal import ABSENT
 from nbkit.group.sync.merger import MOST_OBJECTS, StateMerger, holds_units, is_too_large_to_merge
 from nbkit.group.sync.merging import Marks
 
@@ -47,6 +48,8 @@ class Namespace:
 
     def prepare(self, deltas: list[NamespaceDelta]) -> None:
         """Apply the part of each delta that is never sent again. This must not be interrupted."""
+        if deltas:
+            self.merger.journal.redo()
         self._unloaded = list(deltas)
         news = [changes for delta in deltas for changes in delta.changes]
         for delta in deltas:
@@ -55,6 +58,7 @@ class Namespace:
             for filename, (label, lines) in delta.sources.items():
                 self.register(filename, label, lines)
             self.merger.retire(delta.retired)
+            self._take_over(delta.pulled)
             self._forget(delta)
         for changes in news:
             self._edited |= changes.editions
@@ -83,6 +87,13 @@ class Namespace:
             del self._unloaded[0]
         outbound.linked.clear()
 
+    def _take_over(self, names: list[str]) -> None:
+        """Make these names the rank's own, since the notebook now has only a copy of what the rank holds."""
+        for name in self._borrowed.keys() & names if names else ():
+            del self._borrowed[name]
+            self._owned.add(name)
+            self._taken_again.append(name)
+
     def _forget(self, delta: NamespaceDelta) -> None:
         for name in self._borrowed.keys() & delta.forget if delta.forget else ():
             self.merger.pin(self._borrowed.pop(name))
@@ -92,6 +103,7 @@ class Namespace:
         self, delta: NamespaceDelta, values: dict[str, Any], parts: dict[int, Any], overruled: set[int]
     ) -> None:
         for name in sorted(values.keys() - self._owned):
+            before = self._as_borrowed(name) if name in self._borrowed else None
             ours, fresh, self._stamps[name] = self._borrowed.get(name), values[name], delta.stamps[name]
             then, self._marks[name] = self._marks.get(name), self.merger.marks(fresh)
             if not self.merger.carry_over(ours, fresh, then, self._marks[name], edited=name in delta.edited):
@@ -101,6 +113,8 @@ class Namespace:
                     self.merger.pin(ours, fresh)
                     self._note_if_too_large(name, ours)
                 self.names[name] = self._borrowed[name] = fresh
+                if before and ours is not fresh and self.merger.journal.is_recording:
+                    self.merger.journal.record(_Replacement(self, name, before))
                 if not self.merger.holds_any(fresh, overruled):
                     continue
             print(
@@ -110,6 +124,9 @@ class Namespace:
             )
         outbound.linked.update(parts)
         self._links |= {token: weakref.ref(part) for token, part in parts.items()}
+
+    def _as_borrowed(self, name: str) -> "_Borrowed":
+        return _Borrowed(self._borrowed[name], self._stamps.get(name), self._marks.get(name))
 
     def _note_if_too_large(self, name: str, replaced: Any) -> None:
         if name not in self._too_large and is_too_large_to_merge(replaced):
@@ -138,6 +155,7 @@ class Namespace:
             del self.names[name]
         self._borrowed, self._stamps, self._marks, self._links, self._needs_full_report = {}, {}, {}, {}, True
         outbound.linked.clear()
+        self.merger.journal.clear()
 
     def replace(
         self, values: dict[str, Any], sparing: Collection[str], bookkeeping: Any, job: Restore
@@ -289,6 +307,46 @@ class Namespace:
     def register(self, filename: str, label: str, lines: list[str]) -> None:
         stack_frames.labels[filename] = label
         linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
+
+
+class _Borrowed(NamedTuple):
+    """A value from the notebook, with the rank's notes on it."""
+
+    value: Any
+    stamp: Stamp | None
+    marks: Marks | None
+
+
+class _Replacement:
+    """An edit for the journal: a visit has brought a newer value for a name that the run had borrowed.
+
+    What either side writes into its value meanwhile is carried over to the other's.
+    """
+
+    def __init__(self, namespace: Namespace, name: str, old: _Borrowed) -> None:
+        self._namespace, self._name = namespace, name
+        self._present, self._other = namespace._as_borrowed(name), old
+        self._marks = namespace.merger.all_marks(self._present.value)
+
+    def undo(self) -> bool:
+        return self._swap(carries=True)
+
+    def redo(self) -> bool:
+        return self._swap(carries=self._other.marks is not None)  # plain data is replaced as a whole
+
+    def _swap(self, *, carries: bool) -> bool:
+        namespace, name, leaving, coming = self._namespace, self._name, self._present, self._other
+        if not namespace.names.get(name, ABSENT) is namespace._borrowed.get(name, None) is leaving.value:
+            return False  # it was assigned or deleted
+        now = namespace.merger.all_marks(leaving.value)
+        if carries and () not in (paths := merging.changed(self._marks, now)):
+            merging.carry_over(leaving.value, coming.value, paths, now)
+        namespace.names[name] = namespace._borrowed[name] = coming.value
+        namespace._marks[name] = coming.marks
+        namespace._stamps.pop(name, None)
+        namespace._stamps |= {name: coming.stamp} if coming.stamp else {}
+        self._present, self._other, self._marks = coming, leaving, namespace.merger.all_marks(coming.value)
+        return True
 
 
 @contextlib.contextmanager

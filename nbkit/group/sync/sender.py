@@ -20,11 +20,12 @@ from nbkit.errors import briefly
 from nbkit.group.codec.blame import Refusal, culprit
 from nbkit.group.codec.definitions import NOTEBOOK, is_named_in, tokens
 from nbkit.group.codec.hashing import Hasher
-from nbkit.group.codec.needs import Needs, global_names, imported_submodules
+from nbkit.group.codec.needs import READS_BY_STRING, Needs, global_names, imported_submodules
 from nbkit.group.codec.pickler import SCALARS, code_bytes
 from nbkit.group.protocol.deltas import PREDEFINED, Contents, EnvironmentChanges, NamespaceDelta, Receipt
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.sync.environment import EnvironmentWatcher
+from nbkit.group.sync.merger import first_holder
 from nbkit.group.sync.outbound import Everything, NotebookPickler, ValueInfo, names_holding, survey
 from nbkit.group.sync.sent_values import Origins, SentValue, SentValues, SentValuesByRank, out_of_date
 from nbkit.group.sync.shadowed import ShadowedEdits
@@ -68,6 +69,8 @@ class NamespaceSender:
         self._lasting: set[str] = earlier._lasting if earlier else set()
         self._hidden = ShadowedEdits()
         self._noted: set[str] = set()  # the names that a note has already been printed about
+        self._slow: set[str] = set()
+        self._pulled: dict[tuple[str, int], weakref.ref[Any]] = {}  # by name and the copy's id, a unit in it
         self._environment = EnvironmentWatcher()
         self._changes: list[EnvironmentChanges] = []
         self._serial = self._last_loss = 0
@@ -144,6 +147,23 @@ class NamespaceSender:
             for name, value in values.items()
         ]
 
+    def note_pulled(self, name: str, copies: list[Any]) -> None:
+        """Remember copies of the ranks' models or optimizers, in case the notebook binds one to that name."""
+        for value in copies if name.isidentifier() else ():
+            if (holder := first_holder(value)) is not None:
+                self._pulled[name, id(value)] = weakref.ref(holder)
+
+    def _pulled_back(self, ranks: Sequence[int]) -> list[str]:
+        """The names that hold what was pulled from them. They are the ranks' own, so no copy goes back."""
+        self._pulled = {key: unit for key, unit in self._pulled.items() if unit() is not None}
+        names = [name for name, identity in self._pulled if id(self.namespace.get(name)) == identity]
+        self._hidden.watch(names, self.namespace)
+        for rank in ranks:
+            self.owned[rank].update(names)
+        for name in names if len(ranks) == len(self.owned) else ():
+            del self._pulled[name, id(self.namespace[name])]
+        return names
+
     def pack(self, needs: Needs, ranks: Sequence[int]) -> Deltas:
         """The deltas for one call."""
         return self._pack(self._holdings, needs, ranks, forgetting=True)
@@ -176,18 +196,21 @@ class NamespaceSender:
     def _pack(
         self, holdings: SentValuesByRank, needs: Needs, ranks: Sequence[int], *, forgetting: bool
     ) -> Deltas:
-        plan = _SyncPlan()
+        plan, pulled = _SyncPlan(), self._pulled_back(ranks) if self._pulled else []
         self._explore(
             plan, needs.required, needs.definitions, ranks, optional=needs.assigned - needs.required
         )
         # An object that the ranks own may run any code that they were ever given.
-        if wanted := needs.optional | (self._lasting if plan.hidden else set()):
+        wanted = needs.optional | (self._lasting if plan.hidden else set())
+        if any(not READS_BY_STRING.isdisjoint(each.survey.names) for each in plan.definitions.values()):
+            wanted = wanted.union(*(held.variables for held in holdings.of(ranks).values()))
+        if wanted:
             self._explore(plan, wanted, {}, ranks, optional=None)
         self._changes += filter(None, [self._environment.changes()])
         self._serial += 1
         self._origins.prune(self.namespace)
         records = holdings.of(ranks)
-        if len(records) == 1 and self._is_current(next(iter(records.values())), plan, needs):
+        if len(records) == 1 and not pulled and self._is_current(next(iter(records.values())), plan, needs):
             nothing = NamespaceDelta(NOTEBOOK, self._last_loss, [], {}, needs.submodules, [], [])
             deltas = dict.fromkeys(records, nothing)
             self._note(plan, needs, sent=set())
@@ -195,6 +218,7 @@ class NamespaceSender:
         packed = {sharers: self._pack_for(held, plan, needs, forgetting) for sharers, held in records.items()}
         # Only now that nothing can fail any more are the records changed.
         for sharers, (delta, variables, changed) in packed.items():
+            delta.pulled = pulled
             self._record(records[sharers], delta, variables, changed)
         self._note(plan, needs, {name for _, variables, _ in packed.values() for name in variables})
         return {sharers: delta for sharers, (delta, _, _) in packed.items()}
@@ -389,11 +413,15 @@ class NamespaceSender:
             )
 
     def _note_slow_checks(self, plan: _SyncPlan, sent: set[str]) -> None:
-        idle = {name: seconds for name, seconds in plan.seconds.items() if name not in sent}
-        if (
-            sum(idle.values()) > _SLOW_CHECK_S
-            and (name := max(idle, key=idle.__getitem__)) not in self._noted
-        ):
+        """Name an unchanged value that was slow to check by itself, twice. Once could be a busy machine."""
+        idle = {
+            name: each for name, each in plan.seconds.items() if name not in sent and each > _SLOW_CHECK_S
+        }
+        earlier, self._slow = (
+            self._slow,
+            self._slow | {name for name, each in plan.seconds.items() if each > _SLOW_CHECK_S},
+        )
+        for name in (idle.keys() & earlier) - self._noted:
             self._noted.add(name)
             self.notes.append(
                 f"nbkit: checking whether `{name}` has changed takes {idle[name]:.1f} s in each cell that "

@@ -129,7 +129,7 @@ class Worker:
         control.reserve.release()
         done, visits = (
             Done(self._call, positions=self._steps.end_call(), parked=True),
-            Visits(self._rate_watch),
+            Visits(self._namespace, self._rate_watch, sys._getframe(1)),
         )
         with (
             self._displays.set_aside(),
@@ -139,12 +139,13 @@ class Worker:
         ):
             control.finish(self._closing(done, is_users=True))
             while not isinstance((work := self._next_work()).job, jobs.Resume):
-                visits.before(work.job)
-                control.finish(self._run_job(work))
-                del work
+                with visits.visit(work):
+                    done = self._run_job(work)
+                control.finish(done)
+                del work, done
         self._parked, self._accumulated, progress.call = False, accumulated, work.call
         self._begin_call(work)
-        visits.end()
+        visits.end(keep=work.job.keep)
         self._steps.begin_call(progress, work.hold)
         control.reserve.hold()
         control.interrupts.arm()

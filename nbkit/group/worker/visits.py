@@ -1,85 +1,136 @@
 """What a rank does while its run is paused: keeping the cells that visit it from changing it.
 
 Sampling draws random numbers, switches to eval mode, moves a batch norm's statistics and may leave gradients.
-A new seed is kept if nothing drew from it. Modes, gradients and buffers are kept if no model ran. Otherwise
-they are all put back when the run goes on.
+So when the run goes on, all of those are put back, with the loaders' places, the wrappers' own state and the
+loop's variables. A cell with ``--keep`` is left out of that.
 """
 
+import ast
 import contextlib
 import functools
-import pickle
-import random
 import sys
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from nbkit._torch import exact_copies
-from nbkit._torch.compiler import DYNAMO
 from nbkit._torch.instances import living
 from nbkit._torch.loaders import workers_set_aside
-from nbkit._torch.modules import own_buffers, own_parameters
+from nbkit._torch.modules import children_of, own_buffers, own_parameters
 from nbkit.distributed.loader import RankLoader
 from nbkit.group.protocol import jobs
+from nbkit.group.protocol.messages import Work
+from nbkit.group.sync.journal import ABSENT
+from nbkit.group.sync.namespace import Namespace
+from nbkit.group.worker.loop_names import assigned_by_cell, assigned_by_loops
 from nbkit.group.worker.rate_watch import RateWatch
-from nbkit.parallel.adapter import adapters_for
+from nbkit.parallel.adapter import adapters_for, all_adapters
 from nbkit.runtime.seeds import get_random_state, set_random_state
 from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.dtypes import to_local
 
-_SEEDERS = (
-    (random, "seed setstate"),
-    (np.random, "seed set_state"),
-    (torch, "seed manual_seed set_rng_state"),
-    (torch.random, "seed manual_seed set_rng_state"),
-    (torch.cuda, "manual_seed manual_seed_all set_rng_state set_rng_state_all"),
-)
-_READERS = (
-    (random, "getstate"),
-    (np.random, "get_state"),
-    (torch, "get_rng_state"),
-    (torch.random, "get_rng_state"),
-    (torch.cuda, "get_rng_state get_rng_state_all"),
-)
+# A cell that only calls these has set nothing but what is put back.
+_SETTERS = {"eval", "train", "zero_grad", "seed", "manual_seed", "seed_everything", "set_random_state"}
+_SETTERS |= {"set_rng_state", "set_state", "setstate", "reset_running_stats"}
 
 
 class Visits:
-    """The jobs that a rank does during one pause. One ``PauseGuard`` spans all of the user's."""
+    """The jobs that a rank does during one pause, in ``frame``. One ``PauseGuard`` spans those in a row."""
 
-    def __init__(self, rate_watch: RateWatch) -> None:
-        self._rate_watch = rate_watch
+    def __init__(self, namespace: Namespace, rate_watch: RateWatch, frame: types.FrameType) -> None:
+        self._namespace, self._rate_watch, self._frame = namespace, rate_watch, frame
         self._guard: PauseGuard | None = None
+        self._runs_values: dict[str, Any] = {}  # of the loop's variables that visits have assigned
 
-    def before(self, job: jobs.Job) -> None:
+    @contextlib.contextmanager
+    def visit(self, work: Work) -> Iterator[None]:
+        """Span one job."""
+        job = work.job
+        keeps = isinstance(job, jobs.Execute) and job.keep
+        if keeps or isinstance(job, jobs.TakeSnapshot):
+            self.end()  # these start from the run's state, without what earlier visits have left
         if isinstance(job, jobs.TakeSnapshot):
-            return self.end()  # the snapshot must be of the run, without what a visit has left
+            yield
+            return
         if self._guard is None:  # also for the repair after another rank's visit
             self._guard = PauseGuard()
             self._rate_watch.begin_pause()
-        self._guard.failed |= isinstance(job, jobs.InspectState) and job.reset
+        self._namespace.merger.journal.is_recording = True
+        if isinstance(job, jobs.Execute) and not keeps:
+            with contextlib.suppress(SyntaxError, ValueError):  # the job reports it
+                self._note_cell(ast.parse(job.source))
+        for name in job.names if isinstance(job, jobs.Push) else ():
+            self._runs_values.pop(name, None)
+        with contextlib.ExitStack() as stack:
+            for adapter in all_adapters():
+                stack.enter_context(adapter.visiting(alone=bool(work.absent)))
+            yield
+        if keeps:
+            self.end(keep=True)
 
-    def end(self) -> None:
+    @functools.cached_property
+    def _loop_names(self) -> set[str]:
+        return assigned_by_loops(self._frame, self._namespace.names)
+
+    def _note_cell(self, tree: ast.Module) -> None:
+        assigned, declared = assigned_by_cell(tree)
+        for name in (own := assigned & self._loop_names):
+            self._runs_values.setdefault(name, self._namespace.names.get(name, ABSENT))
+        for name in declared:
+            self._runs_values.pop(name, None)
+        if (
+            own
+            and all(isinstance(each, ast.Assign | ast.AugAssign) for each in tree.body)
+            and own == assigned
+        ):
+            name = min(own)
+            _say(
+                f"the run assigns `{name}` itself, and goes on with its own. "
+                f"To set that, add `global {name}` or --keep."
+            )
+        elif tree.body and all(map(_only_sets, tree.body)):
+            _say(
+                "modes, gradients and random states are put back when the run goes on. "
+                "To set them for it, add --keep."
+            )
+
+    def end(self, *, keep: bool = False) -> None:
+        """Give the run its state back. With ``keep``, only the notebook's edits are taken out again."""
         guard, self._guard = self._guard, None
-        if guard:
-            guard.end()
-            self._rate_watch.end_pause()
+        if guard is None:
+            return
+        guard.end(keep=keep)
+        for name, value in () if keep else self._runs_values.items():
+            self._namespace.names.pop(name, None)
+            self._namespace.names.update({} if value is ABSENT else {name: value})
+        self._runs_values.clear()
+        self._namespace.merger.journal.undo()
+        self._namespace.merger.journal.is_recording = False
+        self._rate_watch.end_pause()
+
+
+def _only_sets(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(attr=name))) if name in _SETTERS:
+            return True
+        case ast.Assign([ast.Attribute(attr="grad" | "training")]):
+            return True
+    return False
 
 
 class PauseGuard:
     """Notes the run's modes, gradients, buffers and random states, and puts them back at ``end``."""
 
     def __init__(self) -> None:
-        self.failed = False
-        """A visit failed, so the repair may have dropped the gradients."""
         self._modules = [module for module in living(nn.Module) if "training" in vars(module)]
         self._modes = [module.training for module in self._modules]
         self._loaders = [(loader, loader._bookmark()) for loader in living(RankLoader)]
-        self._own = [p for each in self._modules for p in own_parameters(each).values() if _is_lasting(p)]
-        parameters = {id(each): each for each in (*self._own, *living(nn.Parameter))}
+        weights = [p for each in self._modules for p in own_parameters(each).values() if _is_lasting(p)]
+        parameters = {id(each): each for each in (*weights, *living(nn.Parameter))}
         self._gradients = [(p, _SavedValue(p.grad)) for p in parameters.values() if exact_copies.is_leaf(p)]
         self._places = [
             (owner, name, _SavedValue(getattr(owner, name, None)))
@@ -87,99 +138,66 @@ class PauseGuard:
             for adapter in adapters_for(module)
             for owner, name in adapter.between_steps(module)
         ]
-        self._random, self._seeded = get_random_state(), b""
-        self._seeded_when_read: dict[int, bytes] = {}  # by the hash of a generator's state
-        self._ran = False
-        self._checksums, self._first_buffers = _checksums(self._own), self._saved_buffers()
-        self._buffers: list[tuple[nn.Module, str, _SavedValue]] = []
-        self._weights: list[tuple[torch.Tensor, tuple[int, int]]] = []
+        self._random = get_random_state()
+        self._buffers = _saved_buffers(self._modules)
+        layers = {id(child) for module in self._modules for child in children_of(module).values()}
+        models = (each for each in self._modules if id(each) not in layers)
+        with_buffers = [each for each in models if next(each.buffers(), None) is not None]
+        self._weights = [(each, list(filter(_is_lasting, each.parameters()))) for each in with_buffers]
+        self._checksums = [_checksums(own) for _, own in self._weights]
+        self._loaded_buffers: _SavedBuffers = {}
         self._patches = contextlib.ExitStack()
         for loader in living(DataLoader):
             self._patches.enter_context(workers_set_aside(loader))
-        for functions, noting in ((_SEEDERS, self._noting_seed), (_READERS, self._noting_read)):
-            for owner, names in functions:
-                for name in names.split():
-                    self._patch(owner, name, noting(getattr(owner, name)))
-        self._patch(nn.Module, "__call__", self._noting_run(nn.Module.__call__))
+        self._note_loads()
 
-    def end(self) -> None:
-        """Put back all that was not changed on purpose."""
-        self._patches.close()
-        if self._seeded == _random_fingerprint() != _random_fingerprint(self._random):
-            _say("the random state")
-        else:
-            set_random_state(self._random)
-        for loader, bookmark in self._loaders:
-            loader._undo_passes(bookmark)
-        if self._ran or self.failed:
-            self._put_back()
-        elif self._modes != [module.training for module in self._modules]:
-            _say("the train or eval mode")
+    def _note_loads(self) -> None:
+        """Note the buffers that ``load_state_dict`` brings, before a later look moves them."""
+        load = nn.Module.load_state_dict
 
-    def _put_back(self) -> None:
-        for module, training in zip(self._modules, self._modes, strict=True):
-            vars(module)["training"] = training
-            for adapter in adapters_for(module):
-                adapter.reshard(module)
-        for parameter, saved in self._gradients:
-            exact_copies.set_gradient(parameter, saved.value())
-        for owner, name, saved in self._places:
-            if (value := saved.value()) is not None or hasattr(owner, name):
-                setattr(owner, name, value)
-        # Weights that really changed keep their new buffers. Those that an EMA swapped out and back do not.
-        if any(_versions(weight) != then for weight, then in self._weights):
-            self._buffers = self._first_buffers if _checksums(self._own) == self._checksums else []
-        for module, name, saved in self._buffers:
-            own_buffers(module)[name] = saved.value()
-
-    def _saved_buffers(self) -> list[tuple[nn.Module, str, "_SavedValue"]]:
-        return [
-            (each, name, _SavedValue(own))
-            for each in self._modules
-            for name, own in own_buffers(each).items()
-        ]
-
-    def _patch(self, owner: Any, name: str, replacement: Any) -> None:
-        self._patches.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, replacement)
-
-    def _noting_seed(self, seed: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a function that seeds or sets a random state.
-
-        Going back to a state that was read, as ``fork_rng`` and checkpointed layers do, sets nothing.
-        """
-
-        @functools.wraps(seed)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            result = seed(*args, **kwargs)
-            reads, self._seeded_when_read = self._seeded_when_read, {}  # ignore _random_fingerprint's reads
-            earlier = reads.get(_hash(args[0])) if args and "state" in seed.__name__ else None
-            self._seeded = _random_fingerprint() if earlier is None else earlier
-            self._seeded_when_read = reads
+        @functools.wraps(load)
+        def noted(module: nn.Module, *args: Any, **options: Any) -> Any:
+            result = load(module, *args, **options)
+            self._loaded_buffers |= _saved_buffers(list(module.modules()))
             return result
 
-        return noted
+        self._patches.callback(setattr, nn.Module, "load_state_dict", load)
+        nn.Module.load_state_dict = noted  # type: ignore[method-assign, assignment]
 
-    def _noting_read(self, read: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(read)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            state = read(*args, **kwargs)
-            self._seeded_when_read[_hash(state)] = self._seeded
-            return state
+    def end(self, *, keep: bool) -> None:
+        self._patches.close()
+        for module in self._modules:
+            for adapter in adapters_for(module):
+                adapter.reshard(module)
+        for owner, name, saved in self._places:
+            value = getattr(owner, name, None)
+            is_gradient = isinstance(value, torch.Tensor) or saved.is_tensor
+            if not (keep and is_gradient) and ((value := saved.value()) is not None or hasattr(owner, name)):
+                setattr(owner, name, value)
+        if keep:
+            return
+        set_random_state(self._random)
+        for loader, bookmark in self._loaders:
+            loader._undo_passes(bookmark)
+        for module, training in zip(self._modules, self._modes, strict=True):
+            vars(module)["training"] = training
+        for parameter, saved in self._gradients:
+            exact_copies.set_gradient(parameter, saved.value())
+        self._put_buffers_back()
 
-        return noted
-
-    def _noting_run(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap ``Module.__call__`` to note the first call of any module. A global hook makes dynamo warn."""
-
-        def noted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            nn.Module.__call__ = call  # type: ignore[method-assign]
-            self._ran = True
-            self._buffers = self._saved_buffers()
-            self._weights = [(p, _versions(p)) for p in self._own]
-            return call(module, *args, **kwargs)
-
-        return torch.compiler.disable(noted, recursive=False) if DYNAMO in sys.modules else noted
+    def _put_buffers_back(self) -> None:
+        """Weights that have changed keep their buffers. Those that an EMA swapped out and back do not."""
+        changed = {
+            id(each)
+            for (model, weights), then in zip(self._weights, self._checksums, strict=True)
+            if _checksums(weights) != then
+            for each in model.modules()
+        }
+        for (key, name), (module, saved) in self._buffers.items():
+            if key not in changed:
+                own_buffers(module)[name] = saved.value()
+            elif (key, name) in self._loaded_buffers:
+                own_buffers(module)[name] = self._loaded_buffers[key, name][1].value()
 
 
 @contextlib.contextmanager
@@ -193,7 +211,7 @@ class _SavedValue:
     """A value to put back later. A tensor's numbers wait on the host, to take no room on the GPU."""
 
     def __init__(self, value: Any) -> None:
-        self._value, self._numbers = value, None
+        self._value, self._numbers, self.is_tensor = value, None, isinstance(value, torch.Tensor)
         if isinstance(value, torch.Tensor) and exact_copies.has_numbers(local := to_local(value)):
             self._numbers = local.detach().to("cpu", copy=True)
 
@@ -211,27 +229,21 @@ def _is_lasting(parameter: Any) -> bool:
     return parameter is not None and not nn.parameter.is_lazy(parameter)
 
 
-def _versions(weight: torch.Tensor) -> tuple[int, int]:
-    with torch.no_grad():
-        return exact_copies.version(weight), exact_copies.version(to_local(weight))
+_SavedBuffers = dict[tuple[int, str], tuple[nn.Module, _SavedValue]]
+"""By their module's id and their name."""
 
 
-def _checksums(weights: list[torch.Tensor]) -> list[object]:
+def _saved_buffers(modules: list[nn.Module]) -> _SavedBuffers:
+    return {
+        (id(each), name): (each, _SavedValue(own))
+        for each in modules
+        for name, own in own_buffers(each).items()
+    }
+
+
+def _checksums(weights: list[nn.Parameter]) -> list[object]:
     return [fingerprint(each, threads=True) for each in weights]
 
 
-def _random_fingerprint(state: dict[str, Any] | None = None) -> bytes:
-    state = state or get_random_state()
-    return pickle.dumps(
-        [each.tolist() if isinstance(each, torch.Tensor) else each for each in state.values()]
-    )
-
-
-def _hash(state: Any) -> int:
-    """A hash of one generator's state, or of a list of them."""
-    parts = state if isinstance(state, list | tuple) else [state]
-    return hash(str([each.tolist() if hasattr(each, "tolist") else each for each in parts]))
-
-
-def _say(what: str) -> None:
-    print(f"nbkit: the run goes on with {what} that was set while it was paused.", file=sys.stderr)
+def _say(text: str) -> None:
+    print(f"nbkit: {text}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """``DistributedDataParallel``."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -44,3 +45,10 @@ class DDP(Adapter):
 
     def between_steps(self, module: Any) -> list[tuple[Any, str]]:
         return [(module, "require_forward_param_sync")]
+
+    @contextlib.contextmanager
+    def visiting(self, *, alone: bool) -> Iterator[None]:
+        for wrapper in self.find() if alone else ():
+            wrapper.require_forward_param_sync = False  # no peer would answer the broadcast of its buffers
+        with ddp.preparing_late():
+            yield

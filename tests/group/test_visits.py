@@ -1,0 +1,164 @@
+"""Neither a look at a paused run nor an edit of the notebook beside it changes that run by accident."""
+
+import pytest
+
+from tests.kernel import Kernel
+
+SET_UP = """
+import contextlib, os, pathlib, time, torch, torch.distributed as dist, nbkit
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+group = nbkit.start(2, devices="cpu", start_method="forkserver")
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.0), nn.Linear(8, 8))
+
+def batch(number):
+    return torch.randn(4, 8, generator=torch.Generator().manual_seed(1000 * dist.get_rank() + number))
+
+def one_step(model, optimizer):
+    optimizer.zero_grad(); loss = model(batch(0)).square().mean(); loss.backward(); optimizer.step()
+    return loss.item()
+
+def until_told():
+    "A loop with step boundaries, which takes three more steps once the notebook has called finish()."
+    ticker = torch.optim.SGD([torch.zeros(1)])
+    while not nbkit.all_reduce_mean(float(os.path.exists("finish"))):
+        yield ticker.step()
+    yield from range(3)
+
+def finish(run):
+    pathlib.Path("finish").touch()
+    try: return run.result(60)
+    finally: os.remove("finish")
+"""
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("visits")) as kernel:
+        kernel.run(SET_UP)
+        yield kernel
+
+
+@pytest.fixture
+def notebook(started):
+    started.run("group.restart()")
+    return started
+
+
+def test_a_run_keeps_the_values_that_it_began_with_and_a_visit_sees_the_present_ones(notebook):
+    notebook.run("""LR, config, model = 0.1, {"decay": 0, "stop": False}, mlp()
+def train():
+    return {(LR, config["decay"], model[2].p, model[0].weight.requires_grad) for _ in until_told()}, config
+run = group.submit(train)
+LR, config["decay"], model[2].p = 0.5, 1, 0.3; model[0].requires_grad_(False);""")
+    present = (
+        "assert (LR, config['decay'], model[2].p, model[0].weight.requires_grad) == (0.5, 1, 0.3, False)"
+    )
+    for _ in range(2):
+        notebook.run(f"%ranks --now {present}; config['stop'] = True")
+    notebook.run("assert finish(run) == [({(0.1, 0, 0, True)}, {'decay': 0, 'stop': True})] * 2")
+    notebook.run(f"%ranks {present}")
+
+
+def test_a_queued_sweep_keeps_its_rates_and_an_assignment_reaches_the_run(notebook):
+    notebook.run("""def train(): return [LR for _ in until_told()]
+runs = []
+for LR in (0.1, 0.01): runs.append(group.submit(train))
+LR = 7""")
+    notebook.run("%ranks --now assert LR == 7")
+    notebook.run(
+        "pathlib.Path('finish').touch(); assert [set(run.result(60)[0]) for run in runs] == [{0.1}, {0.01}]"
+    )
+    notebook.run("os.remove('finish'); run = group.submit(train); LR = 8")
+    notebook.run("%ranks --now LR = LR")
+    notebook.run("assert finish(run)[0][-1] == 8")
+
+
+def test_a_snapshot_in_a_pause_is_of_the_run_and_the_edit_still_arrives_afterwards(notebook):
+    notebook.run("LR = 0.1; run = group.submit(lambda: [LR for _ in until_told()]); LR = 0.5")
+    notebook.run("with group.paused(): assert group.pull('LR') == [0.5] * 2; group.snapshot()")
+    notebook.run("assert set(finish(run)[0]) == {0.1}; group.restore(); assert group.pull('LR') == [0.5] * 2")
+
+
+@pytest.mark.parametrize(
+    ("visit", "is_level", "words"),
+    [
+        ("%ranks --now for step in range(10**6): pass", True, ""),
+        ("%ranks --now step = 10**6", True, "global step"),
+        ("%ranks --now global step; step = 10**6", False, ""),
+        ("%ranks --now --keep step = 10**6", False, ""),
+        ("group.pause(); group.execute('step = 0'); group.push(step=10**6); group.resume()", False, "global"),
+    ],
+)
+def test_the_loops_own_names_are_the_visits_own_but_a_flag_is_shared(notebook, visit, is_level, words):
+    notebook.run("""%%ranks --background
+step = taken = 0; enough = False
+for _ in until_told():
+    step += 1; taken += 1
+    if enough: break""")
+    notebook.run("with group.paused(): pass")  # the first pause says what can be reached
+    said = notebook.run(visit).stderr
+    assert words in said if words else said == ""
+    notebook.run("%ranks --now enough = True")
+    notebook.run(f"group.futures[-1].result(60); assert group.pull('step == taken') == [{is_level}] * 2")
+
+
+def test_a_cell_that_only_sets_a_mode_is_told_of_keep(notebook):
+    notebook.run("%%ranks --background\nnet = mlp()\nfor _ in until_told(): pass")
+    assert "--keep" in notebook.run("%ranks --now net.eval();").stderr
+    assert notebook.run("%ranks --now assert net.training; net.eval(); net(batch(0));").text == ""
+    assert notebook.run("%ranks --now --keep net.eval(); torch.manual_seed(7); net(batch(0));").text == ""
+    notebook.run("finish(group.futures[-1])")
+    notebook.run("%ranks assert not net.training and torch.initial_seed() == 7")
+
+
+ACCUMULATE = """
+def accumulate(most):
+    net = DDP(mlp()); sgd = torch.optim.SGD(net.parameters(), 0.1)
+    for step in range(most):
+        for part in range(2):
+            with contextlib.nullcontext() if part else net.no_sync():
+                net(batch(2 * step + part)).square().mean().backward()
+        sgd.step(); sgd.zero_grad()
+        if step == 2: pathlib.Path("under way").touch()
+        if nbkit.all_reduce_mean(float(os.path.exists("finish"))): break
+    return step + 1, [each.tolist() for each in net.state_dict().values()]
+pathlib.Path("under way").unlink(missing_ok=True)
+run = group.submit(accumulate, 10**6)
+while not os.path.exists("under way"): time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize("ranks", ["0", "0,1"])
+def test_a_look_with_gradients_leaves_an_accumulating_run_exact(notebook, ranks):
+    notebook.run(ACCUMULATE)
+    notebook.run(f"%%ranks {ranks} --now\nnet.eval(); net(batch(0));")
+    notebook.run(
+        "with group.paused(): pass\ngot = finish(run); assert got == group.run(accumulate, got[0][0])"
+    )
+
+
+@pytest.mark.parametrize("pull", ["group.pull('model', rank=0)", "group.pull('model')[1]"])
+def test_a_pulled_model_that_comes_back_is_the_ranks_own(notebook, pull):
+    notebook.run("model = mlp(); sgd = torch.optim.SGD(model.parameters(), 0.1)")
+    notebook.run("%ranks one_step(model, sgd);")
+    notebook.run(f"model = {pull}")
+    assert notebook.run("%ranks assert one_step(model, sgd) > one_step(model, sgd)").text == ""
+
+
+def test_a_deep_edit_spares_what_the_ranks_have_written_beside_it(notebook):
+    notebook.run("state = {'w': torch.zeros(2), 'a': {'b': [{'c': {'d': {'step': 0, 'lr': 0.1}}}]}}")
+    notebook.run("state['a']['again'] = state; inner = state['a']['b'][0]['c']['d']")
+    notebook.run("%ranks state['a']['b'][0]['c']['d']['step'] = 7")
+    notebook.run("inner['lr'] = 0.5")
+    notebook.run("%ranks assert state['a']['b'][0]['c']['d'] == {'step': 7, 'lr': 0.5}")
+
+
+def test_a_value_that_is_read_through_globals_follows_the_notebook(notebook):
+    notebook.run("config = {'lr': 0.1}\ndef setting(name): return globals()[name]")
+    notebook.run("%ranks config; assert setting('config')['lr'] == 0.1")
+    notebook.run("config['lr'] = 0.5")
+    notebook.run("%ranks assert setting('config')['lr'] == 0.5")
