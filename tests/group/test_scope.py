@@ -289,7 +289,7 @@ def test_a_scripts_own_variables_give_way_too_but_not_to_another_script(notebook
         "assert_no_model_lives()\nnet = torch.nn.Linear(1, 1)\ntorch._models.append(weakref.ref(net))",
     )
     (notebook.cwd / "other.py").write_text("answer = 42")
-    for name in ("train", "train", "other"):
+    for name in ("train", "train", "other", "train"):
         notebook.run(f"%ranks %run {name}.py")
     notebook.run("%ranks assert net is torch._models[-1]()")
 
@@ -320,3 +320,59 @@ def test_a_librarys_frames_count_when_only_they_hold_the_model(notebook):
     notebook.run("%ranks import sys; sys.path.append(os.path.abspath('site-packages')); import runner")
     assert "`scope.model`" in fail(notebook, "%ranks runner.fit(counter, one_step)")
     assert value(notebook, "weight()") == 1
+
+
+@pytest.mark.parametrize("use", ["step = closure(); step()", "steps = generator(); next(steps)"])
+def test_a_model_that_only_a_closure_or_a_generator_holds_is_kept(notebook, use):
+    cell = f"""%%ranks
+def closure():
+    model, optimizer = counter()
+    return lambda: one_step(model, optimizer)
+def generator():
+    model, optimizer = counter()
+    while True: yield one_step(model, optimizer)
+def go():
+    {use}; 1 / 0
+go()"""
+    assert "`scope.model`, `scope.optimizer`" in fail(notebook, cell)
+    assert value(notebook, "weight()") == 1
+
+
+def test_a_paused_script_shows_the_ranks_variables_and_can_be_pulled_from_and_stopped(notebook):
+    (notebook.cwd / "job").mkdir(exist_ok=True)
+    (notebook.cwd / "job/layers.py").write_text("import torch\nclass Net(torch.nn.Linear): pass\n")
+    source = SCRIPT.replace("torch.nn.Linear", "__import__('layers').Net") + "main(100_000)"
+    (notebook.cwd / "job/train.py").write_text(source)
+    notebook.run("%ranks mine = 10")
+    for _ in range(4):
+        notebook.run("%%ranks --background\n%run job/train.py")
+        notebook.run("wait_for_run(); group.pause(); os.remove('under way'); then = weight()")
+        assert value(notebook, "group.pull('mine + rank')") == [10, 11]
+        message = value(notebook, "group.interrupt(); str(group.futures[-1].exception(60))")
+        assert "Kept from the script: `model`, `optimizer`." in message
+        assert value(notebook, "weight() - then") == 0
+
+
+def test_a_mistyped_rerun_says_where_the_model_is_and_asking_for_help_leaves_it(notebook):
+    script(notebook, "main(*arguments)")
+    notebook.run("%ranks %run train.py 4")
+    fail(notebook, "%ranks %run train.py --help")
+    assert value(notebook, "weight()") == 4
+    assert "of step 4, is in the snapshot 'last attempt'" in fail(notebook, "%ranks %run train.py four")
+
+
+def test_a_holder_that_cannot_be_saved_does_not_keep_the_saved_model_alive(notebook):
+    source = """
+    class Handler:
+        def __reduce__(self): raise TypeError("no")
+    def with_handler():
+        assert_no_model_lives()
+        model, handler = torch.nn.Linear(1, 1), Handler()
+        handler.model = model
+        torch._models.append(weakref.ref(model))
+    with_handler()
+    """
+    script(notebook, source)
+    notebook.run("%ranks %run train.py")
+    notebook.run("%ranks assert handler.model is model")
+    notebook.run("%ranks %run train.py")

@@ -331,6 +331,8 @@ class Controller:
         if isinstance(outcome, GroupError):
             execution.giving_way = ()
             self._notify(Note(reports.not_saved(outcome)))
+        else:
+            execution.saved_step = outcome.step
         self.phase, self._hang_detector = Phase.RUNNING, HangDetector(self._now)
         self._send_request(execution)
 

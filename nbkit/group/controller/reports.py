@@ -10,6 +10,7 @@ from nbkit.group.controller.state import Death, Execution, Health, Phase
 from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.comm_log import Status
 from nbkit.group.protocol.messages import Done, Failure
+from nbkit.group.snapshot.index import LAST_ATTEMPT
 
 _MOST_ERRORS = 3
 _MOST_PLACES = 8
@@ -22,6 +23,10 @@ def error_of(execution: Execution, recovery_report: str) -> BaseException | None
     if execution.died:
         return death_error(execution.health, mismatch_behind_death(execution))
     recovery_report = f"{recovery_report} {within_reach(execution.outcomes)}".strip()
+    if execution.saved_step is not None:
+        recovery_report += (
+            f" The attempt before, of step {execution.saved_step}, is in the snapshot {LAST_ATTEMPT!r}."
+        )
     causes = {rank: failure for rank, failure in execution.causes.items() if not failure.transport}
     if causes or (execution.causes and not execution.verdict):
         nothing_ran = execution.health.whole and all(each.uncompiled for each in execution.causes.values())

@@ -91,6 +91,8 @@ class Execution:
     """False once the user has stopped waiting for it."""
     giving_way: Sequence[int] = ()
     """The earlier calls whose leftovers it replaces."""
+    saved_step: int | None = None
+    """The step of the snapshot that those were saved in, if they were."""
     is_sent: bool = False
     """False while those leftovers are being saved."""
     has_paused: bool = False

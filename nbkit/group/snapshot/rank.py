@@ -13,7 +13,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol
@@ -64,7 +64,7 @@ class KeptLocals(Protocol):
 
     def for_snapshot(self) -> tuple[dict[str, Any], Any]: ...
     def from_snapshot(self, layout: Any) -> None: ...
-    def note_unsaved(self, names: Collection[str]) -> None: ...
+    def note_unsaved(self, left_out: Mapping[str, Any], saved_ids: Container[int]) -> None: ...
     def clear(self) -> None: ...
 
 
@@ -99,7 +99,8 @@ class RankSnapshots:
         with _deep_and_quiet():
             kept, layout = self._kept.for_snapshot()
             pickler, skipped, header.left_out = self._pickled_variables(kept)
-            self._kept.note_unsaved(header.left_out)
+            values = self._namespace.names | kept
+            self._kept.note_unsaved({name: values.get(name) for name in header.left_out}, pickler.met)
             skipped |= _writable_maps(self._namespace.names, pickler.met.values())
             optimizers = [each for each in pickler.met.values() if issubclass(type(each), Optimizer)]
             taken = [(each, self._steps_taken.get(each, 0)) for each in optimizers]

@@ -59,7 +59,8 @@ def _read_in(tree: ast.AST) -> Iterator[str]:
 def _script_in(line: str) -> Iterator[str]:
     """The script that ``%run`` is given, and whether it is shown the rank's variables."""
     with contextlib.suppress(ValueError):  # unbalanced quotes, which the ranks report
-        for word in shlex.split(line, comments=True):
+        words = shlex.split(line, comments=True)
+        for word in words if {"-h", "--help"}.isdisjoint(words) else ():
             if word == "-i":
                 yield SCRIPT_WITH_VARIABLES
             elif not word.startswith("-"):

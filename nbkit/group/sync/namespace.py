@@ -35,6 +35,8 @@ class Namespace:
         self._needs_full_report = False  # after a restore or a change of notebook, a receipt lists all
         self.submodules: set[str] = set()
         """The modules that cells have imported by a dotted name, which no variable holds."""
+        self.set_aside: dict[str, Any] = {}
+        """The rank's variables while a script has ``__main__``."""
         self._owned: set[str] = set()
         self._taken_again: list[str] = []
         self._links: dict[int, weakref.ref[Any]] = {}
@@ -233,13 +235,17 @@ class Namespace:
         """Lend ``__main__`` to a script, emptied if ``fresh``. What the script assigns is kept."""
         before = dict(self.names)
         special = {name: value for name, value in before.items() if name.startswith("__")}
+        outer = dict(self.set_aside)
         if fresh:
+            self.set_aside.update(before)
             self.names.clear()
         self.names.update(special | attributes)
         try:
             yield
         finally:
             made = {name: value for name, value in self.names.items() if not name.startswith("__")}
+            self.set_aside.clear()
+            self.set_aside.update(outer)
             for name in attributes:
                 self.names.pop(name, None)
             self.names.update(before if fresh else special)

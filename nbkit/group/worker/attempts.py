@@ -9,15 +9,16 @@ lent to ``__main__`` while jobs run, so that they never count as the rank's own 
 """
 
 import contextlib
-import gc
 import re
 import traceback
 import types
-from collections.abc import Collection, Iterator
+from collections import ChainMap
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from nbkit.distributed.user_code import is_foundation, is_users
 from nbkit.group.protocol.leftovers import SCOPE, SCRIPT_WITH_VARIABLES, Leftover, ScopeSummary, script_name
@@ -54,7 +55,9 @@ class Attempt:
 class Attempts:
     """A rank's attempts, newest first. A paused run comes before them all."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
+    def __init__(self, names: dict[str, Any], set_aside: dict[str, Any]) -> None:
+        """``set_aside`` has the rank's variables while a script has ``names``."""
+        self._set_aside = set_aside
         self.script = ""
         """The script that is running, if any."""
         self._names = names
@@ -131,7 +134,8 @@ class Attempts:
                 made.append(name)
         for name in made:
             value = self._names[name]
-            is_training = bool(local_values.training_objects_in(value))
+            _, enclosed = local_values.enclosed_by(value) or (None, {})
+            is_training = bool(local_values.training_objects_in([value, enclosed]))
             if not name.startswith("__") and (is_training or not local_values.is_small(value)):
                 attempt.variables[name] = id(value)
                 attempt.needs_saving |= is_training or local_values.holds_arrays(value)
@@ -165,6 +169,7 @@ class Attempts:
             each for each in frames if each.f_globals is self._names or is_users(each.f_code.co_filename)
         ]
         functions = [self._locals_of(each, is_live) for each in users]
+        functions += self._enclosed_by(functions)
         libraries = (
             self._locals_of(each, is_live)
             for each in reversed(frames)
@@ -184,6 +189,18 @@ class Attempts:
                         replace(each, values={n: each.values[n] for n in each.training}, entry_points=set())
                     )
         return functions
+
+    def _enclosed_by(self, functions: list[FunctionLocals]) -> list[FunctionLocals]:
+        """The training objects that only the closures and generators among these locals hold."""
+        values = [value for each in functions for value in each.values.values()]
+        known, found = set(map(id, values)), []
+        for code, variables in filter(None, map(local_values.enclosed_by, values)):
+            new = {name: each for name, each in variables.items() if id(each) not in known}
+            training = {name: each for name, each in new.items() if local_values.training_objects_in(each)}
+            if training and is_users(code.co_filename):
+                known.update(map(id, training.values()))
+                found.append(FunctionLocals(code.co_name, training, list(training)))
+        return found
 
     def _locals_of(self, frame: types.FrameType, is_live: bool) -> FunctionLocals:
         values, code = local_values.read_locals(frame), frame.f_code
@@ -231,10 +248,12 @@ class Attempts:
         if attempts:
             self._attempts = [each for each in self._attempts if each.functions or self._left_by(each)]
             self._has_changed = True
-            gc.collect()
+            local_values.collect_garbage()
 
     def _left_by(self, attempt: Attempt) -> list[str]:
-        return [name for name, identity in attempt.variables.items() if id(self._names.get(name)) == identity]
+        """The variables that still hold what this script put there."""
+        names = ChainMap(self._names, self._set_aside)
+        return [name for name, identity in attempt.variables.items() if id(names.get(name)) == identity]
 
     def clear(self) -> None:
         self.withdraw()
@@ -256,6 +275,8 @@ class Attempts:
                 is_wanted = name in function.own() or name in _words(code)
                 if is_wanted and name not in self._names and function.get(name) is not FREED:
                     self._lend(name, function.get(name))
+        for name in self._set_aside.keys() - self._names.keys() if self._paused else ():
+            self._lend(name, self._set_aside[name])
         if SCOPE not in self._names:
             self._lend(SCOPE, self._scope)
 
@@ -304,7 +325,8 @@ class Attempts:
         if attempt.script:
             entry_points, names = {attempt.script}, {SCRIPT_WITH_VARIABLES, *self._left_by(attempt)}
         else:
-            outer = attempt.functions[holding[-1] :]
+            named = [index for index in holding if attempt.functions[index].entry_points]
+            outer = attempt.functions[max(named, default=0) :]
             entry_points = {name for each in outer for name in each.entry_points}
             names = {
                 n for n, each in attempt.bare_names().items() if n in each.own() and n not in self._names
@@ -338,7 +360,10 @@ class Attempts:
                 elif is_new:  # several functions may hold it, and the shortest way is named
                     ways = expressions[id(function), name], found.get(id(value))
                     found[id(value)] = min(filter(None, ways[::-1]), key=lambda way: ("." in way, "[" in way))
-        if not (named := [f"`{each}`" for each in found.values()]):
+        values = {id(each.get(name)): each.get(name) for each in attempt.functions for name in each.training}
+        if not (
+            named := [f"`{found[key]}`" for key in sorted(found, key=lambda key: _place_in_list(values[key]))]
+        ):
             return ""
         listed = ", ".join(named[:_MOST_NAMED]) + (" and more" if named[_MOST_NAMED:] else "")
         if attempt is self._paused:
@@ -378,8 +403,14 @@ class Attempts:
             )
         return values, layout
 
-    def note_unsaved(self, names: Collection[str]) -> None:
-        self._unsaved = names
+    def note_unsaved(self, left_out: Mapping[str, Any], saved_ids: Container[int]) -> None:
+        """Note what must not give way: values that a snapshot left out, unless it has all that they train."""
+        self._unsaved = [
+            name
+            for name, value in left_out.items()
+            if not (held := local_values.training_objects_in(value))
+            or any(id(each) not in saved_ids for each in held)
+        ]
 
     def from_snapshot(self, layout: Any) -> None:
         """Take the values that ``for_snapshot`` gave out of ``__main__``, into which they were restored."""
@@ -402,6 +433,13 @@ class Attempts:
             self._let_go_of_shared(attempt)
             self._attempts.insert(0, attempt)
             self._is_offered = True
+
+
+def _place_in_list(value: Any) -> int:
+    """Messages name models first, then optimizers, and loaders and loss functions last."""
+    if not local_values.has_progress(value):
+        return 3
+    return 0 if issubclass(type(value), nn.Module) else 1 if issubclass(type(value), Optimizer) else 2
 
 
 def frames_of(error: BaseException) -> list[types.FrameType]:

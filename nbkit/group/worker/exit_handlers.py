@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nbkit.distributed.uninterruptible import Interruptible, is_uninterruptible
 from nbkit.distributed.user_code import is_foundation, is_users
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2
@@ -55,7 +56,8 @@ class ExitHandlers:
         with signals_restored():  # Lightning's handler would leave an interrupt fatal
             while self._handlers:
                 try:
-                    self._handlers.pop()[1]()
+                    with Interruptible() if is_uninterruptible() else contextlib.nullcontext():
+                        self._handlers.pop()[1]()
                 except (Exception, SystemExit):
                     print(f"An exit handler of the script failed:\n{traceback.format_exc()}", file=sys.stderr)
 

@@ -22,6 +22,7 @@ _NBKIT_DELICATE = (
     "group/worker/steps.py",
     "distributed/step_hooks.py",
     "distributed/unanimity.py",
+    "distributed/uninterruptible.py",
     "_torch/traffic.py",
     "_torch/waits.py",
 )

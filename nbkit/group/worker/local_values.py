@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import inspect
 import io
 import logging
@@ -23,6 +24,7 @@ from nbkit.parallel.state import training_classes
 _SMALL_BYTES = 1 << 20
 _MOST_PARTS = 256  # of one container, so that a long list cannot use up a walk's limit
 _MOST_OBJECTS = 10_000
+_MOST_COLLECTIONS = 4
 _SHARED = type, types.ModuleType, types.CodeType, types.FrameType, logging.Logger
 _ARRAYS = torch.Tensor, np.ndarray
 _CALLABLES = types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial
@@ -132,3 +134,23 @@ def lasting_part(value: Any, otherwise: Any) -> Any:
         with contextlib.suppress(RuntimeError):  # its card may be full, or lost
             return value.detach().to("cpu", copy=True)
     return value if is_small(value, array_bytes=0) else otherwise
+
+
+def enclosed_by(value: Any) -> tuple[types.CodeType, dict[str, Any]] | None:
+    """The code and the variables of a closure, or of a generator that has not ended."""
+    if type(value) is types.GeneratorType and value.gi_frame and not value.gi_running:
+        return value.gi_code, read_locals(value.gi_frame)
+    if type(value) is not types.FunctionType or not value.__closure__:
+        return None
+    variables = {}
+    for name, cell in zip(value.__code__.co_freevars, value.__closure__, strict=True):
+        with contextlib.suppress(ValueError):  # it has not been assigned
+            variables[name] = cell.cell_contents
+    return value.__code__, variables
+
+
+def collect_garbage() -> None:
+    """Collect until nothing is left, since a finalizer may hold the last reference to another cycle."""
+    for _ in range(_MOST_COLLECTIONS):
+        if not gc.collect():
+            break

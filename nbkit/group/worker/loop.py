@@ -63,7 +63,8 @@ class Worker:
         self._namespace = Namespace(rank=self._rank, world_size=self._size, device=self._device)
         self._control = Control(control, self._namespace, self._device, self._park)
         self._steps = self._control.steps
-        self._attempts = Attempts(self._namespace.names)
+        self._attempts = Attempts(self._namespace.names, self._namespace.set_aside)
+        self._scripts = Scripts(self._namespace, self._attempts)
         self._snapshots = RankSnapshots(
             self._namespace, self._attempts, self._steps.steps_taken, self._control.ask, self._device
         )
@@ -72,7 +73,7 @@ class Worker:
             adapter.watch(functools.partial(setattr, self, "_accumulated", True))
         self._displays = Displays(
             self._namespace,
-            Scripts(self._namespace, self._attempts),
+            self._scripts,
             self._control.ask,
             self._control.channel.send,
         )
@@ -127,6 +128,7 @@ class Worker:
         assert progress
         control.interrupts.armed, self._parked, self._last_progress = False, True, progress
         control.reserve.release()
+        self._scripts.make_classes_portable()
         done, visits = (
             Done(self._call, positions=self._steps.end_call(), parked=True),
             Visits(self._namespace, self._rate_watch, sys._getframe(1)),
@@ -150,7 +152,7 @@ class Worker:
         control.reserve.hold()
         control.interrupts.arm()
         if work.job.stop:
-            raise KeyboardInterrupt
+            control.interrupts.raise_now()
         control.interrupts.check()
 
     def _run_job(self, work: Work) -> Done:

@@ -10,7 +10,6 @@ script has left stays usable. A setting that a cell has changed in between is le
 import builtins
 import contextlib
 import functools
-import gc
 import importlib.machinery
 import logging
 import multiprocessing
@@ -27,6 +26,7 @@ import torch
 from nbkit._torch.compiler import DYNAMO
 from nbkit.distributed.user_code import is_users
 from nbkit.group.worker.exit_handlers import ExitHandlers, signals_restored
+from nbkit.group.worker.local_values import collect_garbage
 from nbkit.runtime.flag_table import adopt_flags, flags
 from nbkit.runtime.seeds import get_random_state, seed_everything, set_random_state
 
@@ -186,9 +186,9 @@ class ScriptState:
             seed_everything(int(torch.randint(1 << 31, (), device="cpu")))
         if DYNAMO in sys.modules:
             torch.compiler.reset()  # or the runs would share one limit of recompilations
-        self._changes, self._random_states = {}, None
+        self._baseline, self._changes, self._random_states = {}, {}, None
         del now
-        gc.collect()
+        collect_garbage()
 
     @contextlib.contextmanager
     def _watching_imports(self) -> Iterator[None]:

@@ -17,9 +17,11 @@ import cloudpickle
 from nbkit._torch import instances
 from nbkit.distributed import user_code
 from nbkit.distributed.step_hooks import Stage, on_step
+from nbkit.distributed.uninterruptible import Interruptible, uninterruptible
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker.attempts import Attempts, frames_of
 from nbkit.group.worker.last_work import LastWork
+from nbkit.group.worker.local_values import collect_garbage
 from nbkit.group.worker.script_state import ScriptState
 from nbkit.parallel.state import training_classes
 
@@ -31,6 +33,7 @@ class Scripts:
         self._namespace, self._attempts = namespace, attempts
         self._state: ScriptState | None = None
         self._last_work: LastWork | None = None
+        self._importing: tuple[set[str], list[str]] | None = None  # the packages and path before this run
         self._packages: set[str] = set()  # that earlier runs imported first
         self._folders: set[str] = set()  # that earlier runs left on the import path
 
@@ -38,9 +41,16 @@ class Scripts:
         """Run a file or a module. Unless ``fresh``, it sees the rank's variables."""
         folder = os.getcwd() if as_module else str(Path(target).resolve().parent)
         state = self._state = self._state or self._before_first_script()
-        with self._attempts.running_script(target), state.new_job(), self._imports_from(folder):
+        # An interrupt may land in the script's own code, but not while the rank is being put back in order.
+        with (
+            uninterruptible(),
+            self._attempts.running_script(target),
+            state.new_job(),
+            self._imports_from(folder),
+        ):
             sys.argv = ["-m" if as_module else target, *arguments]
-            code, attributes = _module_code(target) if as_module else _file_code(target)
+            with Interruptible():
+                code, attributes = _module_code(target) if as_module else _file_code(target)
             if as_module:
                 sys.argv[0] = attributes["__file__"]
             user_code.scripts.add(code.co_filename)
@@ -49,6 +59,11 @@ class Scripts:
                     self._execute(code)
                 state.exit_handlers.run()  # after a fault they wait, so that what is left stays usable
                 _flush_files(self._namespace.names)
+
+    def make_classes_portable(self) -> None:
+        """Let a visit to the running script pull objects whose classes lie beside that script."""
+        if self._importing:
+            _send_by_value(_local_packages() - self._importing[0], self._importing[1])
 
     def _before_first_script(self) -> ScriptState:
         for cls in training_classes():
@@ -66,7 +81,8 @@ class Scripts:
         before = {name: id(value) for name, value in names.items()}
         outer, self._last_work = self._last_work, LastWork(code)
         try:
-            exec(code, names)
+            with Interruptible():
+                exec(code, names)
             self._attempts.keep_script(self._take_frames(), before, has_failed=False)
         except BaseException as error:
             has_failed = not (isinstance(error, SystemExit) and error.code in (None, 0))
@@ -100,12 +116,16 @@ class Scripts:
         by_value = cloudpickle.list_registry_pickle_by_value()
         for name in self._packages & hidden.keys() & by_value:
             cloudpickle.unregister_pickle_by_value(hidden[name])
+        hidden = {name: module for name, module in hidden.items() if _package(name) not in self._packages}
+        if stale:
+            collect_garbage()  # the last run's modules may hold its model
         before = _local_packages()
+        outer, self._importing = self._importing, (before, path)
         sys.path[:] = [folder, *path]
         try:
             yield
         finally:
-            fresh = _local_packages() - before
+            self._importing, fresh = outer, _local_packages() - before
             # The notebook's own `utils` comes back, unless the script's is that very file.
             back = {
                 package
@@ -116,12 +136,17 @@ class Scripts:
                 del sys.modules[name]
             sys.modules.update({name: module for name, module in hidden.items() if _package(name) in back})
             self._packages = fresh - back
-            for package in self._packages:
-                if not importlib.machinery.PathFinder.find_spec(package, path):  # nor could the notebook
-                    cloudpickle.register_pickle_by_value(sys.modules[package])
+            _send_by_value(self._packages, path)
             # The script's functions may yet import more, but its folder no longer comes first.
             self._folders = set(sys.path) - set(path)
             sys.path[:] = [*path, *dict.fromkeys(entry for entry in sys.path if entry in self._folders)]
+
+
+def _send_by_value(packages: set[str], notebooks_path: list[str]) -> None:
+    """Have the classes of these packages travel with their code, if the notebook could not import them."""
+    for package in packages:
+        if not importlib.machinery.PathFinder.find_spec(package, notebooks_path):
+            cloudpickle.register_pickle_by_value(sys.modules[package])
 
 
 def _package(module_name: str) -> str:
