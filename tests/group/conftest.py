@@ -82,6 +82,8 @@ def victim(request):
     group = request.getfixturevalue(f"mortal{getattr(request, 'param', 2)}")
     if not group.alive:
         group.restart()
+    for name in [name for name in group.snapshots if "attempt" in name]:  # of other tests' failed functions
+        del group.snapshots[name]
     return group
 
 

@@ -1,6 +1,7 @@
 """The vote before a step: what it covers, locally and under a launcher, and what it says when it cannot."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -255,3 +256,26 @@ def test_an_optimizer_sees_the_attributes_of_its_closure(group):
         return Reader([torch.zeros(1)], {}).step(loss), loss.calls
 
     assert group.run(step) == [((5, "loss"), 1)] * 2
+
+
+def step_while_the_peer_waits_for_what_follows():
+    """The peer lags in collectives, and waits where the owner cannot see that it is blocked."""
+    from nbkit.group.worker import votes
+
+    with mock.patch.multiple(votes, PATIENCE_S=1.0, FIRST_PATIENCE_S=1.0):
+        optimizer, message = torch.optim.SGD([torch.zeros(1)]), torch.full((1,), dist.get_rank())
+        dist.barrier()
+        if dist.get_rank() == 0:
+            dist.irecv(message, 1).wait()
+            dist.all_reduce(torch.ones(1))
+        else:
+            pending = dist.all_reduce(torch.ones(1), async_op=True)
+            optimizer.step()
+            dist.send(message, 0)
+            pending.wait()
+    return message.item()
+
+
+def test_a_vote_never_waits_for_ever(victim, capsys):
+    assert victim.run(step_while_the_peer_waits_for_what_follows) == [1, 1]
+    assert LAPSE in capsys.readouterr().err

@@ -10,7 +10,7 @@ from nbkit.group.controller.state import Death, Execution, Health, Phase
 from nbkit.group.protocol import stack_frames
 from nbkit.group.protocol.comm_log import Status
 from nbkit.group.protocol.messages import Done, Failure
-from nbkit.group.snapshot.index import LAST_ATTEMPT
+from nbkit.group.snapshot.index import LAST_ATTEMPT, LONGEST_ATTEMPT
 
 _MOST_ERRORS = 3
 _MOST_PLACES = 8
@@ -137,9 +137,10 @@ DOCTOR = "Run `python -m nbkit doctor` for advice."
 def recovery_advice(health: Health) -> str:
     """What to run once ranks are dead or cut off, to follow the word "run"."""
     if snapshot := health.snapshot_index.latest:
-        return (
-            f"group.recover() for fresh ranks with the snapshot {snapshot.name!r}, of step {snapshot.step}."
-        )
+        named = f"the snapshot {snapshot.name!r}, of step {snapshot.step}"
+        if snapshot.name in (LAST_ATTEMPT, LONGEST_ATTEMPT):
+            return f"group.restart() for fresh ranks, or group.recover() for ones with {named}."
+        return f"group.recover() for fresh ranks with {named}."
     return (
         "group.restart() for fresh ranks."
         + " The snapshots ended with the host." * health.snapshot_index.lost

@@ -18,6 +18,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -45,11 +46,12 @@ from nbkit.group.protocol.messages import BoardUpdate, LateRows
 from nbkit.group.protocol.sealed import SealedFile
 from nbkit.group.protocol.wire import Channel
 from nbkit.group.worker.comm_logger import CommLogger, TrafficCounts
+from nbkit.parallel.adapter import all_adapters
 from nbkit.parallel.models import is_piece
 from nbkit.parallel.optimizers import parameters_in
 
 PATIENCE_S = 60.0
-"""How long a step waits for a peer that has made the same collectives, and then does nothing visible."""
+"""How long a step waits for a peer that neither comes nor shows that it has gone on."""
 FIRST_PATIENCE_S = 10.0
 """The same for a peer that has never stepped such an optimizer, and so may not have one."""
 _SPIN_S = 0.01
@@ -161,8 +163,11 @@ class Votes:
         """The same on all ranks for the optimizers of one model, whether that is replicated or sharded."""
         if (column := self._columns.get(optimizer)) is None:
             weights = parameters_in(optimizer)
-            has_pieces = any(map(is_piece, weights))
-            shapes = [] if has_pieces else [tuple(each.shape) for each in weights if not is_lazy(each)]
+            shapes = (
+                []
+                if _differ_by_rank(weights)
+                else [tuple(each.shape) for each in weights if not is_lazy(each)]
+            )
             kind = zlib.crc32(f"{type(optimizer).__name__} {len(weights)} {shapes}".encode())
             column = self._columns[optimizer] = board.STEP_COLUMNS[kind % len(board.STEP_COLUMNS)]
         return int(column)
@@ -174,7 +179,7 @@ class Votes:
         return counts
 
     def _wait(self, ballot: Ballot, name: str) -> None:
-        began = idle_since = time.monotonic()
+        began = time.monotonic()
         while True:
             is_released = waits.is_released()  # read first, so that the board has the last word
             if not (late := self._late_peers(ballot)):
@@ -188,11 +193,7 @@ class Votes:
                 time.sleep(0)
                 continue
             leads = {peer: self._leads(row) for peer, row in late.items()}
-            if any(min(lead, default=0) < 0 for lead in leads.values()):
-                idle_since = now  # it has yet to make our collectives, so we would wait for it in any case
-            if gone := {
-                p for p, row in late.items() if _has_gone_on(ballot, row, leads[p], now - idle_since)
-            }:
+            if gone := {p for p, row in late.items() if _has_gone_on(ballot, row, leads[p], now - began)}:
                 self._left_out[ballot.column] |= gone
                 ballot = ballot._replace(peers=ballot.peers - gone)
                 place = stack_frames.place(stack_frames.stack_of(sys._getframe()))
@@ -232,6 +233,13 @@ def _has_gone_on(ballot: Ballot, row: Row, leads: list[int], idle_s: float) -> b
     )
     patience = PATIENCE_S if row[ballot.column] else FIRST_PATIENCE_S
     return is_blocked or has_own_pace or max(leads, default=0) > 0 or idle_s > patience
+
+
+def _differ_by_rank(weights: list[Any]) -> bool:
+    """Whether other ranks hold other shapes in place of these, as flat shards or as a pipeline's stages."""
+    stages = [module for adapter in all_adapters() for _, module in adapter.all_stages()]
+    in_stages = {id(each) for module in stages for each in module.parameters()}
+    return any(id(each) in in_stages or is_piece(each) for each in weights)
 
 
 def _say(text: str) -> None:
