@@ -130,7 +130,7 @@ class _CommittingClosure:
         setattr(self.__wrapped__, name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        loss, (optimizer, wrapper) = self.__wrapped__(*args, **kwargs), self._nbkit_step
+        loss, (optimizer, wrapper) = self.__wrapped__(*args, **kwargs), vars(self)["_nbkit_step"]
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         outermost = next((frame for frame in reversed(frames) if frame.f_code is wrapper), frames[0])
         _run(Step(optimizer, outermost, has_closure=True, after_closure=True), _COMMIT)

@@ -190,6 +190,8 @@ class Group(Caller):
                 left them. By default they are put back.
         """
         self._check_open()
+        if (state := self._owner.state()).paused and state.obstacle:
+            raise GroupError(state.obstacle)
         self._owner.handle(events.ResumeRequested(keep))
 
     @contextlib.contextmanager

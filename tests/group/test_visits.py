@@ -162,3 +162,22 @@ def test_a_value_that_is_read_through_globals_follows_the_notebook(notebook):
     notebook.run("%ranks config; assert setting('config')['lr'] == 0.1")
     notebook.run("config['lr'] = 0.5")
     notebook.run("%ranks assert setting('config')['lr'] == 0.5")
+
+
+@pytest.mark.parametrize(
+    ("visit", "mend"),
+    [
+        ("%%ranks 0 --now\nnbkit.training.set_lr(sgd, 0.01)", "%%ranks 1\nnbkit.training.set_lr(sgd, 0.01)"),
+        ("%ranks --now if rank == 0: sgd.param_groups[0]['lr'] = 0.01", "group.align(1)"),
+        ("%%ranks 0 --now\nnet.module[0].weight.data.zero_();", "group.align(0)"),
+    ],
+)
+def test_a_run_whose_replicas_would_part_stays_paused_until_that_is_mended(notebook, visit, mend):
+    notebook.run("""%%ranks --background
+net = DDP(mlp()); sgd = torch.optim.SGD(net.parameters(), 0.1)
+for _ in until_told(): one_step(net, sgd)""")
+    assert "stays paused" in notebook.run(visit, raises="GroupError").error["evalue"]
+    notebook.run("group.resume()", raises="GroupError")
+    notebook.run(mend)
+    notebook.run("run = group.futures[-1]; group.resume(); finish(run); zero, one = group.pull('net')")
+    notebook.run("assert all(map(torch.equal, zero.parameters(), one.parameters()))")

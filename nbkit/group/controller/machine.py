@@ -91,7 +91,8 @@ class Controller:
             return GroupState(self.health)
         waiting = [request.number for request in self.queue]
         followed = [each.request.number for each in (self.execution, self.held) if each and each.followed]
-        return GroupState(self.health, self.phase, False, self.busy, self.paused, waiting, followed)
+        obstacle = reports.drifted_apart(self.held) if self.held else ""
+        return GroupState(self.health, self.phase, False, self.busy, self.paused, waiting, followed, obstacle)
 
     def handle(self, event: events.Event, now: float) -> list[Instruction]:
         """Take in one event, and return what is to be done, in order."""
@@ -114,6 +115,8 @@ class Controller:
                 self._interrupt(request, transferring)
             case events.PauseRequested(waiter):
                 self._pause.want(waiter)
+            case events.ResumeRequested() if self.held and (obstacle := reports.drifted_apart(self.held)):
+                self._out.append(Notify(self.held.request, Note(f"nbkit: {obstacle}")))
             case events.ResumeRequested(keep):
                 if self.held:
                     self.held.keeps_visits = keep
@@ -231,6 +234,8 @@ class Controller:
     def _take(self, execution: Execution, rank: int, done: Done) -> None:
         self._pending.discard(rank)
         (execution.parked if done.parked else self._done)[rank] = done
+        if done.drift and self.held:
+            self.held.drifts[rank] = done.drift
         if done.scope:
             self.health.scopes[rank] = done.scope
         if comm_log := done.comm_log:
@@ -430,7 +435,7 @@ class Controller:
         self.phase, self.execution, self.held = Phase.IDLE, None, execution
 
     def _resume(self, execution: Execution) -> None:
-        parked, execution.parked = execution.parked, {}
+        parked, execution.parked, execution.drifts = execution.parked, {}, {}
         job, hold = (
             Resume(execution.must_stop, execution.keeps_visits),
             self._first_hold(execution, parked.values()),

@@ -49,6 +49,24 @@ def within_reach(dones: Mapping[int, Done]) -> str:
     return text
 
 
+def drifted_apart(run: Execution) -> str:
+    """Why a paused run must not go on, if visits have changed a shared model on some ranks only."""
+    for key in sorted({key for each in run.drifts.values() for key in each.now}):
+        visited = {rank: each for rank, each in run.drifts.items() if key in each.now and rank in key[1]}
+        before = {each.before[key] for each in visited.values()}
+        now = {each.now[key] for each in visited.values()}
+        if not run.parked.keys() & key[1] <= run.drifts.keys():  # a rank without a visit is as it was
+            now |= before
+        if len(before) == 1 and len(now) > 1:
+            changed = [rank for rank, each in visited.items() if each.now[key] not in before]
+            return (
+                f"The run stays paused, since a visit has changed the {key[0]} of a shared model on "
+                f"{rank_label(changed)}, and not alike on all. Make the same change on every rank, or run "
+                "group.align(RANK) to make all like one of them. Then run group.resume()."
+            )
+    return ""
+
+
 def not_saved(error: GroupError) -> str:
     return (
         "nbkit: what the last attempt has left stays in memory beside this one, since it could not be saved. "

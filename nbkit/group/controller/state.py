@@ -11,7 +11,7 @@ from nbkit.group.controller.events import Request
 from nbkit.group.controller.hangs import CollectiveState
 from nbkit.group.protocol.comm_log import CommLog, Status
 from nbkit.group.protocol.leftovers import ScopeSummary
-from nbkit.group.protocol.messages import Done, Failure
+from nbkit.group.protocol.messages import Done, Drift, Failure
 from nbkit.group.snapshot.index import SnapshotIndex
 
 
@@ -77,6 +77,8 @@ class GroupState(NamedTuple):
     """The numbers of the requests that have not begun."""
     followed: Sequence[int] = ()
     """The numbers of those that have begun, and whose end somebody awaits. A visit comes before its run."""
+    obstacle: str = ""
+    """Why the paused run cannot go on as it is, if it cannot."""
 
 
 @dataclass
@@ -96,6 +98,8 @@ class Execution:
     is_sent: bool = False
     """False while those leftovers are being saved."""
     has_paused: bool = False
+    drifts: dict[int, Drift] = field(default_factory=dict)
+    """By rank, what the visits of this pause have changed."""
     keeps_visits: bool = False
     """Whether it goes on from this pause with the state that the visits have left."""
     outcomes: dict[int, Done] = field(default_factory=dict)

@@ -67,6 +67,16 @@ class Work(Record):
     """The calls that this one runs again, whose leftovers must go first."""
 
 
+class Drift(Record):
+    """What a rank must have alike with others: as it was when the pause began, and as it is now.
+
+    A key says what that is, and which ranks share it. The values are rates, or checksums of weights.
+    """
+
+    before: dict[tuple[str, tuple[int, ...]], frozenset[float]]
+    now: dict[tuple[str, tuple[int, ...]], frozenset[float]]
+
+
 class Done(Record):
     """How a job ended. ``comm_log``, ``receipt`` and ``scope`` are None where nothing changed."""
 
@@ -81,6 +91,7 @@ class Done(Record):
     parked: bool = False
     """The job has not ended, but waits at a step boundary."""
     scope: ScopeSummary | None = None
+    drift: Drift | None = None
 
 
 class SnapshotPart(Record):

@@ -9,6 +9,7 @@ lent to ``__main__`` while jobs run, so that they never count as the rank's own 
 """
 
 import contextlib
+import io
 import re
 import traceback
 import types
@@ -20,11 +21,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from nbkit.distributed.user_code import is_foundation, is_users
 from nbkit.group.protocol.leftovers import SCOPE, SCRIPT_WITH_VARIABLES, Leftover, ScopeSummary, script_name
 from nbkit.group.snapshot.index import LAST_ATTEMPT
 from nbkit.group.worker import local_values
-from nbkit.group.worker.scope import ABSENT, FREED, FunctionLocals, Scope, WeakLocal, first_with
+from nbkit.group.worker.call_locals import frames_of, read_functions
+from nbkit.group.worker.scope import ABSENT, FREED, FunctionLocals, Scope, WeakLocal, expressions_for
 from nbkit.object_graph import ATOMS
 
 _MOST_NAMED = 8
@@ -138,7 +139,7 @@ class Attempts:
             is_training = bool(local_values.training_objects_in([value, enclosed]))
             if not name.startswith("__") and (is_training or not local_values.is_small(value)):
                 attempt.variables[name] = id(value)
-                attempt.needs_saving |= is_training or local_values.holds_arrays(value)
+                attempt.needs_saving |= not issubclass(type(value), Iterator | io.IOBase)
         self._keep(attempt)
         if not has_failed:
             self._free_tensors()
@@ -163,54 +164,7 @@ class Attempts:
         self._newest, self._has_tensors = attempt, True
 
     def _read(self, frames: list[types.FrameType], *, is_live: bool = False) -> list[FunctionLocals]:
-        """The user's functions among these frames, and the libraries' if only they hold what is trained."""
-        frames = [each for each in frames if local_values.is_function(each)]
-        users = [
-            each for each in frames if each.f_globals is self._names or is_users(each.f_code.co_filename)
-        ]
-        functions = [self._locals_of(each, is_live) for each in users]
-        functions += self._enclosed_by(functions)
-        libraries = (
-            self._locals_of(each, is_live)
-            for each in reversed(frames)
-            if each not in users and not is_foundation(each.f_code.co_filename)
-        )
-        holding = (each for each in libraries if each.training)
-        if outermost := next(holding, None):
-            roots = [*self._roots(), *(each.values[name] for each in functions for name in each.training)]
-            found = [
-                each
-                for name in outermost.training
-                for each in local_values.training_objects_in(outermost.values[name])
-            ]
-            if not local_values.held_by(roots, found):
-                for each in (outermost, *holding):
-                    functions.append(
-                        replace(each, values={n: each.values[n] for n in each.training}, entry_points=set())
-                    )
-        return functions
-
-    def _enclosed_by(self, functions: list[FunctionLocals]) -> list[FunctionLocals]:
-        """The training objects that only the closures and generators among these locals hold."""
-        values = [value for each in functions for value in each.values.values()]
-        known, found = set(map(id, values)), []
-        for code, variables in filter(None, map(local_values.enclosed_by, values)):
-            new = {name: each for name, each in variables.items() if id(each) not in known}
-            training = {name: each for name, each in new.items() if local_values.training_objects_in(each)}
-            if training and is_users(code.co_filename):
-                known.update(map(id, training.values()))
-                found.append(FunctionLocals(code.co_name, training, list(training)))
-        return found
-
-    def _locals_of(self, frame: types.FrameType, is_live: bool) -> FunctionLocals:
-        values, code = local_values.read_locals(frame), frame.f_code
-        training = [name for name, value in values.items() if local_values.training_objects_in(value)]
-        first, module = (
-            code.co_qualname.partition(".")[0],
-            str(frame.f_globals.get("__name__")).rpartition(".")[2],
-        )
-        entry_points = set() if "<" in code.co_qualname else {first, f"{module}.{first}"}
-        return FunctionLocals(code.co_name, values, training, entry_points, frame if is_live else None)
+        return read_functions(frames, self._names, self._roots(), is_live=is_live)
 
     def _roots(self) -> list[Any]:
         variables = [value for name, value in list(self._names.items()) if not name.startswith("__")]
@@ -236,7 +190,7 @@ class Attempts:
 
     def _give_way(self, attempts: list[Attempt], unsaved: Collection[str] = ()) -> None:
         """Drop these attempts, but for the values that the last snapshot could not keep."""
-        expressions = self._expressions()
+        expressions = expressions_for(self._functions())
         for attempt in attempts:
             for name in self._left_by(attempt):
                 if name not in unsaved:
@@ -333,19 +287,8 @@ class Attempts:
             }
         return Leftover(attempt.call, attempt.code, entry_points, names | {SCOPE}, attempt.needs_saving)
 
-    def _expressions(self) -> dict[tuple[int, str], str]:
-        """How each local is reached through ``scope``, by its function's id and its name."""
-        functions, found = self._functions(), {}
-        names = [each.function for each in functions]
-        for index, function in enumerate(functions):
-            which = f'"{function.function}"' if names.index(function.function) == index else index
-            for name in function.values:
-                is_first = first_with(name, functions) is function
-                found[id(function), name] = f"scope.{name}" if is_first else f"scope[{which}].{name}"
-        return found
-
     def _news(self, attempt: Attempt) -> str:
-        bare, expressions, found = attempt.bare_names(), self._expressions(), {}
+        bare, expressions, found = attempt.bare_names(), expressions_for(self._functions()), {}
         for function in reversed(attempt.functions):
             for name in function.training if function.function != "forward" else ():
                 value = function.get(name)
@@ -375,7 +318,7 @@ class Attempts:
         return f"{kept}{saved} `scope` has its other locals."
 
     def _a_model(self) -> str:
-        expressions = self._expressions()
+        expressions = expressions_for(self._functions())
         kept = {
             expressions[id(each), name]: each.get(name) for each in self._functions() for name in each.own()
         }
@@ -386,7 +329,7 @@ class Attempts:
 
     def for_snapshot(self) -> tuple[dict[str, Any], Any]:
         """The training objects and scalars, by their expressions, and what ``from_snapshot`` needs."""
-        expressions, values, layout = self._expressions(), dict[str, Any](), []
+        expressions, values, layout = expressions_for(self._functions()), dict[str, Any](), []
         for attempt in filter(None, (self._paused, *self._attempts)):
             functions = []
             for each in attempt.functions:
@@ -440,17 +383,6 @@ def _place_in_list(value: Any) -> int:
     if not local_values.has_progress(value):
         return 3
     return 0 if issubclass(type(value), nn.Module) else 1 if issubclass(type(value), Optimizer) else 2
-
-
-def frames_of(error: BaseException) -> list[types.FrameType]:
-    """The frames that an exception has passed, and those of the ones that it followed, innermost first."""
-    chain: list[BaseException] = []
-    earlier: BaseException | None = error
-    while earlier is not None and not any(earlier is each for each in chain):
-        chain.insert(0, earlier)
-        earlier = earlier.__cause__ or earlier.__context__
-    walks = ([frame for frame, _ in traceback.walk_tb(each.__traceback__)] for each in chain)
-    return list(dict.fromkeys(frame for walk in walks for frame in reversed(walk)))
 
 
 def _words(code: str) -> list[str]:

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from nbkit._torch.modules import own_parameters, tree
 from nbkit.object_graph import ATOMS, Walk, reachable, referents
 from nbkit.parallel.state import training_classes
 
@@ -67,9 +68,9 @@ def training_objects_in(value: Any) -> list[Any]:
 def has_progress(value: Any) -> bool:
     """Whether a value holds what training changes, as a loader or a loss function does not."""
     return any(
-        next(each.parameters(), None) is not None
-        if isinstance(each, nn.Module) and "_parameters" in vars(each)
-        else not isinstance(each, DataLoader)
+        any(map(own_parameters, tree(each)))
+        if issubclass(type(each), nn.Module)
+        else not issubclass(type(each), DataLoader)
         for each in training_objects_in(value)
     )
 
@@ -118,14 +119,8 @@ def _tensor_bytes(tensor: torch.Tensor) -> int:
     """The memory that a tensor keeps alive. One with a graph may keep any amount."""
     try:
         return sys.maxsize if tensor.grad_fn else tensor.untyped_storage().nbytes()
-    except RuntimeError:  # it has no storage of its own, as when it is sparse
+    except Exception:  # it is sparse, or of a subclass that has no storage of its own
         return sys.maxsize
-
-
-def holds_arrays(value: Any) -> bool:
-    return any(
-        issubclass(type(each), _ARRAYS) for each in reachable(value, _attributes, _MOST_OBJECTS).objects
-    )
 
 
 def lasting_part(value: Any, otherwise: Any) -> Any:

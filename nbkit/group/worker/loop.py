@@ -143,6 +143,7 @@ class Worker:
             while not isinstance((work := self._next_work()).job, jobs.Resume):
                 with visits.visit(work):
                     done = self._run_job(work)
+                done.drift = visits.drift_after(work.job)
                 control.finish(done)
                 del work, done
         self._parked, self._accumulated, progress.call = False, accumulated, work.call
@@ -201,7 +202,7 @@ class Worker:
                     error, self._namespace.names, self._device, LEAST_FOR_REPAIR
                 )
                 failure.scaler_was_reset = recovery.drop_scaler_steps()
-                with contextlib.suppress(MemoryError):
+                with contextlib.suppress(Exception):  # as for want of memory, which must not end the rank
                     self._attempts.keep_failed(error)
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child

@@ -20,11 +20,11 @@ class RateWatch:
         on_step(Stage.BEFORE_UPDATE, self._check)
 
     def begin_pause(self) -> None:
-        self._before = WeakIdKeyDictionary({each: _rates(each) for each in living(Optimizer)})
+        self._before = WeakIdKeyDictionary({each: rates_of(each) for each in living(Optimizer)})
 
     def end_pause(self) -> None:
         for optimizer, before in list(self._before.items()):
-            for index, (old, new) in enumerate(zip(before, _rates(optimizer), strict=False)):
+            for index, (old, new) in enumerate(zip(before, rates_of(optimizer), strict=False)):
                 if old != new and optimizer not in self._told:
                     self._watched[optimizer] = index, old, new
                     break
@@ -51,6 +51,6 @@ class RateWatch:
             )
 
 
-def _rates(optimizer: Any) -> list[float]:
+def rates_of(optimizer: Any) -> list[float]:
     groups = vars(optimizer).get("param_groups", ())  # a wrapper has none of its own
     return [float(group["lr"]) for group in groups if group.get("lr") is not None]

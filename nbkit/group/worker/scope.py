@@ -52,7 +52,7 @@ class Scope:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        function = first_with(name, self._functions())
+        function = _first_with(name, self._functions())
         value = function.get(name) if function else self._variables.get(name, ABSENT)
         if value is ABSENT:
             raise AttributeError(f"scope has no {name!r}. It has: {', '.join(dir(self)[:40]) or 'nothing'}.")
@@ -64,14 +64,14 @@ class Scope:
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (function := first_with(name, self._functions())) is None:
+        if (function := _first_with(name, self._functions())) is None:
             raise AttributeError(f"No function in scope has a local {name!r}. For a variable, drop `scope.`.")
         function.values[name] = value
         if function.frame:
             local_values.write_local(function.frame, name, value)
 
     def __delattr__(self, name: str) -> None:
-        if (function := first_with(name, self._functions())) is None or function.frame:
+        if (function := _first_with(name, self._functions())) is None or function.frame:
             raise AttributeError(f"No function that has ended has a local {name!r}.")
         function.drop(name)
 
@@ -101,5 +101,16 @@ class Scope:
         return types.SimpleNamespace, (), {name: getattr(self, name) for name in dir(self)}
 
 
-def first_with(name: str, functions: Iterable[FunctionLocals]) -> FunctionLocals | None:
+def _first_with(name: str, functions: Iterable[FunctionLocals]) -> FunctionLocals | None:
     return next((each for each in functions if name in each.values), None)
+
+
+def expressions_for(functions: list[FunctionLocals]) -> dict[tuple[int, str], str]:
+    """How each local is reached through ``scope``, by its function's id and its name."""
+    names, found = [each.function for each in functions], {}
+    for index, function in enumerate(functions):
+        which = f'"{function.function}"' if names.index(function.function) == index else index
+        for name in function.values:
+            is_first = _first_with(name, functions) is function
+            found[id(function), name] = f"scope.{name}" if is_first else f"scope[{which}].{name}"
+    return found

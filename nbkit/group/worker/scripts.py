@@ -19,7 +19,8 @@ from nbkit.distributed import user_code
 from nbkit.distributed.step_hooks import Stage, on_step
 from nbkit.distributed.uninterruptible import Interruptible, uninterruptible
 from nbkit.group.sync.namespace import Namespace
-from nbkit.group.worker.attempts import Attempts, frames_of
+from nbkit.group.worker.attempts import Attempts
+from nbkit.group.worker.call_locals import frames_of
 from nbkit.group.worker.last_work import LastWork
 from nbkit.group.worker.local_values import collect_garbage
 from nbkit.group.worker.script_state import ScriptState

@@ -23,9 +23,10 @@ from nbkit._torch.loaders import workers_set_aside
 from nbkit._torch.modules import children_of, own_buffers, own_parameters
 from nbkit.distributed.loader import RankLoader
 from nbkit.group.protocol import jobs
-from nbkit.group.protocol.messages import Work
+from nbkit.group.protocol.messages import Drift, Work
 from nbkit.group.sync.journal import ABSENT
 from nbkit.group.sync.namespace import Namespace
+from nbkit.group.worker.drift import DriftMeter
 from nbkit.group.worker.loop_names import assigned_by_cell, assigned_by_loops
 from nbkit.group.worker.rate_watch import RateWatch
 from nbkit.parallel.adapter import adapters_for, all_adapters
@@ -44,6 +45,7 @@ class Visits:
     def __init__(self, namespace: Namespace, rate_watch: RateWatch, frame: types.FrameType) -> None:
         self._namespace, self._rate_watch, self._frame = namespace, rate_watch, frame
         self._guard: PauseGuard | None = None
+        self._drift: DriftMeter | None = None
         self._runs_values: dict[str, Any] = {}  # of the loop's variables that visits have assigned
 
     @contextlib.contextmanager
@@ -59,6 +61,7 @@ class Visits:
         if self._guard is None:  # also for the repair after another rank's visit
             self._guard = PauseGuard()
             self._rate_watch.begin_pause()
+        self._drift = self._drift or DriftMeter()
         self._namespace.merger.journal.is_recording = True
         if isinstance(job, jobs.Execute) and not keeps:
             with contextlib.suppress(SyntaxError, ValueError):  # the job reports it
@@ -71,6 +74,13 @@ class Visits:
             yield
         if keeps:
             self.end(keep=True)
+
+    def drift_after(self, job: jobs.Job) -> Drift | None:
+        """What the visits have changed so far, or None if this job changes nothing."""
+        can_change = isinstance(job, jobs.Execute | jobs.CallFunction | jobs.Align)
+        with contextlib.suppress(RuntimeError):  # the visit may have lost the card
+            return self._drift.read() if self._drift and can_change else None
+        return None
 
     @functools.cached_property
     def _loop_names(self) -> set[str]:
