@@ -33,9 +33,9 @@ def is_users(filename: str) -> bool:
 
 
 def is_foundation(filename: str) -> bool:
-    """Whether this is code of Python itself, of torch or of nbkit."""
+    """Whether this is code of Python itself, of torch or of nbkit, or code that they have generated."""
     is_standard = filename.startswith(_STANDARD_LIBRARY) and not is_install_folder(filename)
-    return is_standard or filename.startswith((TORCH, _NBKIT, "<frozen", "<string"))
+    return is_standard or filename.startswith((TORCH, _NBKIT, "<frozen", "<string", "<eval_with_key"))
 
 
 def is_install_folder(path: str) -> bool:

@@ -95,7 +95,7 @@ def test_a_new_kernel_gets_the_same_group(tmp_path):
         assert steps_in(run.text + "\n" + attached.text) >= set(range(shown + 5))
         second.run("assert list(group.snapshots) == ['early'] and group.metrics[0].steps > 5")
         second.run("model, rate = torch.nn.Linear(5, 5), 0")  # as when the first cells are run again
-        second.run("%%ranks --now\nbefore = model.weight.clone(); assert (kept, rate) == (1, 0)")
+        second.run("%%ranks --now\nbefore = model.weight.clone(); assert (kept, rate) == (1, 0); rate = rate")
         (tmp_path / "stop").touch()
         second.run("assert group.futures[1].result(60) == [0, 0]")
         second.run("assert group.futures[0].result()[1].weight.min() > 1")

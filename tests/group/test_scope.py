@@ -376,3 +376,13 @@ def test_a_holder_that_cannot_be_saved_does_not_keep_the_saved_model_alive(noteb
     notebook.run("%ranks %run train.py")
     notebook.run("%ranks assert handler.model is model")
     notebook.run("%ranks %run train.py")
+
+
+def test_neither_a_graphs_node_nor_generated_code_is_kept(notebook):
+    notebook.run("""%%ranks
+net = nn.Linear(1, 1); freed = weakref.ref(net.weight)
+def go():
+    node, forward, weights = net(torch.ones(1)).grad_fn, net.forward, list(net.parameters())
+    torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2)))(torch.ones(3))""")
+    assert "Kept" not in fail(notebook, "%ranks go()")
+    notebook.run("%ranks del net; gc.collect(); assert freed() is None")

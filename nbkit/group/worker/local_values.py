@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.data import DataLoader
 
 from nbkit._torch.modules import own_parameters, tree
@@ -93,24 +94,22 @@ def _attributes(value: Any, opaque: tuple[type, ...] = ()) -> Iterable[Any]:
 
 
 def is_small(value: Any, array_bytes: int = _SMALL_BYTES) -> bool:
-    """Whether a value holds at most so many bytes of tensors and arrays, and no graph, file or iterator.
-
-    Training objects and parameters within it do not count, since they are kept in any case.
-    """
+    """Whether a value holds at most so many bytes of arrays, and no model, graph, file or iterator."""
     if type(value) in ATOMS:
         return sys.getsizeof(value) <= _SMALL_BYTES
-    opaque = (*_SHARED, *_ARRAYS, Iterator, io.IOBase, *training_classes())
+    never_small = (Iterator, io.IOBase, torch.autograd.graph.Node, BackwardCFunction, *training_classes())
+    opaque = (*_SHARED, *_ARRAYS, *never_small)
 
     def parts_of(each: Any) -> Iterable[Any]:
         return each.__closure__ or () if type(each) is types.FunctionType else referents(each, opaque)
 
     found, nbytes = reachable(value, parts_of, _MOST_OBJECTS), 0
     for each in found.objects:
-        if issubclass(cls := type(each), Iterator | io.IOBase):
+        if issubclass(cls := type(each), never_small):
             return False
         if issubclass(cls, np.ndarray):
             nbytes += getattr(each.base, "nbytes", each.nbytes)
-        elif issubclass(cls, torch.Tensor) and not issubclass(cls, nn.Parameter):
+        elif issubclass(cls, torch.Tensor):
             nbytes += _tensor_bytes(each)
     return nbytes <= array_bytes and not found.is_cut_short
 
