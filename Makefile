@@ -29,7 +29,7 @@ PORTABLE_TESTS := $(addprefix tests/group/test_,not_linux.py recovery.py whole_s
 
 OLDEST_TORCH := pip 'pytorch=2.10=cpu_generic*'
 TEST_TOOLS := hypothesis nbval pytest-timeout
-HOSTED_TESTS := tests/hosted $(addprefix tests/group/test_,magics.py namespace.py scripts.py steering.py lingering.py)
+HOSTED_TESTS := tests/hosted $(addprefix tests/group/test_,magics.py namespace.py scripts.py scope.py steering.py lingering.py)
 LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory tests/test_storage.py \
 	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
 	tests/training/test_checkpoint.py
