@@ -14,7 +14,7 @@ _LOST = "snapshots cannot be taken"
 NEEDED = (
     needs(
         "torch",
-        members("Tensor", "_make_subclass _backward_hooks _post_accumulate_grad_hooks _version")
+        members("Tensor", "_make_subclass _backward_hooks _post_accumulate_grad_hooks")
         + " _C.DisableTorchFunctionSubclass optim.Optimizer._patch_step_function"
         + " _ops.OpOverload _ops.OpOverloadPacket",
         lost=_LOST,
@@ -141,11 +141,6 @@ def hooks_made() -> int:
 def skip_hook_ids(count: int) -> None:
     """Make new hooks' ids start at ``count`` or later, so that none replaces a restored hook."""
     RemovableHandle.next_id = max(RemovableHandle.next_id, count)
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Return a tensor's version counter, which most in-place writes increase. An inference tensor gives 0."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_numbers(tensor: torch.Tensor) -> bool:

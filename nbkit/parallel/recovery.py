@@ -6,7 +6,7 @@ Each rank runs ``summarize_state``. The owner gives all summaries to ``recovery_
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ def summarize_state(variables: Mapping[str, Any], *, reset: bool, spoiled: bool)
         summary.kinds.add(adapter.label)
         summary.split |= adapter.splits
         if replicated := adapter.replicated(value):
-            checksum = hash(tuple(fingerprint(each) for each in replicated[1] if not is_dtensor(each)))
+            checksum = replica_checksum(replicated[1])
             summary.replicas.append((name, c10d.members(replicated[0]), checksum))
     if reset and models:
         for accelerator in living(loaded_class("accelerate.accelerator", "Accelerator")):
@@ -72,6 +72,11 @@ def summarize_state(variables: Mapping[str, Any], *, reset: bool, spoiled: bool)
                 label = names.get(id(state.value), f"One {type(state.value).__name__}")
                 summary.positions[label] = sorted([*summary.positions.get(label, ()), position])
     return summary
+
+
+def replica_checksum(weights: Iterable[torch.Tensor], *, threads: bool = False) -> int:
+    """A number that is equal on ranks whose replicas are. Shards differ by rank, and so are left out."""
+    return hash(tuple(fingerprint(each, threads=threads) for each in weights if not is_dtensor(each)))
 
 
 def drop_scaler_steps() -> bool:

@@ -11,9 +11,9 @@ from nbkit._torch.instances import living
 from nbkit.group.protocol.messages import Drift
 from nbkit.group.worker.rate_watch import rates_of
 from nbkit.parallel.optimizers import parameters_in
+from nbkit.parallel.recovery import replica_checksum
 from nbkit.parallel.state import spread_objects
-from nbkit.tensors.checksum import fingerprint
-from nbkit.tensors.dtypes import is_distributed, is_dtensor
+from nbkit.tensors.dtypes import is_distributed
 
 
 class DriftMeter:
@@ -24,7 +24,7 @@ class DriftMeter:
         for adapter, value in spread_objects():
             if replicated := adapter.replicated(value):
                 shared.update(map(id, weights := list(replicated[1])))
-                self._checksums[value] = adapter, _checksum(weights)
+                self._checksums[value] = adapter, replica_checksum(weights, threads=True)
         self._rates = WeakIdKeyDictionary()
         for optimizer in living(Optimizer):
             weights = parameters_in(optimizer) if rates_of(optimizer) else []
@@ -43,9 +43,5 @@ class DriftMeter:
             add("learning rate", dist.group.WORLD, rates, rates_of(optimizer))
         for value, (adapter, checksum) in list(self._checksums.items()):
             group, weights = adapter.replicated(value)
-            add("weights", group, [checksum], [_checksum(list(weights))])
+            add("weights", group, [checksum], [replica_checksum(weights, threads=True)])
         return drift
-
-
-def _checksum(weights: list[Any]) -> int:
-    return hash(tuple(fingerprint(each, threads=True) for each in weights if not is_dtensor(each)))
