@@ -1,4 +1,4 @@
-"""Skips the GPT-2 notebook where its model cannot be downloaded."""
+"""Skips the GPT-2 notebook where its model cannot be downloaded, and shows what a failed cell wrote."""
 
 import pytest
 
@@ -19,3 +19,13 @@ def pytest_collection_modifyitems(items):
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         for cell in cells:
             cell.add_marker(pytest.mark.skip(reason=f"{GPT2} cannot be downloaded: {error!r:.200}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """nbval says that a cell has written to stderr, but not what."""
+    report = yield
+    outputs = getattr(item, "test_outputs", None) or []
+    if report.failed and (text := "".join(each.text for each in outputs if each.get("name") == "stderr")):
+        report.sections.append(("The cell's stderr", text))
+    return report

@@ -1,5 +1,6 @@
 """The vote before a step: what it covers, locally and under a launcher, and what it says when it cannot."""
 
+import math
 import time
 from unittest import mock
 
@@ -279,3 +280,41 @@ def step_while_the_peer_waits_for_what_follows():
 def test_a_vote_never_waits_for_ever(victim, capsys):
     assert victim.run(step_while_the_peer_waits_for_what_follows) == [1, 1]
     assert LAPSE in capsys.readouterr().err
+
+
+def step_after_a_long_wait(wait):
+    """Rank 1 is seen waiting in several polls. It is then late for the step, but does come to it."""
+    optimizer, message = torch.optim.SGD([torch.zeros(1)]), torch.ones(1)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        time.sleep(2)
+    if wait == "collective":
+        dist.all_reduce(message)
+    else:
+        (dist.recv if dist.get_rank() else dist.send)(message, 1 - dist.get_rank())
+    if dist.get_rank() == 1:
+        time.sleep(0.3)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("wait", ["collective", "recv"])
+def test_a_peer_that_was_blocked_earlier_is_still_waited_for(group, wait, capsys):
+    group.run(step_after_a_long_wait, wait)
+    assert LAPSE not in capsys.readouterr().err
+
+
+def step_while_the_peer_waits_to_receive():
+    optimizer, message = torch.optim.SGD([torch.zeros(1)]), torch.ones(1)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        return dist.recv(message, 0)
+    from nbkit.group.worker import votes
+
+    with mock.patch.multiple(votes, PATIENCE_S=math.inf, FIRST_PATIENCE_S=math.inf):
+        optimizer.step()
+    dist.send(message, 1)
+
+
+def test_a_peer_that_stays_blocked_is_left_out_without_a_time_limit(group, capsys):
+    group.run(step_while_the_peer_waits_to_receive)
+    assert "rank 1 did not join this SGD step" in capsys.readouterr().err

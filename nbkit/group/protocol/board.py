@@ -15,6 +15,7 @@ from nbkit.group.protocol import sealed, tls
 Row = Sequence[int]
 
 STATUS, BLOCKED, FSDP_VOTE, ALL_STEPS = range(4)
+"""``BLOCKED`` counts the owner's polls in a row that have found the rank in one and the same wait."""
 STEP_COLUMNS = range(4, 32)
 """The steps of each kind of optimizer, chosen by a hash."""
 COLLECTIVE_COLUMNS = range(32, 64)

@@ -41,7 +41,7 @@ from nbkit.group.protocol.board import (
     entry,
     value_of,
 )
-from nbkit.group.protocol.comm_log import Status
+from nbkit.group.protocol.comm_log import CommLog, Status
 from nbkit.group.protocol.messages import BoardUpdate, LateRows
 from nbkit.group.protocol.sealed import SealedFile
 from nbkit.group.protocol.wire import Channel
@@ -70,6 +70,7 @@ class Votes:
         self._columns = WeakIdKeyDictionary()  # by optimizer
         self._left_out: defaultdict[int, set[int]] = defaultdict(set)  # in this call, by the board's column
         self._said: set[str] = set()
+        self._last_published: CommLog | None = None
         instances.on_new(Optimizer, self._note_new)
 
     def _note_new(self, optimizer: Optimizer) -> None:
@@ -114,8 +115,12 @@ class Votes:
 
     def publish_status(self, status: Status, *, is_held: bool) -> None:
         """From the control thread, whenever the owner asks for the status: tell peers where this rank is."""
-        row, is_blocked = self._board.own_row, status.blocked_in or status.waits_in_store or is_held
+        row, comm_log = self._board.own_row, status.comm_log
+        # Whether a collective waits for a voting peer shows in the counts. It may just be a slow one.
+        in_transfer = status.blocked_in and comm_log.last and comm_log.last[1] != "collective"
+        is_blocked = (in_transfer or status.waits_in_store or is_held) and comm_log == self._last_published
         row[BLOCKED] = entry(self._call, value_of(row[BLOCKED], self._call) + 1 if is_blocked else 0)
+        self._last_published = comm_log
         for column, word in self._collective_counts().items():
             row[column] = word
         self._board.publish()
@@ -180,6 +185,7 @@ class Votes:
 
     def _wait(self, ballot: Ballot, name: str) -> None:
         began = time.monotonic()
+        blocked_before: dict[int, int] = {}  # by peer, the polls that found it blocked before this wait
         while True:
             is_released = waits.is_released()  # read first, so that the board has the last word
             if not (late := self._late_peers(ballot)):
@@ -192,8 +198,15 @@ class Votes:
             if (now := time.monotonic()) < began + _SPIN_S:
                 time.sleep(0)
                 continue
-            leads = {peer: self._leads(row) for peer, row in late.items()}
-            if gone := {p for p, row in late.items() if _has_gone_on(ballot, row, leads[p], now - began)}:
+            gone = set()
+            for peer, row in late.items():
+                blocked = value_of(row[BLOCKED], ballot.call)
+                blocked_before[peer] = min(blocked, blocked_before.get(peer, blocked))
+                if blocked - blocked_before[peer] > 1 or _has_gone_on(
+                    ballot, row, self._leads(row), now - began
+                ):
+                    gone.add(peer)
+            if gone:
                 self._left_out[ballot.column] |= gone
                 ballot = ballot._replace(peers=ballot.peers - gone)
                 place = stack_frames.place(stack_frames.stack_of(sys._getframe()))
@@ -227,12 +240,11 @@ class Votes:
 
 def _has_gone_on(ballot: Ballot, row: Row, leads: list[int], idle_s: float) -> bool:
     """Whether a late peer is not going to reach this step."""
-    is_blocked = value_of(row[BLOCKED], ballot.call) > 1
     has_own_pace = (
         bool(leads) and min(leads) >= 0 and 0 < value_of(row[ballot.column], ballot.call) < ballot.number - 1
     )
     patience = PATIENCE_S if row[ballot.column] else FIRST_PATIENCE_S
-    return is_blocked or has_own_pace or max(leads, default=0) > 0 or idle_s > patience
+    return has_own_pace or max(leads, default=0) > 0 or idle_s > patience
 
 
 def _differ_by_rank(weights: list[Any]) -> bool:
