@@ -70,13 +70,16 @@ def register_again(module: Any) -> None:
             import_module(_STATES.module)._insert_module_state(module, own)
 
 
-def unreduced_gradients(module: Any) -> list[tuple[Any, str]]:
-    """Return the objects and attribute names under which gradients accumulate while sync is off."""
-    groups = fsdp_parts(module)[1]
+def between_steps(module: Any) -> list[tuple[Any, str]]:
+    """The objects and attribute names that turn gradient sync off, and under which gradients then wait."""
+    state, groups = fsdp_parts(module)
     parameters = [parameter for group in groups for parameter in group.fsdp_params]
+    names = "_partial_reduce_output", "reduce_grads", "all_reduce_grads", "reshard_after_backward"
     return [
-        *((group, "_partial_reduce_output") for group in groups),
+        (state._state_ctx, "is_last_backward"),
+        *((group, name) for group in groups for name in names),
         *((parameter, "unsharded_accumulated_grad") for parameter in parameters),
+        *((each._unsharded_param, "grad") for each in parameters if hasattr(each, "_unsharded_param")),
     ]
 
 

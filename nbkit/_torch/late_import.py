@@ -12,7 +12,12 @@ def when_imported(name: str, callback: Callable[[], object]) -> None:
     if sys.modules.get(name) is not None:  # None there blocks the import
         callback()
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        at_each_import(name, callback)
+
+
+def at_each_import(name: str, callback: Callable[[], object]) -> None:
+    """Call back whenever this module is imported or reloaded from now on."""
+    sys.meta_path.insert(0, _Watcher(name, callback))
 
 
 class _Watcher:

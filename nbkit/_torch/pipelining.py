@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from nbkit._torch.instances import living, loaded_class, track_when_imported
 from nbkit._torch.internals import members, needs
 
@@ -83,23 +81,29 @@ def abandon_step(value: Any) -> None:
         state.get(name, []).clear()
     noun = "stage" if "_stage" in state else "stages"
     state[f"_{noun}_forward_initialized"] = state[f"_{noun}_backward_initialized"] = False
-    _spare_buffers_once(value, f"_initialize_{noun}")
+    spare_state_once(value)
 
 
-def _spare_buffers_once(schedule: Any, method: str) -> None:
-    """Restore the buffers after the schedule's next shape inference.
+def spare_state_once(schedule: Any) -> None:
+    """Keep buffers and gradients from the schedule's next shape inference, as after a fault or an ``eval``.
 
-    Shapes are learnt by a forward pass on made-up values, which batch norm would take for data.
+    Shapes are learnt by a pass on made-up values, which batch norm would take for data.
     """
+    method = "_initialize_stage" if "_stage" in vars(schedule) else "_initialize_stages"
 
     def initialize(*args: Any, **kwargs: Any) -> Any:
         del vars(schedule)[method]
-        kept = [(b, b.clone()) for stage in stages_of(schedule) for b in stage.submod.buffers()]
+        modules = [stage.submod for stage in stages_of(schedule)]
+        buffers = [(each, each.clone()) for module in modules for each in module.buffers()]
+        gradients = [(each, each.grad) for module in modules for each in module.parameters()]
+        for parameter, _ in gradients:
+            parameter.grad = None
         try:
             return getattr(schedule, method)(*args, **kwargs)
         finally:
-            with torch.no_grad():
-                for buffer, values in kept:
-                    buffer.copy_(values)
+            for buffer, values in buffers:
+                buffer.data.copy_(values)
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
 
     vars(schedule)[method] = initialize

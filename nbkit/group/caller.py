@@ -13,7 +13,7 @@ from nbkit.group import batch_jobs
 from nbkit.group.codec.needs import Needs, cell_needs
 from nbkit.group.controller import events, reports
 from nbkit.group.controller.state import GroupState
-from nbkit.group.following import Listener, StopButton, follow
+from nbkit.group.following import Listener, PausePressed, StopButton, follow
 from nbkit.group.future import BackgroundCall
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.cell import CellOutput
@@ -32,6 +32,10 @@ _WAITING = (
 )
 
 
+class MovedToBackground(GroupError):
+    """Ends a cell whose run was paused with the table's button, since the code after it expects a result."""
+
+
 class Caller:
     """The base of ``Group``, which turns a job into a request and waits for its result."""
 
@@ -42,6 +46,7 @@ class Caller:
         self._cell_numbers = itertools.count(1)
         self._packing = threading.Lock()  # deltas build on each other, so they must queue in this order
         self._closed: str | None = None
+        self._ends_with_its_block = False  # then no call may leave its cell, which would close the group
         self._sender = NamespaceSender(0)
 
     def _take_on_ranks(self) -> None:
@@ -110,25 +115,48 @@ class Caller:
             needs = Needs()  # the ranks report it like any other error
         if background:
             return self._call_later(choice, job, needs, result)
-        return result(self._call(choice, job, needs, waits=waits))
+        return result(self._call(choice, job, needs, waits=waits, convert=result))
 
     def _call(
-        self, choice: Ranks, job: jobs.Job, needs: Needs | None, *, waits: bool = False
+        self,
+        choice: Ranks,
+        job: jobs.Job,
+        needs: Needs | None,
+        *,
+        waits: bool = False,
+        convert: Callable[[dict[int, Any]], Any] | None = None,
     ) -> dict[int, Any]:
-        """Do a job, and return each rank's value. Without ``needs``, nothing of the notebook goes along."""
+        """Do a job, and return each rank's value. Without ``needs``, nothing of the notebook goes along.
+
+        With ``convert``, which makes a future's result from those values, Pause moves it to the background.
+        """
         with StopButton() as mailbox:
             request, output = self._submit(choice, job, needs, mailbox, background=False, waits=waits)
-            return self._values(follow(self._owner, request, output))
+            can_leave = bool(convert) and not (request.visit or self._ends_with_its_block)
+            try:
+                return self._values(follow(self._owner, request, output, leaves_at_pause=can_leave))
+            except PausePressed:
+                output.move_to(BackgroundConsole)
+                self._follow_in_background(request, output, convert or results)
+        raise MovedToBackground(
+            "Pause has moved the run to the background, so this cell ends here and those queued behind it "
+            "do not run. group.resume() goes on, and group.futures[-1] will have the result."
+        )
 
     def _call_later(
         self, choice: Ranks, job: jobs.Job, needs: Needs, convert: Callable[[dict[int, Any]], Any]
     ) -> "Future[Any]":
         with StopButton() as mailbox:
             request, output = self._submit(choice, job, needs, mailbox, background=True, waits=True)
-            call = BackgroundCall(self._owner, request, output, lambda ended: convert(self._values(ended)))
-            self.futures = [*(each for each in self.futures if not each.done()), call]
-            batch_jobs.watch(call)
-            return call
+            return self._follow_in_background(request, output, convert)
+
+    def _follow_in_background(
+        self, request: events.Request, output: CellOutput, convert: Callable[[dict[int, Any]], Any]
+    ) -> "Future[Any]":
+        call = BackgroundCall(self._owner, request, output, lambda ended: convert(self._values(ended)))
+        self.futures = [*(each for each in self.futures if not each.done()), call]
+        batch_jobs.watch(call)
+        return call
 
     def _submit(
         self,

@@ -67,23 +67,42 @@ class StopButton:
         self._mailbox.put(events.Interrupt())
 
 
+class PausePressed(Exception):
+    """The user has pressed Pause on a call that a cell waits for. The call has yet to be followed further."""
+
+
 def follow(
-    owner: Owner, request: Request, output: CellOutput, began: Callable[[], object] = bool
+    owner: Owner,
+    request: Request,
+    output: CellOutput,
+    began: Callable[[], object] = bool,
+    *,
+    leaves_at_pause: bool = False,
 ) -> Finished:
     """Show a request's notifications until it ends, and return the last one."""
     output.remote = remote = CallControls(owner, request)
     try:
-        ended = _relay(owner, request, request.mailbox, output, began)
-        assert ended
-        output.state(_last_state(ended.error))
-        if ended.error:
+        ended = _relay(
+            owner,
+            request,
+            request.mailbox,
+            output,
+            began,
+            until=lambda: leaves_at_pause and remote.was_paused,
+        )
+        if ended:
+            output.state(_last_state(ended.error))
+        if ended and ended.error:
             output.failed(ended.error)
     except BaseException:  # such as a test's time limit: the ranks must not run on unwatched
         owner.handle(events.Interrupt(request))
-        raise
-    finally:
         remote.end()
         output.close()
+        raise
+    remote.end()
+    if ended is None:
+        raise PausePressed
+    output.close()
     if is_overdue():  # a loop of short calls never waits long enough in one
         answer_page(functools.partial(_sigint, signal.default_int_handler))
     return ended
@@ -102,8 +121,9 @@ def _relay(
     output: CellOutput,
     began: Callable[[], object],
     news: _Mail = None,
+    until: Callable[[], bool] = bool,
 ) -> Finished | None:
-    """Pass notifications to ``output`` until the last. Between calls, return None once they pause."""
+    """Pass notifications to ``output`` until the last, or ``until()``, or between calls a lull."""
     flushed = heard = monotonic()
     output.mirrors = mirrors_of(owner)
     while request or news or monotonic() < heard + _QUIET_S:
@@ -129,6 +149,8 @@ def _relay(
             output.flush()
             answer_page(functools.partial(_interruptible, owner, request))
             flushed = monotonic()
+            if until():
+                break
         try:
             news, heard = mailbox.get(timeout=TICK_S), monotonic()
         except queue.Empty:
@@ -180,6 +202,7 @@ class CallControls:
 
     def __init__(self, owner: Owner, request: events.Request) -> None:
         self._call: tuple[Owner, events.Request] | None = owner, request
+        self.was_paused = False
 
     @property
     def running(self) -> bool:
@@ -195,6 +218,7 @@ class CallControls:
 
     def pause(self) -> None:
         if call := self._call:
+            self.was_paused = True
             call[0].handle(events.PauseRequested())
 
     def resume(self) -> None:

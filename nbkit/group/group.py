@@ -110,7 +110,7 @@ class Group(Caller):
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call ``fn(*args, **kwargs)`` on every rank, and return the results by rank."""
-        return results(self._call(None, *self._function(fn, args, kwargs)))
+        return results(self._call(None, *self._function(fn, args, kwargs), convert=results))
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[list[Any]]":
         """As ``run``, but leave the kernel free. Output goes to the cell that submitted.
@@ -197,10 +197,11 @@ class Group(Caller):
     @contextlib.contextmanager
     def paused(self, *, keep: bool = False) -> Iterator[Self]:
         """``pause`` for a block, and ``resume`` after it whatever happens, unless it was paused already."""
-        was_paused = self._owner.state().paused
+        state = self._owner.state()
+        was_paused = state.wants_pause
         try:
-            if not was_paused:
-                self._pause(brief=True)
+            if not state.paused:
+                self._pause(brief=not was_paused)
             yield self
         finally:
             if not was_paused and not self.closed:
@@ -241,11 +242,12 @@ class Group(Caller):
     def align(self, rank: int = 0) -> None:
         """After a fault has left the ranks apart, make them like one of them.
 
-        That covers replicated models, their optimizers, and schedulers, scalers, EMAs and loaders.
+        That covers replicated models, their optimizers, schedulers, scalers, averages and loaders, and the
+        counters, flags and modes that the fault's message has named.
         """
         if len(chosen := self._ranks(rank)) > 1:
             raise ValueError(f"rank={rank!r} names several ranks. Give the one to copy from.")
-        left = self._call(None, jobs.Align(chosen[0]), Needs())
+        left = self._call(None, jobs.Align(chosen[0], sorted(self._owner.state().health.left_apart)), Needs())
         if names := sorted({name for own in left.values() for name in own}):
             why = "it is sharded, or has no single match on each rank"
             print(f"nbkit: left as it was, since {why}: {', '.join(names)}.", file=sys.stderr)
@@ -298,6 +300,7 @@ class Group(Caller):
         self._close("was closed")
 
     def __enter__(self) -> Self:
+        self._ends_with_its_block = True
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -14,6 +14,7 @@ from IPython.core.magic import no_var_expand
 
 from nbkit.display import get_sink
 from nbkit.errors import GroupError
+from nbkit.group.caller import MovedToBackground
 from nbkit.group.named import find_group
 from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.messages import Attributes
@@ -88,16 +89,24 @@ def _run(shell: Any, line: str, cell: str | None) -> Any:
     if cell is not None:  # keep the line numbers of the editor, whose first line is the magic
         source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + source.lstrip("\n")
     label, background = f"cell {_cell_number(shell)}", "--background" in options
-    with group.paused() if "--now" in options else contextlib.nullcontext():
-        return group._execute(
-            source,
-            choice,
-            label,
-            background=background,
-            waits=True,
-            profiled="--profile" in options,
-            keep="--keep" in options,
-        )
+    try:
+        with group.paused() if "--now" in options else contextlib.nullcontext():
+            return group._execute(
+                source,
+                choice,
+                label,
+                background=background,
+                waits=True,
+                profiled="--profile" in options,
+                keep="--keep" in options,
+            )
+    except MovedToBackground as moved:
+        if cell is None or shell.displayhook.exec_result is None:
+            raise
+        # No error is shown. But a cell that counts as failed keeps Run All from going on with half a run.
+        shell.displayhook.exec_result.error_in_exec = moved
+        print(f"nbkit: {moved}")
+        return None
 
 
 def _as_python(shell: Any, cell: str) -> str:

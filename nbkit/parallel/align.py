@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,9 @@ from nbkit._torch.c10d import members
 from nbkit._torch.instances import living
 from nbkit.distributed.loader import RankLoader
 from nbkit.parallel.adapter import claimants
+from nbkit.parallel.baseline import Field, copy_values
 from nbkit.parallel.optimizers import parameters_in, settings_of
-from nbkit.parallel.state import State, names_by_id, spread_objects, training_objects
+from nbkit.parallel.state import State, names_by_id, shared_modes, spread_objects, training_objects
 from nbkit.tensors import to
 from nbkit.tensors.dtypes import is_dtensor
 
@@ -31,9 +32,10 @@ _Copy = Callable[[int], None]
 """A collective, given the rank to copy from."""
 
 
-def align(variables: Mapping[str, Any], source: int) -> list[str]:
+def align(variables: MutableMapping[str, Any], source: int, fields: Collection[Field]) -> list[str]:
     """Copy rank ``source``'s training state to all ranks. Returns the names of what it had to leave alone."""
     gc.collect()
+    copy_values(variables, fields, source)
     found = list(_copies(names_by_id(variables)))
     counts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(counts, Counter(key for key, copy in found if copy))
@@ -59,6 +61,8 @@ def _copies(names: Mapping[int, str]) -> Iterator[tuple[_Key, _Copy | None]]:
             group, tensors = replicated[0], [each for each in replicated[1] if not is_dtensor(each)]
             group_of |= dict.fromkeys(map(id, tensors), group)
             yield key(value, group, tensors), functools.partial(_broadcast_tensors, tensors, group)
+    for mode in shared_modes():
+        yield key(mode.value)._replace(shapes="mode"), functools.partial(_broadcast_state, mode, None)
     is_split = any(adapter.splits for adapter, _ in models)
     wrapped = {
         id(part) for each in living(torch.optim.Optimizer) if claimants(each) for part in vars(each).values()

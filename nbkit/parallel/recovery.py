@@ -17,10 +17,13 @@ from nbkit._torch.instances import living, loaded_class
 from nbkit._torch.optimizers import unfinished_steps
 from nbkit.display import rank_label
 from nbkit.display.ranks import joined
-from nbkit.parallel.state import names_by_id, spread_objects, training_objects
+from nbkit.parallel.baseline import Baseline, Change, Field
+from nbkit.parallel.state import names_by_id, shared_modes, spread_objects, training_objects
 from nbkit.parallel.unknown import outermost_without_adapter
 from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.dtypes import is_dtensor
+
+_MOST_NAMED = 6
 
 
 @dataclass
@@ -39,9 +42,15 @@ class StateSummary:
     """Each object that may still be in the middle of a step, and why."""
     positions: dict[str, list[str]] = field(default_factory=dict)
     """By name, how far each object of that name has come."""
+    changes: dict[Field, Change] = field(default_factory=dict)
+    """The counters, flags and modes, if the ranks train together."""
+    cleared: set[str] = field(default_factory=set)
+    """The optimizers whose gradients were dropped, apart from those of the models that were reset."""
 
 
-def summarize_state(variables: Mapping[str, Any], *, reset: bool, spoiled: bool) -> StateSummary:
+def summarize_state(
+    variables: Mapping[str, Any], baseline: Baseline, *, reset: bool, spoiled: bool
+) -> StateSummary:
     """Describe every training object on this rank. With ``reset``, models first forget an unfinished step."""
     gc.collect()  # objects that are already garbage differ from rank to rank
     summary, names, models = StateSummary(spoiled), names_by_id(variables), spread_objects()
@@ -58,13 +67,18 @@ def summarize_state(variables: Mapping[str, Any], *, reset: bool, spoiled: bool)
         if replicated := adapter.replicated(value):
             checksum = replica_checksum(replicated[1])
             summary.replicas.append((name, c10d.members(replicated[0]), checksum))
-    if reset and models:
+    summary.cleared = {
+        names.get(id(each), f"one {type(each).__name__}") for each in baseline.drop_new_gradients()
+    }
+    if models or baseline.has_voted:
+        summary.changes = baseline.changes()
+    if (reset and models) or summary.cleared:
         for accelerator in living(loaded_class("accelerate.accelerator", "Accelerator")):
             accelerator.step = 0  # it counts the gradients accumulated, which are now none
     for stranger in outermost_without_adapter() if reset else ():
         name = f"{names[id(stranger)]}, " if id(stranger) in names else ""
         summary.doubts.add(f"{name}a {type(stranger).__name__}, for which it has no adapter")
-    for state in training_objects():
+    for state in (*training_objects(), *shared_modes()):
         # An object may be half made, switched off, or of an unusual subclass.
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             # Without a shared model, each rank may well have a learning rate of its own.
@@ -109,12 +123,13 @@ def recovery_report(
     ``reset`` says that the models were told to forget a step cut short, and ``scaled`` that a GradScaler did.
     ``rewind`` is the command that goes back to a snapshot, if there is one.
     """
-    words = ["The group was repaired and your variables are intact."]
+    found = _inconsistencies(summaries, steps)
+    words = [f"The group was repaired{'.' if found else ' and your variables are intact.'}"]
     if doubts := sorted({doubt for summary in summaries.values() for doubt in summary.doubts}):
         words = [
             f"The ranks are in step again, but nbkit cannot vouch for {'; nor for '.join(doubts[:4])}"
             f"{f'; nor for {len(doubts) - 4} more' if len(doubts) > 4 else ''}. What was cut short there may "
-            "spoil the next step, so build it anew. Your other variables are intact."
+            f"spoil the next step, so build it anew.{'' if found else ' Your other variables are intact.'}"
         ]
     if scaled:
         words.append("A GradScaler's unfinished step was dropped, with its gradients.")
@@ -122,7 +137,9 @@ def recovery_report(
     if reset and kinds:
         named = " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
         words.append(f"The gradients of {named} models were cleared.")
-    if found := _inconsistencies(summaries, steps):
+    if cleared := sorted({name for summary in summaries.values() for name in summary.cleared}):
+        words.append(f"The gradients that this call left in {' and '.join(cleared[:4])} were cleared.")
+    if found:
         found.append(_mend(summaries, steps, at_fault, rewind))
     return " ".join(words + found)
 
@@ -173,4 +190,23 @@ def _inconsistencies(summaries: Mapping[int, StateSummary], steps: Mapping[int, 
         if len(set(map(len, held.values()))) == 1 and len(set(map(tuple, held.values()))) > 1:
             said = joined({rank: f"at {' and '.join(at[:3])}" for rank, at in held.items()})
             found.append(f"{label} differs between ranks: {said}.")
+    apart = left_apart(summaries)
+    for each in apart[:_MOST_NAMED]:
+        changes = {rank: summary.changes[each] for rank, summary in summaries.items()}
+        said = joined({rank: f"at {change.now:.40}" for rank, change in changes.items()})
+        found.append(f"`{changes[min(changes)].label}` differs between ranks: {said}.")
+    if apart[_MOST_NAMED:]:
+        found.append(f"So do {len(apart) - _MOST_NAMED} more values.")
     return found
+
+
+def left_apart(summaries: Mapping[int, StateSummary]) -> list[Field]:
+    """The counters, flags and modes that were equal on all ranks before the fault, and no longer are."""
+    tables = [summary.changes for summary in summaries.values()]
+    return [
+        each
+        for each in (tables[0] if tables else ())
+        if all(each in table for table in tables)
+        and len({table[each].before for table in tables}) == 1
+        and len({table[each].now for table in tables}) > 1
+    ]

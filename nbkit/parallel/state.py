@@ -25,7 +25,7 @@ from nbkit._torch.optimizers import steps_at_this_scale
 from nbkit._torch.tensors import copy_versions
 from nbkit.distributed.loader import RankLoader
 from nbkit.parallel.adapter import Adapter, adapters_for, all_adapters, view_of
-from nbkit.parallel.models import as_module, clean_name, readable, reshard
+from nbkit.parallel.models import all_stages, as_module, clean_name, readable, reshard
 
 _TORCH_CLASSES = nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, DataLoader
 _EMA = "nbkit.training.ema", "EMA"
@@ -89,6 +89,25 @@ class ModelState(State):
             if (after := adapter.kept_state(module, before)) is not before:
                 attributes = after
         return attributes
+
+
+class ModeState(State):
+    """Which of a model's layers are in train mode."""
+
+    def read(self) -> list[bool]:
+        return [each.training for each in self.value.modules()]
+
+    def write(self, state: list[bool]) -> None:
+        if len(state) != len(self.read()):  # another stage of a pipeline
+            self.value.train(state[0])
+            return
+        for module, mode in zip(self.value.modules(), state, strict=True):
+            module.training = mode
+
+    def position(self) -> str:
+        if not self.value.training:
+            return "eval mode"
+        return "train mode" if all(self.read()) or all_stages() else "eval mode in some layers"
 
 
 class AveragedModelState(ModelState):
@@ -232,6 +251,15 @@ def training_objects() -> list[State]:
 def spread_objects() -> list[tuple[Adapter, Any]]:
     """Every living object that is replicated or sharded, with the adapter for that."""
     return [(adapter, value) for adapter in all_adapters() if adapter.label for value in adapter.find()]
+
+
+def shared_modes() -> list[ModeState]:
+    """The modes of each outermost model that is replicated or sharded, in whole or in part."""
+    shared = {id(each) for _, each in (*spread_objects(), *all_stages())}
+    models = (
+        each.value for each in training_objects() if each.kind == "model" and "training" in vars(each.value)
+    )
+    return [ModeState(each) for each in models if not shared.isdisjoint(map(id, each.modules()))]
 
 
 def names_by_id(variables: Mapping[str, Any]) -> dict[int, str]:

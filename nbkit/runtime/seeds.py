@@ -2,6 +2,7 @@
 
 import operator
 import random
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +10,27 @@ import numpy as np
 import torch
 
 from nbkit._torch.random import set_cpu_generator_words
+from nbkit.display import notebook_shell
 from nbkit.distributed import get_device, get_rank
+from nbkit.runtime.switches import running_groups
 from nbkit.tensors import parse_dtype
+
+_has_told = False
 
 
 def _checked(seed: int) -> int:
     if not hasattr(seed, "__index__") or not 0 <= seed < 2**32:
         raise ValueError(f"seed={seed!r} must be a whole number from 0 to 2**32 - 1.")
     return operator.index(seed)
+
+
+def unseeded_ranks() -> str:
+    """The words for a notebook that seeds itself while ranks are running, once, and from then on nothing."""
+    global _has_told
+    if _has_told or not (running_groups and notebook_shell()):
+        return ""
+    _has_told = True
+    return "Seeding the notebook does not seed the ranks. Run nbkit.seed_everything in a %%ranks cell."
 
 
 def seed_everything(seed: int = 0, *, by_rank: bool = False) -> None:
@@ -30,6 +44,8 @@ def seed_everything(seed: int = 0, *, by_rank: bool = False) -> None:
     tensor([0.4963])
     """
     seed = _checked(seed)
+    if words := unseeded_ranks():
+        warnings.warn(words, stacklevel=2)
     if not by_rank:
         random.seed(seed)
         np.random.seed(seed)

@@ -113,6 +113,9 @@ def test_tensors_that_cannot_be_carried_over_keep_their_container(group, noteboo
     notebook("box = {'note': 1, 'cache': {}}")
     group.execute("box['cache']['w'] = torch.ones(1)")
     notebook("box['note'] = 2")
+    assert group.pull("box['cache']['w'].item(), box['note']") == [(1, 2)] * 2
+    assert capsys.readouterr().err == ""
+    notebook("box['cache'] = None")
     assert group.pull("box['cache']['w'].item()") == [1, 1]
     assert "group.push(box=box)" in capsys.readouterr().err
 

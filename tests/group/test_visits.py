@@ -181,3 +181,156 @@ for _ in until_told(): one_step(net, sgd)""")
     notebook.run(mend)
     notebook.run("run = group.futures[-1]; group.resume(); finish(run); zero, one = group.pull('net')")
     notebook.run("assert all(map(torch.equal, zero.parameters(), one.parameters()))")
+
+
+def test_pause_moves_a_foreground_run_to_the_background_with_its_table(notebook):
+    notebook.run("""def train():
+    log = nbkit.MetricLogger()
+    for _ in log.log_every(until_told(), header="going"): log.update(loss=rate); time.sleep(0.01)
+    return rate""")
+    for code, ending in (("%%ranks\nprint('ended at', train())", None), ("got = group.run(train)", [2, 2])):
+        notebook.run("group.push(rate=1)")
+        notebook.models.clear()
+        cell = notebook.send(code, stop_on_error=True)
+        behind = notebook.send("group.close()")
+        notebook.click("Pause")
+        notebook.finish(cell), notebook.finish(behind)
+        assert "moved the run to the background" in (cell.traceback if ending else cell.stdout)
+        assert bool(cell.error) == bool(ending)
+        notebook.run("%ranks --now rate = 2")
+        notebook.run("assert group.futures[-1].state == 'paused'; group.resume()")
+        notebook.run(f"assert finish(group.futures[-1]) == {ending}")
+        notebook.until(lambda cell=cell: "Done." in cell.text)
+        assert cell.text.count("smoothed") == 1
+        assert ending or "ended at 2" in cell.text
+
+
+def test_pause_leaves_a_run_in_its_cell_if_ending_that_would_close_the_group(notebook):
+    notebook.models.clear()
+    cell = notebook.send("""def train():
+    log = nbkit.MetricLogger()
+    for _ in log.log_every(until_told()): log.update(loss=1); time.sleep(0.01)
+    return "trained"
+print(nbkit.launch(train, devices="cpu", start_method="forkserver")); os.remove("finish")""")
+    notebook.click("Pause")
+    notebook.model(description="Resume", disabled=False)
+    (notebook.cwd / "finish").touch()
+    notebook.click("Resume")
+    assert "['trained', 'trained']" in notebook.finish(cell).stdout
+
+
+def test_edits_to_the_users_modules_reach_the_ranks_and_nothing_else_does(notebook):
+    (notebook.cwd / "settings.py").write_text("""
+import os
+lr, decay, own_rank = 0.1, 0.0, int(os.environ.get("RANK", -1))
+width, table, gone = 2 * 4, dict(a=dict(b=1, c=1)), 1
+class Net: dropout = 0.0
+def load(): global width; width = 32
+""")
+    read = (
+        "settings.lr, settings.decay, settings.width, settings.table, settings.Net.dropout, settings.own_rank"
+    )
+
+    def check(*values):
+        notebook.run(f"got = group.pull({read!r}); assert got == [(*{values}, 0), (*{values}, 1)], got")
+
+    notebook.run("import settings; settings.width = 16; setattr(settings, 'decay', 0.5)")
+    check(0.1, 0.5, 16, {"a": {"b": 1, "c": 1}}, 0.0)
+    notebook.run("%ranks settings.table['a']['b'] = 7")
+    notebook.run("settings.lr = 0.001; settings.Net.dropout = 0.2; settings.load(); del settings.gone")
+    notebook.run("settings.table['a']['c'] = 2")
+    check(0.001, 0.5, 32, {"a": {"b": 7, "c": 2}}, 0.2)
+    notebook.run("%ranks assert not hasattr(settings, 'gone')")
+    notebook.run("group.restart()")
+    check(0.001, 0.5, 32, {"a": {"b": 1, "c": 2}}, 0.2)
+    notebook.run("run = group.submit(lambda: {settings.lr for _ in until_told()}); settings.lr = 5")
+    notebook.run("%ranks --now assert settings.lr == 5")
+    notebook.run("assert finish(run) == [{0.001}] * 2")
+    notebook.run("%ranks assert settings.lr == 5")
+    notebook.run("import importlib; importlib.reload(settings);")
+    check(0.1, 0.0, 8, {"a": {"b": 1, "c": 1}}, 0.0)
+
+
+@pytest.mark.parametrize("seeding", ["torch.manual_seed", "nbkit.seed_everything"])
+def test_seeding_the_notebook_says_once_that_the_ranks_are_not_seeded(notebook, seeding):
+    notebook.run("nbkit.runtime.seeds._has_told = False")
+    said = [notebook.run(f"{seeding}({seed}); group.run(int);").stderr for seed in (5, 6)]
+    assert [each.count("does not seed the ranks") for each in said] == [1, 0]
+
+
+def test_only_a_value_that_is_slow_to_check_is_named_as_such(notebook):
+    notebook.run("""class Slow:
+    def __getstate__(self): time.sleep(0.6); return {}
+slow = Slow()""")
+    said = "".join(notebook.run("%ranks slow, nn, torch;").stderr for _ in range(3))
+    assert said.count("nbkit: checking whether") == 1
+    assert "`slow`" in said
+
+
+@pytest.mark.parametrize(
+    ("value", "on_ranks", "in_notebook", "merged"),
+    [
+        ("dict(step=0, lr=1)", "v['step'] = 7", "v['lr'] = 2", "dict(step=7, lr=2)"),
+        ("dict(step=0)", "v['step'] = 7", "v['step'] = 2", "dict(step=2)"),
+        ("[dict(a=0)]", "v.append(5)", "v[0]['a'] = 1", "[dict(a=1), 5]"),
+        ("[dict(a=0)]", "v[0]['a'] = 1", "v.append(5)", "[dict(a=1), 5]"),
+        ("dict(n=[], lr=1)", "v['n'].extend([1] * 2000)", "v['lr'] = 2", "dict(n=[1] * 2000, lr=2)"),
+        ("dict(n=[0] * 10**6, lr=1)", "v['n'][0] = 1", "v['lr'] = 2", "dict(n=[1] + [0] * 999_999, lr=2)"),
+    ],
+)
+def test_edits_on_both_sides_merge(started, value, on_ranks, in_notebook, merged):
+    started.run(f"v = {value}; group.execute({on_ranks!r}); {in_notebook}")
+    started.run(f"assert group.pull('v') == [{merged}] * 2")
+
+
+@pytest.mark.parametrize(
+    ("value", "edit"),
+    [
+        ("[0]", "v['it'].append({})"),
+        ("{0}", "v['it'].add({})"),
+        ("dict.fromkeys(range(2000))", "v['it'][{}] = 1"),
+        ("[dict.fromkeys(range(900)) for _ in range(30)]", "v['it'][-1][{}] = 1"),
+    ],
+)
+def test_edits_that_cannot_be_merged_are_refused_and_both_ways_out_work(started, value, edit):
+    started.run(f"v = dict(it={value}, lr=1); group.execute({edit.format(1)!r}); theirs = group.pull('v')[0]")
+    started.run(f"{edit.format(2)}; v['lr'] = theirs['lr'] = 2")
+    refused = started.run("%ranks ran = v", raises="RankError").traceback
+    assert "`v['it']" in refused
+    assert "group.push(v=v)" in refused
+    started.run("assert group.pull('v') == [theirs] * 2")
+    started.run("group.push(v=v); assert group.pull('v') == [v] * 2; group.execute('del v')")
+
+
+def test_a_fault_names_what_it_has_left_apart_and_align_mends_only_that(notebook):
+    cell = notebook.run(
+        """%%ranks
+class Trainer: pass
+model, trainer, state, step, seen = DDP(mlp()), Trainer(), {"epoch": 0}, 0, 0
+sgd, trainer.step = torch.optim.SGD(model.parameters(), 0.1), 0
+average = torch.optim.swa_utils.AveragedModel(model.module)
+while step < 10:
+    loss = one_step(model, sgd); seen += rank
+    if rank == 0 and step == 3: model.module.eval(); raise KeyError("typo")
+    average.update_parameters(model.module); step += 1; trainer.step += 1; state["epoch"] += 1""",
+        raises="RankError",
+    )
+    for name in ("step", "trainer.step", "state['epoch']", "model", "average"):
+        assert f"`{name}` differs" in cell.traceback
+    assert not any(words in cell.traceback for words in ("intact", "`seen`", "`loss`"))
+    assert "group.align(1)" in cell.traceback
+    notebook.run("%ranks 1 / 0", raises="RankError")
+    notebook.run("group.align(1)")
+    notebook.run("""%%ranks
+assert (step, trainer.step, state["epoch"], average.n_averaged, seen) == (4, 4, 4, 4, 4 * rank)
+assert all(each.training for each in model.modules())""")
+
+
+def test_a_fault_clears_only_the_gradients_that_its_call_has_made(notebook):
+    notebook.run("""%%ranks
+kept, cut = mlp(), mlp()
+adam, sgd = torch.optim.Adam(kept.parameters()), torch.optim.SGD(cut.parameters())
+for each in (kept, cut): each(batch(0)).sum().backward()""")
+    cell = notebook.run("%ranks cut(batch(1)).sum().backward(); kept(batch(1)); 1 / rank", raises="RankError")
+    assert "left in `sgd` were cleared" in cell.traceback
+    notebook.run("%ranks assert cut[0].weight.grad is None and kept[0].weight.grad is not None")

@@ -25,7 +25,7 @@ PRELUDE = "import torch, nbkit\nfrom tests.mixing import on_ranks\nfrom tests.pa
 TRAIN = "on_ranks.train(run, lambda: rate * scale, lambda: last"
 ranks, moments = st.sampled_from([0, 1]), st.sampled_from([0, 0.01, 0.02, 0.05])
 factors, names = st.sampled_from([1.0, 0.5, 0.25, 1.5]), st.sampled_from("ab")
-VISITS = "look", "error", "deadlock", "snapshot", "checkpoint", "compare"
+VISITS = "look", "error", "deadlock", "snapshot", "checkpoint", "compare", "edit", "sample", "one rank"
 MOVES = {}
 
 
@@ -131,6 +131,28 @@ class Mixed(RuleBasedStateMachine):
         assert "variables are intact" in cell.traceback
 
     @move(rank=ranks)
+    def fail_after_a_step(self, rank):
+        """One rank's counter and mode are left behind, and ``align`` mends them."""
+        self.count("align")
+        code = f"""%%ranks
+counter = 0
+on_ranks.step(run, rate * scale); run.module.eval()
+if rank == {rank}: raise KeyError("planted")
+counter += 1; run.module.train()"""
+        assert f"group.align({1 - rank})" in self.run(code, raises="RankError").traceback
+        self.run(
+            f"group.align({1 - rank}); assert group.pull('counter, run.module.training') == [(1, True)] * 2"
+        )
+        self.reach(len(self.state.rates) + 1)
+
+    @move(factor=factors)
+    def edit_on_both_sides(self, factor):
+        self.count("merge")
+        self.run(f"""deep = {{"a": {{"b": {{"c": {{"ranks": 0, "notebook": 0}}}}}}}}
+group.execute("deep['a']['b']['c']['ranks'] = 7"); deep["a"]["b"]["c"]["notebook"] = {factor}
+assert group.pull("deep['a']['b']['c']") == [{{"ranks": 7, "notebook": {factor}}}] * 2""")
+
+    @move(rank=ranks)
     def deadlock(self, rank):
         self.count("deadlock")
         self.run(f"%%ranks\nif rank == {rank}: run.train(0)", raises="DeadlockError")
@@ -201,6 +223,9 @@ class Mixed(RuleBasedStateMachine):
             "snapshot": lambda: self.snapshot("b"),
             "checkpoint": self.save,
             "compare": self.same_weights_as_one_process,
+            "edit": lambda: self.run(f"rate = 5; group.execute('assert rate == 5'); rate = {self.rate}"),
+            "sample": lambda: self.run("%%ranks\nrun.module.eval(); torch.manual_seed(1); torch.rand(3);"),
+            "one rank": lambda: self.run("%%ranks 0\nrun.module.eval(); run.module.zero_grad()"),
         }
         for visit in visited:
             visits[visit]()

@@ -27,10 +27,12 @@ from nbkit.group.protocol.comm_log import CommLog
 from nbkit.group.protocol.deltas import NamespaceDelta
 from nbkit.group.protocol.holds import Action
 from nbkit.group.protocol.jobs import (
+    Align,
     Connect,
     Debug,
     Execute,
     Reconnect,
+    Restore,
     Resume,
     TakeSnapshot,
     is_user_run,
@@ -92,7 +94,17 @@ class Controller:
         waiting = [request.number for request in self.queue]
         followed = [each.request.number for each in (self.execution, self.held) if each and each.followed]
         obstacle = reports.drifted_apart(self.held) if self.held else ""
-        return GroupState(self.health, self.phase, False, self.busy, self.paused, waiting, followed, obstacle)
+        return GroupState(
+            self.health,
+            self.phase,
+            False,
+            self.busy,
+            self.paused,
+            waiting,
+            followed,
+            obstacle,
+            self._pause.wanted,
+        )
 
     def handle(self, event: events.Event, now: float) -> list[Instruction]:
         """Take in one event, and return what is to be done, in order."""
@@ -494,6 +506,8 @@ class Controller:
         return self.health.snapshot_index.numbers + ([self._saving.job.number] if self._saving else [])
 
     def _succeed(self, execution: Execution) -> None:
+        if isinstance(execution.request.job, Align | Restore):
+            self.health.left_apart = set()
         is_due = self.health.snapshot_index.is_due_after(execution.request.job, self._now)
         if is_due and self.health.whole and not (self.held or execution.must_stop):
             self._stop = self._repair = None

@@ -6,7 +6,7 @@ from nbkit.group.controller.state import Execution
 from nbkit.group.protocol.holds import steps_begun
 from nbkit.group.protocol.jobs import Disconnect, InspectState, Job, Reconnect
 from nbkit.group.snapshot.index import LAST_ATTEMPT
-from nbkit.parallel.recovery import StateSummary, recovery_report
+from nbkit.parallel.recovery import StateSummary, left_apart, recovery_report
 
 TIMEOUT_S = 120.0
 """The time limit for each job of a repair."""
@@ -28,6 +28,7 @@ class Repair:
             if snapshot and snapshot.name != LAST_ATTEMPT
             else ""
         )
+        self._health = execution.health
         self._scaled = any(each.scaler_was_reset for each in failures)
         self._reset = cut or self._scaled or execution.communicated or any(each.in_model for each in failures)
         self.jobs: list[Job] = []
@@ -43,11 +44,12 @@ class Repair:
             self.jobs += [Disconnect(), Reconnect(sorted(whole), max(made))]
         if cut or failures:
             self._passes = sorted({place for done in execution.outcomes.values() for place in done.passes})
-            self.jobs.append(InspectState(self._reset, self._passes))
+            self.jobs.append(InspectState(self._reset, self._passes, execution.request.ranks))
 
     def report(self, results: dict[int, object]) -> str:
         """Describe the state that the repair has left, from the results of its last job."""
         summaries = {rank: each for rank, each in results.items() if isinstance(each, StateSummary)}
+        self._health.left_apart |= set(left_apart(summaries))
         state = recovery_report(
             summaries,
             self._steps,

@@ -13,6 +13,7 @@ from nbkit.group.protocol.comm_log import CommLog, Status
 from nbkit.group.protocol.leftovers import ScopeSummary
 from nbkit.group.protocol.messages import Done, Drift, Failure
 from nbkit.group.snapshot.index import SnapshotIndex
+from nbkit.parallel.baseline import Field
 
 
 class Phase(enum.Enum):
@@ -53,6 +54,8 @@ class Health:
     """The ranks that raised in the last call, those at fault first."""
     scopes: dict[int, ScopeSummary] = field(default_factory=dict)
     """By rank, what it has kept of earlier calls."""
+    left_apart: set[Field] = field(default_factory=set)
+    """The counters and flags that faults have left unequal, until an ``align`` or a restore."""
 
     @property
     def living(self) -> list[int]:
@@ -79,6 +82,8 @@ class GroupState(NamedTuple):
     """The numbers of those that have begun, and whose end somebody awaits. A visit comes before its run."""
     obstacle: str = ""
     """Why the paused run cannot go on as it is, if it cannot."""
+    wants_pause: bool = False
+    """Whether the run is paused, or is on its way there."""
 
 
 @dataclass

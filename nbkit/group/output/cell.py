@@ -129,6 +129,21 @@ class CellOutput:
             self._transients[name] = text
             self._console.frame(f"{name}-{self._number}", PlainText(text), final=False)
 
+    def move_to(self, make_console: Callable[[], Console]) -> None:
+        """Go on in another console, and take the live tables and bars along."""
+        self.flush()
+        for name in self._transients:
+            self.transient(name, "")
+        moving = [
+            key for key in self._opened if isinstance(next(iter(self._views[key].values())), Interactive)
+        ]
+        for key in moving:
+            self._console.frame(key, PlainText(""), final=True)
+        self._console = make_console()
+        self.state("Running in the background.")
+        self._changed.update(moving)
+        self._due = 0.0
+
     def read_line(self, prompt: str) -> str:
         self._drain()
         self._transcript.clear()

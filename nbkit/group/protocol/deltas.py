@@ -1,5 +1,6 @@
 """What a rank needs from the notebook before it runs a call, and what it says of its names afterwards."""
 
+from collections.abc import Hashable
 from dataclasses import field
 from typing import NamedTuple
 
@@ -9,6 +10,18 @@ from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 
 PREDEFINED = frozenset({"rank", "world_size", "device"})
+
+
+class ModuleEdit(NamedTuple):
+    """A field that the notebook has set in one of the user's modules, or in the class ``owner`` there."""
+
+    number: int
+    module: str
+    owner: str
+    path: tuple[Hashable, ...]
+    """Empty if the module is new or was reloaded, which undoes earlier edits."""
+    pickled: bytes | None
+    """None if the field was deleted."""
 
 
 class EnvironmentChanges(Record):
@@ -29,6 +42,7 @@ class EnvironmentChanges(Record):
     """The classes that were edited, with a hash of their new code."""
     library_settings: dict[str, dict[str, bytes]]
     """Pickled settings of matplotlib, pandas, numpy and OmegaConf, by library and name."""
+    module_edits: list[ModuleEdit]
 
 
 class Stamp(NamedTuple):

@@ -8,6 +8,7 @@ from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.sealed import SealedFile
+from nbkit.parallel.baseline import Field
 
 
 class CallFunction(Record):
@@ -54,6 +55,8 @@ class Align(Record):
     """Copy the ``source`` rank's training state to all ranks, and return the names of what was left."""
 
     source: int
+    fields: list[Field]
+    """The counters and flags that faults have left apart."""
 
 
 class Debug(Record):
@@ -86,6 +89,8 @@ class InspectState(Record):
     reset: bool
     passes: list[Place]
     """All ranks' places in their loaders, so that those go on from the same one."""
+    ranks: list[int]
+    """Those that the call was for."""
 
 
 class TakeSnapshot(Record):

@@ -17,6 +17,7 @@ from nbkit.distributed.user_code import is_users
 from nbkit.group.protocol.deltas import EnvironmentChanges
 from nbkit.group.sync.class_edits import edition
 from nbkit.group.sync.library_settings import SettingsWatcher, follow_settings
+from nbkit.group.sync.module_edits import module_watcher
 
 # Variables that describe one process or one job, and so are never copied to running ranks.
 _PER_RANK = re.compile(
@@ -59,6 +60,7 @@ class EnvironmentWatcher:
         self._new_modules, self._library_settings = NewModules(), SettingsWatcher()
         self._local: dict[str, tuple[Any, float | None, int]] = {}  # spec, autoreload's time, first edition
         self._classes: dict[str, tuple[type, int]] = {}
+        self._module_edits = 0
 
     def keep_ranks_directory(self) -> None:
         """Pass on the directory and the import path only once they change."""
@@ -90,7 +92,9 @@ class EnvironmentWatcher:
             autoreload if autoreload != self._autoreload else None,
             self._edited_classes(),
             self._library_settings.changes(),
+            module_watcher.since(self._module_edits, self._local),
         )
+        self._module_edits = module_watcher.count
         if not any(news):
             return None
         self._dtype, self._log_format, self._autoreload = dtype, log_format, autoreload

@@ -50,7 +50,9 @@ class Journal:
         """Set an item of a dict or a list, or with ``ABSENT`` delete it."""
 
         def put(value: Any) -> None:
-            if value is not ABSENT:
+            if type(container) is list and key == len(container):
+                container.extend([] if value is ABSENT else [value])
+            elif value is not ABSENT:
                 container[key] = value
             elif get() is not ABSENT:
                 del container[key]
@@ -62,7 +64,15 @@ class Journal:
         self._write(Write(get, put, new))
 
     def set_attribute(self, owner: Any, name: str, new: Any) -> None:
-        self._write(Write(lambda: getattr(owner, name), lambda value: setattr(owner, name, value), new))
+        """Set an attribute, or with ``ABSENT`` delete it."""
+
+        def put(value: Any) -> None:
+            if value is not ABSENT:
+                setattr(owner, name, value)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+        self._write(Write(lambda: getattr(owner, name, ABSENT), put, new))
 
     def _write(self, write: Write) -> None:
         write.redo()

@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbkit.group.codec.pickler import SCALARS
 from nbkit.group.sync import merging, units
-from nbkit.group.sync.journal import Journal
+from nbkit.group.sync.journal import ABSENT, Journal
 from nbkit.group.sync.units import HOLDERS, Label, content_digest, is_data, parameters_of
 from nbkit.object_graph import WalkResult, reachable, referents
 
@@ -63,10 +64,12 @@ class StateMerger:
         self._came = WeakIdKeyDictionary()  # the names of all, also of those that have been replaced
         self.pinned: dict[int, Any] = {}
         """By token, units that were changed here, and live on in the notebook under no name that we have."""
+        self.conflicts: list[tuple[str, str]] = []
+        """The fields that could not be merged, each after the name of its variable, if that is known."""
         self._editions: Counter[int] = Counter()
         self._verdicts: dict[int, bool] = {}
         self._arrivals: list[Any] = []
-        self._kept: dict[int, bool] = {}  # the rank's own holders in this load, and whether they were edited
+        self._kept: set[int] = set()  # the ids of the rank's own holders in this load
         self._overruled: set[int] = set()
         units.mergers.append(self)
 
@@ -115,7 +118,7 @@ class StateMerger:
         for unit in self._arrivals:
             if isinstance(unit, nn.Module) and vars(unit):
                 self._note_places(unit)
-        overruled, self._overruled, self._arrivals, self._kept = self._overruled, set(), [], {}
+        overruled, self._overruled, self._arrivals, self._kept = self._overruled, set(), [], set()
         self._verdicts.clear()
         return overruled
 
@@ -129,33 +132,41 @@ class StateMerger:
         return bool(ids) and any(id(unit) in ids for unit in _all_units_in(value))
 
     def marks(self, value: Any) -> merging.Marks | None:
-        """Fingerprint the fields of a variable that holds units, to tell each side's edits apart later."""
-        is_container = not isinstance(value, _UNITS) and self._records
+        """Fingerprint the fields of a variable, to tell each side's edits apart later."""
         return (
-            merging.marks_of(value, self._name) if is_container and any(map(id, _units_in(value))) else None
+            None if issubclass(type(value), (*_UNITS, *SCALARS, *merging.OPAQUE)) else self.all_marks(value)
         )
 
     def all_marks(self, value: Any) -> merging.Marks:
         return merging.marks_of(value, self._name)
 
-    def carry_over(
-        self, ours: Any, fresh: Any, then: merging.Marks | None, now: merging.Marks | None, *, edited: bool
-    ) -> bool:
-        """Put the rank's changes to a container into its successor. False if tensors would still be lost.
+    def merged(
+        self,
+        name: str,
+        ours: Any,
+        fresh: Any,
+        then: merging.Marks | None,
+        now: merging.Marks | None,
+        edited: bool,
+    ) -> Any:
+        """The successor of a variable, with the rank's changes in it, or ABSENT if tensors would be lost.
 
         One that was made anew takes only what the rank has put in the place of a unit that it still holds.
         """
         if ours is not None and ours is not fresh and then and now:
-            mine = merging.marks_of(ours, self._name)
-            theirs = merging.changed(then, now)
-            paths = {
-                p for p in merging.changed(then, mine) if not any(p[:n] in theirs for n in range(len(p) + 1))
-            }
-            merging.carry_over(ours, fresh, (p for p in paths if edited or type(then.get(p)) is _Name), mine)
+            merge = merging.merge(then, mine := self.all_marks(ours), now)
+            if not edited:
+                paths = (each for each in merge.ranks if type(then.get(each)) is _Name)
+                merging.carry_over(ours, fresh, paths, mine)
+            else:
+                self.conflicts += [(name, merging.written_as(name, ours, each)) for each in merge.conflicts]
+                if () in merge.ranks:
+                    return ours
+                merging.carry_over(ours, fresh, merge.ranks, mine)
         if not edited:
-            return True
+            return fresh
         here, there = (sum(unit not in self._came for unit in _units_in(each)) for each in (ours, fresh))
-        return here <= there
+        return fresh if here <= there else ABSENT
 
     def take_pushed(self, values: list[Any], tokens: list[list[int | None]]) -> None:
         """Let pushed models replace the rank's, and point the notebook's optimizers at their parameters."""
@@ -211,7 +222,8 @@ class StateMerger:
         else:
             if record.seen != label.digest and self._changed(ours):
                 self._overruled.add(id(ours))
-            self._kept[id(ours)], record.seen = record.seen != label.digest, label.digest
+            self._kept.add(id(ours))
+            record.seen = label.digest
             self.pinned.pop(label.token, None)
         self._arrivals.append(ours)
         return ours
@@ -223,10 +235,15 @@ class StateMerger:
             getattr(holder, "__setstate__", vars(holder).update)(state)
         else:
             paths = merging.changed(record.marks, marks)
-            if self._kept[id(holder)]:  # a field too large to compare may be what changed
-                paths |= {path for path, mark in marks.items() if mark is None}
-            if id(holder) in self._overruled and isinstance(holder, Optimizer):
-                paths = {path for path in paths if path[:1] != ("state",)}
+            if paths:
+                ours = {key: value for key, value in vars(holder).items() if key in state}
+                _, paths, conflicts = merging.merge(record.marks, self.all_marks(ours), marks)
+                if id(holder) in self._overruled and isinstance(holder, Optimizer):
+                    paths, conflicts = (
+                        {p for p in each if p[:1] != ("state",)} for each in (paths, conflicts)
+                    )
+                name = f"<{type(holder).__name__}>"
+                self.conflicts += [("", merging.written_as(name, holder, each)) for each in conflicts]
             merging.carry_over(state, vars(holder), paths, marks, self.journal)
             self.journal.set_attribute(record, "marks", marks)
         record.marks = marks

@@ -19,6 +19,7 @@ from nbkit.group.sync.environment import Reloader, follow
 from nbkit.group.sync.journal import ABSENT
 from nbkit.group.sync.merger import MOST_OBJECTS, StateMerger, holds_units, is_too_large_to_merge
 from nbkit.group.sync.merging import Marks
+from nbkit.group.sync.module_edits import ModuleEditor
 
 
 class Namespace:
@@ -44,7 +45,7 @@ class Namespace:
         self._unloaded: list[NamespaceDelta] = []
         self._last_loss = self._notebook = 0
         self._inherited: dict[str, tuple[int, int]] = {}  # by name, the notebook that sent it, and its id
-        self._reloader = Reloader()
+        self._reloader, self._module_edits = Reloader(), ModuleEditor()
         self._editions: dict[str, int] = {}  # of the classes that cells have defined here
         self._edited: dict[str, int] = {}  # classes whose instances have yet to be looked for
 
@@ -65,8 +66,11 @@ class Namespace:
         for changes in news:
             self._edited |= changes.editions
             follow(changes)
+            self._module_edits.receive(changes.module_edits)
         if deltas:
             self._reloader.update(news)
+        for changes in news:
+            self._module_edits.apply(changes.module_edits, self.merger.journal)
 
     def load(self) -> None:
         """Bring the notebook's names up to date."""
@@ -88,6 +92,15 @@ class Namespace:
                 self._borrow(delta, values, parts, overruled)
             del self._unloaded[0]
         outbound.linked.clear()
+        if conflicts := self.merger.conflicts:
+            self.merger.conflicts = []
+            name = max(name for name, _ in conflicts) or "NAME"
+            fields = ", ".join(sorted(f"`{field}`" for _, field in conflicts)[:4])
+            raise RuntimeError(
+                f"Both the notebook and this rank have changed {fields}, in ways that cannot be merged, so "
+                "the call did not run here. To go on with the rank's, run it again. To replace it with the "
+                f"notebook's, run group.push({name}={name}) first."
+            )
 
     def _take_over(self, names: list[str]) -> None:
         """Make these names the rank's own, since the notebook now has only a copy of what the rank holds."""
@@ -108,7 +121,8 @@ class Namespace:
             before = self._as_borrowed(name) if name in self._borrowed else None
             ours, fresh, self._stamps[name] = self._borrowed.get(name), values[name], delta.stamps[name]
             then, self._marks[name] = self._marks.get(name), self.merger.marks(fresh)
-            if not self.merger.carry_over(ours, fresh, then, self._marks[name], edited=name in delta.edited):
+            fresh = self.merger.merged(name, ours, fresh, then, self._marks[name], name in delta.edited)
+            if fresh is ABSENT:
                 del self._borrowed[name]  # it is the rank's own from now on
             else:
                 if ours is not None and ours is not fresh:
@@ -116,7 +130,7 @@ class Namespace:
                     self._note_if_too_large(name, ours)
                 self.names[name] = self._borrowed[name] = fresh
                 if before and ours is not fresh and self.merger.journal.is_recording:
-                    self.merger.journal.record(_Replacement(self, name, before))
+                    self.merger.journal.record(_Replacement(self, name, before, name in delta.edited))
                 if not self.merger.holds_any(fresh, overruled):
                     continue
             print(
@@ -329,8 +343,9 @@ class _Replacement:
     What either side writes into its value meanwhile is carried over to the other's.
     """
 
-    def __init__(self, namespace: Namespace, name: str, old: _Borrowed) -> None:
+    def __init__(self, namespace: Namespace, name: str, old: _Borrowed, edited: bool) -> None:
         self._namespace, self._name = namespace, name
+        self._merges = edited or holds_units(old.value)  # new plain data replaces the old as a whole
         self._present, self._other = namespace._as_borrowed(name), old
         self._marks = namespace.merger.all_marks(self._present.value)
 
@@ -338,7 +353,7 @@ class _Replacement:
         return self._swap(carries=True)
 
     def redo(self) -> bool:
-        return self._swap(carries=self._other.marks is not None)  # plain data is replaced as a whole
+        return self._swap(carries=self._merges)
 
     def _swap(self, *, carries: bool) -> bool:
         namespace, name, leaving, coming = self._namespace, self._name, self._present, self._other

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 from nbkit._torch.compiler import is_compiled_function
@@ -30,6 +31,7 @@ from nbkit.group.sync.outbound import Everything, NotebookPickler, ValueInfo, na
 from nbkit.group.sync.sent_values import Origins, SentValue, SentValues, SentValuesByRank, out_of_date
 from nbkit.group.sync.shadowed import ShadowedEdits
 from nbkit.group.sync.units import HOLDERS, Units, parameters_of
+from nbkit.runtime.seeds import unseeded_ranks
 
 Deltas = dict[tuple[int, ...], NamespaceDelta]
 
@@ -74,6 +76,7 @@ class NamespaceSender:
         self._environment = EnvironmentWatcher()
         self._changes: list[EnvironmentChanges] = []
         self._serial = self._last_loss = 0
+        self._seed = torch.initial_seed()
 
     @property
     def namespace(self) -> dict[str, Any]:
@@ -239,6 +242,9 @@ class NamespaceSender:
     def _note(self, plan: _SyncPlan, needs: Needs, sent: set[str]) -> None:
         self._holdings.merge()
         self._lasting |= needs.lasting
+        if self._seed != (seed := torch.initial_seed()):
+            self._seed = seed
+            self.notes += [f"nbkit: {words}"] if (words := unseeded_ranks()) else []
         if sum(plan.seconds.values()) > _SLOW_CHECK_S:
             self._note_slow_checks(plan, sent)
         if plan.hidden and not needs.for_ranks_value:

@@ -49,6 +49,7 @@ from nbkit.monitor.timing.profiling.profile import record_timeline
 from nbkit.parallel import recovery
 from nbkit.parallel.adapter import all_adapters
 from nbkit.parallel.align import align
+from nbkit.parallel.baseline import Baseline
 from nbkit.parallel.gathering import NeedsPeers, Role
 from nbkit.parallel.state import track_training_objects
 
@@ -82,7 +83,8 @@ class Worker:
         self._error: BaseException | None = None
         self._accumulated = False  # whether this call has let gradients pile up without a collective
         self._call, self._parked = 0, False
-        self._last_progress: CallProgress | None = None
+        self._last_progress = CallProgress(0, self._namespace.names)
+        self._baseline = self._last_progress.baseline  # of the user's call that ended last
         debugger.connect_prompts(self._control.ask, self._rank)
         teach_multiprocessing()
         set_arrival_device(self._device)
@@ -163,7 +165,7 @@ class Worker:
         self._displays.begin_call(work.call)
         self._accumulated = False
         if is_users:
-            self._steps.begin_call(progress := CallProgress(work.call), work.hold)
+            self._steps.begin_call(progress := CallProgress(work.call, self._namespace.names), work.hold)
             self._last_progress = self._last_progress if self._parked else progress
             loader.forget_unfinished_passes()
         if is_users and self._error:
@@ -207,6 +209,8 @@ class Worker:
         if os.getpid() != self._control.pid:
             os._exit(0)  # user code forked, and this is the child
         done.positions = self._steps.end_call()
+        if is_users:
+            self._baseline = progress.baseline
         if not self._parked:
             self._rate_watch.end_run()
         interrupts.guard_signals()
@@ -237,13 +241,13 @@ class Worker:
                 self._namespace.assign(dict(zip(names, values, strict=True)))
             case jobs.Pull():
                 return self._pull(job)
-            case jobs.Align(source):
-                return align(self._namespace.names, source)
+            case jobs.Align(source, fields):
+                return align(self._namespace.names, source, fields)
             case jobs.Debug():
                 if self._error:
                     debugger.post_mortem(self._error, self._rank)
             case jobs.TakeSnapshot():
-                last = self._last_progress or CallProgress(0)
+                last = self._last_progress
                 return self._snapshots.take(job, [each() for each in last.optimizers.values()], last.items)
             case jobs.Restore():
                 self._snapshots.restore(job, call, self._commit_restore)
@@ -259,10 +263,11 @@ class Worker:
                 )
                 connections.check_all(self._device)
                 self._steps.votes.after_reconnecting()
-            case jobs.InspectState(reset, passes):
+            case jobs.InspectState(reset, passes, ranks):
                 spoiled, self._steps.fence.breached = self._steps.fence.breached, False
                 loader.resume_passes(passes)
-                return recovery.summarize_state(self._namespace.names, reset=reset, spoiled=spoiled)
+                baseline = self._baseline if self._rank in ranks else Baseline(self._namespace.names)
+                return recovery.summarize_state(self._namespace.names, baseline, reset=reset, spoiled=spoiled)
             case _:
                 assert_never(job)
 

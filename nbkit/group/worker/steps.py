@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -34,6 +34,7 @@ from nbkit.group.protocol.holds import STEPS_BEGUN, Action, Position, Positions,
 from nbkit.group.worker.comm_logger import CommLogger
 from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.votes import Votes
+from nbkit.parallel.baseline import Baseline
 from nbkit.parallel.optimizers import parameters_in
 from nbkit.tensors.dtypes import is_distributed
 
@@ -59,8 +60,8 @@ class CallProgress:
     has_gradients: bool | None = None
     """Whether an optimizer had gradients, when a hold first found the call without a step."""
 
-    def __init__(self, call: int) -> None:
-        self.call = call
+    def __init__(self, call: int, variables: Mapping[str, Any]) -> None:
+        self.call, self.baseline = call, Baseline(variables)
         self.positions: Positions = {}
         self.optimizers: dict[int, weakref.ref[Any]] = {}
         """Those that it has stepped, by their ids."""
@@ -169,7 +170,8 @@ class StepCoordinator:
             if step.after_closure or not is_within:
                 self._interrupts.check()  # for an interrupt that had to wait for the last step to end
             with uninterruptible():
-                self.votes.cast(step.optimizer)
+                if self.votes.cast(step.optimizer):
+                    progress.baseline.note_vote()
         elif len(self.votes.peers_of(step.optimizer)) > 1:
             self.votes.warn_cannot_vote("an optimizer steps within the backward pass, or on another thread")
         if not is_within:

@@ -140,13 +140,13 @@ class Votes:
         # Over two dimensions of a mesh, the peers of a peer count too.
         return frozenset(range(int(os.environ["WORLD_SIZE"])) if len(used) > 1 else next(iter(used), ()))
 
-    def cast(self, optimizer: Optimizer) -> None:
-        """Return if the step is to be taken, and otherwise raise."""
+    def cast(self, optimizer: Optimizer) -> bool:
+        """Raise unless the step is to be taken. Returns whether any peers had a say."""
         column, peers = self._column_of(optimizer), self.peers_of(optimizer)
         count, total = self._count(column, 1)
         self._board.own_row[BLOCKED] = 0
         if len(peers) < 2:
-            return
+            return False
         peers = peers.difference(self._absent, self._left_out[column])
         ballot = Ballot(self._call, column, count, total, peers)
         try:
@@ -157,6 +157,7 @@ class Votes:
         except BaseException:
             self._count(column, -1)
             raise
+        return True
 
     def warn_cannot_vote(self, reason: str) -> None:
         """Say once that some steps are not voted on."""

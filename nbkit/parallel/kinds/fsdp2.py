@@ -56,4 +56,4 @@ class FSDP2(Adapter):
         fsdp2.register_again(value)
 
     def between_steps(self, module: Any) -> list[tuple[Any, str]]:
-        return fsdp2.unreduced_gradients(module) if self.claims(module) else []
+        return fsdp2.between_steps(module) if self.claims(module) else []

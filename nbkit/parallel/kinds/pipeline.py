@@ -1,7 +1,8 @@
 """``torch.distributed.pipelining``."""
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,13 @@ class Pipeline(Adapter):
 
     def watch(self, on_accumulating: Callable[[], None]) -> None:
         pipelining.track()
+
+    @contextlib.contextmanager
+    def visiting(self, *, alone: bool) -> Iterator[None]:
+        yield
+        for each in self.find():
+            if pipelining.is_schedule(type(each)) and self.stages(each):
+                pipelining.spare_state_once(each)
 
     def stages(self, value: Any) -> dict[int, nn.Module]:
         return {stage.stage_index: stage.submod for stage in pipelining.stages_of(value)}

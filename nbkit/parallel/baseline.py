@@ -1,0 +1,124 @@
+"""What a rank held before a fault, so that a repair can tell what the fault has changed.
+
+Counters and flags are noted when a call begins, and again at each step that the ranks have voted on. One that
+was equal on all ranks then, and is not after the fault, was left apart by it.
+"""
+
+import argparse
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Collection, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from nbkit._torch.autograd import version_of
+from nbkit._torch.exact_copies import is_leaf
+from nbkit._torch.instances import living
+from nbkit.distributed.user_code import is_users
+from nbkit.parallel.models import is_spread
+from nbkit.parallel.optimizers import parameters_in
+
+Field = tuple[str, str]
+"""A variable's name, and one of its keys or attributes, or "" for the variable itself."""
+
+_SCALARS = frozenset({bool, int, float, str})
+_MOST_FIELDS = 200
+_MODE = "training"
+
+
+class Change(NamedTuple):
+    """What one field held at the baseline and holds now, as text. ``label`` is how a user would write it."""
+
+    label: str
+    before: str
+    now: str
+
+
+class Baseline:
+    """A rank's small values and gradients, as of the last moment at which all ranks stood at one place."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._variables = variables
+        self._values = _small_values(variables)
+        self._gradients = {
+            id(each): (weakref.ref(each), version_of(each))
+            for optimizer in living(Optimizer)
+            for each in _gradients_of(optimizer)
+        }
+        self.has_voted = False
+
+    def note_vote(self) -> None:
+        self._values, self.has_voted = _small_values(self._variables), True
+
+    def changes(self) -> dict[Field, Change]:
+        """Every field that can be compared between ranks. A shared model's mode is compared elsewhere."""
+        found = {}
+        for (name, key), now in _small_values(self._variables).items():
+            owner, before = self._variables[name], self._values.get((name, key))
+            label = name if not key else f"{name}[{key!r}]" if isinstance(owner, dict) else f"{name}.{key}"
+            if before is not None and not (key == _MODE and is_spread(owner)):
+                found[name, key] = Change(label, f"{before!r:.200}", f"{now!r:.200}")
+        return found
+
+    def drop_new_gradients(self) -> list[Optimizer]:
+        """Clear the gradients of each optimizer that has got some since the call began, and list those."""
+        found = [each for each in living(Optimizer) if any(map(self._is_new, _gradients_of(each)))]
+        for parameter in (each for optimizer in found for each in parameters_in(optimizer)):
+            parameter.grad = None
+        return found
+
+    def _is_new(self, gradient: Any) -> bool:
+        reference, version = self._gradients.get(id(gradient), (None, 0))
+        return version != version_of(gradient) or reference is None or reference() is not gradient
+
+
+def copy_values(variables: MutableMapping[str, Any], wanted: Collection[Field], source: int) -> None:
+    """A collective that makes these fields hold what they do on rank ``source``."""
+    values = {place: value for place, value in _small_values(variables).items() if place in wanted}
+    box = [values]
+    dist.broadcast_object_list(box, source)
+    for name, key in box[0].keys() & values.keys():
+        owner, value = variables[name], box[0][name, key]
+        if not key:
+            variables[name] = value
+        elif key == _MODE and isinstance(owner, nn.Module) and owner.training != value:
+            owner.train(value)
+        else:
+            (owner if isinstance(owner, dict) else vars(owner))[key] = value
+
+
+def _small_values(variables: Mapping[str, Any]) -> dict[Field, Any]:
+    """The numbers, flags and strings in variables, and in the fields of dicts and of the user's objects."""
+    values = {}
+    for name, value in list(variables.items()):
+        kind: Any = type(value)
+        if kind in _SCALARS:
+            values[name, ""] = value
+        elif (keys := _keys_to_read(kind)) != () and not name.startswith("__"):
+            fields = value if issubclass(kind, dict) else object.__getattribute__(value, "__dict__")
+            for key in keys or (list(fields) if len(fields) <= _MOST_FIELDS else ()):
+                if type(key) is str and key and type(each := fields.get(key)) in _SCALARS:
+                    values[name, key] = each
+    return values
+
+
+@functools.lru_cache(maxsize=256)
+def _keys_to_read(kind: type) -> tuple[str, ...] | None:
+    """Which fields of such an object are the program's own. None stands for all."""
+    if issubclass(kind, dict) or kind in (argparse.Namespace, types.SimpleNamespace):
+        return None
+    if issubclass(kind, type) or not kind.__dictoffset__:
+        return ()
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if kind.__module__ == "__main__" or (file and is_users(file)):
+        return None
+    return (_MODE,) if issubclass(kind, nn.Module) else ()
+
+
+def _gradients_of(optimizer: Optimizer) -> list[Any]:
+    return [each.grad for each in parameters_in(optimizer) if is_leaf(each) and each.grad is not None]
