@@ -1,6 +1,5 @@
 """Patching a module that is slow to import, such as a part of torch, once the user has imported it."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -26,15 +25,18 @@ class _Watcher:
     def __init__(self, name: str, callback: Callable[[], object]) -> None:
         self._name, self._callback, self._asking = name, callback, False
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         if name != self._name or self._asking:
             return None
         self._asking = True
         try:
-            spec: Any = importlib.util.find_spec(name)
+            specs = (
+                finder.find_spec(name, *where) for finder in sys.meta_path if hasattr(finder, "find_spec")
+            )
+            spec: Any = next(filter(None, specs), None)
         finally:
             self._asking = False
-        if spec is not None:
+        if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:

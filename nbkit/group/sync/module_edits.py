@@ -32,7 +32,7 @@ _DATA = (*SCALARS, dict, list, set, tuple, argparse.Namespace, types.SimpleNames
 
 
 @dataclass
-class _Watched:
+class _WatchedModule:
     """One module. A reload gives it a new ``spec``."""
 
     spec: Any
@@ -45,7 +45,7 @@ class ModuleWatcher:
 
     def __init__(self) -> None:
         self.count = 0
-        self._watched: dict[str, _Watched] = {}
+        self._watched: dict[str, _WatchedModule] = {}
         self._local: Mapping[str, Any] = {}
         self._cells_read = 0
         self._assigned: set[tuple[str, ...]] = set()
@@ -90,7 +90,7 @@ class ModuleWatcher:
     def _look_at(self, name: str, module: Any, namespace: dict[str, Any]) -> None:
         watched = self._watched.get(name)
         if watched is None or watched.spec is not module.__spec__:
-            watched = self._watched[name] = _Watched(module.__spec__)
+            watched = self._watched[name] = _WatchedModule(module.__spec__)
             self._record(name, "", (), ABSENT)
         for owner_name, owner in _owners(module):
             fields = {key: value for key, value in vars(owner).items() if _is_setting(key, value, name)}
