@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from nbkit.display import rank_label
 from nbkit.distributed import all_gather, barrier, get_rank
 from nbkit.distributed.collectives import group_size
@@ -11,6 +13,7 @@ from nbkit.distributed.identity import is_supervised
 from nbkit.distributed.rendezvous import Rendezvous
 from nbkit.distributed.uninterruptible import uninterruptible
 from nbkit.errors import CheckpointError
+from nbkit.training.ema import averages_set_aside
 
 T = TypeVar("T")
 Report = TypeVar("Report")
@@ -107,7 +110,9 @@ class Load(abc.ABC, Generic[Report]):
     def run(self) -> None:
         self.agree(together(self._gather, f"load {self.source}", self.match))
         together(self._gather, f"load {self.source}", self.prepare)
-        with uninterruptible():  # or one rank could keep its old shards while the others load theirs
+        # An interrupt could leave one rank with its old shards while the others load theirs. The end of
+        # ``ema.applied()`` would undo a load into the averaged weights.
+        with uninterruptible(), averages_set_aside():
             self._gather(None)
             action = f"finish loading {self.source}, so the model has only some of the new weights"
             together(self._gather, action, self._apply_to_the_end)
@@ -129,3 +134,5 @@ class Load(abc.ABC, Generic[Report]):
         except KeyboardInterrupt:  # In a script. The objects would be left half old and half new.
             self.apply()
             raise
+        finally:
+            torch.clear_autocast_cache()  # it holds casts of the old weights

@@ -1,16 +1,24 @@
 """A running average of a model's weights."""
 
+import functools
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from nbkit._stored import Storable
+from nbkit._torch.load_hooks import after_load
 from nbkit._torch.tensors import lerp_all
 from nbkit.parallel import abandon_pass, as_module, named_parameters
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_local
+
+_unstarted: "weakref.WeakValueDictionary[int, EMA]" = weakref.WeakValueDictionary()
+"""By id, the EMAs that have been neither updated nor loaded."""
+_in_use: "dict[int, tuple[EMA, float]]" = {}
+"""By id, each EMA that is within ``applied``, with the decay. The innermost is last."""
 
 
 class EMA(Storable):
@@ -20,7 +28,8 @@ class EMA(Storable):
     kept in at least float32, since a 16-bit average at 0.999 never moves. Buffers are not averaged.
 
     Args:
-        model: The model whose parameters are averaged. The averages start as copies of them.
+        model: The model whose parameters are averaged. The averages start as copies of them, and start again
+            from any weights that are loaded before the first update.
         decay: The share of the average that each update keeps, from 0 to 1. A sequence gives one average for
             each.
         trainable_only: Leave out the parameters that are frozen now, to save their memory.
@@ -70,6 +79,7 @@ class EMA(Storable):
             d: [p.to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in tracked.values()]
             for d in self.decays
         }
+        _follow_loads(self)
 
     def _weights(self) -> list[torch.Tensor]:
         """Return this rank's part of each parameter, looked up anew in case the model was changed."""
@@ -97,6 +107,7 @@ class EMA(Storable):
         for decay, averages in self._averages.items():
             lerp_all([to_local(average) for average in averages], weights, 1 - decay)
         self.updates += 1
+        _unstarted.pop(id(self), None)
 
     @contextmanager
     def applied(self, decay: float | None = None) -> Iterator[nn.Module]:
@@ -111,12 +122,10 @@ class EMA(Storable):
         if decay is not None and decay not in self._averages:
             raise ValueError(f"There is no average with decay={decay!r}. The decays are {self.decays}.")
         self._check_not_applied("apply an average")
-        with torch.no_grad():
-            weights = self._weights()
-            own = [weight.clone() for weight in weights]
+        decay = self.decays[0] if decay is None else decay
         try:
-            self._own_weights, self._is_applied = own, True
-            _copy_all(weights, self._averages[self.decays[0] if decay is None else decay])
+            _in_use[id(self)] = self, decay
+            self._apply(decay)
             yield self.model
         except BaseException:
             # A forward pass that was cut short still holds whole copies of the averaged weights.
@@ -124,21 +133,29 @@ class EMA(Storable):
             raise
         finally:
             try:
-                self._restore_weights(own)
+                self._restore_weights()
             except KeyboardInterrupt:  # Finish the copy, or half of the weights would stay averaged for good.
-                self._restore_weights(own)
+                self._restore_weights()
                 raise
+            finally:
+                _in_use.pop(id(self), None)
 
-    def _restore_weights(self, own: Sequence[torch.Tensor]) -> None:
-        # FSDP may have moved a shard to new storage during its first forward pass.
-        parameters = named_parameters(self.model)
-        _copy_all([parameters[name] for name in self._parameter_names], own)
-        self._own_weights, self._is_applied = (), False
+    @torch.no_grad()
+    def _apply(self, decay: float) -> None:
+        weights = self._weights()
+        self._own_weights, self._is_applied = [weight.clone() for weight in weights], True
+        _copy_all(weights, self._averages[decay])
+
+    def _restore_weights(self) -> None:
+        if self._own_weights:
+            # FSDP may have moved a shard to new storage during its first forward pass.
+            parameters = named_parameters(self.model)
+            _copy_all([parameters[name] for name in self._parameter_names], self._own_weights)
+            self._own_weights, self._is_applied = (), False
 
     def _after_restore(self) -> None:
         """Give the model its own weights back, if the restored snapshot was taken within ``applied``."""
-        if self._own_weights:
-            self._restore_weights(self._own_weights)
+        self._restore_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the number of updates and, under each decay, the averages by parameter name."""
@@ -168,6 +185,7 @@ class EMA(Storable):
         for decay, averages in own.items():
             _copy_all(list(averages.values()), [saved[decay][key] for key in averages])
         self.updates = state["updates"]
+        _unstarted.pop(id(self), None)
 
     def _plain_state(self) -> dict[str, Any]:
         return {
@@ -180,9 +198,46 @@ class EMA(Storable):
     def _load_plain_state(self, state: dict[str, Any]) -> None:
         self._parameter_names, self._averages = state["names"], state["averages"]
         self._is_applied, self._own_weights = state["is_applied"], state["own_weights"]
+        if not self.updates:
+            _follow_loads(self)
 
     def __repr__(self) -> str:
         return f"EMA({type(self.model).__name__}, decays={self.decays}, updates={self.updates})"
+
+
+def applied_averages() -> list[EMA]:
+    """Return the EMAs whose averages are in their models now."""
+    return [ema for ema, _ in _in_use.values() if ema._is_applied]
+
+
+@contextmanager
+def averages_set_aside() -> Iterator[None]:
+    """Give the models that are within ``applied`` their own weights for a block, to be saved or loaded."""
+    with ExitStack() as afterwards:
+        for ema in reversed(applied_averages()):
+            ema._restore_weights()
+            afterwards.callback(ema._apply, _in_use[id(ema)][1])
+        yield
+
+
+def _follow_loads(ema: EMA) -> None:
+    _watch_loads()
+    _unstarted[id(ema)] = ema
+
+
+@functools.cache
+def _watch_loads() -> None:
+    after_load(_start_again)
+
+
+@torch.no_grad()
+def _start_again(loaded: nn.Module) -> None:
+    """Have the unstarted averages of a model begin from the weights that it, or a part of it, was given."""
+    for ema in list(_unstarted.values()):
+        if not ema._is_applied and set(map(id, loaded.modules())) & set(map(id, ema.model.modules())):
+            with suppress(RuntimeError):  # The model was moved or sharded, which ``update`` reports.
+                for averages in ema._averages.values():
+                    _copy_all(averages, ema._weights())
 
 
 def _layout(tensor: Any) -> tuple[object, ...]:
@@ -196,3 +251,4 @@ def _layout(tensor: Any) -> tuple[object, ...]:
 def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         to_local(target).copy_(to_local(source))
+    torch.clear_autocast_cache()  # or its casts of the old weights would answer for the new ones

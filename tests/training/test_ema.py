@@ -1,3 +1,4 @@
+import pickle
 from contextlib import ExitStack, suppress
 from unittest import mock
 
@@ -8,7 +9,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import nbkit
 from nbkit.tensors import to_local
-from nbkit.training import full_state_dict
+from nbkit.training import full_state_dict, load_weights
 from tests.distributed.test_collectives import count_collectives
 from tests.training.models import Net, loss_at, seeded_net, train
 
@@ -122,3 +123,79 @@ def test_an_interrupt_while_the_weights_are_given_back_loses_none():
         later.enter_context(interrupts)
     assert [parameter.item() for parameter in model.parameters()] == own
     ema.update()
+
+
+def constant(value):
+    model = nn.Sequential(nn.Linear(1, 1, bias=False))
+    nn.init.constant_(model[0].weight, value)
+    return model
+
+
+def answer(model):
+    return model(torch.ones(1)).item()
+
+
+def averaged_to_2_and_trained_to_3():
+    ema = nbkit.EMA(model := constant(1), 0.5)
+    nn.init.constant_(model[0].weight, 3)
+    ema.update()
+    return model, ema
+
+
+def test_autocast_never_answers_with_weights_that_were_replaced(tmp_path):
+    model, ema = averaged_to_2_and_trained_to_3()
+    nbkit.save_checkpoint(tmp_path, model=constant(4))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert answer(model) == 3
+        with ema.applied():
+            assert answer(model) == 2
+        assert answer(model) == 3
+        nbkit.load_checkpoint(tmp_path, model=model)
+        assert answer(model) == 4
+        load_weights(model, constant(5).state_dict())
+        assert answer(model) == 5
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_checkpoint_inside_applied_holds_the_trained_weights_and_the_average(tmp_path, background):
+    model, ema = averaged_to_2_and_trained_to_3()
+    with ema.applied():
+        nbkit.save_checkpoint(tmp_path, model=model, ema=ema, background=background)
+        assert answer(model) == 2
+    assert answer(model) == 3
+    ema = nbkit.EMA(model := constant(0), 0.5)
+    with ema.applied():
+        nbkit.load_checkpoint(tmp_path, model=model, ema=ema)
+        assert answer(model) == 2
+    assert answer(model) == 3
+
+
+def test_a_checkpoint_inside_applied_without_the_ema_says_which_weights_it_holds(tmp_path):
+    model, ema = averaged_to_2_and_trained_to_3()
+    optimizer, loaded = torch.optim.SGD(model.parameters()), constant(0)
+    for others, message, expected in ({}, "average alone", 2), ({"optimizer": optimizer}, "trained", 3):
+        with ema.applied(), pytest.warns(UserWarning, match=message):
+            nbkit.save_checkpoint(tmp_path, model=model, **others)
+        nbkit.load_checkpoint(tmp_path, model=loaded)
+        assert answer(loaded) == expected
+
+
+LOADS = {
+    "weights": lambda model, _: load_weights(model, constant(7).state_dict()),
+    "checkpoint": lambda model, path: nbkit.load_checkpoint(path, model=model),
+    "torch": lambda model, _: model.load_state_dict(constant(7).state_dict()),
+    "one layer": lambda model, _: model[0].load_state_dict(constant(7)[0].state_dict(), assign=True),
+}
+
+
+@pytest.mark.parametrize("load", LOADS)
+def test_only_an_average_that_has_not_started_follows_a_load(tmp_path, load):
+    nbkit.save_checkpoint(tmp_path, model=constant(7))
+    model, copied = pickle.loads(pickle.dumps((first := constant(1), nbkit.EMA(first))))
+    new, updated, loaded = (nbkit.EMA(model) for _ in range(3))
+    updated.update()
+    loaded.load_state_dict(new.state_dict())
+    LOADS[load](model, tmp_path)
+    for ema, expected in (new, 7), (copied, 7), (updated, 1), (loaded, 1):
+        with ema.applied():
+            assert answer(model) == expected

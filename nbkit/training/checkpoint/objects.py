@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from nbkit._torch.load_hooks import report_load
 from nbkit.parallel import (
     ModelState,
     OwnStages,
@@ -217,6 +218,7 @@ class Restoration:
                 self._ties.append((first_use[id(tensor)], saved))
         decode(node, self._room)
         self._certain.append(lambda: ModelState(model).write(decode(node, self._room)))
+        self._certain.append(partial(report_load, model))  # FSDP1's weights are written through a copy of it
 
     def _add_optimizer(self, optimizer: Optimizer, outline: dict[str, Any], entry: Mapping[str, Any]) -> None:
         view = view_of(optimizer)

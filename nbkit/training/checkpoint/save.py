@@ -7,6 +7,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, overload
 
 import torch
@@ -23,6 +24,7 @@ from nbkit.training.agreement import Gather, background_gather, require_all_rank
 from nbkit.training.checkpoint import folder, objects
 from nbkit.training.checkpoint.assembly import joined_shares, outline_of
 from nbkit.training.checkpoint.values import encode, rename_tensors
+from nbkit.training.ema import EMA, applied_averages, averages_set_aside
 
 # Not an identifier, so that no keyword argument has this name.
 RANDOM_STATE = "random state"
@@ -94,10 +96,11 @@ def save_checkpoint(
             )
     finish_background_save()
     require_all_ranks("save_checkpoint", timeout)
-    save = _Save(path, state, keep, copy=background)
-    if not background:
-        save.write(all_gather)
-        return None
+    with _weights_to_save(state):
+        save = _Save(path, state, keep, copy=background)
+        if not background:
+            save.write(all_gather)
+            return None
 
     gather = background_gather(save.data)
     future: Future[str] = Future()
@@ -123,6 +126,30 @@ def finish_background_save() -> None:
     """Wait until this process is writing no checkpoint."""
     wait(_in_background)
     _in_background.clear()
+
+
+def _weights_to_save(state: dict[str, Any]) -> AbstractContextManager[None]:
+    """Within ``ema.applied()``, bring back the trained weights, unless a model is saved to be evaluated.
+
+    That is one without an optimizer or an EMA.
+    """
+    if not applied_averages():
+        return nullcontext()
+    is_for_resuming = any(
+        isinstance(value, EMA) or hasattr(value, "param_groups") for value in state.values()
+    )
+    is_for_resuming |= all(objects.kind_of(value) != "model" for value in state.values())
+    models = [model for value in state.values() if isinstance(model := as_module(value), torch.nn.Module)]
+    modules = {id(module) for model in models for module in model.modules()}
+    for ema in applied_averages():
+        is_saved = any(value is ema for value in state.values())
+        if not is_saved and not modules.isdisjoint(map(id, ema.model.modules())):
+            weights = "trained weights, and not the average" if is_for_resuming else "average alone"
+            warnings.warn(
+                f"Inside `with ema.applied()`, this checkpoint holds the {weights}. Pass ema= to keep both.",
+                stacklevel=3,
+            )
+    return averages_set_aside() if is_for_resuming else nullcontext()
 
 
 def _digest(value: Any) -> int:

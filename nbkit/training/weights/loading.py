@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from nbkit._torch.boxes import local_boxes
+from nbkit._torch.load_hooks import report_load
 from nbkit.distributed import get_device
 from nbkit.parallel import ModelState, as_module, clean_name, is_spread
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
@@ -158,6 +159,7 @@ class _WeightsLoad(Load[_Report]):
             if key in self._entries and type(module).set_extra_state is not nn.Module.set_extra_state:
                 value = self._entries[key]
                 module.set_extra_state(value.view().clone() if isinstance(value, Stored) else value)
+        report_load(self._model)
 
 
 def _problem(key: str, tensor: torch.Tensor, stored: object) -> str | None:
