@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import random
 import weakref
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from nbkit._torch.loaders import without_workers
 from nbkit.distributed.identity import get_rank, get_world_size
@@ -18,7 +19,8 @@ T = TypeVar("T")
 Place = tuple[tuple[int, ...], int]
 """What a pass has in common on all ranks, and the samples that it has given out."""
 
-_unfinished: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
+_iterated: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
+"""The training loaders that the running call has begun a pass of."""
 
 
 def data_loader(
@@ -38,8 +40,9 @@ def data_loader(
     With ``shuffle=False``, for evaluation, every sample appears exactly once across the ranks. All ranks
     still take the same number of steps, which FSDP needs, unless that would take an empty batch.
 
-    The loader has ``set_epoch``, and a ``state_dict`` that lets a checkpoint resume within an epoch. Other
-    options go to ``DataLoader``.
+    The loader has ``set_epoch``, and a ``state_dict`` that lets a checkpoint resume within an epoch. After an
+    error or a stop, a new loop is a whole pass, unless you call ``loader.resume()`` first. Workers are seeded
+    for each batch. Other options go to ``DataLoader``.
 
     >>> [batch.tolist() for batch in data_loader(range(5), 2, shuffle=False)]
     [[0, 1], [2, 3], [4]]
@@ -72,49 +75,105 @@ class _Batches:
         return self.batch_size * get_world_size()
 
     def __len__(self) -> int:
-        left = self.length - self.skip
+        return self._steps_after(0)
+
+    @property
+    def steps_left(self) -> int:
+        start, dropped = self._start()
+        return self._steps_after(start) - dropped
+
+    def _steps_after(self, skip: int) -> int:
+        left = self.length - skip
         if self.drop_last:
             return left // self.per_step
         steps = -(-left // self.per_step)
         return steps if self.shuffle else min(steps, len(range(get_rank(), left, get_world_size())))
 
+    def _start(self) -> tuple[int, int]:
+        """The sample from which batches are laid out, and how many of those batches to leave out.
+
+        The whole epoch's layout is kept where it fits, since a rank may have split one of its last batches.
+        """
+        steps, rest = divmod(self.skip, self.per_step)
+        return (self.skip, 0) if rest or self.skip == self.length else (0, min(steps, len(self)))
+
     def __iter__(self) -> Iterator[list[int]]:
-        rank, size, steps = get_rank(), get_world_size(), len(self)
-        order = np.arange(self.length)
+        rank, size, (skip, dropped) = get_rank(), get_world_size(), self._start()
+        order, steps = np.arange(self.length), self._steps_after(skip)
         if self.shuffle:
             # RandomState's streams are frozen, so a checkpoint resumes alike under any numpy.
             np.random.RandomState([self.seed % 2**32, self.seed >> 32, self.epoch]).shuffle(order)
-        left = order[self.skip :]
+        left = order[skip:]
         if self.shuffle:
             left = np.concatenate([left, np.resize(order, -len(left) % size)])
-        own = left[rank::size]
+        own, key = left[rank::size], (self.seed, self.epoch, rank)
         # A rank that is one sample short of its last step splits the batch before it.
         starts = [min(step * self.batch_size, len(own) - (steps - step)) for step in range(steps)]
         ends = [*starts[1:], steps * self.batch_size]
-        return (own[start:end].tolist() for start, end in zip(starts, ends, strict=False))
+        return (
+            _SeededBatch(own[starts[step] : ends[step]].tolist(), (*key, skip + step * self.per_step))
+            for step in range(dropped, steps)
+        )
+
+
+class _SeededBatch(list[int]):
+    """A batch's indices, which seed the worker that unpickles them, just before it fetches the samples.
+
+    So a batch draws the same random numbers whichever worker gets it, and whatever that one did before.
+    """
+
+    def __init__(self, indices: Iterable[int] = (), key: tuple[int, ...] = ()) -> None:
+        super().__init__(indices)
+        self._key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (list(self), self._key)
+
+
+def _seed_worker(indices: list[int], key: tuple[int, ...]) -> list[int]:
+    if get_worker_info() is not None:
+        words = np.random.SeedSequence(key).generate_state(5)
+        random.seed(words[:2].tobytes())
+        np.random.seed(words[2:4])
+        torch.default_generator.manual_seed(int(words[4]))
+    return indices
 
 
 class RankLoader(DataLoader[T]):
-    """What ``data_loader`` returns."""
+    """What ``data_loader`` returns. Its ``len`` is always that of a whole epoch."""
 
     batch_sampler: _Batches
     _reached: tuple[int, int] = (0, 0)
+    _cut: tuple[int, int] | None = None
+    """Where the last fault ended a pass, as all ranks agreed."""
+    _paused_at: tuple[Any, ...] | None = None
+    """During a pause, the run's bookmark."""
     _begun = _open = 0  # passes
+    _is_unfinished = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A position just restored within that epoch is kept."""
         if epoch != self.batch_sampler.epoch:
-            self.load_state_dict({"epoch": epoch, "samples": 0})
+            self._move(epoch, 0)
+
+    def resume(self) -> None:
+        """Make the next pass finish the one that an error or a stop cut short. Call it on every rank."""
+        epoch, samples = self._cut or self._reached
+        self.load_state_dict({"epoch": epoch, "samples": samples})
 
     def state_dict(self) -> dict[str, int]:
         """The epoch, and how many of its samples all ranks together have been given."""
-        return dict(zip(("epoch", "samples"), self._reached, strict=True))
+        reached = self._paused_at[1] if self._paused_at and self._was_looked_at() else self._reached
+        return dict(zip(("epoch", "samples"), reached, strict=True))
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass start where ``state`` was taken, at any world size."""
-        self._reached = state["epoch"], min(state["samples"], self.batch_sampler.length)
-        self.batch_sampler.epoch, self.batch_sampler.skip = self._reached
-        _unfinished.discard(self)
+        self._move(state["epoch"], min(state["samples"], self.batch_sampler.length))
+        self._cut = None
+
+    def _move(self, epoch: int, samples: int) -> None:
+        self._reached = self.batch_sampler.epoch, self.batch_sampler.skip = epoch, samples
+        self._is_unfinished = False
 
     def __iter__(self) -> Iterator[T]:  # type: ignore[override]
         self._begun, self._open = self._begun + 1, self._open + 1
@@ -131,26 +190,39 @@ class RankLoader(DataLoader[T]):
         plan = copy.copy(self.batch_sampler)
         if self._open and plan.shuffle:
             plan.epoch, plan.skip = self._reached
-        return without_workers(self) | {"batch_sampler": plan, "_open": 0}
+        return without_workers(self) | {"batch_sampler": plan, "_open": 0, "_paused_at": None}
 
     def _bookmark(self) -> tuple[Any, ...]:
-        return self._begun, self._reached, self.batch_sampler.epoch, self.batch_sampler.skip
+        """The exact place. Unlike ``state_dict``, it tells a pass that was abandoned from one to go on."""
+        plan = self.batch_sampler
+        return self._begun, self._reached, plan.epoch, plan.skip, self._cut, self._is_unfinished
 
-    def _undo_passes(self, bookmark: tuple[Any, ...]) -> None:
-        """Go back to a bookmark if a pass has begun since. A position that was only set stays."""
-        if self._begun != bookmark[0]:
-            self._begun, self._reached, self.batch_sampler.epoch, self.batch_sampler.skip = bookmark
+    def _go_to(self, bookmark: tuple[Any, ...]) -> None:
+        plan = self.batch_sampler
+        self._begun, self._reached, plan.epoch, plan.skip, self._cut, self._is_unfinished = bookmark
+
+    def _begin_pause(self) -> None:
+        self._paused_at = self._bookmark()
+
+    def _was_looked_at(self) -> bool:
+        return self._paused_at is not None and self._begun != self._paused_at[0]
+
+    def _end_pause(self, *, keep: bool) -> None:
+        """Undo the passes that have begun in the pause. A position that was only set stays."""
+        if self._paused_at and self._was_looked_at() and not keep:
+            self._go_to(self._paused_at)
+        self._paused_at = None
 
     def _one_pass(self) -> Iterator[T]:
         plan = self.batch_sampler
-        epoch, skip, steps = plan.epoch, plan.skip, len(plan)
+        epoch, skip, steps = plan.epoch, plan.skip, plan.steps_left
         assert self.generator is not None
         self.generator.manual_seed(
             int(np.random.SeedSequence([plan.seed, epoch, get_rank()]).generate_state(1)[0])
         )
-        self._reached = epoch, skip
-        if plan.shuffle:  # one for evaluation starts again, since half of a score would be a wrong one
-            _unfinished.add(self)
+        self._reached, self._is_unfinished = (epoch, skip), True
+        if plan.shuffle:  # in an evaluation, no rank may skip a batch because another has taken more
+            _iterated.add(self)
         with loop_boundaries() as gap:
             for step, batch in enumerate(super().__iter__(), 1):
                 # The plan has been read by now. A pass that is abandoned still counts as an epoch.
@@ -160,39 +232,47 @@ class RankLoader(DataLoader[T]):
                 yield batch
                 gap()
         if self._reached[0] == epoch:  # else the loop's body has chosen the next pass
-            self.load_state_dict({"epoch": epoch + 1, "samples": 0})
+            self._move(epoch + 1, 0)
 
 
 def forget_unfinished_passes() -> None:
-    if _unfinished:
-        _unfinished.clear()
+    if _iterated:
+        _iterated.clear()
 
 
 @contextlib.contextmanager
 def passes_set_aside() -> Iterator[None]:
     """Keep a paused run's passes from the calls that visit it, and from their repairs."""
-    aside = list(_unfinished)
-    _unfinished.clear()
+    aside = list(_iterated)
+    _iterated.clear()
     try:
         yield
     finally:
-        _unfinished.clear()
-        _unfinished.update(aside)
+        _iterated.clear()
+        _iterated.update(aside)
 
 
 def unfinished_passes() -> list[Place]:
     """The places of the training loaders that the running call has left in mid-epoch."""
-    return list(map(_place, _unfinished)) if _unfinished else []
+    return [_place(loader) for loader in _iterated if loader._is_unfinished] if _iterated else []
 
 
-def resume_passes(places: list[Place]) -> None:
-    """After a fault, given all ranks' places: have each go on after the last batch that any rank took."""
-    for loader in list(_unfinished):
-        shared, own = _place(loader)
-        furthest = max([own, *(samples for other, samples in places if other == shared)])
-        loader.load_state_dict(loader.state_dict() | {"samples": furthest})
+def abandon_passes(places: list[Place]) -> None:
+    """After a fault, given all ranks' places: have each loader's next pass be a whole one, alike on all.
+
+    Its state, and its ``resume``, go on after the last batch that any rank took.
+    """
+    for loader in list(_iterated):
+        (*kind, epoch), own = _place(loader)
+        if not loader._is_unfinished:  # This rank may have ended the pass in which another one failed.
+            epoch -= 1
+        if not (taken := [samples for other, samples in places if other == (*kind, epoch)]):
+            continue
+        if loader._is_unfinished or not own:
+            loader._move(epoch + bool(max(taken) or not loader._is_unfinished), 0)
+            loader._reached = loader._cut = epoch, max(taken)
 
 
 def _place(loader: RankLoader[Any]) -> Place:
-    plan, state = loader.batch_sampler, loader.state_dict()
-    return (plan.length, plan.batch_size, plan.seed, state["epoch"]), state["samples"]
+    plan, (epoch, samples) = loader.batch_sampler, loader._reached
+    return (plan.length, plan.batch_size, plan.seed, epoch), samples

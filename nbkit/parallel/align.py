@@ -71,8 +71,10 @@ def _copies(names: Mapping[int, str]) -> Iterator[tuple[_Key, _Copy | None]]:
         value, copy = state.value, functools.partial(_broadcast_state, state, None)
         if state.kind == "average":
             yield key(value), None if is_split else copy
-        elif state.kind in ("scheduler", "scaler") or isinstance(value, RankLoader):
+        elif state.kind in ("scheduler", "scaler"):
             yield key(value), copy
+        elif isinstance(value, RankLoader):
+            yield key(value), functools.partial(_broadcast_state, _LoaderPlace(value), None)
         elif state.kind == "optimizer" and id(value) not in wrapped and (parameters := parameters_in(value)):
             groups = {group_of.get(id(parameter)) for parameter in parameters}
             if len(groups) == 1 and (group := groups.pop()) and not claimants(value):
@@ -93,6 +95,16 @@ def _broadcast_state(state: State, group: Any, source: int) -> None:
     dist.broadcast_object_list(box, source, group)
     if dist.get_rank() != source:
         state.write(box[0])
+
+
+class _LoaderPlace(State):
+    """A loader's exact place. With its ``state_dict``, the other ranks would finish an abandoned pass."""
+
+    def read(self) -> Any:
+        return self.value._bookmark()[1:]
+
+    def write(self, state: Any) -> None:
+        self.value._go_to((self.value._bookmark()[0], *state))
 
 
 class _OptimizerSettings(State):

@@ -1,12 +1,15 @@
 import os
+import random
 from itertools import islice
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nbkit import MetricLogger
 from nbkit.distributed import data_loader
 
 shapes = st.integers(0, 40), st.integers(1, 5), st.integers(1, 5)
@@ -21,9 +24,11 @@ def batches_by_rank(length, batch, size, state=None, **options):
     for rank in range(size):
         with as_rank(rank, size):
             loader = data_loader(range(length), batch, **options)
+            whole = len(loader)
             if state:
                 loader.load_state_dict(state)
-            steps = len(loader)
+            assert len(loader) == whole
+            steps = loader.batch_sampler.steps_left if state else whole
             result.append([indices.tolist() for indices in loader])
             assert len(result[-1]) == steps
             assert all(1 <= len(indices) <= batch for indices in result[-1])
@@ -103,6 +108,41 @@ def test_resuming_at_another_world_size_covers_the_rest():
         loader = data_loader(range(24), 3)
         next(iter(loader))
     assert flat(seen + batches_by_rank(24, 2, 3, loader.state_dict())) == list(range(24))
+
+
+@given(*shapes, st.integers(1, 9), st.booleans())
+def test_a_resumed_pass_has_the_batches_that_were_left(length, batch, size, taken, shuffle):
+    for rank in range(size):
+        with as_rank(rank, size):
+            unbroken, cut = (data_loader(range(length), batch, shuffle=shuffle) for _ in range(2))
+            if taken <= len(cut):
+                seen = list(islice(cut, taken))
+                cut.resume()
+                assert [x.tolist() for x in (*seen, *cut)] == [x.tolist() for x in unbroken]
+
+
+def test_a_resumed_pass_keeps_the_length_and_its_table_counts_what_is_left(capsys):
+    loader = data_loader(range(20), 2)
+    loader.load_state_dict({"epoch": 0, "samples": 8})
+    assert [len(loader) for _ in MetricLogger().log_every(loader, 1)] == [10] * 6
+    assert "[6/6]" in capsys.readouterr().out
+
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()), random.random(), np.random.rand()])
+
+
+def test_workers_draw_the_same_numbers_after_a_resume():
+    unbroken = data_loader(Noise(), num_workers=2, persistent_workers=True)
+    expected = torch.cat([*unbroken, *unbroken])
+    resumed = data_loader(Noise(), num_workers=1)
+    resumed.load_state_dict({"epoch": 1, "samples": 1})
+    assert torch.equal(torch.cat(list(resumed)), expected[5:])
+    assert len(expected.unique()) == 24
 
 
 def test_set_epoch_repeats_an_order():

@@ -113,6 +113,39 @@ def test_a_look_at_a_batch_does_not_move_persistent_workers(ranks):
     assert weights(ranks) == looked_at
 
 
+STATEFUL = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+def make():
+    return nbkit.distributed.data_loader(range(10**5)), StatefulDataLoader(range(10**5))
+loaders, seen = make(), []
+def read():
+    with torch.autocast("cpu", torch.bfloat16):
+        for pair in zip(*loaders):
+            seen.append((*map(int, pair), layer(torch.ones(1)).item()))
+            time.sleep(0.002)
+            if len(seen) >= last:
+                break
+layer, last = nn.Linear(1, 1, bias=False), 10**9
+"""
+
+
+def test_a_pause_shows_a_loaders_true_place_and_leaves_no_stale_casts(ranks):
+    ranks.execute(STATEFUL)
+    run = ranks.submit(lambda: __import__("__main__").read())
+    ranks.pause()
+    ranks.execute("""
+fresh, last = make(), len(seen) + 1
+for old, new in zip(loaders, fresh):
+    next(iter(old))
+    new.load_state_dict(old.state_dict())
+expected = (*(int(next(iter(new))) for new in fresh), 3)
+nn.init.constant_(layer.weight, 3)
+""")
+    ranks.resume()
+    run.result(60)
+    ranks.execute("assert seen[-1] == expected, (seen[-1], expected); del loaders, fresh, old, new")
+
+
 @pytest.mark.parametrize("keep", [False, True])
 def test_weights_and_rates_stay_and_modes_and_seeds_only_with_keep(ranks, keep):
     run = begin(ranks)

@@ -183,7 +183,7 @@ def read(loader, fail_after=None):
     return training.run.seen
 
 
-def test_a_training_loader_goes_on_after_a_fault_and_repeats_no_sample(group):
+def test_after_a_fault_a_loop_is_a_whole_pass_and_resume_repeats_no_sample(group):
     def make():
         training.run.loaders = [
             nbkit.distributed.data_loader(range(40), 2, shuffle=shuffle) for shuffle in (True, False)
@@ -194,7 +194,11 @@ def test_a_training_loader_goes_on_after_a_fault_and_repeats_no_sample(group):
     with pytest.raises(RankError, match="typo") as caught:
         group.run(read, 0, 4)
     assert "differs" not in str(caught.value)
-    assert "goes on after sample 16 of 40" in str(caught.value)
+    assert "after sample 16 of 40" in str(caught.value)
+    assert "call loader.resume()" in str(caught.value)
+    group.align(0)
+    assert group.run(lambda: len(list(training.run.loaders[0]))) == [10, 10]
+    group.run(lambda: training.run.loaders[0].resume())
     first, second = group.run(
         lambda: [number for items in training.run.loaders[0] for number in items.tolist()]
     )
@@ -207,6 +211,25 @@ def test_a_training_loader_goes_on_after_a_fault_and_repeats_no_sample(group):
     with pytest.raises(RankError, match="typo"):
         group.run(read, 1, 4)
     assert group.run(lambda: len(list(training.run.loaders[1]))) == [10, 10]
+
+
+def test_resume_is_alike_on_a_rank_that_ended_the_pass_in_which_another_failed(group):
+    def fail_on_the_last_batch():
+        training.run.loader = nbkit.distributed.data_loader(range(8), 2)
+        for step, _ in enumerate(training.run.loader):
+            dist.barrier()
+            if step == 1 and nbkit.get_rank():
+                dist.recv(torch.zeros(1), 0)
+                raise KeyError("typo")
+        dist.send(torch.zeros(1), 1)
+
+    def rest():
+        training.run.loader.resume()
+        return [len(list(training.run.loader)) for _ in range(2)], training.run.loader.state_dict()
+
+    with pytest.raises(RankError, match="typo"):
+        group.run(fail_on_the_last_batch)
+    assert group.run(rest) == [([0, 2], {"epoch": 2, "samples": 0})] * 2
 
 
 def test_a_retried_interrupt_that_lands_in_its_own_handler_still_waits(group, tmp_path):

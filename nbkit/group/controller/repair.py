@@ -60,5 +60,8 @@ class Repair:
         )
         if self._passes:
             (length, *_), samples = self._passes[-1]
-            state += f" A data_loader's next pass is shorter: it goes on after sample {samples} of {length}."
+            state += (
+                f" A data_loader's pass ended after sample {samples} of {length}. A new loop is a whole pass;"
+                " for the rest of this one, call loader.resume() first."
+            )
         return state

@@ -265,7 +265,7 @@ class Worker:
                 self._steps.votes.after_reconnecting()
             case jobs.InspectState(reset, passes, ranks):
                 spoiled, self._steps.fence.breached = self._steps.fence.breached, False
-                loader.resume_passes(passes)
+                loader.abandon_passes(passes)
                 baseline = self._baseline if self._rank in ranks else Baseline(self._namespace.names)
                 return recovery.summarize_state(self._namespace.names, baseline, reset=reset, spoiled=spoiled)
             case _:

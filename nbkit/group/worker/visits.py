@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from nbkit._torch import exact_copies
 from nbkit._torch.instances import living
+from nbkit._torch.load_hooks import after_load
 from nbkit._torch.loaders import workers_set_aside
 from nbkit._torch.modules import children_of, own_buffers, own_parameters
 from nbkit.distributed.loader import RankLoader
@@ -69,6 +70,8 @@ class Visits:
         for name in job.names if isinstance(job, jobs.Push) else ():
             self._runs_values.pop(name, None)
         with contextlib.ExitStack() as stack:
+            # An autocast block around the run keeps its casts of the weights, which a visit may change.
+            stack.callback(torch.clear_autocast_cache)
             for adapter in all_adapters():
                 stack.enter_context(adapter.visiting(alone=bool(work.absent)))
             yield
@@ -138,7 +141,9 @@ class PauseGuard:
     def __init__(self) -> None:
         self._modules = [module for module in living(nn.Module) if "training" in vars(module)]
         self._modes = [module.training for module in self._modules]
-        self._loaders = [(loader, loader._bookmark()) for loader in living(RankLoader)]
+        self._loaders = [each for each in living(RankLoader) if "batch_sampler" in vars(each)]
+        for loader in self._loaders:
+            loader._begin_pause()
         weights = [p for each in self._modules for p in own_parameters(each).values() if _is_lasting(p)]
         parameters = {id(each): each for each in (*weights, *living(nn.Parameter))}
         self._gradients = [(p, _SavedValue(p.grad)) for p in parameters.values() if exact_copies.is_leaf(p)]
@@ -159,23 +164,16 @@ class PauseGuard:
         self._patches = contextlib.ExitStack()
         for loader in living(DataLoader):
             self._patches.enter_context(workers_set_aside(loader))
-        self._note_loads()
+        self._patches.enter_context(after_load(self._note_load))
 
-    def _note_loads(self) -> None:
-        """Note the buffers that ``load_state_dict`` brings, before a later look moves them."""
-        load = nn.Module.load_state_dict
-
-        @functools.wraps(load)
-        def noted(module: nn.Module, *args: Any, **options: Any) -> Any:
-            result = load(module, *args, **options)
-            self._loaded_buffers |= _saved_buffers(list(module.modules()))
-            return result
-
-        self._patches.callback(setattr, nn.Module, "load_state_dict", load)
-        nn.Module.load_state_dict = noted  # type: ignore[method-assign, assignment]
+    def _note_load(self, module: nn.Module) -> None:
+        """Note the buffers that a load has brought, before a later look moves them."""
+        self._loaded_buffers |= _saved_buffers(list(module.modules()))
 
     def end(self, *, keep: bool) -> None:
         self._patches.close()
+        for loader in self._loaders:
+            loader._end_pause(keep=keep)
         for module in self._modules:
             for adapter in adapters_for(module):
                 adapter.reshard(module)
@@ -187,8 +185,6 @@ class PauseGuard:
         if keep:
             return
         set_random_state(self._random)
-        for loader, bookmark in self._loaders:
-            loader._undo_passes(bookmark)
         for module, training in zip(self._modules, self._modes, strict=True):
             vars(module)["training"] = training
         for parameter, saved in self._gradients:

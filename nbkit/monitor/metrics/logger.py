@@ -17,6 +17,7 @@ from nbkit.display.live import FRAME_INTERVAL_S, cell_state
 from nbkit.display.progress import ProgressLog
 from nbkit.display.sinks import StreamSink
 from nbkit.distributed import all_gather, get_rank, get_world_size
+from nbkit.distributed.loader import RankLoader
 from nbkit.distributed.step_hooks import loop_boundaries
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
 from nbkit.monitor.metrics.buffer import BufferedMeters, MetricStepCounter
@@ -190,7 +191,9 @@ class MetricLogger(Storable, Layout):
             )
         if total is not None and total < 0:
             raise ValueError(f"total={total!r} is not a number of steps. Pass 0 or more, or leave it out.")
-        if total is None:
+        if total is None and isinstance(iterable, RankLoader):
+            total = iterable.batch_sampler.steps_left
+        elif total is None:
             try:
                 total = len(iterable)  # type: ignore[arg-type]
             except (TypeError, NotImplementedError):
