@@ -15,8 +15,8 @@ from nbkit._stored import Storable
 from nbkit.display import Block, Layout, View
 from nbkit.display.live import display_live
 from nbkit.monitor.metrics.comparison import Comparison
+from nbkit.monitor.metrics.log_branches import RankLog, Source, branches_of
 from nbkit.monitor.metrics.log_files import read_records
-from nbkit.monitor.metrics.meter import SmoothedValue
 from nbkit.monitor.metrics.records import Faults, MetricRecord, RunRecords
 from nbkit.monitor.metrics.runs import Run
 from nbkit.monitor.metrics.spreadsheet import to_csv
@@ -25,8 +25,6 @@ from nbkit.storage import PathLike
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# A metric as it was logged: in which validation loop, if any, and under what name.
-_Source = tuple[str | None, str]
 _FAULTS_KEPT = 100
 # How far ranks may start apart, and how far one may trail the others, and still be taken for one run.
 _SKEW_S = 1.0
@@ -68,13 +66,17 @@ def history_with(records: Iterable[MetricRecord]) -> "MetricHistory | None":
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _labels(sources: Iterable[_Source]) -> dict[_Source, str]:
+def _first_time(path: str) -> float:
+    return next((line.timestamp for line in read_records(path)), 0.0)
+
+
+def _labels(sources: Iterable[Source]) -> dict[Source, str]:
     """Give each metric a label. A validation metric whose name is taken gets its loop's name in front.
 
     >>> list(_labels([("val", "loss"), ("val", "top1"), (None, "loss")]).values())
     ['loss', 'val loss', 'top1']
     """
-    taken: dict[str, _Source] = {}
+    taken: dict[str, Source] = {}
     for source in sorted(dict.fromkeys(sources), key=lambda source: source[0] is not None):
         validation, label = source
         while label in taken:
@@ -127,29 +129,29 @@ class MetricHistory(Storable, Layout):
             *paths: Local paths or fsspec URLs. Damaged lines in them are skipped with a warning.
 
         Returns:
-            A history with one run for each run name in the files.
+            A history with one run for each run name in the files, and one more, such as "train (2)", for each
+            time that it went back to an earlier step.
         """
-        meters: dict[str, dict[int, dict[_Source, SmoothedValue]]] = {}
-        last_step: dict[tuple[str, int], int] = {}
-        for path in paths:
-            for run, rank, step, weight, validation, values in read_records(os.fspath(path)):
-                own = meters.setdefault(run, {}).setdefault(rank, {})
-                last_step[run, rank] = max(step, last_step.get((run, rank), 0))
-                for name, value in values.items():
-                    if (validation, name) not in own:
-                        own[validation, name] = SmoothedValue()
-                    own[validation, name]._push(value, weight, step)
-        history = cls(max_runs=max(len(meters), 100))
-        for run, by_rank in meters.items():
+        logs: dict[str, dict[int, RankLog]] = {}
+        files = [os.fspath(path) for path in paths]
+        for path in sorted(files, key=_first_time) if files[1:] else files:
+            for line in read_records(path):
+                if line.rank not in (by_rank := logs.setdefault(line.run, {})):
+                    by_rank[line.rank] = RankLog()
+                by_rank[line.rank].add(line)
+        branches = [
+            (run, branch) for run, by_rank in logs.items() for branch in branches_of(by_rank) if branch
+        ]
+        history = cls(max_runs=max(len(branches), 100))
+        for run, branch in branches:
             entry = history._new_entry(run)
-            labels = _labels(source for own in by_rank.values() for source in own)
-            for rank, own in by_rank.items():
-                stats = {}
-                for (validation, name), meter in own.items():
-                    meter._fold()
-                    held_out = (validation, name) if validation else None
-                    stats[labels[validation, name]] = meter._tracker.stats()._replace(held_out=held_out)
-                entry.records[rank] = MetricRecord(rank, run, run, last_step[run, rank] + 1, stats)
+            labels = _labels(source for own in branch.values() for source in own.stats)
+            for rank, own in branch.items():
+                stats = {
+                    labels[source]: stat._replace(held_out=(loop, source[1]) if (loop := source[0]) else None)
+                    for source, stat in own.stats.items()
+                }
+                entry.records[rank] = MetricRecord(rank, entry.name, run, own.steps, stats)
         return history
 
     @property

@@ -29,6 +29,7 @@ OnLog = Callable[[dict[str, Any]], object]
 _VALIDATION = "validation_loop"
 FIELDS = ("step", "rank", "run", "timestamp", "n", _VALIDATION)
 _ESCAPE = "metrics/"
+_RESUMED = "resumed_at"  # an integer, which no metric is written as
 #: The longest line, with room for over 100,000 metrics. Parsing a line takes many times its size.
 MAX_LINE = 2**24
 #: Lines go to a URL this often, or sooner once none has been written for ``IDLE_S``.
@@ -45,6 +46,9 @@ class LogLine(NamedTuple):
     weight: float
     validation: str | None
     values: dict[str, float]
+    timestamp: float
+    #: On a logger's first line after it was loaded or restored, the first step that it had not logged.
+    resumed_at: int | None
 
 
 def _field(name: str) -> str:
@@ -64,6 +68,8 @@ class MetricWriter:
             )
         self._path = path
         self.on_log = on_log
+        #: The step to mark the next line with, so that a reader can tell a step that was logged again.
+        self.resumed_at: int | None = None
         self._file: LocalFile | RemoteFile | None = None
         self._waiting: deque[tuple[dict[str, Any], list[str], Readback]] = deque()
 
@@ -77,6 +83,8 @@ class MetricWriter:
             fields["n"] = weight
         if validation:
             fields[_VALIDATION] = validation
+        if self.resumed_at is not None:
+            fields[_RESUMED], self.resumed_at = self.resumed_at, None
         self._waiting.append((fields, [*map(_field, values)], Readback([*values.values()])))
         self.drain(wait=False)
         if self._waiting or isinstance(self._file, RemoteFile):
@@ -158,14 +166,22 @@ def _parse(record: dict[str, Any]) -> LogLine:
     if not (isinstance(validation, str) and is_held_out(validation)):
         # Any other value under this key is a metric, which a version 1 log wrote without a prefix.
         record, validation = {_ESCAPE + _VALIDATION: validation} | record, None
+    resumed_at = record.pop(_RESUMED) if type(record.get(_RESUMED)) is int else None
     values = {
-        name.removeprefix(_ESCAPE) if name.removeprefix(_ESCAPE) in FIELDS else name: float(value)
+        name.removeprefix(_ESCAPE) if name.removeprefix(_ESCAPE) in FIELDS else name: number
         for name, value in record.items()
-        if name not in FIELDS and value is not None
+        if name not in FIELDS and (number := _number(value)) is not None
     }
-    return LogLine(
-        str(record.get("run", "run")), int(record.get("rank", 0)), step, weight, validation, values
-    )
+    run, rank, timestamp = str(record.get("run", "run")), int(record.get("rank", 0)), record.get("timestamp")
+    return LogLine(run, rank, step, weight, validation, values, _number(timestamp) or 0.0, resumed_at)
+
+
+def _number(value: Any) -> float | None:
+    """Return a field's number, or None for a field that holds something else, such as a note."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None
 
 
 class LocalFile:

@@ -254,6 +254,7 @@ class MetricLogger(Storable, Layout):
             run.validators.clear()
             self._last_loop, run.earlier_loops = None, 0
         counter.step, counter.names = state["step"], dict.fromkeys(state["names_this_step"])
+        self._mark_resumed()
         for meter in self._meters.own().values():
             meter.reset()
         for tracker in run.trackers.values():
@@ -313,6 +314,8 @@ class MetricLogger(Storable, Layout):
         self._step_counter = MetricStepCounter()
         self._step_counter.step = state["step"]
         self._step_counter.names = dict.fromkeys(state["names_this_step"])
+        if state["step"]:
+            self._mark_resumed()
         self._last_loop = state["last_loop"] and Loop.from_plain_state(state["last_loop"])
         self._table_key = None
         self._run_state = RunState.from_plain_state(state["run"])
@@ -328,6 +331,10 @@ class MetricLogger(Storable, Layout):
         stored, on_log = self.__getstate__(), self._metric_writer and self._metric_writer.on_log
         stored[STATE_KEY] |= {"on_log": on_log, "starts_new_run": _branches_wanted}
         return stored
+
+    def _mark_resumed(self) -> None:
+        if self._metric_writer is not None:
+            self._metric_writer.resumed_at = self._step_counter.step + bool(self._step_counter.names)
 
     def _next_step(self) -> int:
         """Return the first step under which nothing has been logged."""

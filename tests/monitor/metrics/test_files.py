@@ -1,5 +1,6 @@
 import csv
 import json
+import pickle
 import sys
 import threading
 import uuid
@@ -155,3 +156,49 @@ def test_names_stay_text_in_a_csv_and_numbers_stay_numbers(tmp_path, name, cell)
     assert (row["run"], row["metric"], row["value"]) == (cell, cell, "-0.5")
     assert path.read_bytes().startswith(b"run," if name.isascii() else b"\xef\xbb\xbf")
     assert json.loads(log.history.export(tmp_path / "a.json").read_text())[0]["run"] == name
+
+
+def curves(*paths):
+    return {run.name: run["loss"].values.tolist() for run in MetricHistory.read(*paths)}
+
+
+def write_log(path, *lines):
+    """Each line is a rank, a step and other fields, and is written a second after the one before."""
+    start = len(path.name) * 100
+    fields = [{"rank": r, "step": s, "timestamp": start + t} | rest for t, (r, s, rest) in enumerate(lines)]
+    path.write_text("".join(json.dumps(each) + "\n" for each in fields))
+    return path
+
+
+@pytest.mark.parametrize("abandoned", [0, 1, 3])
+@pytest.mark.parametrize("pickled", [False, True])
+def test_steps_that_were_logged_again_are_a_branch(tmp_path, sink, abandoned, pickled):
+    log = MetricLogger(log_file=tmp_path / "log", name="train")
+    for steps, loss in (2, 1), (abandoned, 100), (3, 0.5):
+        for _ in log.log_every(range(steps)):
+            log.update(loss=loss)
+            log.update(loss=loss)  # two in one step are no going back
+        if loss == 1:
+            saved = pickle.dumps(log if pickled else log.state_dict())
+        elif pickled:
+            log = pickle.loads(saved)
+        else:
+            log.load_state_dict(pickle.loads(saved))
+    redone = [1, 1, 0.5, 0.5, 0.5]
+    expected = {"train": [1, 1, *[100] * abandoned], "train (2)": redone} if abandoned else {"train": redone}
+    assert curves(tmp_path / "log") == expected
+    assert MetricHistory.read(tmp_path / "log")[-1].metrics == ["loss"]
+
+
+def test_a_stored_log_branches_on_all_ranks_though_one_died_before_the_abandoned_steps(tmp_path):
+    first = [(rank, 0, {"loss": 1}) for rank in (0, 1, 2)] + [(0, step, {"loss": 100}) for step in (1, 2)]
+    first.append((2, 1, {"loss": 100}))  # this rank is not in the resumed run
+    again = [(0, 1, {"lr": 3}), *((rank, step, {"loss": rank}) for step in (1, 2) for rank in (0, 1))]
+    paths = write_log(tmp_path / "later", *again), write_log(tmp_path / "log", *first)
+    assert curves(*paths) == {"run": [1, 100, 100], "run (2)": [1, 0.5, 0.5]}
+    assert [run.averages.get("lr") for run in MetricHistory.read(*paths)] == [None, 3]
+
+
+def test_a_line_with_other_fields_keeps_its_numbers(tmp_path):
+    line = {"loss": 2, "phase": "warm-up", "tags": ["a"], "config": {}, "timestamp": "noon"}
+    assert MetricHistory.read(write_log(tmp_path / "log", (0, 0, line)))[0].averages == {"loss": 2}
