@@ -84,6 +84,17 @@ def is_dir(path: PathLike) -> bool:
     return os.path.isdir(inner) if filesystem is None else bool(filesystem.isdir(inner))
 
 
+def modified_at(path: PathLike) -> float:
+    """When a file was last written, in seconds since 1970, or 0 on a filesystem that keeps no times."""
+    filesystem, inner = resolve(path)
+    try:
+        return (
+            os.path.getmtime(inner) if filesystem is None else float(filesystem.modified(inner).timestamp())
+        )
+    except NotImplementedError:
+        return 0.0
+
+
 def listdir(path: PathLike) -> list[str]:
     """The sorted names in a folder, without the folder's own path.
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 import nbkit
 from nbkit.errors import CheckpointError
-from nbkit.training import export_checkpoint, full_state_dict, load_weights, save_weights
+from nbkit.training import export_checkpoint, full_state_dict, load_weights, rename_keys, save_weights
 from tests.training.fsdp.reference import batch, fit, seeded, square
 from tests.training.fsdp.test_meshes import even, tensor_parallel, two_by_two
 
@@ -345,3 +346,71 @@ def test_a_checkpoint_is_exported_to_safetensors(tmp_path):
     export_checkpoint(tmp_path / "run", tmp_path / "model.pt", name="model")
     assert_same(load_file(tmp_path / "model.safetensors"), model)
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "model.pt").stat().st_mode
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tuned.safetensors", "model.pt", "tuned.ckpt"])
+def test_a_folder_stands_for_the_weights_that_were_saved_last(tmp_path, name):
+    (folder := tmp_path / "net").mkdir()
+    write_folder(folder, Tied().state_dict())
+    torch.save(Tied().state_dict(), folder / "pytorch_model.bin")
+    save_weights(tuned := Tied(), folder / name)
+    save_weights(Tied(), folder / "head.pth", trainable_only=True)
+    shutil.copytree(folder, tmp_path / "copy")
+    os.utime(tmp_path / "copy" / name, (0, 0))
+    for source in folder, tmp_path / "copy":
+        load_weights(model := Tied(), source)
+        assert_same(model.state_dict(), tuned)
+    os.utime(folder / name, (0, 0))
+    write_folder(folder, (later := Tied()).state_dict())  # as by another library
+    load_weights(model, folder)
+    assert_same(model.state_dict(), later)
+
+
+def test_trainable_only_keeps_the_buffers_that_training_changed(tmp_path):
+    def make():
+        norms = nn.BatchNorm1d(4), nn.InstanceNorm1d(4, track_running_stats=True)
+        return nn.Sequential(nn.Sequential(*norms).requires_grad_(False), nn.Linear(3, 1))
+
+    model, other, x = make(), make(), torch.randn(2, 4, 3) + 5
+    model(x)
+    save_weights(model, tmp_path / "head.safetensors", trainable_only=True)
+    assert load_weights(other, tmp_path, strict=False).missing_keys == ["0.0.weight", "0.0.bias"]
+    assert torch.equal(other.eval()(x), model.eval()(x))
+
+
+def test_keys_of_compiled_layers_and_absent_batch_counters_need_no_option():
+    state = (want := Tied()).state_dict()
+    load_weights(model := Tied(), rename_keys(state, {"blocks.0": "blocks.0._orig_mod", "num_batches": None}))
+    assert_same(model.state_dict(), want)
+
+
+def test_a_renamed_layer_is_not_advised_to_be_left_random():
+    with pytest.raises(CheckpointError, match=r"If head\.weight is the model's blocks\.2\.weight") as caught:
+        load_weights(Tied(), rename_keys(Tied().state_dict(), {"blocks.2": "head"}))
+    assert "strict=False" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("weight_scale", ()), ("weight_scale", (7,)), ("scale_weight", (7, 1)), ("weight_scale_inv", (2, 2))],
+)
+def test_float8_weights_get_their_scales(name, shape):
+    weight, scale = torch.randn(7, 8).to(torch.float8_e4m3fn), torch.rand(shape)
+    load_weights(model := nn.Linear(8, 7, bias=False), {"weight": weight, name: scale})
+    factors = torch.kron(scale, torch.ones(4, 4))[:7] if shape == (2, 2) else scale.view(-1, 1)
+    assert torch.equal(model.weight, weight.float() * factors)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"weight_scale": torch.ones(2, 1)},  # blocks of 3 or of 4?
+        {"scales.0": torch.ones(())},
+        {"weight_scale": torch.ones(()), "weight_scale_2": torch.ones(())},
+    ],
+)
+def test_a_scale_that_cannot_be_applied_is_never_passed_over(others):
+    with pytest.raises(CheckpointError, match="Multiply each weight by its scale"):
+        load_weights(
+            nn.Linear(2, 6), {"weight": torch.ones(6, 2).to(torch.float8_e5m2)} | others, strict=False
+        )

@@ -1,20 +1,31 @@
 """Filling a model from a state dict or from files, each rank reading only its own part."""
 
+import functools
+import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from nbkit._torch.boxes import local_boxes
+from nbkit._torch.instances import living
 from nbkit._torch.load_hooks import report_load
+from nbkit._torch.modules import COMPILED_CHILD, RECOMPUTED_CHILD
 from nbkit.distributed import get_device
-from nbkit.parallel import ModelState, as_module, clean_name, is_spread
+from nbkit.parallel import ModelState, as_module, clean_name, is_spread, unwrap
+from nbkit.parallel.optimizers import parameters_in
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
 from nbkit.training.agreement import Load, listed
+from nbkit.training.ema import EMA
 from nbkit.training.meta import allocate, first_values
+from nbkit.training.resizing import load_resized, may_resize, takes_shapes
 from nbkit.training.weights.files import Source, Stored, open_weights
+from nbkit.training.weights.pretrained import as_from_pretrained, is_pretrained, may_be_missing
+from nbkit.training.weights.scales import with_scales_applied
+from nbkit.training.weights.state_dicts import rename_keys
 
 _EXTRA_STATE = "_extra_state"
 
@@ -30,7 +41,8 @@ def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> Un
     """Fill a model in place, be it plain, sharded or on the meta device. Each rank reads only its part.
 
     ``source`` is a state dict, a safetensors or torch file, or a folder of them with an index, as
-    transformers saves it. A tied weight need be there under one name only. ``strict=False`` allows keys that
+    transformers saves it. A model from transformers reads it as ``from_pretrained`` does, and float8 weights
+    get their scales. A tied weight need be there under one name only. ``strict=False`` allows keys that
     only one side has, and they are returned. What is on the meta device and not in the source is initialised
     by its module. A source that does not fit raises ``CheckpointError`` and changes nothing. All ranks of a
     sharded or replicated model must call it.
@@ -70,9 +82,11 @@ class _WeightsLoad(Load[_Report]):
             if key.rpartition(".")[2] != _EXTRA_STATE:
                 self._names.setdefault(id(value), []).append(key)
         self._fills: list[tuple[torch.Tensor, list[str]]] = []
+        self._untied: dict[str, tuple[nn.Module, str, torch.Tensor]] = {}
+        self._is_pretrained = is_pretrained(model)
 
     def match(self) -> _Report:
-        entries = self._entries = self._open_source()
+        entries = self._entries = self._translated(self._open_source())
         self._check_model()
         problems: list[str] = []
         self._extra = [key for key in self._state if key.rpartition(".")[2] == _EXTRA_STATE]
@@ -82,7 +96,7 @@ class _WeightsLoad(Load[_Report]):
                 self._fills.append((self._state[names[0]], found))
                 covered.update(names)
                 problems += filter(None, (_problem(key, self._state[key], entries[key]) for key in found))
-        missing = [key for key in self._state if key not in covered]
+        missing = [key for key in self._state if key not in covered and not self._may_be_missing(key)]
         self.unmatched = UnmatchedKeys(missing, [key for key in entries if key not in self._state])
         if any(self.unmatched) and (self._strict or not covered):
             problems += self._unmatched_problems(nothing_matches=not covered)
@@ -102,6 +116,21 @@ class _WeightsLoad(Load[_Report]):
                 )
         self._seed = reports[0].seed
 
+    def _translated(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """A source's entries under the model's keys, and with the values that they stand for."""
+        try:
+            entries = with_scales_applied(rename_keys(entries, _without_wrappers), self._state)
+            return as_from_pretrained(self._model, entries, self._state) if self._is_pretrained else entries
+        except ValueError as error:
+            raise self.misfit(str(error).rstrip(".")) from None
+
+    def _may_be_missing(self, key: str) -> bool:
+        if self._is_pretrained and may_be_missing(self._model, key):
+            return True
+        # Many published weights lack batch norm's counter, and ``load_state_dict`` takes them too.
+        norm = key.removesuffix("num_batches_tracked")
+        return norm != key and f"{norm}running_mean" in self._entries
+
     def _check_model(self) -> None:
         buffers = set(map(id, self._model.buffers()))
         for key, *_ in self._names.values():
@@ -120,7 +149,18 @@ class _WeightsLoad(Load[_Report]):
             return [*problems, f"Pass the state dict within, as in torch.load(path)[{nested[0]!r}]"]
         if nothing_matches:
             return [*problems, "Pass the submodule that has these keys, or change them with rename_keys"]
-        return [*problems, "Pass strict=False to load the rest"]
+        if not missing:
+            return [*problems, "If the model does not need those, pass strict=False to pass over them"]
+        alike = {_form(key, self._entries[key]): key for key in reversed(unexpected)}
+        for key in missing:
+            if other := alike.get(_form(key, self._state[key])):
+                advice = f"If {other} is the model's {key}, pass a state dict that rename_keys has changed"
+                return [*problems, advice, "It can also drop keys that the model does not need"]
+        return [
+            *problems,
+            "Only if the keys that the source lacks are new or already loaded, pass strict=False. That "
+            "leaves them as they are, which is random in a new model",
+        ]
 
     def _left_over(self) -> list[torch.Tensor]:
         filled = {id(tensor) for tensor, _ in self._fills}
@@ -131,7 +171,14 @@ class _WeightsLoad(Load[_Report]):
         for tensor, (first, *others) in self._fills:
             for other in others:
                 if not self._are_equal(tensor, first, other):
-                    raise self.misfit(f"{first} and {other} are tied in the model, but differ in the source")
+                    self._plan_to_untie(tensor, first, other)
+        self._resized = {
+            key: self._entries[key].view().clone()
+            for tensor, (key, *_) in self._fills
+            if self._entries[key].shape != tensor.shape
+        }
+        if self._resized and not takes_shapes(self._model, self._resized):
+            raise self.misfit(*(_shapes(key, self._state[key], new) for key, new in self._resized.items()))
         unset = [tensor for tensor in self._left_over() if tensor.is_meta]
         try:
             self._initial = [
@@ -141,6 +188,23 @@ class _WeightsLoad(Load[_Report]):
         except LookupError as error:
             raise self.misfit(str(error)) from None
 
+    def _plan_to_untie(self, tensor: torch.Tensor, first: str, other: str) -> None:
+        """Give a weight a parameter of its own, as ``from_pretrained`` does, where that can break nothing."""
+        holders = [*map(parameters_in, living(Optimizer))]
+        holders += [list(ema.model.parameters()) for ema in living(EMA) if hasattr(ema, "model")]
+        is_held = any(parameter is tensor for parameters in holders for parameter in parameters)
+        if self._is_pretrained and not self.is_joint and not is_held:
+            owner, name = _place(self._model, other)
+            if owner is not _place(self._model, first)[0]:
+                self._untied[other] = owner, name, tensor
+                return
+        path = re.sub(r"\.(\d+)(?=\.)", r"[\1]", f"model.{other}")
+        raise self.misfit(
+            f"{first} and {other} are tied in the model, but differ in the source",
+            "To load both, untie them in a new model, before you wrap it or make an optimizer or EMA: "
+            f"`{path} = torch.nn.Parameter({path}.clone())`",
+        )
+
     def _are_equal(self, tensor: torch.Tensor, *keys: str) -> bool:
         first, second = (to_full(self._entries[key].view().detach()) for key in keys)
         pairs = ((first[box], second[box].to(first)) for box, _ in local_boxes(tensor))
@@ -149,11 +213,20 @@ class _WeightsLoad(Load[_Report]):
     @torch.no_grad()
     def apply(self) -> None:
         for tensor, (key, *_) in self._fills:
-            _fill(tensor, self._entries[key])
+            if key not in self._resized:
+                _fill(tensor, self._entries[key])
+        for key, (owner, name, tied) in self._untied.items():
+            setattr(owner, name, nn.Parameter(torch.empty_like(tied), tied.requires_grad))
+            _fill(getattr(owner, name), self._entries[key])
+            getattr(unwrap(self._model), "all_tied_weights_keys", {}).pop(key, None)
         for tensor, parts in self._initial:
             _make_real(tensor)
             for (_, local), part in zip(local_boxes(tensor), parts, strict=True):
                 local.copy_(part)
+        if self._resized:
+            for key in self._resized:
+                _make_real(self._state[key])
+            load_resized(self._model, self._resized)
         for path, module in self._model.named_modules() if self._extra else ():
             key = clean_name(self._model, f"{path}.{_EXTRA_STATE}".lstrip("."))
             if key in self._entries and type(module).set_extra_state is not nn.Module.set_extra_state:
@@ -162,13 +235,36 @@ class _WeightsLoad(Load[_Report]):
         report_load(self._model)
 
 
+def _without_wrappers(key: Any) -> Any:
+    """Drop the parts that ``torch.compile`` and checkpoint wrappers put into the key of a saved model."""
+    if not isinstance(key, str):
+        return key
+    return ".".join(part for part in key.split(".") if part not in (COMPILED_CHILD, RECOMPUTED_CHILD))
+
+
+def _form(key: object, value: object) -> tuple[str, object]:
+    """What a weight keeps when its layer is renamed."""
+    return str(key).rpartition(".")[2], getattr(value, "shape", None)
+
+
+def _place(model: nn.Module, key: str) -> tuple[nn.Module, str]:
+    *path, name = key.split(".")
+    return functools.reduce(lambda module, part: unwrap(getattr(module, part)), path, unwrap(model)), name
+
+
+def _shapes(key: str, tensor: torch.Tensor, stored: Stored | torch.Tensor) -> str:
+    return f"{key} has shape {list(tensor.shape)} in the model, but {list(stored.shape)} in the source"
+
+
 def _problem(key: str, tensor: torch.Tensor, stored: object) -> str | None:
     if isinstance(stored, torch.Tensor):
         return f"{key} is sparse, quantized or on the meta device in the source"
     if not isinstance(stored, Stored):
         return f"{key} is a {type(stored).__name__} in the source, not a tensor"
-    if stored.shape != tensor.shape:
-        return f"{key} has shape {list(tensor.shape)} in the model, but {list(stored.shape)} in the source"
+    if nn.parameter.is_lazy(tensor):
+        return f"{key} is lazy, and has no shape yet. Run the model once first"
+    if stored.shape != tensor.shape and not may_resize(tensor):
+        return _shapes(key, tensor, stored)
     # Integers in the place of a weight are quantized, and mean nothing without their scales.
     changes_kind = stored.dtype.is_floating_point != tensor.dtype.is_floating_point
     if stored.dtype.is_complex != tensor.is_complex() or (changes_kind and isinstance(tensor, nn.Parameter)):

@@ -11,21 +11,24 @@ from nbkit import storage
 from nbkit.distributed import all_gather, get_rank
 from nbkit.distributed.collectives import group_size
 from nbkit.errors import CheckpointError
-from nbkit.parallel import ModelState
+from nbkit.parallel import ModelState, as_module
 from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.dtypes import to_full
 from nbkit.tensors.shards import holders
 from nbkit.training.agreement import require_all_ranks, together
 from nbkit.training.weights.files import write_state
+from nbkit.training.weights.folders import note_newest
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def save_weights(model: nn.Module, path: storage.PathLike, *, trainable_only: bool = False) -> None:
     """Write a model's whole weights to one file, atomically, under keys that the plain model loads.
 
     The suffix chooses the format: ".safetensors", or ".pt", ".pth", ".bin" or ".ckpt" for ``torch.save``.
-    ``trainable_only`` leaves out frozen parameters and buffers. All ranks must call it, and the file is there
+    ``trainable_only`` leaves out frozen parameters, but keeps the buffers that training may have changed.
+    All ranks must call it, and the file is there
     when it returns. Rank 0 writes, and only it holds the whole model meanwhile.
 
     >>> model = nn.Linear(2, 2)
@@ -39,7 +42,7 @@ def save_weights(model: nn.Module, path: storage.PathLike, *, trainable_only: bo
     if not os.fspath(path).lower().endswith(_SUFFIXES):
         raise ValueError(f"The name {os.fspath(path)!r} gives no format. End it in {', '.join(_SUFFIXES)}.")
     if trainable_only:
-        state = {key: value for key, value in state.items() if getattr(value, "requires_grad", False)}
+        state = _trained(model, state)
     require_all_ranks("save_weights", None)
     action = f"save {path}"
     plans = together(all_gather, action, lambda: _plan(state, path))
@@ -51,8 +54,27 @@ def save_weights(model: nn.Module, path: storage.PathLike, *, trainable_only: bo
         dist.gather_object(kept if get_rank() else {}, parts, dst=0)
         for part in parts or ():
             kept |= part
-    advice = "Use a name that ends in .pt"
-    together(all_gather, action, lambda: None if get_rank() else write_state(kept, path, advice))
+
+    def write() -> None:
+        write_state(kept, path, "Use a name that ends in .pt")
+        if not trainable_only:
+            note_newest(path)
+
+    together(all_gather, action, lambda: None if get_rank() else write())
+
+
+def _trained(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """The trainable parameters and the buffers. Only a batch norm can tell that it has never changed."""
+    norms = [each for each in as_module(model).modules() if isinstance(each, _BATCH_NORMS)]
+    counts = {norm: norm.num_batches_tracked for norm in norms}
+    unused = [norm for norm, count in counts.items() if count is not None and not (count.is_meta or count)]
+    unchanged = {id(buffer) for norm in unused for buffer in norm.buffers(recurse=False)}
+    return {
+        key: value
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor)
+        and (value.requires_grad if isinstance(value, nn.Parameter) else id(value) not in unchanged)
+    }
 
 
 class _SavePlan(NamedTuple):
@@ -60,12 +82,13 @@ class _SavePlan(NamedTuple):
 
     path: str
     keys: list[str]
+    has_parameters: bool
 
 
 def _plan(state: dict[str, Any], path: storage.PathLike) -> _SavePlan:
     if empty := [key for key, value in state.items() if isinstance(value, torch.Tensor) and value.is_meta]:
         raise CheckpointError(f"{empty[0]} is on the meta device, so it has no values to save.")
-    return _SavePlan(os.fspath(path), list(state))
+    return _SavePlan(os.fspath(path), list(state), any(isinstance(v, nn.Parameter) for v in state.values()))
 
 
 def _owners(plans: list[_SavePlan], trainable_only: bool) -> dict[str, int]:
@@ -76,7 +99,7 @@ def _owners(plans: list[_SavePlan], trainable_only: bool) -> dict[str, int]:
                 f"Rank 0 would save to {plans[0].path} and rank {rank} to {plan.path}. Give all one path."
             )
     owners = {key: rank for rank, plan in reversed(list(enumerate(plans))) for key in plan.keys}
-    if trainable_only and not owners:
+    if trainable_only and not any(plan.has_parameters for plan in plans):
         raise CheckpointError("All of the model's parameters are frozen, so trainable_only leaves nothing.")
     return owners
 
