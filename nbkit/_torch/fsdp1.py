@@ -1,12 +1,13 @@
 """The insides of ``FullyShardedDataParallel``, which joins parameters into a flat one and cuts that up."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from nbkit._torch.exact_copies import set_gradient
 from nbkit._torch.flat_shard import Cut, FlatShard
 from nbkit._torch.internals import members, needs
 from nbkit._torch.modules import tree
@@ -33,7 +34,7 @@ _NEEDED = (
         + members(
             "FlatParamHandle",
             "_training_state _prefetched _needs_pre_backward_unshard _post_forward_index "
-            "_pre_forward_order_index _use_sharded_flat_param",
+            "_pre_forward_order_index _use_sharded_flat_param _use_unsharded_grad_views",
         ),
         lost=_LOST,
     ),
@@ -61,7 +62,7 @@ def is_flattened(value: Any) -> bool:
         if "_fsdp_flattened" in vars(value):
             return True
         # Without use_orig_params, a module keeps a view of memory that is freed between passes.
-        return value._is_view() and "_is_flat_param" in vars(value._base)
+        return not nn.parameter.is_lazy(value) and value._is_view() and "_is_flat_param" in vars(value._base)
     return _holds_flattened(vars(value))
 
 
@@ -203,3 +204,31 @@ def without_pending_pass(state: dict[str, Any]) -> dict[str, Any]:
 def saved_gradients(wrapper: Any) -> list[tuple[Any, str]]:
     """Return the object and attribute name under which the reduced gradient waits during a pass."""
     return [(handle.flat_param, "_saved_grad_shard")] if (handle := _handle(wrapper)) is not None else []
+
+
+def waiting_gradients(wrapper: Any) -> Iterator[tuple[Any, str, Callable[[], Any], Callable[[Any], None]]]:
+    """Yield a stepped tensor, a name, a getter and a setter for each gradient that ``no_sync`` keeps back."""
+    if (handle := _handle(wrapper)) is None:
+        return
+    flat = handle.flat_param
+
+    def reduced() -> Any:
+        return getattr(flat, "_saved_grad_shard", None)
+
+    def set_reduced(value: Any) -> None:
+        vars(flat).pop("_saved_grad_shard", None)
+        if value is not None:
+            flat._saved_grad_shard = value.to(handle.device)
+
+    def whole() -> Any:
+        return flat.grad if flat.grad is not None and flat.grad.shape != flat.shape else None
+
+    def set_whole(value: Any) -> None:
+        if value is not None or whole() is not None:
+            set_gradient(flat, None if value is None else value.to(handle.device))
+            handle._use_unsharded_grad_views()  # the parameters' gradients must be views of it
+
+    for first in [each for each in flat._params or [flat] if each.requires_grad][:1]:
+        yield first, "reduced_shard", reduced, set_reduced
+        if first is not flat:
+            yield first, "flat_unreduced", whole, set_whole

@@ -1,6 +1,7 @@
 """The insides of a module that ``fully_shard`` was applied to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -81,6 +82,33 @@ def between_steps(module: Any) -> list[tuple[Any, str]]:
         *((parameter, "unsharded_accumulated_grad") for parameter in parameters),
         *((each._unsharded_param, "grad") for each in parameters if hasattr(each, "_unsharded_param")),
     ]
+
+
+def waiting_gradients(module: Any) -> Iterator[tuple[Any, str, Callable[[], Any], Callable[[Any], None]]]:
+    """Yield a shard, a name, a getter and a setter for each gradient that can wait while sync is off."""
+    for group in fsdp_parts(module)[1]:
+        for each in group.fsdp_params:
+            yield each.sharded_param, "unreduced", partial(_unreduced, each), partial(_set_unreduced, each)
+        for first in group.fsdp_params[:1]:  # one buffer serves the whole group
+            get = partial(getattr, group, "_partial_reduce_output")
+            yield first.sharded_param, "half_reduced", get, partial(_set_half_reduced, group)
+
+
+def _unreduced(parameter: Any) -> Any:
+    whole = getattr(parameter, "_unsharded_param", None)
+    parts = (parameter.unsharded_accumulated_grad, None if whole is None else whole.grad)
+    first, *others = [part for part in parts if part is not None] or [None]
+    return first + others[0] if others else first
+
+
+def _set_unreduced(parameter: Any, value: Any) -> None:
+    if hasattr(parameter, "_unsharded_param"):
+        parameter._unsharded_param.grad = None
+    parameter.unsharded_accumulated_grad = None if value is None else value.to(parameter.device)
+
+
+def _set_half_reduced(group: Any, value: Any) -> None:
+    group._partial_reduce_output = None if value is None else value.to(group.device)
 
 
 def on_reset(module: Any, callback: Callable[[bool], None]) -> None:

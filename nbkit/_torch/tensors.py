@@ -12,6 +12,8 @@ _FUSED_LERP = needs("torch", "_foreach_lerp_", lost="an EMA is updated a tensor 
 _BASE = needs(
     "torch", "Tensor._base", lost="a view that reaches the ranks after its base does not share its memory"
 )
+_VERSION = needs("torch", "Tensor._version", lost="a checkpoint also holds gradients that a step has used")
+_SPARSE = needs("torch", "Tensor._indices Tensor._values", lost="sparse gradients cannot be saved")
 _URL_WRITER = needs(
     "torch.distributed.checkpoint._fsspec_filesystem",
     "FsspecWriter",
@@ -22,6 +24,17 @@ _URL_WRITER = needs(
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor of which this one is a view, or None if it is no view."""
     return tensor._base if _BASE.check() else None
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """Return a number that rises when a tensor is changed in place, or None if it keeps none."""
+    return tensor._version if _VERSION.check() and not tensor.is_inference() else None
+
+
+def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return a sparse tensor's indices and values as they are. Coalescing would change how sums round."""
+    _SPARSE.require()
+    return {"indices": tensor._indices(), "values": tensor._values()}
 
 
 def lerp_all(averages: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], share: float) -> None:

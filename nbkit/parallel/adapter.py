@@ -5,6 +5,7 @@ import pkgutil
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -21,6 +22,19 @@ Pool = Callable[[Any, Any], Any]
 
 _adapters: dict[str, "Adapter"] = {}
 _by_class: "weakref.WeakKeyDictionary[type, list[Adapter]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class GradientSlot:
+    """A place where a parameter's gradient accumulates.
+
+    The name "unreduced" stands for this rank's own whole gradient, which is still to be averaged over ranks.
+    """
+
+    parameter: torch.Tensor
+    name: str
+    get: Callable[[], torch.Tensor | None]
+    set: Callable[[torch.Tensor | None], None]
 
 
 class Adapter:
@@ -101,6 +115,10 @@ class Adapter:
     def view(self, optimizer: Any) -> OptimizerView | None:
         """An optimizer as one process would have it, if its own ``state_dict`` is not that."""
         return None
+
+    def gradient_slots(self, module: Any) -> list[GradientSlot]:
+        """The places besides ``.grad`` where this module keeps gradients until the ranks reduce them."""
+        return []
 
     # Snapshots
 

@@ -26,6 +26,7 @@ from nbkit._torch.tensors import copy_versions
 from nbkit.distributed.loader import RankLoader
 from nbkit.parallel.adapter import Adapter, adapters_for, all_adapters, view_of
 from nbkit.parallel.models import all_stages, as_module, clean_name, readable, reshard
+from nbkit.parallel.open_steps import watch_steps
 
 _TORCH_CLASSES = nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, DataLoader
 _EMA = "nbkit.training.ema", "EMA"
@@ -232,6 +233,7 @@ def track_training_objects() -> None:
     for cls in _TORCH_CLASSES:
         instances.track(cls)
     instances.track_when_imported(*_EMA)
+    watch_steps()
 
 
 def training_classes() -> tuple[type, ...]:

@@ -1,6 +1,7 @@
 """Turning nested data into values that any JSON parser accepts."""
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -28,8 +29,21 @@ def config_fields(value: Any) -> Any:
         return dict(vars(value))
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf and omegaconf.OmegaConf.is_config(value):
-        return omegaconf.OmegaConf.to_container(value, resolve=True)
+        return _resolved(value, omegaconf)
     return value
+
+
+def _resolved(config: Any, omegaconf: Any) -> Any:
+    """Convert an OmegaConf config. An entry that cannot be resolved keeps its text, such as "${now:%H}"."""
+    library, failure = omegaconf.OmegaConf, omegaconf.errors.OmegaConfBaseException
+    with contextlib.suppress(failure, RecursionError):
+        return library.to_container(config, resolve=True)
+    entries = library.to_container(config)
+    for key in entries if isinstance(entries, dict) else range(len(entries)):
+        with contextlib.suppress(failure, RecursionError):
+            entry = config[key]
+            entries[key] = _resolved(entry, omegaconf) if library.is_config(entry) else entry
+    return entries
 
 
 def serialize(data: Any) -> Any:

@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit._torch.instances import living
-from nbkit.training.schedules import CosineWarmup
+from nbkit._torch.schedulers import note_rates
+from nbkit.training.schedules import CosineWarmup, assign_rate
 
 # Everything that schedulers compute a rate from, and that is a rate itself.
 _GROUP_RATES = "initial_lr", "max_lr", "min_lr", "swa_lr"
-_SCHEDULER_RATES = "base_lrs", "max_lrs", "min_lrs", "eta_min", "min_lr", "warmup_lr", "default_min_lr"
+SCHEDULER_RATES = "base_lrs", "max_lrs", "min_lrs", "eta_min", "min_lr", "warmup_lr", "default_min_lr"
 
 _Place = tuple[dict[str, Any], str]
 _before_zero = WeakIdKeyDictionary()  # by optimizer, the values that a rate of 0 has replaced
@@ -45,7 +45,7 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
         optimizer = inner
     schedulers = [each for each in living(LRScheduler) if _groups_of(each) is groups]
     places: list[_Place] = [(group, key) for group in groups for key in _GROUP_RATES if key in group]
-    places += [(vars(each), key) for each in schedulers for key in _SCHEDULER_RATES if key in vars(each)]
+    places += [(vars(each), key) for each in schedulers for key in SCHEDULER_RATES if key in vars(each)]
     rates = [float(group["lr"]) for group in groups]
     if (earlier := _before_zero.pop(optimizer, None)) and not any(rates):
         rates = _rates_after_zero(earlier, places, schedulers)
@@ -57,10 +57,9 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
     for owner, key in places if reference else ():
         owner[key] = _scaled(owner[key], lr / reference)  # type: ignore[operator]
     for group, rate in zip(groups, rates, strict=True):
-        new = lr * (rate / reference) if reference else lr
-        group["lr"] = group["lr"].fill_(new) if isinstance(group["lr"], torch.Tensor) else new
+        assign_rate(group, lr * (rate / reference) if reference else lr)
     for scheduler in schedulers:
-        vars(scheduler)["_last_lr"] = [_scaled(group["lr"], 1.0) for group in groups]
+        note_rates(scheduler)
 
 
 def _groups_of(scheduler: LRScheduler) -> object:

@@ -103,7 +103,9 @@ class CosineWarmup(Storable, LRScheduler):
             )
         super().load_state_dict(state_dict)
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+            assign_rate(group, rate)
+
+
+def assign_rate(group: dict[str, Any], rate: float | torch.Tensor) -> None:
+    """Set a parameter group's rate. One that is a tensor is filled in place, since compiled code holds it."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate

@@ -336,7 +336,9 @@ def untied():
 )
 def test_a_mismatch_is_named_and_changes_nothing(tmp_path, saved, given, message):
     def new_schedule(steps):
-        return CosineWarmup(torch.optim.SGD([torch.ones(1)]), 1, steps)
+        schedule = CosineWarmup(torch.optim.SGD([torch.ones(1)]), 1, 9)
+        schedule.last_epoch = steps
+        return schedule
 
     save_checkpoint(tmp_path, model=Net(), schedule=new_schedule(5), **({"other": saved()} if saved else {}))
     model, schedule, other = Net(), new_schedule(7), given()
@@ -344,7 +346,7 @@ def test_a_mismatch_is_named_and_changes_nothing(tmp_path, saved, given, message
     with pytest.raises(CheckpointError, match=message):
         load_checkpoint(tmp_path, model=model, other=other, schedule=schedule)
     torch.testing.assert_close((full_state_dict(model), torch.get_rng_state()), before, **exactly)
-    assert schedule.total_steps == 7
+    assert schedule.last_epoch == 7
 
 
 def flip_a_weight(content):

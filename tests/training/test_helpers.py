@@ -185,6 +185,7 @@ def test_rename_keys():
     [
         ["resnet50_9.ckpt", "resnet50_10.ckpt", "resnet50_123.ckpt"],
         ["best.pth", "checkpoint-7.pth", "checkpoint-10.pth"],
+        ["vit_224.pt", "step-100.pt"],
         ["epoch=1-step=5.ckpt", "epoch=1-step=10.ckpt", "epoch=10-step=50.ckpt", "last.ckpt"],
         ["loss=0.91-epoch=2.ckpt", "loss=0.15-epoch=11.ckpt"],
     ],

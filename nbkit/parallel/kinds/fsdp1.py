@@ -11,7 +11,7 @@ from torch import nn
 from nbkit._torch import fsdp1, fsdp2
 from nbkit._torch.instances import living, loaded_class
 from nbkit._torch.modules import children_of, own_parameters, with_contents
-from nbkit.parallel.adapter import Adapter, Pool, Reduction
+from nbkit.parallel.adapter import Adapter, GradientSlot, Pool, Reduction
 from nbkit.parallel.gathering import same
 from nbkit.parallel.optimizers import OptimizerView, identity, load_into, parameters_in
 
@@ -64,6 +64,11 @@ class FSDP1(Adapter):
 
     def kept_state(self, value: Any, state: dict[str, Any]) -> dict[str, Any]:
         return fsdp1.without_pending_pass(state)
+
+    def gradient_slots(self, module: Any) -> list[GradientSlot]:
+        return (
+            [GradientSlot(*each) for each in fsdp1.waiting_gradients(module)] if self.claims(module) else []
+        )
 
     def between_steps(self, module: Any) -> list[tuple[Any, str]]:
         return fsdp1.saved_gradients(module) if self.claims(module) else []

@@ -7,7 +7,7 @@ from torch import nn
 from nbkit._torch import fsdp2
 from nbkit._torch.instances import living, loaded_class
 from nbkit._torch.modules import without_traces
-from nbkit.parallel.adapter import Adapter
+from nbkit.parallel.adapter import Adapter, GradientSlot
 
 _HOOKS_FROM = ("torch.distributed.fsdp", "nbkit.training.fsdp")
 
@@ -54,6 +54,11 @@ class FSDP2(Adapter):
 
     def rebuild(self, value: Any) -> None:
         fsdp2.register_again(value)
+
+    def gradient_slots(self, module: Any) -> list[GradientSlot]:
+        return (
+            [GradientSlot(*each) for each in fsdp2.waiting_gradients(module)] if self.claims(module) else []
+        )
 
     def between_steps(self, module: Any) -> list[tuple[Any, str]]:
         return fsdp2.between_steps(module) if self.claims(module) else []

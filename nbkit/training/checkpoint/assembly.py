@@ -38,7 +38,8 @@ class Assembly:
             self._files[rank] = self._folder.read_json(f"rank-{rank}.json")
         return self._files[rank]
 
-    def _by_rank(self, name: str) -> list[Entry]:
+    def by_rank(self, name: str) -> list[Entry]:
+        """Return the entry that each rank saved under a name."""
         size = self._folder.manifest.world_size
         if name not in self._folder.manifest.by_rank:
             return [self.entries[name]] * size
@@ -51,7 +52,7 @@ class Assembly:
         has_weights = own["kind"] == "model" or "weights" in own
         if not has_weights or not (own.get("parts") or is_staged or name in self.differing):
             return own
-        entries = self._by_rank(name)
+        entries = self.by_rank(name)
         tables = [_tables(entry) for entry in entries]
         values = {
             SavedKey(rank, key): json.dumps([table[key] for table in theirs.values()])
@@ -103,7 +104,7 @@ class Assembly:
         }
         if not moved and name not in self.differing:
             return own
-        entries = self._by_rank(name)
+        entries = self.by_rank(name)
         held = {
             SavedKey(rank, label): (index, position)
             for rank, entry in enumerate(entries)

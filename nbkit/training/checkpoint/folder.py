@@ -73,11 +73,17 @@ def write_json(path: str, value: Any) -> int:
 
 
 def commit(
-    path: str, data: str, world_size: int, files: set[str], checksums: dict[str, int], by_rank: list[str]
+    path: str,
+    data: str,
+    world_size: int,
+    files: set[str],
+    checksums: dict[str, int],
+    by_rank: list[str],
+    saved_at: float,
 ) -> None:
     """Make ``data`` the checkpoint at ``path``, and delete what earlier saves left there."""
     sizes = {name: file_size(storage.join(path, data, name)) for name in sorted({*files, *checksums})}
-    manifest = Manifest(VERSION, data, world_size, time.time(), sizes, checksums, by_rank)
+    manifest = Manifest(VERSION, data, world_size, saved_at, sizes, checksums, by_rank)
     with storage.atomic_write(storage.join(path, MANIFEST), "w") as file:
         json.dump(asdict(manifest), file, indent=1)
     _sweep(path, but=data)
@@ -114,16 +120,29 @@ def series_pattern(path: str) -> re.Pattern[str]:
     return re.compile(re.escape(name[:start]) + r"\d+".join(map(re.escape, re.split(r"\d+", name[start:]))))
 
 
-def keep_last(path: str, count: int) -> None:
-    """Delete all but the ``count`` newest checkpoints of this one's series, and no other file."""
+def _others_in_series(path: str) -> list[tuple[float, str]]:
+    """Return the time and path of each other complete checkpoint of this one's series."""
     parent, _, own = path.rpartition("/")
     pattern = series_pattern(path)
-    older = []
+    others = []
     for name in storage.listdir(parent or "/"):
         if name != own and pattern.fullmatch(name) and not os.path.islink(sibling := f"{parent}/{name}"):
             with suppress(CheckpointError):
-                older.append((Folder(sibling).manifest.saved_at, sibling))
-    for _, sibling in sorted(older, reverse=True)[count - 1 :]:
+                others.append((Folder(sibling).manifest.saved_at, sibling))
+    return others
+
+
+def time_of_save(path: str, *, after_series: bool) -> float:
+    """Return the time for a manifest. ``after_series`` keeps it the latest, even if this clock is behind."""
+    with suppress(OSError):
+        if after_series:
+            return max([time.time(), *(when + 0.001 for when, _ in _others_in_series(path))])
+    return time.time()
+
+
+def keep_last(path: str, count: int) -> None:
+    """Delete all but the ``count`` newest checkpoints of this one's series, and no other file."""
+    for _, sibling in sorted(_others_in_series(path), reverse=True)[count - 1 :]:
         storage.remove(storage.join(sibling, MANIFEST))
         _sweep(sibling)
         if storage.exists(sibling) and not storage.listdir(sibling):

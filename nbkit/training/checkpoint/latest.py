@@ -1,11 +1,14 @@
 """Finding the checkpoint to resume from."""
 
+import itertools
 import os
 import re
 import zipfile
+from collections.abc import Mapping
 
 from nbkit import storage
 from nbkit.errors import CheckpointError
+from nbkit.parallel.open_steps import watch_steps
 from nbkit.training.checkpoint.folder import (
     COUNTER,
     COUNTER_WORDS,
@@ -16,6 +19,7 @@ from nbkit.training.checkpoint.folder import (
 )
 from nbkit.training.checkpoint.save import finish_background_save
 
+_PLAIN, _NUMBERED, _COUNTED, _LAST = range(4)  # the kinds of name
 _SUFFIX = re.compile(r"\.(ckpt|pth|pt)(\.tar)?$")
 # This matches hidden and temporary names. A word like "part" before a counter belongs to the run's name, as
 # in shapenet-part-step-5.
@@ -25,8 +29,11 @@ _UNFINISHED = re.compile(rf"^\.|[._-](tmp|temp|part|partial|incomplete)\b(?!.*({
 def latest_checkpoint(folder: storage.PathLike) -> str | None:
     """The path of the newest complete checkpoint in a folder, or None if there is none or no such folder.
 
-    It knows nbkit's checkpoints and ``.ckpt``, ``.pth`` and ``.pt`` files. One named "last" or "latest" wins;
-    then the highest step, epoch or other number in the name; then, for names without one, the most recent.
+    That is the one saved last, by the time in its manifest, as for ``keep=``. A name with a step or an epoch,
+    or "last" or "latest", goes before one with only some other number, and that before one such as "best".
+
+    In a folder with none of nbkit's, it looks at ``.ckpt``, ``.pth`` and ``.pt`` files. A copy changes their
+    times, so their names decide: "last" or "latest" wins, and then the highest epoch, step or other number.
 
     >>> from nbkit.training import save_checkpoint
     >>> for step in (9, 10):
@@ -35,6 +42,7 @@ def latest_checkpoint(folder: storage.PathLike) -> str | None:
     'memory://docs/series/step-10'
     """
     finish_background_save()
+    watch_steps()  # A run begins here, so its first save can then tell whether a step is open.
     if not storage.exists(folder):
         return None
     if not storage.is_dir(folder):
@@ -46,14 +54,16 @@ def latest_checkpoint(folder: storage.PathLike) -> str | None:
     names = storage.listdir(base)
     if MANIFEST in names:
         return None if _saved_at(base) is None else base
-    by_progress: dict[tuple[int, ...], list[str]] = {}
-    for name in names:
-        if not _UNFINISHED.search(name):
-            by_progress.setdefault(_progress(name), []).append(storage.join(base, name))
-    for progress in sorted(by_progress, reverse=True):
-        if complete := [
-            (when, path) for path in by_progress[progress] if (when := _saved_at(path)) is not None
-        ]:
+    paths = {storage.join(base, name): _progress(name) for name in names if not _UNFINISHED.search(name)}
+    folders = {path: progress for path, progress in paths.items() if storage.is_dir(path)}
+    by_kind = {path: (min(progress[0], _COUNTED),) for path, progress in folders.items()}
+    return _newest(by_kind) or _newest({path: paths[path] for path in paths.keys() - folders.keys()})
+
+
+def _newest(ranks: Mapping[str, tuple[int, ...]]) -> str | None:
+    """Return the most recent of the complete checkpoints that have the highest rank."""
+    for _, paths in itertools.groupby(sorted(ranks, key=ranks.__getitem__, reverse=True), ranks.__getitem__):
+        if complete := [(when, path) for path in paths if (when := _saved_at(path)) is not None]:
             return max(complete)[1]
     return None
 
@@ -63,13 +73,13 @@ def _progress(name: str) -> tuple[int, ...]:
     # Lightning adds -v1 to a name that is taken.
     stem = re.sub(r"-v\d+$", "", _SUFFIX.sub("", name).lower())
     if re.search(r"(^|[._-])(last|latest)$", stem):
-        return (2,)
+        return (_LAST,)
     # Lightning names metrics like loss_epoch=2.31, which is no epoch.
     if counters := dict(COUNTER.findall(re.sub(r"\d+\.\d+", " ", stem)) or COUNTER.findall(stem)):
-        return (1, *(int(counters[word]) for word in COUNTER_WORDS if word in counters))
+        return (_COUNTED, *(int(counters[word]) for word in COUNTER_WORDS if word in counters))
     # Neither a loss of 0.25 nor the 50 of resnet50_best counts progress.
     numbers = re.findall(r"(?<![a-z\d])\d+|\d+$", re.sub(r"\d+\.\d+", "", stem))
-    return (1, *map(int, numbers)) if numbers else (0,)
+    return (_NUMBERED, *map(int, numbers)) if numbers else (_PLAIN,)
 
 
 def _saved_at(path: str) -> float | None:
@@ -83,12 +93,7 @@ def _saved_at(path: str) -> float | None:
             # torch.save writes a zip archive, whose index comes last.
             if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
                 return None
-        filesystem, inner = storage.resolve(path)
-        return (
-            os.path.getmtime(inner) if filesystem is None else float(filesystem.modified(inner).timestamp())
-        )
-    except NotImplementedError:  # A filesystem that keeps no times.
-        return 0.0
+        return storage.modified_at(path)
     except NewerFormatError:
         # Passing over it would restart a run from an older step without a word.
         raise

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from nbkit.distributed import get_rank
 from nbkit.distributed.collectives import group_size
 from nbkit.errors import CheckpointError
 from nbkit.parallel import view_of
+from nbkit.parallel.open_steps import watch_steps
 from nbkit.runtime.seeds import set_random_state
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.nested import leaves
@@ -19,9 +21,12 @@ from nbkit.training.agreement import Load, listed
 from nbkit.training.checkpoint import objects
 from nbkit.training.checkpoint.assembly import Assembly, Entry, outline_of
 from nbkit.training.checkpoint.folder import Folder
+from nbkit.training.checkpoint.gradients import KIND, Gradients, entry_name
 from nbkit.training.checkpoint.save import RANDOM_STATE, finish_background_save
+from nbkit.training.checkpoint.schedules import ScheduleArguments, schedule_in
 from nbkit.training.checkpoint.values import decode, unshared
 from nbkit.training.weights.files import write_state
+from nbkit.training.weights.folders import note_newest
 
 
 def load_checkpoint(
@@ -45,6 +50,7 @@ def load_checkpoint(
             "The path is None. latest_checkpoint gives that before a first save, so test for it."
         )
     finish_background_save()
+    watch_steps()
     load = _CheckpointLoad(path, state, restore_rng, timeout)
     load.run()
     for note in load.notes:
@@ -53,7 +59,7 @@ def load_checkpoint(
 
 
 def _is_sharded(value: Any) -> bool:
-    if isinstance(value, torch.optim.Optimizer):
+    if objects.kind_of(value) == "optimizer":
         view = view_of(value)
         return len(view.peers) > 1 or any(shard_groups(p) for group in view.groups for p in group)
     return any(shard_groups(leaf) for _, leaf in leaves(objects.to_save(value)))
@@ -67,7 +73,21 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
     def __init__(
         self, path: storage.PathLike, state: Mapping[str, Any], restore_rng: bool, timeout: float | None
     ) -> None:
-        self.path, self.state, self.restore_rng, self.timeout = path, state, restore_rng, timeout
+        self.path, self.restore_rng, self.timeout = path, restore_rng, timeout
+        self._wrapped = {name: objects.wrapped_optimizers(name, value) for name, value in state.items()}
+        self._gradients: list[Gradients] = []
+        self._passed = state
+        self.state = state = {
+            key: each
+            for name, value in state.items()
+            for key, each in (self._wrapped[name] | {name: value}).items()
+        }
+        optimizers = [value for value in state.values() if isinstance(value, torch.optim.Optimizer)]
+        self._schedules = {
+            name: ScheduleArguments(schedule, optimizers)
+            for name, value in state.items()
+            if (schedule := schedule_in(value)) is not None
+        }
         self.notes: list[str] = []
         self._names = objects.parameter_names(state)
         self._given = {name: objects.describe(value, self._names) for name, value in state.items()}
@@ -84,15 +104,16 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
         self._index = self._folder.read_json("index.json")
         self.restoration = objects.Restoration(self._index, self._names)
 
-        held = ", ".join(name for name in entries if name != RANDOM_STATE)
+        held = ", ".join(name for name in entries if name != RANDOM_STATE and entries[name]["kind"] != KIND)
         problems = [
             f"{name}: it was not saved. The checkpoint has {held}"
-            for name in self.state
+            for name in self._passed
             if name not in entries
         ]
         wanted = [name for name, entry in entries.items() if name in self.state or entry["kind"] == "value"]
         thawed = []
-        for name in sorted(wanted, key=lambda name: entries[name]["kind"] == "optimizer"):
+        # Optimizers come after their models, and a wrapper after the optimizers within it.
+        for name in sorted(wanted, key=lambda name: objects.is_optimizer(self.state.get(name))):
             try:
                 entry = self._fitted(assembly, name)
                 self.restoration.add(name, self.state.get(name), entry)
@@ -105,6 +126,14 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
         if problems:
             raise self.misfit(*problems, *thawed)
 
+        for name, value in self._passed.items():
+            if objects.is_optimizer(value):
+                self._plan_gradients(assembly, name, is_same_size=saved_size == size)
+            absent = [inner for inner in self._wrapped[name] if inner not in entries]
+            if absent and type(value).state_dict is torch.optim.Optimizer.state_dict:
+                self.notes.append(
+                    f"The checkpoint lacks the state of {listed(absent)}, so that was not loaded."
+                )
         self.notes += [f"{text}. Loading leaves requires_grad as it is." for text in thawed]
         lost = ["the random state was not restored"] * (self.restore_rng and saved_size != size)
         if differing := [name for name in wanted if name in assembly.differing]:
@@ -119,6 +148,18 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
                 f"Saved at world size {saved_size} and loaded at {size}, so {', and '.join(lost)}."
             )
         return assembly.left_over
+
+    def _plan_gradients(self, assembly: Assembly, name: str, *, is_same_size: bool) -> None:
+        self._gradients.append(gradients := Gradients(self.state[name], self._names))
+        if (saved := entry_name(name)) in assembly.entries and not gradients.plan(
+            lambda: [entry["state"] for entry in assembly.by_rank(saved)],
+            assembly.entries[saved]["state"] if is_same_size else None,
+            can_merge=not any("parts" in entry for entry in assembly.entries.values()),
+        ):
+            self.notes.append(
+                f"{name} was saved with the gradients of an open step, which fit only the layout that saved "
+                "them. They were not loaded, so the next step lacks those batches."
+            )
 
     def agree(self, reports: list[dict[str, set[str]]]) -> None:
         problems = []
@@ -141,6 +182,8 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
         from nbkit.training.checkpoint.tensor_io import read_tensors
 
         read_tensors(self._folder, self._index, self.restoration.tensors)
+        for gradients in self._gradients:
+            gradients.read(self._index, partial(read_tensors, self._folder, self._index))
         try:
             self.restoration.check()
         except objects.Mismatch as error:
@@ -151,6 +194,11 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
             self.restoration.apply()
         except objects.Mismatch as error:
             raise self.misfit(str(error)) from error.__cause__
+        for gradients in self._gradients:
+            gradients.apply()
+        for name, arguments in self._schedules.items():
+            if changed := arguments.put_back():
+                self.notes.append(f"{name} goes on from the saved position, with its own {listed(changed)}.")
         self.values = dict(self.restoration.values)
         if RANDOM_STATE in self.values:
             set_random_state(self.values.pop(RANDOM_STATE))
@@ -196,7 +244,7 @@ def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: s
     finish_background_save()
     folder = Folder(path)
     entries, index = folder.read_json("rank-0.json"), folder.read_json("index.json")
-    del entries[RANDOM_STATE]
+    entries = {key: entry for key, entry in entries.items() if key != RANDOM_STATE and entry["kind"] != KIND}
     if name is not None and name not in entries:
         raise CheckpointError(f"The checkpoint {folder.path} has no {name!r}. It has {', '.join(entries)}.")
     nodes = _whole_states(folder, [key for key in entries if name in (None, key)])
@@ -212,3 +260,5 @@ def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: s
     read_tensors(folder, index, tensors)
     state = {key: decode(node, unshared(tensors.__getitem__), portable=True) for key, node in nodes.items()}
     write_state(state if name is None else state[name], file, "Pass a model's name=, or use a .pt file")
+    if name is not None and entries[name]["kind"] == "model":
+        note_newest(file)

@@ -27,13 +27,18 @@ from nbkit.parallel import (
     state_of,
     view_of,
 )
+from nbkit.parallel.adapter import claimants
+from nbkit.parallel.optimizers import inner_optimizers, is_torchs_format, keeping_containers
 from nbkit.tensors import parse_dtype, to_local
 from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.dtypes import is_distributed, is_dtensor
-from nbkit.tensors.nested import is_dataclass_instance, leaves
+from nbkit.tensors.nested import is_dataclass_instance, leaves, map_tensors
 from nbkit.training.agreement import listed
+from nbkit.training.checkpoint import gradients
+from nbkit.training.checkpoint.gradients import SavedGradients
 from nbkit.training.checkpoint.values import as_node, decode, fields_of, unshared
 from nbkit.training.ema import EMA
+from nbkit.training.resizing import may_resize, takes_shapes
 
 
 class Mismatch(Exception):
@@ -41,12 +46,46 @@ class Mismatch(Exception):
 
 
 def kind_of(value: Any) -> str:
-    """What the checkpoint's format calls a value: "model", "optimizer", "generator", "object" or "value"."""
+    """What the checkpoint's format calls a value: "model", "optimizer", "generator", "object" or "value".
+
+    An optimizer's open step is of the kind "gradients".
+    """
     if isinstance(state := state_of(value), ModelState):
         return "model"
-    if state.kind in ("optimizer", "generator"):
+    if isinstance(value, SavedGradients):
+        return gradients.KIND
+    if state.kind == "generator" or (state.kind == "optimizer" and _has_torchs_format(value)):
         return state.kind
     return "object" if has_state(value) else "value"
+
+
+def _has_torchs_format(optimizer: Optimizer) -> bool:
+    return type(optimizer).state_dict is Optimizer.state_dict or is_torchs_format(to_save(optimizer))
+
+
+def is_optimizer(value: Any) -> bool:
+    """Whether a value is an optimizer, or an object with a state that wraps some."""
+    return isinstance(value, Optimizer) or (has_state(value) and bool(inner_optimizers(value)))
+
+
+def wrapped_optimizers(name: str, value: Any) -> dict[str, Optimizer]:
+    """The optimizers within a wrapper, by the names that they are saved under, such as "sam.base_optimizer".
+
+    One is left out if the wrapper only stands for it, as Accelerate's does, or has an adapter, as ZeRO has.
+    """
+    if not is_optimizer(value) or claimants(value):
+        return {}
+    inner = inner_optimizers(value)
+    hidden = tuple(f"{path}." for path, each in inner.items() if claimants(each))
+    is_full = kind_of(value) == "optimizer"
+    return {
+        f"{name}.{path}": each
+        for path, each in inner.items()
+        if not path.startswith(hidden)
+        and not (
+            is_full and all(getattr(each, a, 0) is getattr(value, a, 1) for a in ("state", "param_groups"))
+        )
+    }
 
 
 def to_save(value: Any) -> Any:
@@ -65,7 +104,7 @@ def parameter_names(state: Mapping[str, Any]) -> dict[Hashable, str]:
 
 
 def _class_name(value: Any) -> str:
-    return view_of(value).class_name if isinstance(value, Optimizer) else type(value).__name__
+    return view_of(value).class_name if kind_of(value) == "optimizer" else type(value).__name__
 
 
 def weights_of(value: Any) -> Mapping[str, Any] | None:
@@ -82,9 +121,9 @@ def describe(value: Any, names: Mapping[Hashable, str]) -> dict[str, Any]:
     header: dict[str, Any] = {"kind": kind_of(value)}
     if isinstance(value, Optimizer | LRScheduler):
         header["class"] = _class_name(value)
-    if isinstance(value, Optimizer):
+    if header["kind"] == "optimizer":
         groups = view_of(value).groups
-        header["parameters"] = [[[names.get(identity(p)), list(p.shape)] for p in group] for group in groups]
+        header["parameters"] = [[[names.get(identity(p)), _shape(p)] for p in group] for group in groups]
     if (tensors := weights_of(value)) is None:
         return header
     if is_ema := isinstance(value, EMA):
@@ -99,6 +138,11 @@ def describe(value: Any, names: Mapping[Hashable, str]) -> dict[str, Any]:
     if stages := stages_in(model, all_stages()):
         header |= {"stages": stages, "numbered": isinstance(model, OwnStages)}
     return header
+
+
+def _shape(tensor: torch.Tensor) -> list[int] | None:
+    """A tensor's shape, or None for one of a lazy module, which takes any."""
+    return None if nn.parameter.is_lazy(tensor) else list(tensor.shape)
 
 
 def frozen_otherwise(saved: Mapping[str, Any], given: Mapping[str, Any]) -> str:
@@ -147,7 +191,7 @@ class Restoration:
             raise Mismatch(f"it was saved from {entry['class']}, but {given} was given")
         outline = decode(entry["state"], lambda key: _UnreadTensor(key, tuple(self._index[key]["shape"])))
         if kind == "model":
-            self._add_model(as_module(target), outline, entry["state"])
+            self._add_model(name, as_module(target), outline, entry["state"])
         elif kind == "optimizer":
             self._add_optimizer(target, outline, entry)
         elif kind == "generator":
@@ -191,7 +235,7 @@ class Restoration:
             for saved, own in zip(outline, template, strict=False):
                 self._match_shards(saved, own)
 
-    def _add_model(self, model: nn.Module, outline: dict[str, Any], node: Any) -> None:
+    def _add_model(self, name: str, model: nn.Module, outline: dict[str, Any], node: Any) -> None:
         own = ModelState(model).read()
         problems = []
         if missing := [key for key in own if key not in outline]:
@@ -199,18 +243,25 @@ class Restoration:
         if extra := [key for key in outline if key not in own]:
             problems.append(f"the model lacks {listed(extra)}")
         tensors = {key: t for key, t in own.items() if isinstance(t, torch.Tensor) and key in outline}
-        if any(tensor.is_meta or nn.parameter.is_lazy(tensor) for tensor in tensors.values()):
-            raise Mismatch(
-                "the model is lazy or on the meta device. Wrap it or run it first, to give it memory"
-            )
-        if reshaped := [
-            f"{key} (saved {shape}, here {tuple(tensor.shape)})"
+        if any(tensor.is_meta for tensor in tensors.values()):
+            raise Mismatch("the model is on the meta device. Wrap it first, to give it memory")
+        reshaped = {
+            key: f"{key} (saved {shape}, here {tuple(tensor.shape)})"
             for key, tensor in tensors.items()
-            if (shape := getattr(outline[key], "shape", None)) != tuple(tensor.shape)
-        ]:
-            problems.append(f"shapes differ for {listed(reshaped)}")
+            if _shape(tensor) is not None
+            and (shape := getattr(outline[key], "shape", None)) != tuple(tensor.shape)
+        }
+        differing = f"shapes differ for {listed(reshaped.values())}"
+        if not all(may_resize(own[key]) and isinstance(outline[key], _UnreadTensor) for key in reshaped):
+            problems.append(differing)
         if problems:
             raise Mismatch("; ".join(problems))
+
+        def check_shapes() -> None:
+            if reshaped and not takes_shapes(model, {key: self._room(outline[key].key) for key in reshaped}):
+                raise Mismatch(f"{name}: {differing}")
+
+        self._checks.append(check_shapes)
         first_use: dict[int, str] = {}
         for key, tensor in tensors.items():
             self._room(saved := outline[key].key, tensor)
@@ -225,7 +276,7 @@ class Restoration:
         sizes = [len(group) for group in view.groups]
         if (saved_sizes := [len(group) for group in entry["parameters"]]) != sizes:
             raise Mismatch(f"its groups held {saved_sizes} parameters, but these hold {sizes}")
-        orders, foreign = [], set()
+        orders, foreign, dtypes = [], set(), {}
         for group, saved_group, saved in zip(
             view.groups, outline["param_groups"], entry["parameters"], strict=True
         ):
@@ -242,9 +293,12 @@ class Restoration:
                 order = [position[name] for name in names]
             orders.append(order)
             for parameter, i in zip(group, order, strict=True):
-                if saved[i][1] != list(parameter.shape):
+                if _shape(parameter) not in (None, saved[i][1]):
                     label = saved_names[i] or f"parameter {i}"
                     raise Mismatch(f"{label} had shape {tuple(saved[i][1])}, not {tuple(parameter.shape)}")
+                # Only if the weight has another dtype now is its state cast too, as torch would do.
+                if parse_dtype(self._index.get(saved_names[i], {}).get("dtype", "bool")) != parameter.dtype:
+                    dtypes[saved_group["params"][i]] = parameter.dtype
                 if not view.holds(parameter):
                     foreign.add(saved_group["params"][i])
                     continue
@@ -263,6 +317,8 @@ class Restoration:
             for group, order in zip(state["param_groups"], orders, strict=True):
                 for field in {"params", "param_names"} & group.keys():
                     group[field] = [group[field][i] for i in order]
+            for number in dtypes.keys() & state["state"].keys():
+                state["state"][number] = _cast(state["state"][number], dtypes[number])
             return state
 
         ordered()  # makes room
@@ -283,7 +339,9 @@ class Restoration:
     def apply(self) -> None:
         """Change the objects. Those that check their own state go first, and are undone if one refuses."""
         self._objects.sort(key=lambda item: isinstance(item[1].value, EMA))
-        with ExitStack() as undo:
+        with ExitStack() as links, ExitStack() as undo:
+            for _, target, _ in self._objects:
+                links.enter_context(keeping_containers(target.value))
             for position, (name, target, state) in enumerate(self._objects, 1):
                 # An EMA checks before it changes anything, and is too large to copy needlessly.
                 if not (isinstance(target.value, EMA) and position == len(self._objects)):
@@ -300,6 +358,13 @@ class Restoration:
 def _cloned(state: Any) -> Any:
     clones = {id(leaf): leaf.detach().clone() for _, leaf in leaves(state) if isinstance(leaf, torch.Tensor)}
     return copy.deepcopy(state, clones)
+
+
+def _cast(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and dtype.is_floating_point else tensor
+
+    return {key: value if key == "step" else map_tensors(cast, value) for key, value in state.items()}
 
 
 def _like_parameter(parameter: Any, shape: tuple[int, ...]) -> Any:

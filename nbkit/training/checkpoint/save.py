@@ -17,12 +17,14 @@ from nbkit.distributed import all_gather, get_rank, get_world_size
 from nbkit.distributed.collectives import group_size
 from nbkit.errors import CheckpointError
 from nbkit.parallel import as_module, view_of, without_adapter
+from nbkit.parallel.open_steps import watch_steps
 from nbkit.runtime.seeds import get_random_state
 from nbkit.tensors.checksum import fingerprint
 from nbkit.tensors.shards import holders, reduced
 from nbkit.training.agreement import Gather, background_gather, require_all_ranks, together
-from nbkit.training.checkpoint import folder, objects
+from nbkit.training.checkpoint import folder, gradients, objects
 from nbkit.training.checkpoint.assembly import joined_shares, outline_of
+from nbkit.training.checkpoint.gradients import SavedGradients
 from nbkit.training.checkpoint.values import encode, rename_tensors
 from nbkit.training.ema import EMA, applied_averages, averages_set_aside
 
@@ -61,7 +63,8 @@ def save_checkpoint(
     """Save named state, and each rank's random state, to a folder or URL. All ranks must call it.
 
     State is models, optimizers, anything else with ``state_dict`` and ``load_state_dict``, and plain values
-    or configs. Whenever a rank is killed, ``path`` holds either the old checkpoint or the new, complete.
+    or configs. An optimizer brings the gradients of a step that is open.
+    Whenever a rank is killed, ``path`` holds either the old checkpoint or the new, complete.
 
     With ``background``, it copies the state to the CPU and returns a future of the path; the next save or
     load waits for that. ``keep=3`` then deletes all but the three newest checkpoints beside this one whose
@@ -95,6 +98,7 @@ def save_checkpoint(
                 stacklevel=2,
             )
     finish_background_save()
+    watch_steps()
     require_all_ranks("save_checkpoint", timeout)
     with _weights_to_save(state):
         save = _Save(path, state, keep, copy=background)
@@ -135,9 +139,7 @@ def _weights_to_save(state: dict[str, Any]) -> AbstractContextManager[None]:
     """
     if not applied_averages():
         return nullcontext()
-    is_for_resuming = any(
-        isinstance(value, EMA) or hasattr(value, "param_groups") for value in state.values()
-    )
+    is_for_resuming = any(isinstance(value, EMA) or objects.is_optimizer(value) for value in state.values())
     is_for_resuming |= all(objects.kind_of(value) != "model" for value in state.values())
     models = [model for value in state.values() if isinstance(model := as_module(value), torch.nn.Module)]
     modules = {id(module) for model in models for module in model.modules()}
@@ -165,6 +167,7 @@ class _Save:
         self.entries: dict[str, Any] = {}
         self.peers: dict[str, tuple[int, ...]] = {}
 
+        state = state | self._open_steps(state)
         surveys = self._step(all_gather, lambda: self._capture(state, copy))
         first = surveys[0]
         for rank, theirs in enumerate(surveys):
@@ -193,14 +196,30 @@ class _Save:
     def _file(self, *names: str) -> str:
         return storage.join(self.path, self.data, *names)
 
+    def _open_steps(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return the gradients to save beside the optimizers."""
+        found: dict[str, gradients.Gradients] = {}
+
+        def survey() -> dict[str, int]:
+            self._names = objects.parameter_names(state)
+            for name, value in state.items():
+                if objects.is_optimizer(value):
+                    found[name] = gradients.Gradients(value, self._names)
+            return {name: each.status() for name, each in found.items()}
+
+        statuses = self._step(all_gather, survey)
+        return {
+            gradients.entry_name(name): found[name].records(status) if name in found else SavedGradients()
+            for name in state
+            if (status := max(theirs.get(name, gradients.NONE) for theirs in statuses))
+        }
+
     def _capture(self, state: dict[str, Any], copy: bool) -> dict[str, Any]:
-        names = objects.parameter_names(state)
-        for name, value in {**state, RANDOM_STATE: get_random_state()}.items():
-            node = encode(objects.to_save(value), name, self.tensors)
-            self.entries[name] = objects.describe(value, names) | {"state": node}
-            if isinstance(value, torch.optim.Optimizer) and (peers := view_of(value).peers):
-                self.peers[name] = peers
-        self.tensors = {key: reduced(tensor) for key, tensor in self.tensors.items()}
+        for name, value in state.items():
+            self._add(objects.wrapped_optimizers(name, value) | {name: value})
+        names = sorted(self.entries)
+        self._add({RANDOM_STATE: get_random_state()})
+        self.tensors = {key: reduced(tensor.detach()) for key, tensor in self.tensors.items()}
         held_by = {key: holders(tensor) or (self.rank,) for key, tensor in self.tensors.items()}
         # One that is spread over all ranks is the same tensor on each, and is spared the checksum.
         fingerprints = {
@@ -211,13 +230,30 @@ class _Save:
             self.tensors = {key: tensor.to("cpu", copy=True) for key, tensor in self.tensors.items()}
         return {
             "path": self.path,
-            "names": sorted(state),
+            "names": names,
             "data": folder.new_data_name(),
             "fingerprints": fingerprints,
             "holders": {key: ranks for key, ranks in held_by.items() if 1 < len(ranks) < self.size},
             "outlines": {n: _digest(outline_of(e)) for n, e in self.entries.items() if "weights" in e},
             "has_shares": bool(self.peers),
         }
+
+    def _add(self, values: dict[str, Any]) -> None:
+        """Encode a value, after any optimizers within it. A tensor that it has from those is stored once."""
+        first_keys: dict[int, str] = {}
+        for name, value in values.items():
+            count = len(self.tensors)
+            node = encode(objects.to_save(value), name, self.tensors)
+            new = {key: id(self.tensors[key]) for key in list(self.tensors)[count:]}
+            repeats = {key: first_keys[tensor] for key, tensor in new.items() if tensor in first_keys}
+            for key in repeats:
+                del self.tensors[key]
+            first_keys = {tensor: key for key, tensor in new.items()} | first_keys
+            self.entries[name] = objects.describe(value, self._names) | {
+                "state": rename_tensors(node, repeats)
+            }
+            if self.entries[name]["kind"] == "optimizer" and (peers := view_of(value).peers):
+                self.peers[name] = peers
 
     def _name_tensors(self, surveys: list[dict[str, Any]]) -> None:
         """Give each tensor a key of its own.
@@ -289,7 +325,8 @@ class _Save:
         checksums = {f"rank-{rank}.json": checksum for rank, (_, checksum) in enumerate(written)}
         checksums["index.json"] = folder.write_json(self._file("index.json"), index)
         files = {piece["file"] for entry in index.values() for piece in entry["pieces"]}
-        folder.commit(self.path, self.data, self.size, files, checksums, self.by_rank)
+        saved_at = folder.time_of_save(self.path, after_series=self.keep is not None)
+        folder.commit(self.path, self.data, self.size, files, checksums, self.by_rank, saved_at)
         if self.keep is not None:
             try:
                 folder.keep_last(self.path, self.keep)

@@ -38,7 +38,7 @@ def encode(value: Any, key: str, tensors: dict[str, torch.Tensor]) -> Any:
             )
         while key in tensors:  # {"a.b": x} and {"a": {"b": y}} lead to the same key.
             key += "'"
-        tensors[key] = value.detach() if value.layout == torch.strided else value.detach().to_dense()
+        tensors[key] = value if value.layout == torch.strided else value.detach().to_dense()
         return {"tensor" if value.layout == torch.strided else "sparse": key}
     for tag, kind in _NAMESPACES.items():
         if isinstance(value, kind):
