@@ -1,5 +1,6 @@
 """Small private parts of torch for tensors, initialisers, state dicts and checkpoint files."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ _BASE = needs(
 )
 _VERSION = needs("torch", "Tensor._version", lost="a checkpoint also holds gradients that a step has used")
 _SPARSE = needs("torch", "Tensor._indices Tensor._values", lost="sparse gradients cannot be saved")
+_SWAP = needs(
+    "torch._C", "_swap_tensor_impl", lost="a recurrent layer on the meta device cannot be given memory"
+)
 _URL_WRITER = needs(
     "torch.distributed.checkpoint._fsspec_filesystem",
     "FsspecWriter",
@@ -35,6 +39,15 @@ def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """Return a sparse tensor's indices and values as they are. Coalescing would change how sums round."""
     _SPARSE.require()
     return {"indices": tensor._indices(), "values": tensor._values()}
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """As ``torch.utils.swap_tensors``, which refuses an LSTM's weights for their weak references."""
+    if weakref.getweakrefcount(first) and type(first) is type(second) is nn.Parameter:
+        _SWAP.require()
+        vars(torch._C)["_swap_tensor_impl"](first, second)
+    else:
+        torch.utils.swap_tensors(first, second)
 
 
 def lerp_all(averages: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], share: float) -> None:

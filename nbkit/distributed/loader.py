@@ -21,6 +21,8 @@ Place = tuple[tuple[int, ...], int]
 
 _iterated: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
 """The training loaders that the running call has begun a pass of."""
+_paused_at: "weakref.WeakKeyDictionary[RankLoader[Any], tuple[Any, ...]]" = weakref.WeakKeyDictionary()
+"""During a pause, each loader's bookmark from before it."""
 
 
 def data_loader(
@@ -146,8 +148,6 @@ class RankLoader(DataLoader[T]):
     _reached: tuple[int, int] = (0, 0)
     _cut: tuple[int, int] | None = None
     """Where the last fault ended a pass, as all ranks agreed."""
-    _paused_at: tuple[Any, ...] | None = None
-    """During a pause, the run's bookmark."""
     _begun = _open = 0  # passes
     _is_unfinished = False
 
@@ -163,7 +163,7 @@ class RankLoader(DataLoader[T]):
 
     def state_dict(self) -> dict[str, int]:
         """The epoch, and how many of its samples all ranks together have been given."""
-        reached = self._paused_at[1] if self._paused_at and self._was_looked_at() else self._reached
+        reached = _paused_at[self][1] if self._was_looked_at() else self._reached
         return dict(zip(("epoch", "samples"), reached, strict=True))
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -190,7 +190,7 @@ class RankLoader(DataLoader[T]):
         plan = copy.copy(self.batch_sampler)
         if self._open and plan.shuffle:
             plan.epoch, plan.skip = self._reached
-        return without_workers(self) | {"batch_sampler": plan, "_open": 0, "_paused_at": None}
+        return without_workers(self) | {"batch_sampler": plan, "_open": 0}
 
     def _bookmark(self) -> tuple[Any, ...]:
         """The exact place. Unlike ``state_dict``, it tells a pass that was abandoned from one to go on."""
@@ -202,16 +202,16 @@ class RankLoader(DataLoader[T]):
         self._begun, self._reached, plan.epoch, plan.skip, self._cut, self._is_unfinished = bookmark
 
     def _begin_pause(self) -> None:
-        self._paused_at = self._bookmark()
+        _paused_at[self] = self._bookmark()
 
     def _was_looked_at(self) -> bool:
-        return self._paused_at is not None and self._begun != self._paused_at[0]
+        return self in _paused_at and self._begun != _paused_at[self][0]
 
     def _end_pause(self, *, keep: bool) -> None:
         """Undo the passes that have begun in the pause. A position that was only set stays."""
-        if self._paused_at and self._was_looked_at() and not keep:
-            self._go_to(self._paused_at)
-        self._paused_at = None
+        if self._was_looked_at() and not keep:
+            self._go_to(_paused_at[self])
+        _paused_at.pop(self, None)
 
     def _one_pass(self) -> Iterator[T]:
         plan = self.batch_sampler

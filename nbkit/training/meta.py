@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from nbkit._torch.tensors import default_initializer
+from nbkit._torch.tensors import default_initializer, swap_contents
 from nbkit.tensors.dtypes import to_local
 
 # What a new tensor of integers holds until it is initialised. Floats hold NaN.
@@ -23,7 +23,7 @@ def allocate(tensor: torch.Tensor, device: torch.device) -> None:
         real = nn.Parameter(real, tensor.requires_grad)
     vars(real).update(vars(tensor))
     # Swapping keeps the Python object, so tied weights stay tied.
-    torch.utils.swap_tensors(tensor, real)
+    swap_contents(tensor, real)
 
 
 def looks_unset(tensor: torch.Tensor) -> bool:

@@ -113,6 +113,23 @@ def test_a_look_at_a_batch_does_not_move_persistent_workers(ranks):
     assert weights(ranks) == looked_at
 
 
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_checkpoint_after_a_look_has_the_runs_gradients_and_random_state(ranks, kind, tmp_path):
+    begin(ranks, kind)
+    ranks.execute(f"""
+def held():
+    gradients = [p.grad is not None and nbkit.tensors.to_local(p.grad).tolist() for p in model.parameters()]
+    return gradients, random.getstate()
+runs = held()
+model(torch.randn(4, 6) + random.random()).sum().backward()
+looks = held()
+nbkit.save_checkpoint({str(tmp_path)!r}, model=model, optimizer=optimizer)
+assert held() == looks != runs
+nbkit.load_checkpoint({str(tmp_path)!r}, model=model, optimizer=optimizer)
+assert held() == runs
+""")
+
+
 STATEFUL = """
 from torchdata.stateful_dataloader import StatefulDataLoader
 def make():

@@ -33,10 +33,36 @@ class Around(Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {})
         self.inner = Adam(self.param_groups, 0.05)
-        self.param_groups = self.inner.param_groups
+        self.param_groups, self.steps = self.inner.param_groups, 0
 
     def step(self):
+        self.steps += 1
+        if self.steps % 3:
+            self.inner.step()
+
+
+class Lookahead:
+    """It keys its state by parameter, and takes the groups of the optimizer within once, as LARC does."""
+
+    def __init__(self, parameters):
+        self.inner, self.slow = Adam(parameters, 0.05), {}
+        self.param_groups = self.inner.param_groups
+
+    @torch.no_grad()
+    def step(self):
         self.inner.step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.copy_(self.slow.setdefault(parameter, parameter.clone()).lerp_(parameter, 0.5))
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def state_dict(self):
+        return {"slow": self.slow, "inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.slow = state["slow"]
+        self.inner.load_state_dict(state["inner"])
 
 
 class Pair:
@@ -80,7 +106,7 @@ def with_a_wrapper(kind, path, resume, sharded=True):
     return train(model, 3, optimizer, 2)
 
 
-@pytest.mark.parametrize("kind", [Around, Pair, PairOptimizer])
+@pytest.mark.parametrize("kind", [Around, Lookahead, Pair, PairOptimizer])
 def test_a_wrapper_resumes_with_the_state_within_it_and_still_sets_the_rate(group, tmp_path, kind):
     unbroken = group.run(with_a_wrapper, kind, tmp_path, 0)
     assert group.run(with_a_wrapper, kind, tmp_path, 1) == unbroken
@@ -200,6 +226,17 @@ def test_optimizer_state_keeps_its_dtype_unless_the_weights_have_another(tmp_pat
     assert second.state[other.weight]["master"].dtype == torch.float64
 
 
+def test_a_group_that_the_run_added_is_asked_for(tmp_path):
+    optimizer, fresh = (SGD([torch.ones(1)]) for _ in range(2))
+    optimizer.add_param_group({"params": [torch.ones(2)], "lr": 0.5})
+    save_checkpoint(tmp_path, optimizer=optimizer)
+    with pytest.raises(CheckpointError, match="add_param_group, do the same before loading"):
+        load_checkpoint(tmp_path, optimizer=fresh)
+    fresh.add_param_group({"params": [torch.ones(2)]})
+    load_checkpoint(tmp_path, optimizer=fresh)
+    assert fresh.param_groups[1]["lr"] == 0.5
+
+
 def quantization_aware():
     from torch.ao import quantization
 
@@ -251,6 +288,19 @@ class Triangle(lr_scheduler.LRScheduler):
         return [base * (1 - self.calls / (self.length + 1)) for base in self.base_lrs]
 
 
+class Delegating(lr_scheduler.LRScheduler):
+    """It holds a function and another scheduler, as warm-up wrappers do."""
+
+    def __init__(self, optimizer):
+        self.after, self.shape = lr_scheduler.LinearLR(optimizer, 1, 0.5, 30), lambda rate: rate
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch:
+            self.after.step()
+        return list(map(self.shape, self.after.get_last_lr()))
+
+
 SCHEDULES = {
     "nbkit": lambda o, n: CosineWarmup(o, 2, n, min_lr=n / 1e4),
     "cosine": lr_scheduler.CosineAnnealingLR,
@@ -260,6 +310,7 @@ SCHEDULES = {
     "one cycle": lambda o, n: lr_scheduler.OneCycleLR(o, 0.1, n + 1),
     "lambda": lambda o, n: lr_scheduler.LambdaLR(o, lambda step: 1 - step / n),
     "own": Triangle,
+    "delegating": lambda o, _: Delegating(o),
     "sequence": lambda o, n: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o, total_iters=n // 4), lr_scheduler.CosineAnnealingLR(o, n)], [n // 4]
     ),

@@ -414,3 +414,15 @@ def test_a_scale_that_cannot_be_applied_is_never_passed_over(others):
         load_weights(
             nn.Linear(2, 6), {"weight": torch.ones(6, 2).to(torch.float8_e5m2)} | others, strict=False
         )
+
+
+def test_a_recurrent_layer_on_the_meta_device_is_filled():
+    want, x = nn.LSTM(2, 2), torch.ones(3, 2)
+    load_weights(model := on_meta(lambda: nn.LSTM(2, 2)), want.state_dict())
+    assert torch.equal(model(x)[0], want(x)[0])
+
+
+def test_weight_norms_old_names_load_into_its_parametrization():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(2, 1, bias=False))
+    load_weights(model, {"weight_g": torch.tensor([[10.0]]), "weight_v": torch.tensor([[3.0, 4.0]])})
+    assert model.weight.tolist() == [[6, 8]]

@@ -23,6 +23,7 @@ from nbkit._torch.load_hooks import after_load
 from nbkit._torch.loaders import workers_set_aside
 from nbkit._torch.modules import children_of, own_buffers, own_parameters
 from nbkit.distributed.loader import RankLoader
+from nbkit.distributed.paused_run import providing_runs_state
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.messages import Drift, Work
 from nbkit.group.sync.journal import ABSENT
@@ -72,6 +73,8 @@ class Visits:
         with contextlib.ExitStack() as stack:
             # An autocast block around the run keeps its casts of the weights, which a visit may change.
             stack.callback(torch.clear_autocast_cache)
+            if not keeps:
+                stack.enter_context(providing_runs_state(self._guard.runs_state))
             for adapter in all_adapters():
                 stack.enter_context(adapter.visiting(alone=bool(work.absent)))
             yield
@@ -169,6 +172,26 @@ class PauseGuard:
     def _note_load(self, module: nn.Module) -> None:
         """Note the buffers that a load has brought, before a later look moves them."""
         self._loaded_buffers |= _saved_buffers(list(module.modules()))
+
+    @contextlib.contextmanager
+    def runs_state(self) -> Iterator[None]:
+        """Bring back the run's gradients and random states for a block, as for a checkpoint."""
+        places = [
+            (functools.partial(exact_copies.set_gradient, p), p.grad, saved) for p, saved in self._gradients
+        ]
+        places += [
+            (functools.partial(setattr, owner, name), getattr(owner, name), saved)
+            for owner, name, saved in self._places
+            if hasattr(owner, name)
+        ]
+        visits = [_SavedValue(value) for _, value, _ in places]
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(set_random_state, get_random_state())
+            set_random_state(self._random)
+            for (put, _, runs), own in zip(places, visits, strict=True):
+                afterwards.callback(lambda put=put, own=own: put(own.value()))  # type: ignore[misc]
+                put(runs.value())
+            yield
 
     def end(self, *, keep: bool) -> None:
         self._patches.close()

@@ -167,12 +167,15 @@ class Gradients:
         # An adapter's slot comes last, since it may make the gradients views of itself.
         self._values = sorted(sums.items(), key=lambda item: item[0].name != "grad")
 
-    @torch.no_grad()
-    def apply(self) -> None:
-        """Replace the gradients. Any that the checkpoint lacks belong to a step that will not be taken."""
+    def clear(self) -> None:
+        """Drop the present gradients, which belong to a step that will not be taken."""
         for slots in self._slots.values():
             for slot in slots.values():
                 slot.set(None)
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        """Put in the gradients that were read."""
         for slot in self._zeros:
             slot.set(torch.zeros_like(slot.parameter))
         for slot, value in self._values:

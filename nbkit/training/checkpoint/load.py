@@ -38,7 +38,7 @@ def load_checkpoint(
     restored. At the saved world size each rank also gets its random state back, unless ``restore_rng`` is
     false. A ``CheckpointError`` means that nothing was changed. If any of the state is sharded, or is one
     rank's part of a model, all ranks must call it, within ``timeout`` as for ``save_checkpoint``. Loading
-    runs no code from the checkpoint.
+    runs no code from the checkpoint. A schedule takes the saved position, and keeps its own arguments.
 
     >>> from nbkit.training import save_checkpoint
     >>> save_checkpoint("memory://docs/saved", model=torch.nn.Linear(2, 2), step=10)
@@ -194,6 +194,8 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
             self.restoration.apply()
         except objects.Mismatch as error:
             raise self.misfit(str(error)) from error.__cause__
+        for gradients in self._gradients:  # all first, since optimizers may share parameters
+            gradients.clear()
         for gradients in self._gradients:
             gradients.apply()
         for name, arguments in self._schedules.items():

@@ -35,6 +35,12 @@ from nbkit.tensors.dtypes import is_distributed, is_dtensor
 from nbkit.tensors.nested import is_dataclass_instance, leaves, map_tensors
 from nbkit.training.agreement import listed
 from nbkit.training.checkpoint import gradients
+from nbkit.training.checkpoint.adapted import (
+    NumberedState,
+    PlainSchedulerState,
+    assigned_after_construction,
+    counters_of,
+)
 from nbkit.training.checkpoint.gradients import SavedGradients
 from nbkit.training.checkpoint.values import as_node, decode, fields_of, unshared
 from nbkit.training.ema import EMA
@@ -60,7 +66,7 @@ def kind_of(value: Any) -> str:
 
 
 def _has_torchs_format(optimizer: Optimizer) -> bool:
-    return type(optimizer).state_dict is Optimizer.state_dict or is_torchs_format(to_save(optimizer))
+    return type(optimizer).state_dict is Optimizer.state_dict or is_torchs_format(state_of(optimizer).read())
 
 
 def is_optimizer(value: Any) -> bool:
@@ -90,7 +96,13 @@ def wrapped_optimizers(name: str, value: Any) -> dict[str, Optimizer]:
 
 def to_save(value: Any) -> Any:
     """An object's state, or a plain value itself."""
-    return state_of(value).read() if has_state(value) else value
+    return _state_of(value).read() if has_state(value) else value
+
+
+def _state_of(value: Any) -> State:
+    if isinstance(value, LRScheduler):
+        return PlainSchedulerState(value)
+    return NumberedState(value) if is_optimizer(value) and kind_of(value) == "object" else state_of(value)
 
 
 def parameter_names(state: Mapping[str, Any]) -> dict[Hashable, str]:
@@ -124,6 +136,8 @@ def describe(value: Any, names: Mapping[Hashable, str]) -> dict[str, Any]:
     if header["kind"] == "optimizer":
         groups = view_of(value).groups
         header["parameters"] = [[[names.get(identity(p)), _shape(p)] for p in group] for group in groups]
+        if counters := counters_of(value):
+            header["counters"] = counters
     if (tensors := weights_of(value)) is None:
         return header
     if is_ema := isinstance(value, EMA):
@@ -178,6 +192,7 @@ class Restoration:
         self._index, self._names = index, names
         self.tensors: dict[str, torch.Tensor] = {}
         self.values: dict[str, Any] = {}
+        self._keys: dict[Any, torch.Tensor] = {}  # the parameters by which the latest object keys its state
         self._ties: list[tuple[str, str]] = []
         self._objects: list[tuple[str, State, Any]] = []
         self._checks: list[Callable[[], object]] = []
@@ -197,8 +212,10 @@ class Restoration:
         elif kind == "generator":
             self._objects.append((name, state_of(target), decode(entry["state"], self._room)))
         elif kind == "object":
-            self._match_shards(outline, target.state_dict())
-            self._objects.append((name, state_of(target), decode(entry["state"], self._room)))
+            state = _state_of(target)
+            self._keys = state.parameters() if isinstance(state, NumberedState) else {}
+            self._match_shards(outline, state.read())
+            self._objects.append((name, state, decode(entry["state"], self._room)))
         elif isinstance(target, torch.Tensor):
             if not isinstance(outline, _UnreadTensor) or outline.shape != tuple(target.shape):
                 raise Mismatch(f"it was not saved as a tensor of shape {tuple(target.shape)}")
@@ -230,10 +247,18 @@ class Restoration:
             self._room(outline.key, template)
         elif isinstance(outline, Mapping) and isinstance(template, Mapping):
             for key in outline:
+                if key in self._keys:
+                    self._shard_like(self._keys[key], outline[key])
                 self._match_shards(outline[key], template.get(key))
         elif isinstance(outline, list | tuple) and isinstance(template, list | tuple):
             for saved, own in zip(outline, template, strict=False):
                 self._match_shards(saved, own)
+
+    def _shard_like(self, parameter: torch.Tensor, state: Any) -> None:
+        """Make room for what an optimizer keeps for one parameter."""
+        for item in state.values() if isinstance(state, Mapping) else [state]:
+            if isinstance(item, _UnreadTensor) and item.shape and is_distributed(parameter):
+                self._room(item.key, _like_parameter(parameter, item.shape))
 
     def _add_model(self, name: str, model: nn.Module, outline: dict[str, Any], node: Any) -> None:
         own = ModelState(model).read()
@@ -275,7 +300,9 @@ class Restoration:
         view = view_of(optimizer)
         sizes = [len(group) for group in view.groups]
         if (saved_sizes := [len(group) for group in entry["parameters"]]) != sizes:
-            raise Mismatch(f"its groups held {saved_sizes} parameters, but these hold {sizes}")
+            is_start = saved_sizes[: len(sizes)] == sizes
+            advice = ". If the run called add_param_group, do the same before loading" * is_start
+            raise Mismatch(f"its groups held {saved_sizes} parameters, but these hold {sizes}" + advice)
         orders, foreign, dtypes = [], set(), {}
         for group, saved_group, saved in zip(
             view.groups, outline["param_groups"], entry["parameters"], strict=True
@@ -302,9 +329,7 @@ class Restoration:
                 if not view.holds(parameter):
                     foreign.add(saved_group["params"][i])
                     continue
-                for item in outline["state"].get(saved_group["params"][i], {}).values():
-                    if isinstance(item, _UnreadTensor) and item.shape and is_distributed(parameter):
-                        self._room(item.key, _like_parameter(parameter, item.shape))
+                self._shard_like(parameter, outline["state"].get(saved_group["params"][i], {}))
         fields = fields_of(entry["state"])
         if foreign:
             own = {
@@ -324,6 +349,7 @@ class Restoration:
         ordered()  # makes room
         self._checks.append(lambda: view.check(ordered()))
         self._certain.append(lambda: view.load_state_dict(ordered()))
+        self._certain.append(partial(vars(optimizer).update, _counters_for(optimizer, entry)))
 
     def check(self) -> None:
         """Once tensors are read: weights that are tied here must have been saved equal, and so on."""
@@ -358,6 +384,14 @@ class Restoration:
 def _cloned(state: Any) -> Any:
     clones = {id(leaf): leaf.detach().clone() for _, leaf in leaves(state) if isinstance(leaf, torch.Tensor)}
     return copy.deepcopy(state, clones)
+
+
+def _counters_for(optimizer: Optimizer, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved counters that this optimizer's class keeps. A checkpoint can set no other attribute."""
+    saved = entry.get("counters", {})
+    return {
+        name: saved[name] for name in saved and saved.keys() & assigned_after_construction(type(optimizer))
+    }
 
 
 def _cast(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import torch
 from nbkit import storage
 from nbkit.distributed import all_gather, get_rank, get_world_size
 from nbkit.distributed.collectives import group_size
+from nbkit.distributed.paused_run import runs_state
 from nbkit.errors import CheckpointError
 from nbkit.parallel import as_module, view_of, without_adapter
 from nbkit.parallel.open_steps import watch_steps
@@ -100,7 +101,7 @@ def save_checkpoint(
     finish_background_save()
     watch_steps()
     require_all_ranks("save_checkpoint", timeout)
-    with _weights_to_save(state):
+    with runs_state(), _weights_to_save(state):
         save = _Save(path, state, keep, copy=background)
         if not background:
             save.write(all_gather)

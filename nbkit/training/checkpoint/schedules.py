@@ -5,7 +5,6 @@ A scheduler's ``state_dict`` holds both, so loading it alone would cut a longer 
 
 import bisect
 import copy
-import dis
 import inspect
 import math
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LambdaLR, LRScheduler
 
 from nbkit._torch.schedulers import DERIVED_ARGUMENTS, chained, milestones_of, note_rates, rates_now
+from nbkit.training.checkpoint.adapted import assigned_after_construction
 from nbkit.training.learning_rate import SCHEDULER_RATES
 from nbkit.training.schedules import assign_rate
 
@@ -64,7 +64,10 @@ class ScheduleArguments:
 
 def _parts(schedule: Any) -> Iterator[Any]:
     yield schedule
-    for inner in chained(schedule):
+    for inner in (
+        *chained(schedule),
+        *(each for each in vars(schedule).values() if isinstance(each, LRScheduler)),
+    ):
         yield from _parts(inner)
 
 
@@ -78,14 +81,13 @@ def _running(schedule: Any) -> list[Any]:
 
 def _arguments(schedule: Any) -> dict[str, Any]:
     """The attributes that are named after the constructor's parameters, and that no other method assigns."""
-    parameters, assigned = set[str](), {"last_epoch"}
-    for cls in type(schedule).__mro__:
-        for name, method in vars(cls).items():
-            if name == "__init__" and inspect.isfunction(method):
-                parameters.update(inspect.signature(method).parameters)
-            elif inspect.isfunction(method) and name not in ("load_state_dict", "__setstate__"):
-                steps = dis.get_instructions(inspect.unwrap(method))
-                assigned.update(step.argval for step in steps if step.opname == "STORE_ATTR")
+    constructors = (vars(cls).get("__init__") for cls in type(schedule).__mro__)
+    parameters = {
+        name
+        for each in filter(inspect.isfunction, constructors)
+        for name in inspect.signature(each).parameters
+    }
+    assigned = {"last_epoch", *assigned_after_construction(type(schedule))}
     return {
         name: copy.deepcopy(value)
         for name, value in vars(schedule).items()

@@ -119,10 +119,18 @@ class _WeightsLoad(Load[_Report]):
     def _translated(self, entries: dict[str, Any]) -> dict[str, Any]:
         """A source's entries under the model's keys, and with the values that they stand for."""
         try:
-            entries = with_scales_applied(rename_keys(entries, _without_wrappers), self._state)
+            entries = with_scales_applied(rename_keys(entries, self._own_key), self._state)
             return as_from_pretrained(self._model, entries, self._state) if self._is_pretrained else entries
         except ValueError as error:
             raise self.misfit(str(error).rstrip(".")) from None
+
+    def _own_key(self, key: Any) -> Any:
+        """A source's key without the parts that wrappers put in, and with weight norm's present names."""
+        if not isinstance(key, str) or key in self._state:
+            return key
+        key = ".".join(part for part in key.split(".") if part not in (COMPILED_CHILD, RECOMPUTED_CHILD))
+        newer = re.sub(r"(\w+)_([gv])$", lambda m: f"parametrizations.{m[1]}.original{'gv'.index(m[2])}", key)
+        return newer if newer in self._state else key
 
     def _may_be_missing(self, key: str) -> bool:
         if self._is_pretrained and may_be_missing(self._model, key):
@@ -151,11 +159,14 @@ class _WeightsLoad(Load[_Report]):
             return [*problems, "Pass the submodule that has these keys, or change them with rename_keys"]
         if not missing:
             return [*problems, "If the model does not need those, pass strict=False to pass over them"]
-        alike = {_form(key, self._entries[key]): key for key in reversed(unexpected)}
+        by_shape = {getattr(self._entries[key], "shape", None): key for key in reversed(unexpected)}
         for key in missing:
-            if other := alike.get(_form(key, self._state[key])):
-                advice = f"If {other} is the model's {key}, pass a state dict that rename_keys has changed"
-                return [*problems, advice, "It can also drop keys that the model does not need"]
+            if (shape := getattr(self._state[key], "shape", ())) in by_shape:
+                return [
+                    *problems,
+                    f"If {by_shape[shape]} is the model's {key}, pass a state dict from rename_keys",
+                    "That can also drop the keys that the model does not need",
+                ]
         return [
             *problems,
             "Only if the keys that the source lacks are new or already loaded, pass strict=False. That "
@@ -233,18 +244,6 @@ class _WeightsLoad(Load[_Report]):
                 value = self._entries[key]
                 module.set_extra_state(value.view().clone() if isinstance(value, Stored) else value)
         report_load(self._model)
-
-
-def _without_wrappers(key: Any) -> Any:
-    """Drop the parts that ``torch.compile`` and checkpoint wrappers put into the key of a saved model."""
-    if not isinstance(key, str):
-        return key
-    return ".".join(part for part in key.split(".") if part not in (COMPILED_CHILD, RECOMPUTED_CHILD))
-
-
-def _form(key: object, value: object) -> tuple[str, object]:
-    """What a weight keeps when its layer is renamed."""
-    return str(key).rpartition(".")[2], getattr(value, "shape", None)
 
 
 def _place(model: nn.Module, key: str) -> tuple[nn.Module, str]:
