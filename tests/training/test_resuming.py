@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -385,3 +386,13 @@ def test_the_latest_is_the_last_saved_also_in_a_copy_and_by_a_slow_clock(tmp_pat
         assert latest_checkpoint(folder) == str(folder / "step-200")
         save_checkpoint(folder / "step-300", step=300, keep=2)
         assert sorted(path.name for path in folder.glob("step-?00")) == ["step-200", "step-300"]
+
+
+def test_the_fixture_with_a_wrapped_optimizer_and_an_open_step_always_loads():
+    """Two DDP ranks saved it after one step from a weight of 0, with gradients of 1 and 2 under no_sync."""
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = Around(model.parameters())
+    with pytest.warns(match="world size 2"):
+        load_checkpoint(Path(__file__).with_name("checkpoint_v1_open_step"), model=model, optimizer=optimizer)
+    assert (model.weight.item(), model.weight.grad.item(), optimizer.steps) == (pytest.approx(-0.05), 1.5, 1)
+    assert optimizer.inner.state[model.weight]["exp_avg"].item() == pytest.approx(0.1)

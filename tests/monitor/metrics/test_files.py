@@ -4,6 +4,7 @@ import pickle
 import sys
 import threading
 import uuid
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -202,3 +203,7 @@ def test_a_stored_log_branches_on_all_ranks_though_one_died_before_the_abandoned
 def test_a_line_with_other_fields_keeps_its_numbers(tmp_path):
     line = {"loss": 2, "phase": "warm-up", "tags": ["a"], "config": {}, "timestamp": "noon"}
     assert MetricHistory.read(write_log(tmp_path / "log", (0, 0, line)))[0].averages == {"loss": 2}
+
+
+def test_a_version_1_log_with_a_resume_always_opens():
+    assert curves(Path(__file__).with_name("log_v1_resumed.jsonl")) == {"train": [1, 9], "train (2)": [1, 2]}
