@@ -31,6 +31,7 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
         optimizer: The optimizer, or a wrapper around it such as Accelerate's.
         lr: The new rate. After a rate of 0, another call brings the ratios and the schedule back.
 
+    >>> import torch
     >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     >>> schedule = LambdaLR(optimizer, lambda step: 0.5**step)
     >>> set_lr(optimizer, 0.2)
