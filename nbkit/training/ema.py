@@ -11,12 +11,17 @@ from torch import nn
 
 from nbkit._stored import Storable
 from nbkit._torch.load_hooks import after_load
+from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.tensors import lerp_all
+from nbkit.distributed.step_hooks import Stage, Step, on_step
 from nbkit.parallel import abandon_pass, as_module, named_parameters
+from nbkit.parallel.optimizers import parameters_in
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_local
 
 _unstarted: "weakref.WeakValueDictionary[int, EMA]" = weakref.WeakValueDictionary()
 """By id, the EMAs that have been neither updated nor loaded."""
+_untrained: "weakref.WeakValueDictionary[int, EMA]" = weakref.WeakValueDictionary()
+"""By id, the new EMAs whose models have not been stepped since."""
 _in_use: "dict[int, tuple[EMA, float]]" = {}
 """By id, each EMA that is within ``applied``, with the decay. The innermost is last."""
 
@@ -29,7 +34,7 @@ class EMA(Storable):
 
     Args:
         model: The model whose parameters are averaged. The averages start as copies of them, and start again
-            from any weights that are loaded before the first update.
+            if weights are loaded before the first update, or set before the first optimizer step.
         decay: The share of the average that each update keeps, from 0 to 1. A sequence gives one average for
             each.
         trainable_only: Leave out the parameters that are frozen now, to save their memory.
@@ -80,6 +85,7 @@ class EMA(Storable):
             for d in self.decays
         }
         _follow_loads(self)
+        _untrained[id(self)] = self
 
     def _weights(self) -> list[torch.Tensor]:
         """Return this rank's part of each parameter, looked up anew in case the model was changed."""
@@ -227,17 +233,32 @@ def _follow_loads(ema: EMA) -> None:
 
 @functools.cache
 def _watch_loads() -> None:
-    after_load(_start_again)
+    after_load(_after_load)
+    on_step(Stage.BEFORE_UPDATE, _before_first_step)
+
+
+def _after_load(loaded: nn.Module) -> None:
+    for ema in list(_unstarted.values()):
+        if set(map(id, loaded.modules())) & set(map(id, ema.model.modules())):
+            _start_again(ema)
+
+
+def _before_first_step(step: Step) -> None:
+    """Take up weights that were set in any other way, such as by DDP's broadcast or by ``copy_``."""
+    for ema in list(_untrained.values()) if _untrained else ():
+        if id(ema) not in _unstarted:
+            del _untrained[id(ema)]
+        elif set(map(id, parameters_in(step.optimizer))) & set(map(id, ema.model.parameters())):
+            del _untrained[id(ema)]
+            if not is_in_backward():  # A sharded model must not be resharded then.
+                _start_again(ema)
 
 
 @torch.no_grad()
-def _start_again(loaded: nn.Module) -> None:
-    """Have the unstarted averages of a model begin from the weights that it, or a part of it, was given."""
-    for ema in list(_unstarted.values()):
-        if not ema._is_applied and set(map(id, loaded.modules())) & set(map(id, ema.model.modules())):
-            with suppress(RuntimeError):  # The model was moved or sharded, which ``update`` reports.
-                for averages in ema._averages.values():
-                    _copy_all(averages, ema._weights())
+def _start_again(ema: EMA) -> None:
+    with suppress(RuntimeError):  # The model was moved or sharded, which ``update`` reports.
+        for averages in () if ema._is_applied else ema._averages.values():
+            _copy_all(averages, ema._weights())
 
 
 def _layout(tensor: Any) -> tuple[object, ...]:

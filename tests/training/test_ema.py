@@ -199,3 +199,19 @@ def test_only_an_average_that_has_not_started_follows_a_load(tmp_path, load):
     for ema, expected in (new, 7), (copied, 7), (updated, 1), (loaded, 1):
         with ema.applied():
             assert answer(model) == expected
+
+
+def made_before_ddp():
+    ema = nbkit.EMA(model := constant(1 + 8 * nbkit.get_rank()), 0.5)
+    wrapper, optimizer = nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        wrapper(torch.ones(1)).backward()
+        optimizer.step()
+    ema.update()
+    with ema.applied():
+        return answer(model)
+
+
+def test_an_average_starts_from_the_weights_that_the_first_step_finds(group):
+    assert group.run(made_before_ddp) == [0, 0]  # halfway from 1 to -1

@@ -366,6 +366,13 @@ def test_a_folder_stands_for_the_weights_that_were_saved_last(tmp_path, name):
     assert_same(model.state_dict(), later)
 
 
+def test_a_folder_at_a_url_stands_for_the_weights_that_were_saved_last(tmp_path):
+    for name in "model.safetensors", "model.pt":
+        save_weights(last := Tied(), f"memory://{tmp_path.name}/{name}")
+    load_weights(model := Tied(), f"memory://{tmp_path.name}")
+    assert_same(model.state_dict(), last)
+
+
 def test_trainable_only_keeps_the_buffers_that_training_changed(tmp_path):
     def make():
         norms = nn.BatchNorm1d(4), nn.InstanceNorm1d(4, track_running_stats=True)

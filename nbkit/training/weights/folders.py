@@ -70,7 +70,10 @@ def read_index(path: str) -> dict[str, list[str]]:
 def note_newest(path: storage.PathLike) -> None:
     """Have the folder of a file that was just saved stand for that file, and not for others in it."""
     folder, name = posixpath.split(os.fspath(path))
-    names = storage.listdir(folder := folder or ".")
+    try:
+        names = storage.listdir(folder := folder or ".")
+    except PermissionError:  # A folder that cannot be listed cannot be loaded from either.
+        return
     others = [other for other in names if other != name and other.endswith(_ENDINGS)]
     if others or NOTE in names:
         note = {"saved": name, "replaced": {other: _checksum(folder, other) for other in others}}
@@ -98,9 +101,16 @@ def _checksum(folder: str, name: str) -> int:
     paths, checksum = [storage.join(folder, name)], 0
     with suppress(OSError, CheckpointError):  # it may be damaged, a folder, or deleted just now
         for path in [*paths, *(read_index(paths[0]) if name.endswith(_INDEX) else ())]:
-            with storage.open_file(path) as file:
-                last = max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, 0)
-                for sample in range(_SAMPLES + 1):
-                    file.seek(last * sample // _SAMPLES)
-                    checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
+            checksum = zlib.crc32(b"".join(_samples(path)), checksum)
     return checksum
+
+
+def _samples(path: str) -> list[bytes]:
+    filesystem, inner = storage.resolve(path)
+    size = os.path.getsize(inner) if filesystem is None else filesystem.size(inner)
+    starts = [max(size - _SAMPLE_BYTES, 0) * sample // _SAMPLES for sample in range(_SAMPLES + 1)]
+    if filesystem is not None:  # An open file would read far ahead from each sample.
+        ends = [min(start + _SAMPLE_BYTES, size) for start in starts]
+        return list(filesystem.cat_ranges([inner] * len(starts), starts, ends, on_error="raise"))
+    with open(inner, "rb") as file:
+        return [os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts]
