@@ -7,9 +7,9 @@ import random
 import signal
 import statistics
 import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import nbkit
 from benchmarks.report import report
-from nbkit.errors import DeadlockError, RankDiedError, RankError
+from nbkit.errors import DeadlockError, GroupError, RankDiedError, RankError
 from nbkit.group.daemon import records
 from tests.group import training
 from tests.mixing.machine import Notebook, mix
@@ -85,71 +85,87 @@ def soak(group, kind, flag, delays):
 
 
 BEGIN = """
-import torch
+import torch, nbkit
 from tests.mixing import on_ranks
-runs, ballast = [on_ranks.KINDS[kind]() for kind in ("DDP", "Wrapped")], torch.rand(1 << 21)
+from tests.parallel import runs
 
-def train(last):
-    while min(map(on_ranks.steps_of, runs)) < last:
-        on_ranks.step(min(runs, key=on_ranks.steps_of), 1e-3)
+def main(last, made=None):
+    "Two models that only this function holds, with two batches to a step."
+    made = made or [on_ranks.KINDS[kind]() for kind in ("DDP", "Wrapped")]
+    for _ in nbkit.MetricLogger().log_every(range(10**9)):
+        if on_ranks.steps_of(made[0]) >= last:
+            return [each.model for each in made]
+        for run in made:
+            number = on_ranks.steps_of(run)
+            run.backward(*runs.batch(10**6 + number))
+            run.train(number)
 """
+LOOK = "for run in made: run.module.eval(); run.model(runs.batch(0)[0]).sum().backward()"
 
 
 def under_fire(group, chance, landed):
-    """One fault, at a random moment of training, of a snapshot or of a restore."""
-    doing = {"training": lambda: group.execute("train(1e9)"), "snapshot": lambda: group.snapshot("named")}
-    doing["restore"] = group.restore
-    what, how = chance.choice(list(doing)), chance.choice([signal.SIGKILL, signal.SIGSEGV, None])
-    with ThreadPoolExecutor(1) as pool:
-        index = group._owner.state().health.snapshot_index
-        taken, call = index.taken, pool.submit(doing[what])
-        while not call.done() and (
-            group._owner.state().is_idle or (what == "training" and index.taken < taken + 3)
-        ):
-            time.sleep(0.001)
-        time.sleep(chance.random() * (0.3 if what == "training" else 0.03))
-        os.kill(chance.choice(group.pids), how) if how else group.interrupt()
-        error = call.exception(60)
-    assert error is None or isinstance(error, RankDiedError if how else KeyboardInterrupt), error
-    landed[what] += error is not None
-    if how:
-        while group.alive:
-            time.sleep(0.005)
+    """Start the run from what is left of the last, look at it, and kill, stop or rewind it."""
+    run = group._execute("main(1e9, made)", None, "the soak", background=True)
+    time.sleep(0.2 + chance.random())
+    with group.paused():
+        group.execute(LOOK)
+    time.sleep(0.3 * chance.random())
+    landed[what := chance.choice(["kill", "kill in a snapshot or restore", "stop", "rewind"])] += 1
+    if what == "rewind":
+        group.restore(step=chance.choice(group._owner.state().health.snapshot_index.branch[:3]).step)
+        time.sleep(0.1)
+    if what.startswith("kill"):
+        victim = chance.choice(group.pids), chance.choice([signal.SIGKILL, signal.SIGSEGV])
+        if what != "kill":
+            group.pause()
+        threading.Timer(0.03 * chance.random(), os.kill, victim).start()
+        with contextlib.suppress(GroupError):
+            if what != "kill":
+                group.snapshot("named") if chance.random() < 0.5 else group.restore("timed")
+        assert isinstance(run.exception(60), RankDiedError)
+        saved = group.snapshots._latest().step
         group.recover()
-    elif "differ" in str(error):
-        landed["said to differ"] += 1
-        group.restore()
+        landed["steps lost beyond a snapshot"] += saved - steps_of(group)[0]
+        return
+    group.interrupt()
+    error = run.exception(60)
+    assert isinstance(error, KeyboardInterrupt), error
+    if len(set(steps_of(group))) > 1 or "differ" in str(error):  # the stop came between the two models' steps
+        group.restore(step=min(steps_of(group)))
+
+
+def steps_of(group):
+    return group.pull("list(map(on_ranks.steps_of, made))", rank=0)
 
 
 def kills():
     chance, landed, used = random.Random(0), Counter(), []
-    with nbkit.start(2, devices="cpu", start_method="forkserver", snapshot_every=0.1) as group:
-        group.execute(BEGIN)
-        group.snapshot("first")
-        with contextlib.redirect_stdout(io.StringIO()):
+    with nbkit.start(2, devices="cpu", start_method="forkserver") as group:  # noqa: SIM117
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            group.execute(BEGIN)
+            first = group._execute("main(1e9)", None, "the soak", background=True)
+            while not group.snapshots:
+                time.sleep(0.1)
+            group.interrupt()
+            first.exception(60)
+            group.recover()
             for number in range(2 * FAULTS):
                 under_fire(group, chance, landed)
-                if number in (WARM_UP, 2 * FAULTS - 1):
-                    group.snapshot("named")
+                if number in (FAULTS // 2, 2 * FAULTS - 1):  # by the first, the history has its full length
                     group.recover()
                     used.append(usage([os.getpid(), *group.pids]))
-        last = group.pull("max(map(on_ranks.steps_of, runs))", rank=0) + 1
-        weights = []
-        for _ in range(2):
-            group.execute(f"train({last})")
-            weights.append(
-                [p for model in group.pull("[r.model for r in runs]", rank=0) for p in model.parameters()]
-            )
+            last = max(steps_of(group)) + 1
+            soaked = group.pull(f"main({last}, made)")[0]
             group.restart()
             group.execute(BEGIN)
-    wrong = sum(int((ours != right).sum()) for ours, right in zip(*weights, strict=True))
-    report(
-        f"kills: weights that differ after {2 * FAULTS} faults",
-        wrong,
-        f"{last} steps; {dict(landed)}",
-        at_most=0,
+            undisturbed = group.pull(f"main({last})")[0]
+    pairs = (
+        zip(a.parameters(), b.parameters(), strict=True) for a, b in zip(soaked, undisturbed, strict=True)
     )
-    report_growth("kills", *used, f"after fault {WARM_UP}", 5)
+    wrong = sum(int((ours != right).sum()) for each in pairs for ours, right in each)
+    title = f"kills: weights that differ after {2 * FAULTS} faults"
+    report(title, wrong, f"{last} steps; {dict(landed)}", at_most=0)
+    report_growth("kills", *used, f"after fault {FAULTS // 2}", 5)
 
 
 def mixed(folder):
@@ -166,7 +182,7 @@ def mixed(folder):
 
 if __name__ == "__main__":
     delays = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder, nbkit.start(2, devices="cpu") as ranks:
+    with tempfile.TemporaryDirectory() as folder, nbkit.start(2, devices="cpu", snapshot_every=None) as ranks:
         for model in ("ddp", "fsdp"):
             soak(ranks, model, Path(folder) / "flag", delays)
         start = time.perf_counter()

@@ -48,7 +48,9 @@ def small_heap():
 
 
 def shared_group(size, purpose="shared"):
-    with nbkit.start(size, devices="cpu", name=f"{purpose}-{size}", start_method="forkserver") as group:
+    """It takes no snapshots by itself, since those would hold whatever other tests have left on its ranks."""
+    options = {"devices": "cpu", "start_method": "forkserver", "snapshot_every": None}
+    with nbkit.start(size, name=f"{purpose}-{size}", **options) as group:
         yield group
 
 

@@ -88,10 +88,42 @@ def without_reducer(wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
         buckets = wrapper.reducer._get_zeros_like_grad_buckets()
         _layouts[wrapper] = [[places[id(each)] for each in bucket.parameters()] for bucket in buckets]
     hook = str(wrapper._get_ddp_logging_data().get("comm_hook", ""))
-    notes = _layouts.get(wrapper), hook.partition("BuiltinCommHookType.")[2]
+    layout = _layouts.get(wrapper)
+    notes = layout or _coming_layout(wrapper), not layout, hook.partition("BuiltinCommHookType.")[2]
     return {name: value for name, value in state.items() if name not in ("reducer", "logger")} | {
         _NOTES: notes
     }
+
+
+def _coming_layout(wrapper: Any) -> list[list[int]] | None:
+    """The buckets that a reducer will have from its next pass on, if it has seen just one backward pass."""
+    if wrapper.process_group.size() < 3 or wrapper.find_unused_parameters or wrapper.static_graph:
+        return None
+    if not wrapper._get_ddp_logging_data().get("has_rebuilt_buckets"):
+        with contextlib.suppress(RuntimeError):  # a backward pass is still to come
+            wrapper.logger.set_runtime_stats_and_log()
+    logged = wrapper._get_ddp_logging_data().get("prev_iteration_grad_ready_order_indices", "")
+    order, (parameters, sparse) = (
+        [int(each) for each in logged.split(",") if each],
+        wrapper._build_params_for_reducer(),
+    )
+    if sorted(order) != list(range(len(parameters))):
+        return None
+    native: Any = dist
+    first = (
+        native._DEFAULT_FIRST_BUCKET_BYTES if wrapper.bucket_bytes_cap_default else wrapper.bucket_bytes_cap
+    )
+    limits = getattr(wrapper, "bucket_bytes_cap_list", None) or [first, wrapper.bucket_bytes_cap]
+    in_order = [parameters[each] for each in order]
+    return list(native._compute_bucket_assignment_by_size(in_order, limits, sparse, order)[0])
+
+
+def drop_reducer(wrapper: Any) -> None:
+    """Take a reducer's hooks off the parameters, and free its buckets."""
+    if "reducer" in vars(wrapper):
+        wrapper.reducer._remove_autograd_hooks()
+        del wrapper.reducer, wrapper.logger
+        _layouts.pop(wrapper, None)
 
 
 def restore_reducer(wrapper: Any) -> None:
@@ -101,7 +133,10 @@ def restore_reducer(wrapper: Any) -> None:
     """
     if _NOTES not in vars(wrapper):
         return
-    layout, builtin_hook = vars(wrapper).pop(_NOTES)
+    layout, is_foreseen, builtin_hook = vars(wrapper).pop(_NOTES)
+    if layout and is_foreseen:  # ranks may have seen gradients in different orders, and DDP takes the first's
+        dist.broadcast_object_list(box := [layout], group=wrapper.process_group, group_src=0)
+        layout = box[0]
     native: Any = dist
     assign = native._compute_bucket_assignment_by_size
     if layout:

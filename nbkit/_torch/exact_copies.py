@@ -103,6 +103,26 @@ def set_gradient(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
         tensor.data = own
 
 
+def can_take_data(living: torch.Tensor, new: torch.Tensor) -> bool:
+    """Whether ``take_data`` can make one tensor stand for another."""
+    if type(living) is not type(new) or not is_leaf(living) or living.is_inference():
+        return False
+    names = "shape", "dtype", "device", "layout", "placements"
+    return all(getattr(living, name, None) == getattr(new, name, None) for name in names)
+
+
+def take_data(living: Any, new: Any) -> None:
+    """Give a tensor another's memory, and drop its gradient and hooks."""
+    with unobserved_by_subclasses():
+        if hasattr(new, "_spec"):
+            living._local_tensor, living._spec = new._local_tensor, new._spec
+        else:
+            living.data = new.data
+        living.grad = None
+        for name in _HOOK_TABLES:
+            (getattr(living, name) or {}).clear()
+
+
 def calls_step_hooks(cls: Any) -> bool:
     """Whether an optimizer class's ``step`` runs hooks, which ``Optimizer.__init__`` patches it to do.
 

@@ -35,7 +35,9 @@ _REGISTRY = needs(
     "STATE_KEY REGISTRY_KEY",
     lost="a model under fully_shard cannot be restored from a snapshot",
 )
-_STATES = needs("torch.distributed._composable_state", "_insert_module_state", lost=_REGISTRY.lost)
+_STATES = needs(
+    "torch.distributed._composable_state", "_insert_module_state _module_state_mapping", lost=_REGISTRY.lost
+)
 
 # FSDP1 and FSDP2 leave attributes with these prefixes on the modules that they manage.
 MARKS = ("__composable_api", "_is_fsdp_managed", "_fsdp_use_orig")
@@ -68,7 +70,9 @@ def register_again(module: Any) -> None:
         state.setdefault(contract.REGISTRY_KEY if by_name else contract.STATE_KEY, table).update(table)
     for own in state.get(contract.STATE_KEY, {}).values():
         if hasattr(own, "_comm_ctx"):
-            import_module(_STATES.module)._insert_module_state(module, own)
+            states = import_module(_STATES.module)
+            states._module_state_mapping.pop(module, None)
+            states._insert_module_state(module, own)
 
 
 def between_steps(module: Any) -> list[tuple[Any, str]]:

@@ -107,3 +107,7 @@ class Kineto:
             origin = operations.get(link) if link else None
             events.append(event._replace(launched=origin.start, launcher=origin.track) if origin else event)
         return events
+
+
+def is_profiling() -> bool:
+    return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", False))

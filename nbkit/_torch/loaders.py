@@ -2,15 +2,24 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import dataloader
+
+from nbkit._torch import instances
 from nbkit._torch.internals import needs
 
 needs(
     "torch.utils.data",
     "DataLoader._iterator",
     lost="a visit or a snapshot can disturb a loader's persistent workers",
+)
+needs(
+    "torch.utils.data",
+    "dataloader._BaseDataLoaderIter DataLoader._index_sampler",
+    lost="recover does not say which loaders start again",
 )
 # The last two are those of torchdata's StatefulDataLoader.
 _BETWEEN_PASSES = {"_iterator": None, "next_iter_state": None, "_initial_iter_for_state_dict": False}
@@ -19,6 +28,37 @@ _BETWEEN_PASSES = {"_iterator": None, "next_iter_state": None, "_initial_iter_fo
 def without_workers(loader: object) -> dict[str, Any]:
     """The attributes for a copy of a loader, whose next pass starts workers of its own."""
     return dict(vars(loader), _iterator=None)
+
+
+def track_iterators() -> None:
+    instances.track(dataloader._BaseDataLoaderIter)
+
+
+def batches_taken(loader: Any) -> int | None:
+    """How many batches an open pass over a ``DataLoader`` has given, or None if there is no such pass."""
+    if not isinstance(loader, dataloader.DataLoader):
+        return None
+    for each in instances.living(dataloader._BaseDataLoaderIter):
+        state = vars(each)
+        if state.get("_dataset") is loader.dataset and (taken := state.get("_num_yielded")):
+            with contextlib.suppress(TypeError):  # a stream has no length
+                if taken >= len(state["_index_sampler"]):
+                    continue
+            if state.get("_index_sampler") is loader._index_sampler and not state.get("_finished"):
+                return int(taken)
+    return None
+
+
+def has_no_place_yet(loader: Any) -> bool:
+    """Whether a stateful loader has no iterator. Asking for its state would make one, and draw a seed."""
+    attributes = getattr(loader, "__dict__", {})
+    return "next_iter_state" in attributes and attributes.get("_iterator") is None
+
+
+def is_iterated_elsewhere(loader: Any) -> bool:
+    """Whether something besides a loader holds the iterator in which it keeps its place."""
+    attributes = getattr(loader, "__dict__", {})
+    return attributes.get("_iterator") is not None and sys.getrefcount(attributes["_iterator"]) > 2
 
 
 @contextlib.contextmanager

@@ -40,6 +40,11 @@ def groups_for(wanted: list[GroupRecipe], call: int) -> dict[str, Any]:
     return groups
 
 
+def whole_groups_for(wanted: list[GroupRecipe], size: int) -> dict[str, Any]:
+    """At another world size than ``size``, the default group for each recipe that had all ranks."""
+    return {each.name: dist.group.WORLD for each in wanted if len(each.members) == size}
+
+
 def host_group(group: Any) -> Any:
     """Return a group of the same members that takes CPU tensors: ``group`` if it does, or else a gloo one.
 

@@ -6,11 +6,13 @@ import warnings
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from nbkit._torch.internals import needs
 
 _LOST = "each rank gets a copy of its own of large tensors"
 _STORAGE = needs("torch", "UntypedStorage._cdata", lost=_LOST)
+_WEAK = needs("torch", "UntypedStorage._new_with_weak_ptr", lost="snapshots cannot be taken")
 _POINTER_WORDS = 3  # a C++ DataPtr holds the address, the owner and the owner's deleter
 
 
@@ -51,3 +53,16 @@ def _pointer_offset() -> int | None:
             f"torch {torch.__version__} lays out storages anew, so {_LOST}.", RuntimeWarning, stacklevel=1
         )
     return start if fits else None
+
+
+class WeakStorage:
+    """A weak reference to a storage. No other storage gets its ``address`` while it exists."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        _WEAK.require()
+        self._reference = StorageWeakRef(storage)
+        self.address: int = self._reference.cdata
+
+    def __call__(self) -> torch.UntypedStorage | None:
+        storage: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(self.address)
+        return storage

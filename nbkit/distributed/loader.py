@@ -176,11 +176,24 @@ class RankLoader(DataLoader[T]):
         self._is_unfinished = False
 
     def __iter__(self) -> Iterator[T]:  # type: ignore[override]
-        self._begun, self._open = self._begun + 1, self._open + 1
-        try:
-            yield from self._one_pass()
-        finally:
-            self._open -= 1
+        while True:
+            self._begun, self._open, plan = self._begun + 1, self._open + 1, self.batch_sampler
+            try:
+                for batch in self._one_pass():
+                    yield batch
+                    if self.batch_sampler is not plan:  # a snapshot was restored, and this pass goes back too
+                        break
+                else:
+                    return
+            finally:
+                self._open -= self.batch_sampler is plan
+            if self._is_unfinished:
+                self._move(*self._reached)
+
+    def _batches_taken(self) -> int | None:
+        """How many batches the open pass, or the one to be resumed, has given."""
+        samples = self._reached[1] if self._open else self.batch_sampler.skip
+        return -(-samples // self.batch_sampler.per_step) or None
 
     def _resumable_attributes(self) -> dict[str, Any]:
         """The attributes for a snapshot.

@@ -29,10 +29,11 @@ _LONGEST_PAUSE_S = 0.02
 class Rendezvous:
     """A named place at which all ranks meet, any number of times. Any one thread may use it."""
 
-    def __init__(self, place: str) -> None:
-        self._key, self._rank, self._size = KEY_PREFIX + place, get_rank(), group_size()
+    def __init__(self, place: str, among: tuple[int, int] | None = None) -> None:
+        """If only some ranks meet, ``among`` has this one's number among them, and how many they are."""
+        self._key, (self.rank, self.size) = KEY_PREFIX + place, among or (get_rank(), group_size())
         world: Any = dist.group.WORLD
-        self._store: Any = world.get_group_store() if self._size > 1 else None
+        self._store: Any = world.get_group_store() if self.size > 1 else None
 
     def meet(
         self, value: Any = None, *, timeout: float = math.inf, give_up: Callable[[], bool] = bool
@@ -41,7 +42,7 @@ class Rendezvous:
 
         It returns None if they have not within ``timeout`` seconds, or once ``give_up()`` is true.
         """
-        if self._size == 1:
+        if self.size == 1:
             return [value]
         deadline = time.monotonic() + timeout
 
@@ -59,8 +60,8 @@ class Rendezvous:
         """Take part in one round, and return its verdict. Leaving by an exception calls the round off."""
         store, verdict, pause = self._store, f"{self._key}/{number}/verdict", 0.0002
         try:
-            store.set(f"{self._key}/{number}/{self._rank}", pickle.dumps(value))
-            if store.add(f"{self._key}/{number}/arrived", 1) == self._size:
+            store.set(f"{self._key}/{number}/{self.rank}", pickle.dumps(value))
+            if store.add(f"{self._key}/{number}/arrived", 1) == self.size:
                 store.compare_set(verdict, "", _MET)
             while not (store.check([verdict]) or is_over()):
                 time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_S))
@@ -71,15 +72,15 @@ class Rendezvous:
 
     def _values(self, number: int) -> list[Any]:
         """Read all ranks' values, and have one rank delete the round's keys when all have."""
-        keys = [f"{self._key}/{number}/{name}" for name in (*range(self._size), "arrived", "verdict", "left")]
-        values = list(map(pickle.loads, self._store.multi_get(keys[: self._size])))
+        keys = [f"{self._key}/{number}/{name}" for name in (*range(self.size), "arrived", "verdict", "left")]
+        values = list(map(pickle.loads, self._store.multi_get(keys[: self.size])))
         left, deadline = self._store.add(keys[-1], 1), time.monotonic() + PATIENCE_S
         # In a script, rank 0 may host the store. It must not exit while the others are still reading.
-        may_host = self._rank == 0 and not is_supervised()
-        while may_host and left < self._size and time.monotonic() < deadline:
+        may_host = self.rank == 0 and not is_supervised()
+        while may_host and left < self.size and time.monotonic() < deadline:
             time.sleep(0.001)
             left = self._store.add(keys[-1], 0)
-        if left == self._size and (may_host or is_supervised()):
+        if left == self.size and (may_host or is_supervised()):
             for key in keys:
                 self._store.delete_key(key)
         return values

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from nbkit.display import Live
 from nbkit.errors import GroupError, RankError
-from nbkit.group.snapshot.index import Snapshot
+from nbkit.group.snapshot.record import Snapshot
 from nbkit.group.snapshots import Snapshots
 from nbkit.monitor.memory.batch_sizes.search import Search
 from nbkit.monitor.memory.batch_sizes.trial import DoesNotFit, try_size

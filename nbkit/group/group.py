@@ -31,8 +31,9 @@ from nbkit.group.protocol.board import new_shared_board
 from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.messages import Failure, Probe, SwitchNotebook
 from nbkit.group.selection import Ranks
-from nbkit.group.snapshot.index import TIMED, Snapshot
-from nbkit.group.snapshots import Snapshots
+from nbkit.group.snapshot.index import LAST_ATTEMPT, LONGEST_ATTEMPT, TIMED
+from nbkit.group.snapshot.record import Snapshot
+from nbkit.group.snapshots import Snapshots, owners
 from nbkit.group.status import GroupStatus, Stacks
 from nbkit.group.sync.sender import NamespaceSender
 from nbkit.runtime.switches import determinism_settings, running_groups
@@ -214,30 +215,56 @@ class Group(Caller):
         """
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name={name!r:.80} is not a name. Pass a string, or nothing.")
-        if name == TIMED:
-            raise ValueError(f"The name {TIMED!r} is that of snapshot_every's own. Choose another.")
+        if name in (TIMED, LAST_ATTEMPT, LONGEST_ATTEMPT):
+            raise ValueError(f"The name {name!r} is that of a snapshot that nbkit takes. Choose another.")
         snapshot: Snapshot = self._call(None, jobs.TakeSnapshot(name), None)[0]
         return snapshot
 
-    def restore(self, snapshot: Snapshot | str | None = None) -> None:
-        """Go back to a snapshot, by default the latest, on all ranks or on none. It can be done again."""
+    def restore(self, snapshot: Snapshot | str | None = None, *, step: int | None = None) -> None:
+        """Go back to a snapshot, on all ranks or on none. It is written into the objects that are there.
+
+        A paused or running call goes on with the saved training state, and with its own counters and data.
+
+        Args:
+            snapshot: A snapshot of this or another group, or the name of one. By default, the latest that you
+                took, or if there is none, the latest automatic one whose weights are finite.
+            step: Go to the present run's latest snapshot at or before this step.
+
+        Raises:
+            GroupError: There is no such snapshot.
+            RankError: It does not fit the running call, or the ranks. Nothing was changed.
+        """
         self._check_open()
-        number = self.snapshots._chosen(snapshot)._key[1]
-        if self._owner.state().paused:
-            raise GroupError(
-                "The paused run would go on with the objects that it holds, so nothing was restored. Stop it "
-                "first, with group.interrupt()."
-            )
-        self._call(None, jobs.Restore(number, NOTEBOOK, self._sender.origins()), Needs())
-        batch_jobs.forgive(self.futures)
+        self._restore(self.snapshots._chosen(snapshot, step), says_where=snapshot is None)
 
     def recover(self) -> None:
         """After a death or the loss of a GPU's context: start fresh ranks from the latest snapshot."""
         self._check_open()
-        snapshot = self.snapshots._chosen(None)
+        self.snapshots._latest()
         self.restart()
-        self.restore(snapshot)
-        print(f"nbkit: the ranks are back at step {snapshot.step}, from the snapshot {snapshot.name!r}.")
+        self._restore(snapshot := self.snapshots._latest(), says_where=True)
+        if snapshot.skipped:
+            print(f"nbkit: the snapshot could not keep `{'`, `'.join(list(snapshot.skipped)[:8])}`.")
+
+    def _restore(self, snapshot: Snapshot, *, says_where: bool) -> None:
+        job, state = jobs.Restore(snapshot._key, NOTEBOOK, self._sender.origins()), self._owner.state()
+        with self.snapshots._sources(snapshot, job), contextlib.ExitStack() as pause:
+            if state.busy and any(not each.done() for each in self.futures):
+                pause.enter_context(self.paused())
+            is_running = self._owner.state().paused
+            notes = max(self._call(None, job, Needs()).values(), key=len)
+        if is_running:
+            notes.insert(
+                0, "The program's own counters, and its place in the data, go on from where they were."
+            )
+        else:
+            batch_jobs.forgive(self.futures)
+            notes += snapshot._facts.loaders if says_where else []
+        if says_where and not snapshot._facts.is_finite:
+            notes.append("Its weights are not all finite. group.snapshots lists the earlier ones.")
+        if says_where or notes:
+            who = "the run's training state is" if is_running else "the ranks are"
+            print(f"nbkit: {who} back at step {snapshot.step}, from the snapshot {snapshot.name!r}.", *notes)
 
     def align(self, rank: int = 0) -> None:
         """After a fault has left the ranks apart, make them like one of them.
@@ -328,6 +355,7 @@ class Group(Caller):
         if self._closed is None and os.getpid() == self._pid:
             self._closed = reason
             running_groups.discard(self.name)
+            owners.discard(self._owner)
             self._owner.close()
             self.futures = []
             self._sender = NamespaceSender(self.size)  # lets go of the notebook's values
@@ -365,6 +393,7 @@ class Group(Caller):
             owner.leave()
             raise
         running_groups.add(self.name)
+        owners.add(self._owner)
 
     def _start(self) -> None:
         self._owner.start_ranks(self._options)
@@ -380,6 +409,7 @@ class Group(Caller):
             self._owner.end_ranks(gently=False)
             raise
         running_groups.add(self.name)
+        owners.add(self._owner)
         if settings is not None:
             shown = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
             print(f"nbkit: the ranks follow the notebook's set_determinism({shown}).")

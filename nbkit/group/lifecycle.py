@@ -1,10 +1,11 @@
 """Starting groups, and attaching to those that linger."""
 
 import atexit
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from nbkit.display import notebook_shell
+from nbkit.display import format_bytes, notebook_shell
 from nbkit.errors import GroupError
 from nbkit.group.daemon.connection import taken
 from nbkit.group.daemon.records import records
@@ -12,6 +13,21 @@ from nbkit.group.group import Group
 from nbkit.group.hosts.placement import Devices, checked_env
 from nbkit.group.named import groups
 from nbkit.group.options import StartOptions
+from nbkit.group.protocol.image import Image
+from nbkit.group.protocol.jobs import TakeSnapshot
+from nbkit.group.snapshot.index import TIMED, SnapshotIndex
+from nbkit.group.snapshot.record import SnapshotKey
+from nbkit.runtime.headroom import host_headroom
+
+
+class _Bequest(NamedTuple):
+    """The snapshots of a group that was replaced. They wait here if its successor fails to start."""
+
+    snapshots: SnapshotIndex
+    images: dict[SnapshotKey, list[Image]]
+
+
+_bequests: dict[str, _Bequest] = {}
 
 
 def start(
@@ -25,7 +41,7 @@ def start(
     launcher: str | Sequence[str] | None = None,
     address: str | None = None,
     timeout: float | None = None,
-    snapshot_every: float | None = None,
+    snapshot_every: float | Literal["auto"] | None = "auto",
     linger: float | None = None,
 ) -> Group:
     """Start ranks that stay alive between cells, and return once they have passed a test collective.
@@ -35,19 +51,28 @@ def start(
         devices: One device for each rank of a host, such as ``[0, 0]`` to share a GPU, or ``"cpu"``.
         backend: By default NCCL when each rank has a GPU to itself, else gloo.
         env: Extra environment variables for the ranks.
-        name: Starting a group closes an earlier one of the same name.
+        name: A new group replaces an idle one of the same name, and takes over its snapshots.
         start_method: ``"forkserver"`` imports torch once, which makes later starts nearly instant.
         launcher: A command such as ``["srun", "--ntasks=16"]`` that starts the ranks, or ``"manual"``.
         address: With a launcher, the IP address or interface at which the nodes can reach this process.
         timeout: With a launcher, the seconds to wait for all ranks to join; see docs/clusters.md.
-        snapshot_every: Seconds between snapshots that are taken unasked, for ``recover``. 0 is every step.
+        snapshot_every: How often training is saved unasked, for ``recover``. "auto" takes up to 2% of the
+            time. A number is in seconds, with 0 for every step, and None turns it off.
         linger: Have the ranks outlive this process, for ``attach``, until they have been idle and
             unattached for this many seconds.
     """
     places = nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout
     options = StartOptions(*places, snapshot_every, linger)
     _make_way(name, lingers=linger is not None)
-    return _opened(name, options)
+    group = _opened(name, options)
+    if left := _bequests.pop(name, None):
+        group._owner.inherit(*left)
+        latest = group.snapshots._latest()
+        print(
+            f"nbkit: the earlier group's snapshots are kept, the latest of step {latest.step}. To go on from "
+            "that, run group.recover()."
+        )
+    return group
 
 
 def attach(name: str = "default") -> Group:
@@ -63,9 +88,9 @@ def attach(name: str = "default") -> Group:
 
 
 def _make_way(name: str, *, lingers: bool) -> None:
-    """Close the group that has this name, or refuse to.
+    """Close the group that has this name and set its snapshots aside, or refuse to.
 
-    A lingering group is replaced only by the process that is attached to it, and not while it works.
+    No group is replaced while it works, and a lingering one only by the process that started it.
     """
     if (earlier := groups.get(name)) and earlier._lingers:
         if not earlier._owner.state().is_idle or earlier._is_inherited:
@@ -78,9 +103,36 @@ def _make_way(name: str, *, lingers: bool) -> None:
         if lingers:
             raise taken(others[0])
         print(f"nbkit: another group called {name!r} lingers, and is left alone. See nbkit.attach.")
+    if earlier and not earlier.closed:
+        _set_snapshots_aside(earlier)
     if earlier:
         del groups[name]
         earlier._close("was replaced by a newer one of that name")
+
+
+def _set_snapshots_aside(earlier: Group) -> None:
+    owner, way_out = earlier._owner, f"To give it up, run nbkit.attach({earlier.name!r}).close()."
+    if (state := owner.state()).busy or state.paused:
+        raise GroupError(
+            f"The group {earlier.name!r} has a run that starting again would end, so nothing was started. "
+            f"Stop it with group.interrupt(), and start again. {way_out}"
+        )
+    try:
+        if state.health.whole and state.health.snapshot_index.has_unsaved_steps:
+            earlier._call(None, TakeSnapshot(TIMED), None)
+        index = copy.deepcopy(owner.state().health.snapshot_index)
+        if index.numbers and owner.layout.launched and state.health.deaths:
+            earlier.restart()  # a dead rank's relay answers only once it has a rank again
+        needed = sum(each.nbytes for each in index.snapshots.values()) if owner.layout.launched else 0
+        if needed > host_headroom() / 2:
+            raise GroupError(f"Its snapshots, of {format_bytes(needed)}, do not fit here. Delete some.")
+        if images := {each._key: owner.export(each._key) for each in index.snapshots.values()}:
+            _bequests[earlier.name] = _Bequest(index, images)
+    except GroupError as error:
+        raise GroupError(
+            f"The training in the group {earlier.name!r} could not be kept, so nothing was started. "
+            f"{error} {way_out}"
+        ) from None
 
 
 def _opened(name: str, options: StartOptions | None) -> Group:
@@ -105,6 +157,9 @@ def launch(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {args!r:.80}. For the number of ranks, write nprocs=.")
     name = start_options.pop("name", f"launch-{id(start_options):x}")
+    start_options.setdefault(
+        "snapshot_every", None
+    )  # the group ends with the call, and would take them along
     try:
         with start(nprocs, name=name, **start_options) as group:
             return group.run(fn, *args)

@@ -14,6 +14,7 @@ from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
 from nbkit.group.protocol.link import RankLinks
 from nbkit.group.protocol.messages import RankPlacement
+from nbkit.group.snapshot.index import Interval
 from nbkit.group.snapshot.store import SnapshotStore
 
 
@@ -21,14 +22,15 @@ from nbkit.group.snapshot.store import SnapshotStore
 class StartOptions(placement.Options):
     """Options that have been checked, and can start ranks."""
 
-    snapshot_every: float | None = None
+    snapshot_every: Interval = None
     linger: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("snapshot_every", "linger"):
             value = getattr(self, name)
             is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if value is not None and not (is_number and float(value) >= 0):
+            is_auto = name == "snapshot_every" and isinstance(value, str) and value == "auto"
+            if value is not None and not is_auto and not (is_number and float(value) >= 0):
                 raise ValueError(f"{name}={value!r} is not a time. Give seconds, 0 or more, or leave it out.")
         if self.nprocs is not None:
             if isinstance(self.nprocs, bool) or not hasattr(self.nprocs, "__index__") or self.nprocs < 1:

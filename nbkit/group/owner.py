@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Any
 
-from nbkit.display import View
+from nbkit.display import View, rank_label
 from nbkit.errors import GroupError
 from nbkit.group.controller import events
 from nbkit.group.controller.driver import Driver
@@ -18,10 +18,14 @@ from nbkit.group.controller.events import Finished, Mailbox, Notification, Reque
 from nbkit.group.controller.state import GroupState
 from nbkit.group.options import StartOptions
 from nbkit.group.protocol.deltas import Receipt
+from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.link import GroupLayout, RankLinks
-from nbkit.group.protocol.messages import Question
+from nbkit.group.protocol.messages import ExportImage, KeepOnly, Question
 from nbkit.group.snapshot.index import SnapshotIndex
+from nbkit.group.snapshot.record import SnapshotKey
 from nbkit.group.snapshot.store import SnapshotStore
+
+_EXPORT_S = 3600.0
 
 
 class Owner(abc.ABC):
@@ -67,6 +71,14 @@ class Owner(abc.ABC):
     def take_receipts(self) -> list[dict[int, Receipt]]:
         """What calls have done to the ranks' variables since this was last asked."""
 
+    @abc.abstractmethod
+    def export(self, key: SnapshotKey) -> list[Image]:
+        """Every rank's part of a snapshot. Those of this host are not copied."""
+
+    @abc.abstractmethod
+    def inherit(self, index: SnapshotIndex, images: dict[SnapshotKey, list[Image]]) -> None:
+        """Take over the snapshots of the group that this one replaces."""
+
 
 class LocalOwner(Owner):
     """The ranks, or their launcher, are children of this process."""
@@ -76,6 +88,7 @@ class LocalOwner(Owner):
         self.driver: Driver | None = None
         self._index = SnapshotIndex()
         self._stores: defaultdict[int, SnapshotStore] = defaultdict(SnapshotStore)
+        self._inherited: dict[SnapshotKey, list[Image]] = {}
         self._rank_links: RankLinks | None = None
 
     def start_ranks(self, options: StartOptions) -> GroupLayout:
@@ -86,6 +99,7 @@ class LocalOwner(Owner):
         links, self._index.every, self.between_calls = self._rank_links, options.snapshot_every, SimpleQueue()
         self.layout = links.layout()
         self.driver = Driver(self.name, links, self._index, self._on_frame, self._notify, self._backlog)
+        self.driver.after_dropping = self._drop_unlisted
         return self.layout
 
     def end_ranks(self, gently: bool) -> None:
@@ -94,14 +108,14 @@ class LocalOwner(Owner):
                 self.driver.close(gently=gently)
             finally:
                 self.between_calls.put(Finished({}))
-        if not self._index.snapshots:  # else a launcher's relays hold them, and must stay
+        if not self._index.numbers:  # else a launcher's relays hold them, and must stay
             self._release_launcher()
 
     def close(self) -> None:
-        self._index.snapshots = {}
+        self._index.snapshots, self._inherited = {}, {}
         self.end_ranks(gently=True)
         for store in self._stores.values():
-            store.keep_only([])
+            store.keep_only(KeepOnly([]))
 
     def state(self) -> GroupState:
         return self._started().controller.state()
@@ -124,6 +138,30 @@ class LocalOwner(Owner):
     def take_receipts(self) -> list[dict[int, Receipt]]:
         return self._started().take_receipts()
 
+    def export(self, key: SnapshotKey) -> list[Image]:
+        if key in self._inherited:
+            return self._inherited[key]
+        ranks = range(len(self.layout.devices))
+        if self.layout.launched:
+            images = self.ask(ranks, ExportImage(key[1]), _EXPORT_S)
+        else:
+            images = {rank: image for rank in ranks if (image := self._stores[rank].export(key[1]))}
+        if len(images) < len(ranks):
+            raise GroupError(
+                f"The part of the snapshot of {rank_label(set(ranks) - images.keys())} could not be fetched. "
+                "If that is dead, run group.restart(), which keeps the snapshots, and try again."
+            )
+        return [images[rank] for rank in ranks]
+
+    def inherit(self, index: SnapshotIndex, images: dict[SnapshotKey, list[Image]]) -> None:
+        with self._started().lock:
+            self._index.inherit(index)
+            self._inherited = images
+
+    def _drop_unlisted(self) -> None:
+        if self._inherited:
+            self._inherited = {key: each for key, each in self._inherited.items() if self._index.find(key)}
+
     def _started(self) -> Driver:
         if self.driver is None:
             raise GroupError(f"The ranks of the group {self.name!r} have not started yet. Try again.")
@@ -139,5 +177,6 @@ class LocalOwner(Owner):
     def _release_launcher(self) -> None:
         links, self._rank_links = self._rank_links, None
         if links and links.release:
-            self._index.lose()
+            if self._index.numbers:
+                self._index.lose()
             links.release()

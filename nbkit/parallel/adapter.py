@@ -129,8 +129,11 @@ class Adapter:
         """
         return state
 
+    def take_apart(self, value: Any) -> None:
+        """Let go of what ``kept_state`` leaves out, before a restore refills a living object."""
+
     def rebuild(self, value: Any) -> None:
-        """Make again what ``kept_state`` left out of a module, and register it. No collective is allowed."""
+        """Make again what ``kept_state`` left out of a module, and register it. All ranks call it."""
 
     def between_steps(self, module: Any) -> list[tuple[Any, str]]:
         """Besides gradients, the attributes that a pass changes and the next one reads, with their owners."""

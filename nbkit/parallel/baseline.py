@@ -8,7 +8,6 @@ import argparse
 import functools
 import sys
 import types
-import weakref
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -16,9 +15,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from nbkit._torch.autograd import version_of
+from nbkit._torch.autograd import inner_tensors, version_of
 from nbkit._torch.exact_copies import is_leaf
 from nbkit._torch.instances import living
+from nbkit._torch.storages import WeakStorage
 from nbkit.distributed.user_code import is_users
 from nbkit.parallel.models import is_spread
 from nbkit.parallel.optimizers import parameters_in
@@ -46,7 +46,7 @@ class Baseline:
         self._variables = variables
         self._values = _small_values(variables)
         self._gradients = {
-            id(each): (weakref.ref(each), version_of(each))
+            (reference := _storage_of(each)).address: (reference, version_of(each))
             for optimizer in living(Optimizer)
             for each in _gradients_of(optimizer)
         }
@@ -73,8 +73,7 @@ class Baseline:
         return found
 
     def _is_new(self, gradient: Any) -> bool:
-        reference, version = self._gradients.get(id(gradient), (None, 0))
-        return version != version_of(gradient) or reference is None or reference() is not gradient
+        return self._gradients.get(_storage_of(gradient).address, (None, None))[1] != version_of(gradient)
 
 
 def copy_values(variables: MutableMapping[str, Any], wanted: Collection[Field], source: int) -> None:
@@ -122,3 +121,9 @@ def _keys_to_read(kind: type) -> tuple[str, ...] | None:
 
 def _gradients_of(optimizer: Optimizer) -> list[Any]:
     return [each.grad for each in parameters_in(optimizer) if is_leaf(each) and each.grad is not None]
+
+
+def _storage_of(gradient: Any) -> WeakStorage:
+    """Not a weak reference to the tensor itself, with which torch could not move a sharded model."""
+    inner = inner_tensors(gradient)
+    return _storage_of(inner[-1]) if inner else WeakStorage(gradient.untyped_storage())

@@ -123,7 +123,7 @@ def recovery_report(
     ``reset`` says that the models were told to forget a step cut short, and ``scaled`` that a GradScaler did.
     ``rewind`` is the command that goes back to a snapshot, if there is one.
     """
-    found = _inconsistencies(summaries, steps)
+    found = inconsistencies(summaries, steps)
     words = [f"The group was repaired{'.' if found else ' and your variables are intact.'}"]
     if doubts := sorted({doubt for summary in summaries.values() for doubt in summary.doubts}):
         words = [
@@ -159,7 +159,7 @@ def _mend(
     return f"To make all ranks like rank {best}, run group.align({best}).{shards}"
 
 
-def _inconsistencies(summaries: Mapping[int, StateSummary], steps: Mapping[int, int]) -> list[str]:
+def inconsistencies(summaries: Mapping[int, StateSummary], steps: Mapping[int, int]) -> list[str]:
     """Ways in which a fault left the ranks' models out of step."""
     found = []
     if spoiled := [rank for rank, summary in summaries.items() if summary.spoiled]:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from nbkit._torch import instances
 from nbkit._torch.instances import living, loaded_class
-from nbkit._torch.loaders import without_workers
+from nbkit._torch.loaders import track_iterators, without_workers
 from nbkit._torch.modules import children_of, is_parametrized_class
 from nbkit._torch.optimizers import steps_at_this_scale
 from nbkit._torch.tensors import copy_versions
@@ -233,6 +233,7 @@ def track_training_objects() -> None:
     for cls in _TORCH_CLASSES:
         instances.track(cls)
     instances.track_when_imported(*_EMA)
+    track_iterators()
     watch_steps()
 
 

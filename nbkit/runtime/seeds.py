@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from nbkit._torch.random import set_cpu_generator_words
-from nbkit.display import notebook_shell
 from nbkit.distributed import get_device, get_rank
 from nbkit.runtime.switches import running_groups
 from nbkit.tensors import parse_dtype
@@ -27,7 +26,7 @@ def _checked(seed: int) -> int:
 def unseeded_ranks() -> str:
     """The words for a notebook that seeds itself while ranks are running, once, and from then on nothing."""
     global _has_told
-    if _has_told or not (running_groups and notebook_shell()):
+    if _has_told or not running_groups:
         return ""
     _has_told = True
     return "Seeding the notebook does not seed the ranks. Run nbkit.seed_everything in a %%ranks cell."

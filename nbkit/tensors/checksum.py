@@ -1,6 +1,7 @@
 """The checksum of a tensor's bits, which tells whether replicas agree and whether a value changed."""
 
 import ctypes
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,3 +38,23 @@ def fingerprint(tensor: torch.Tensor, *, threads: bool = False) -> tuple[tuple[i
             memory = (ctypes.c_char * flat.nbytes).from_address(address)
             checksum = digest(memoryview(memory).cast("B"), threads=threads)
     return tuple(local.shape), str(local.dtype), checksum
+
+
+def device_digest(storage: torch.UntypedStorage) -> bytes:
+    """A checksum that is worked out on a GPU, so that no bytes are copied. It equals no ``digest``.
+
+    Each MiB is summed as 32-bit words, with random 64-bit factors. Two that differ have the same sum with a
+    chance of 2**-32 at worst.
+    """
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    words = whole[: len(whole) // 4 * 4].view(torch.int32)
+    factors = _factors().to(storage.device)
+    sums = [(part * factors[: len(part)]).sum() for part in words.split(len(factors))]
+    figures = torch.cat([torch.stack(sums), whole[4 * len(words) :].long()]).tolist()
+    return digest(memoryview(repr((len(whole), figures)).encode()))
+
+
+@functools.cache
+def _factors() -> torch.Tensor:
+    numbers = torch.empty(1 << 18, dtype=torch.int64, device="cpu")
+    return numbers.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)) | 1

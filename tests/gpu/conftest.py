@@ -16,7 +16,7 @@ def two_ranks(name, **options):
 
 @pytest.fixture(scope="session")
 def mortal_pair():
-    with two_ranks("pair") as group:
+    with two_ranks("pair", snapshot_every=None) as group:
         yield group
 
 

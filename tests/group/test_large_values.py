@@ -20,7 +20,7 @@ from nbkit.errors import RankError
 from nbkit.group.codec import blame
 from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.protocol import sealed
-from nbkit.group.snapshot.rank import _MOST_SOURCE_FILES
+from nbkit.group.snapshot.taking import _MOST_SOURCE_FILES
 from nbkit.group.sync import sender
 from nbkit.group.sync.outbound import survey
 from tests.group.conftest import eventually, sealed_files

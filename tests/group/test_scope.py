@@ -200,7 +200,7 @@ def test_nothing_gives_way_to_code_that_uses_it_or_only_defines_a_function(noteb
 
 def test_nothing_gives_way_if_it_cannot_be_saved(notebook):
     fail(notebook)
-    notebook.run("%ranks import nbkit.group.snapshot.rank as module; module.host_headroom = lambda: 0")
+    notebook.run("%ranks import nbkit.group.snapshot.draft as module; module.host_headroom = lambda: 0")
     cell = notebook.run("%ranks train()", raises="RankError")
     assert "could not be saved" in cell.stderr
     assert value(notebook, "weight()") == 5

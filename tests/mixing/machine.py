@@ -25,7 +25,18 @@ PRELUDE = "import torch, nbkit\nfrom tests.mixing import on_ranks\nfrom tests.pa
 TRAIN = "on_ranks.train(run, lambda: rate * scale, lambda: last"
 ranks, moments = st.sampled_from([0, 1]), st.sampled_from([0, 0.01, 0.02, 0.05])
 factors, names = st.sampled_from([1.0, 0.5, 0.25, 1.5]), st.sampled_from("ab")
-VISITS = "look", "error", "deadlock", "snapshot", "checkpoint", "compare", "edit", "sample", "one rank"
+VISITS = (
+    "look",
+    "error",
+    "deadlock",
+    "snapshot",
+    "checkpoint",
+    "compare",
+    "edit",
+    "sample",
+    "one rank",
+    "rewind",
+)
 MOVES = {}
 
 
@@ -43,7 +54,9 @@ class Notebook:
     def __init__(self, folder):
         self.folder, self.name, self.moves = folder, f"mixed-{os.getpid()}", Counter()
         self.kinds = itertools.cycle(on_ranks.KINDS)
-        self.open(f"nbkit.start(2, devices='cpu', name={self.name!r}, linger=60, start_method='forkserver')")
+        # The model that the moves are checked against cannot know when automatic snapshots are taken.
+        options = "linger=60, start_method='forkserver', snapshot_every=None"
+        self.open(f"nbkit.start(2, devices='cpu', name={self.name!r}, {options})")
 
     def open(self, call):
         self.kernel = Kernel(self.folder, {"PYTHONPATH": os.pathsep.join([os.getcwd(), *sys.path])})
@@ -223,6 +236,7 @@ assert group.pull("deep['a']['b']['c']") == [{{"ranks": 7, "notebook": {factor}}
             "snapshot": lambda: self.snapshot("b"),
             "checkpoint": self.save,
             "compare": self.same_weights_as_one_process,
+            "rewind": self.rewind_the_run,
             "edit": lambda: self.run(f"rate = 5; group.execute('assert rate == 5'); rate = {self.rate}"),
             "sample": lambda: self.run("%%ranks\nrun.module.eval(); torch.manual_seed(1); torch.rand(3);"),
             "one rank": lambda: self.run("%%ranks 0\nrun.module.eval(); run.module.zero_grad()"),
@@ -233,6 +247,12 @@ assert group.pull("deep['a']['b']['c']") == [{{"ranks": 7, "notebook": {factor}}
         self.run(f"group.push(last={len(self.state.rates) + 2}); group.resume()")
         assert self.ending() == "None"
         self.reach(len(self.state.rates) + 2)
+
+    def rewind_the_run(self):
+        """Training state goes back, and the run's variables do not."""
+        if self.snapshots:
+            self.run(f"group.restore({(name := next(iter(self.snapshots)))!r})")
+            self.state = self.state._replace(rates=self.snapshots[name].rates)
 
     def save(self):
         self.run("%%ranks\nnbkit.save_checkpoint('checkpoint', **run.state);")

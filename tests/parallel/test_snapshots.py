@@ -144,3 +144,43 @@ def test_training_goes_on_bit_for_bit_after_a_rewind_and_after_a_death(size, kin
     assert not differing(group.run(train, 3, 4, 5), expected)
     del group.snapshots["trained"], group.snapshots["fresh"]
     group.restart()
+
+
+def train_until_told(folder):
+    """Wait to be rewound, and then take the steps that followed the snapshot."""
+    for _ in nbkit.MetricLogger().log_every(range(10**9)):
+        (folder / "waiting").touch()
+        if nbkit.all_reduce_mean(float((folder / "go on").exists())):
+            return train(3, 4, 5)
+
+
+@pytest.mark.parametrize(("size", "kinds"), [(2, TWO[:-1]), (4, FOUR)])
+def test_a_running_call_is_rewound_bit_for_bit_and_the_snapshot_makes_a_checkpoint(
+    size, kinds, request, tmp_path
+):
+    group = request.getfixturevalue(f"mortal{size}")
+    group.restart()
+    group.run(begin, kinds)
+    group.run(train, 0, 1, 2)
+    snapshot = group.snapshot("trained")
+    expected = group.run(train, 3, 4, 5)
+    future = group.submit(train_until_told, tmp_path)
+    eventually((tmp_path / "waiting").exists)
+    group.restore(snapshot)
+    (tmp_path / "go on").touch()
+    assert not differing(future.result(120), expected)
+    snapshot.save(tmp_path / "saved")
+    group.run(load_all, tmp_path / "saved")
+    assert not differing(group.run(train, 3, 4, 5), expected)
+    del group.snapshots["trained"]
+    group.restart()
+
+
+def load_all(path):
+    state = {}
+    for number, run in enumerate(__import__("__main__").made):
+        parts = {f"parts_{at}": each for at, each in enumerate(getattr(run, "parts", ()))}
+        own = {name: getattr(run, name) for name in ("model", "module", "optimizer", "ema", "scheduler")}
+        state |= {f"made_{number}_{name}": each for name, each in (own | parts).items()}
+    saved = nbkit.training.checkpoint.folder.Folder(path).read_json("rank-0.json")
+    nbkit.load_checkpoint(path, **{name: each for name, each in state.items() if name in saved})

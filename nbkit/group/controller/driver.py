@@ -50,6 +50,8 @@ class Driver:
         self.rank_links = rank_links
         self.controller = Controller([link.host for link in rank_links.links], snapshot_index)
         self._name, self._on_frame, self._notify, self._backlog = name, on_frame, notify, backlog
+        self.after_dropping: Callable[[], object] = bool
+        """Called whenever snapshots may have left the index."""
         self.lock = threading.Lock()
         """Held while the controller changes."""
         self._receipts: deque[dict[int, Receipt]] = deque()
@@ -94,7 +96,7 @@ class Driver:
             _log.debug("%s [%s] %s => %s", self._name, change, event, instructions)
         for instruction in instructions:
             self._carry_out(instruction)
-        if after is not Phase.IDLE and not self._awake.is_set():
+        if (after is not Phase.IDLE or self.controller.awaits_snapshot) and not self._awake.is_set():
             self._awake.set()
         return instructions
 
@@ -135,6 +137,8 @@ class Driver:
         match instruction:
             case Send(ranks, message):
                 self.rank_links.send(ranks, message)
+                if isinstance(message, messages.KeepOnly):
+                    self.after_dropping()
             case Notify(request, news):
                 self._notify(request, news)
             case ApplyReceipts(receipts):
@@ -151,7 +155,7 @@ class Driver:
             time.sleep(TICK_S)
             self.handle(events.Tick())
             with self.lock:
-                if self.controller.phase is Phase.IDLE:
+                if self.controller.phase is Phase.IDLE and not self.controller.awaits_snapshot:
                     if self.controller.health.closed:
                         return
                     self._awake.clear()

@@ -28,6 +28,7 @@ from nbkit.group.protocol.deltas import NamespaceDelta
 from nbkit.group.protocol.holds import Action
 from nbkit.group.protocol.jobs import (
     Align,
+    CallFunction,
     Connect,
     Debug,
     Execute,
@@ -39,11 +40,13 @@ from nbkit.group.protocol.jobs import (
 )
 from nbkit.group.protocol.leftovers import Leftover
 from nbkit.group.protocol.messages import Answer, Done, InterruptJob, Release, Work
-from nbkit.group.snapshot.index import LAST_ATTEMPT, TIMED, PendingSnapshot, Snapshot, SnapshotIndex
+from nbkit.group.snapshot.index import LAST_ATTEMPT, TIMED, PendingSnapshot, SnapshotIndex
+from nbkit.group.snapshot.record import Snapshot
 
 CONNECT_TIMEOUT_S = 300.0
 GRACE_S = 0.7  # for a rank that is still computing when another fails
 STUCK_S = 1.5  # until a stopping rank is called stuck; two interrupts this close count as one
+_THINNING_S = 0.25
 LEAVE_S = 0.5  # for a repair to end after an interrupt, before it is left to go on alone
 
 
@@ -52,6 +55,7 @@ class Controller:
 
     def __init__(self, hosts: Sequence[str], snapshot_index: SnapshotIndex | None = None) -> None:
         self.health = Health(hosts, snapshot_index or SnapshotIndex())
+        self._index = self.health.snapshot_index
         self.phase = Phase.IDLE
         self.execution: Execution | None = None
         self.held: Execution | None = None
@@ -67,6 +71,11 @@ class Controller:
         self._tails: list[deque[str]] = [deque(maxlen=40) for _ in hosts]
         # By rank and request number, the deltas of requests that never began. Later ones build on them.
         self._skipped: list[dict[int, NamespaceDelta]] = [{} for _ in hosts]
+        self._steps = [0] * len(hosts)  # that each rank is known to have taken
+        self._thinned_at = -math.inf
+        self._may_save = (
+            True  # unasked between calls, which it may not while a fault has left the ranks apart
+        )
         self._unanswered: set[int] = set()  # a rank that holds the GIL is asked for its status only once
         # The job that is out: the user's, or one of a repair.
         self._call, self._sent_at = 0, 0.0
@@ -88,8 +97,14 @@ class Controller:
     def paused(self) -> bool:
         return self.held is not None and self._pause.wanted and not self.held.must_stop
 
+    @property
+    def awaits_snapshot(self) -> bool:
+        """Whether the idle ranks have steps that are to be saved once a snapshot is due."""
+        index = self._index
+        return index.every == "auto" and index.has_unsaved_steps and self._may_save and self.health.whole
+
     def state(self) -> GroupState:
-        if not (self.execution or self.held or self.queue):
+        if not ((self.execution and not self.execution.is_own) or self.held or self.queue):
             return GroupState(self.health)
         waiting = [request.number for request in self.queue]
         followed = [each.request.number for each in (self.execution, self.held) if each and each.followed]
@@ -118,7 +133,7 @@ class Controller:
                 )
                 if interrupted:
                     self._interrupt(request, ())
-                elif self.execution and not self.execution.followed:
+                elif self.execution and not (self.execution.followed or self.execution.is_own):
                     self._notify(Note(reports.waiting_behind(self.phase, self._pending)))
             case events.Cancelled(request):
                 if request in self.queue:
@@ -134,7 +149,7 @@ class Controller:
                     self.held.keeps_visits = keep
                 self._out += self._pause.end(GroupError("The run was resumed before it had paused."))
             case events.DeleteSnapshot(name):
-                self.health.snapshot_index.snapshots.pop(name, None)
+                self._index.delete(name)
                 self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
             case events.PromptAnswered(value):
                 if self.execution and self.execution.prompting:
@@ -190,6 +205,11 @@ class Controller:
             self._notify(Note("", passing=True))
             self._notify(events.Started())
             self._resume(self.execution)
+        elif not (self.held or self._pause.wanted) and self.awaits_snapshot and self._index.is_due(self._now):
+            request = Request(TakeSnapshot(TIMED), {tuple(self.health.living): None})
+            self.execution = Execution(request, self.health, self._comm_logs, 0, followed=False, is_own=True)
+            self.execution.is_sent = True
+            self._begin_saving(TIMED, is_automatic=True)
         else:
             if self._pause.wanted:
                 self._out += self._pause.landed() if self.held else self._pause.end(None)
@@ -224,12 +244,15 @@ class Controller:
                 self._unanswered.discard(rank)
                 if call == self._call:
                     self._hang_detector.receive(rank, status)
+                if status:
+                    self._note_steps(rank, status.steps)
+                    self._spare_memory(status.headroom)
             case holds.AtPosition() | holds.Reached():
                 if self._hold:
                     self._hold.receive(rank, message, self._now)
             case messages.Exit(status, crash):
                 if status is None and not self.health.closed:
-                    self.health.snapshot_index.lose()
+                    self._index.lose()
                     self._send(sorted(self._everyone), messages.KeepOnly([]))
                 site = reports.crash_site(crash, self._labels)
                 self.health.deaths[rank] = Death(status, site, "".join(self._tails[rank]))
@@ -243,7 +266,21 @@ class Controller:
             case _:
                 assert_never(message)
 
+    def _note_steps(self, rank: int, steps: int) -> None:
+        if steps > self._steps[rank]:
+            self._steps[rank], job = steps, self.execution and self.execution.request.job
+            if not (isinstance(job, CallFunction) and job.is_trial):
+                self._index.note_steps()
+
+    def _spare_memory(self, headroom: float) -> None:
+        """Have the history of snapshots give way to a run that needs more and more memory."""
+        if self._index.snapshots and not self._saving and self._now >= self._thinned_at + _THINNING_S:
+            self._thinned_at = self._now
+            if any(self._index.thin(headroom)):
+                self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
+
     def _take(self, execution: Execution, rank: int, done: Done) -> None:
+        self._note_steps(rank, done.steps)
         self._pending.discard(rank)
         (execution.parked if done.parked else self._done)[rank] = done
         if done.drift and self.held:
@@ -364,8 +401,7 @@ class Controller:
         else:
             if not self._pending:
                 self.health.pids = [done.value for _, done in sorted(execution.outcomes.items())]
-                self.health.snapshot_index.postpone(self._now)
-                self.health.snapshot_index.is_orphaned = True
+                self._index.begin_ranks(self._now)
                 self._end(execution, None)
             return
         self._break(f"The ranks failed to start. {reports.RESTART}")
@@ -373,7 +409,7 @@ class Controller:
 
     def _running(self, execution: Execution) -> None:
         detector = self._hang_detector
-        may_hold = self._hold or self._pause.wanted or self._now >= self.health.snapshot_index.due_at
+        may_hold = self._hold or self._pause.wanted or self._index.is_due(self._now)
         if may_hold and self._holding(execution):
             return
         if self.health.closed:
@@ -408,7 +444,7 @@ class Controller:
                 self._notify(Note(late_for_snapshot(self._pending - hold.reached.keys())))
         possible = self._is_a_run(execution) and not (execution.must_stop or execution.prompts)
         action = Action.PAUSE if self._pause.wanted else Action.SNAPSHOT
-        if not possible or (action is Action.SNAPSHOT and self._now < snapshot_index.due_at):
+        if not possible or (action is Action.SNAPSHOT and not snapshot_index.is_due(self._now)):
             if hold:
                 self._hold = None
                 self._send(sorted(self._pending), holds.GoOn(self._call))
@@ -433,7 +469,7 @@ class Controller:
         self._apply_receipts(execution)
         hold, self._hold = self._hold, None
         if hold and hold.action is Action.SNAPSHOT and not execution.must_stop and self.health.whole:
-            self._begin_saving(TIMED)
+            self._begin_saving(TIMED, is_automatic=True, since=hold.waited_since)
         else:
             self._pause_or_resume(execution)
 
@@ -464,14 +500,15 @@ class Controller:
 
     def _first_hold(self, execution: Execution, parked: Iterable[Done]) -> holds.RunUntil | None:
         """The hold to send along with the next job, if a timed snapshot is already due."""
-        is_due = self._now >= self.health.snapshot_index.due_at
+        is_due = self._index.is_due(self._now)
         if not is_due or execution.must_stop or self._pause.wanted or not self._is_a_run(execution):
             return None
         self._hold = Hold(self._call + 1, execution, self._now, Action.SNAPSHOT)
         return self._hold.run_beyond(done.positions for done in [*parked, *execution.outcomes.values()])
 
-    def _begin_saving(self, name: str | None) -> None:
-        self.phase, self._saving = Phase.SAVING, PendingSnapshot(self.health.snapshot_index, name)
+    def _begin_saving(self, name: str | None, *, is_automatic: bool = False, since: float = math.inf) -> None:
+        self.phase = Phase.SAVING
+        self._saving = PendingSnapshot(self._index, name, min(since, self._now), is_automatic=is_automatic)
         self._dispatch(Request(self._saving.job, {tuple(self.health.living): None}))
 
     def _save(self, execution: Execution, saving: PendingSnapshot) -> None:
@@ -482,13 +519,23 @@ class Controller:
         if self._pending:
             return
         self._saving = None
+        if not execution.must_stop and saving.makes_room(self._done):
+            self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
+            return self._begin_saving(
+                saving.job.name, is_automatic=saving.job.is_automatic, since=saving.since
+            )
         outcome, notes = saving.conclude(self._done, len(self._everyone), self._now)
-        self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use()))
+        self._send(sorted(self._everyone), messages.KeepOnly(self._numbers_in_use(), saving.keeps_spare))
         for note in notes:
             self._notify(Note(note))
         if not self.health.whole:
             self._release_ranks()
-        if not execution.is_sent:
+        if execution.is_own:
+            self._may_save = isinstance(outcome, Snapshot)
+            self._end(execution, None)
+            if execution.died and not self.health.closed:
+                self._notify(Note(f"nbkit: {reports.death_error(self.health)}"))
+        elif not execution.is_sent:
             self._send_after_saving(execution, outcome)
         elif execution.parked:
             self._pause_or_resume(execution)
@@ -503,15 +550,19 @@ class Controller:
             self._end(execution, None)
 
     def _numbers_in_use(self) -> list[int]:
-        return self.health.snapshot_index.numbers + ([self._saving.job.number] if self._saving else [])
+        return self._index.numbers + ([self._saving.job.number] if self._saving else [])
 
     def _succeed(self, execution: Execution) -> None:
-        if isinstance(execution.request.job, Align | Restore):
+        if isinstance(job := execution.request.job, Align | Restore):
             self.health.left_apart = set()
-        is_due = self.health.snapshot_index.is_due_after(execution.request.job, self._now)
+        if isinstance(job, Restore):
+            self._index.note_restored(job.key)
+        if isinstance(job, Align | Restore) or any(each.positions for each in execution.outcomes.values()):
+            self._may_save = True
+        is_due = self._index.is_due_after(job, self._now) and self._may_save
         if is_due and self.health.whole and not (self.held or execution.must_stop):
             self._stop = self._repair = None
-            self._begin_saving(TIMED)
+            self._begin_saving(TIMED, is_automatic=True)
         else:
             self._end(execution, None)
 
@@ -600,6 +651,7 @@ class Controller:
         else:
             results = {rank: done.value for rank, done in self._done.items()}
             if error := reports.error_of(execution, self._repair.report(results)):
+                self._may_save &= not self._repair.are_apart
                 self._end(execution, error)
             else:
                 self._succeed(execution)
@@ -649,7 +701,7 @@ class Controller:
         if execution.followed:
             values = {} if error else {rank: done.value for rank, done in execution.outcomes.items()}
             self._notify(Finished(values, error))
-        elif not self.health.closed:
+        elif not (self.health.closed or execution.is_own):
             self._notify(Note(f"nbkit: the call that you left has ended. {error}"))
         self.phase, self.execution, self._stop, self._repair = Phase.IDLE, None, None, None
         self._pending, self._done, self._hold, self._saving = set(), {}, None, None

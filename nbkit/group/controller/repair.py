@@ -6,7 +6,7 @@ from nbkit.group.controller.state import Execution
 from nbkit.group.protocol.holds import steps_begun
 from nbkit.group.protocol.jobs import Disconnect, InspectState, Job, Reconnect
 from nbkit.group.snapshot.index import LAST_ATTEMPT
-from nbkit.parallel.recovery import StateSummary, left_apart, recovery_report
+from nbkit.parallel.recovery import StateSummary, inconsistencies, left_apart, recovery_report
 
 TIMEOUT_S = 120.0
 """The time limit for each job of a repair."""
@@ -24,10 +24,10 @@ class Repair:
         self._steps = {rank: steps_begun(done.positions) for rank, done in execution.outcomes.items()}
         self._at_fault, snapshot = list(execution.causes), execution.health.snapshot_index.latest
         self._rewind = (
-            f"group.restore(), which goes back to step {snapshot.step}"
-            if snapshot and snapshot.name != LAST_ATTEMPT
-            else ""
+            f"group.restore(step={snapshot.step})" if snapshot and snapshot.name != LAST_ATTEMPT else ""
         )
+        self.are_apart = False
+        """Whether the ranks were found to disagree."""
         self._health = execution.health
         self._scaled = any(each.scaler_was_reset for each in failures)
         self._reset = cut or self._scaled or execution.communicated or any(each.in_model for each in failures)
@@ -49,6 +49,7 @@ class Repair:
     def report(self, results: dict[int, object]) -> str:
         """Describe the state that the repair has left, from the results of its last job."""
         summaries = {rank: each for rank, each in results.items() if isinstance(each, StateSummary)}
+        self.are_apart = bool(inconsistencies(summaries, self._steps))
         self._health.left_apart |= set(left_apart(summaries))
         state = recovery_report(
             summaries,

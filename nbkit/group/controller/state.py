@@ -96,6 +96,8 @@ class Execution:
     deaths_before: int
     followed: bool = True
     """False once the user has stopped waiting for it."""
+    is_own: bool = False
+    """Whether it is a snapshot that the controller takes between calls, of which the user sees nothing."""
     giving_way: Sequence[int] = ()
     """The earlier calls whose leftovers it replaces."""
     saved_step: int | None = None

@@ -23,7 +23,10 @@ from nbkit.group.options import StartOptions
 from nbkit.group.owner import Owner
 from nbkit.group.protocol import jobs, messages
 from nbkit.group.protocol.deltas import Receipt
+from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.link import GroupLayout
+from nbkit.group.snapshot.index import SnapshotIndex
+from nbkit.group.snapshot.record import SnapshotKey
 
 _GONE = f"The lingering group was closed from outside, or its daemon process was killed. {reports.RESTART}"
 _CLOSED = "The group was closed or restarted while this call ran."
@@ -104,6 +107,14 @@ class DaemonClient(Owner):
 
     def take_receipts(self) -> list[dict[int, Receipt]]:
         return self._call("take_receipts") or []
+
+    def export(self, key: SnapshotKey) -> list[Image]:
+        if (images := self._call("export", key)) is None:
+            raise GroupClosedError(_GONE)
+        return list(images)
+
+    def inherit(self, index: SnapshotIndex, images: dict[SnapshotKey, list[Image]]) -> None:
+        self._call("inherit", index, images)
 
     def _call(self, method: str, *args: Any) -> Any:
         """The daemon's result, or None if it has gone."""

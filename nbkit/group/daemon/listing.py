@@ -13,6 +13,7 @@ from nbkit.group.daemon.records import GroupRecord, records
 from nbkit.group.owner import Owner
 from nbkit.group.protocol.messages import Probe
 from nbkit.group.protocol.payload import Payload
+from nbkit.group.snapshot.history import host_bytes
 from nbkit.group.status import activity, need
 
 
@@ -24,7 +25,7 @@ def row(owner: Owner | None, kernel: int | None, seconds_left: float) -> dict[st
     answers = owner.ask(health.living, Probe(ValuePickler().pack((_memory, ()))), timeout=1.0)
     used = [each.load() for each in answers.values() if isinstance(each, Payload)]
     known = len(used) == len(health.living)
-    snapshots = sum(each.nbytes for each in list(health.snapshot_index.snapshots.values()))
+    snapshots = sum(host_bytes(list(health.snapshot_index.snapshots.values())).values())
     return {
         "state": activity(state) if health.whole else need(health),
         "kernel": kernel,

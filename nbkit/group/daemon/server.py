@@ -203,7 +203,7 @@ class Daemon(LocalOwner):
                 reply = functools.partial(self._reply, kernel, envelope)
                 if envelope.content.method in ("start_ranks_in", "end_ranks", "attach"):
                     self._for_main_thread.put(reply)
-                elif envelope.content.method == "ask":
+                elif envelope.content.method in ("ask", "export"):
                     _in_thread(reply)
                 else:
                     reply()

@@ -20,13 +20,15 @@ import torch.multiprocessing
 
 from nbkit._torch.compiler import DYNAMO
 from nbkit.group.hosts import cleanup
-from nbkit.group.protocol.jobs import Restore
+from nbkit.group.protocol.jobs import Restore, TakeSnapshot
 from nbkit.group.protocol.messages import (
     Answer,
     Exit,
+    ExportImage,
     FromRank,
     KeepOnly,
     Kill,
+    Query,
     RankRequest,
     Shutdown,
     StoreSnapshot,
@@ -78,6 +80,7 @@ class LocalRank:
         self._pid: int = self._process.pid
 
     def listen(self, receive: Callable[[FromRank], None]) -> None:
+        self._receive = receive
         threading.Thread(target=self._read, args=(receive,), name="nbkit-link", daemon=True).start()
 
     @property
@@ -85,12 +88,19 @@ class LocalRank:
         return self._calls.transferring or self._control.transferring
 
     def send(self, message: ToRank, pieces: list[Any]) -> None:
+        store = self._snapshot_store
         match message:
-            case Work(job=Restore() as job):
-                filled = replace(job, image=self._snapshot_store.get(job.number))
+            case Work(job=Restore(images=[]) as job):
+                filled = replace(job, image=store.get(job.key[1]))
                 self._calls.post(encode(replace(message, job=filled)))
-            case KeepOnly(numbers):
-                self._snapshot_store.keep_only(numbers)
+            case Work(job=TakeSnapshot() as taking):
+                taking = replace(taking, earlier=store.latest(), spare=store.take_spare())
+                self._calls.post(encode(replace(message, job=taking)))
+            case KeepOnly():
+                store.keep_only(message)
+            case Query(number, ExportImage(wanted)):
+                answer = Answer(number, store.export(wanted))
+                threading.Thread(target=self._receive, args=(answer,), daemon=True).start()
             case Work():
                 self._calls.post(pieces)
             case Shutdown():

@@ -1,5 +1,6 @@
 """A rank's log of its collectives and transfers, from which the controller tells slow from stuck."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -47,3 +48,6 @@ class Status:
     place: str = ""
     blocked_in: str | None = None
     waits_in_store: bool = False
+    steps: int = 0
+    headroom: float = math.inf
+    """The free memory of its host."""

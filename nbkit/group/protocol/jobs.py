@@ -1,5 +1,6 @@
 """What a rank's main thread can be asked to do."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nbkit.distributed.loader import Place
@@ -98,15 +99,26 @@ class TakeSnapshot(Record):
 
     name: str | None
     number: int = 0
+    is_automatic: bool = False
+    is_lean: bool = False
+    """Whether to leave out large variables that hold nothing that is trained."""
+    earlier: Image | None = None
+    spare: SealedFile | None = None
+    """A file to write over. The rank's parent fills this in, and the ``earlier`` image."""
 
 
 class Restore(Record):
     """Go back to a snapshot. The rank's parent fills in the ``image``."""
 
-    number: int
+    key: tuple[int, int]
+    """The identity of the snapshot's index, and its number there."""
     notebook: int
     origins: list[int]
     """The numbers, as in a ``Stamp``, of the objects that the notebook still has."""
+    images: Sequence[Image] = ()
+    """All ranks' parts, if the snapshot is another group's."""
+    checkpoint: str = ""
+    """Where it was written as a checkpoint, if it has to be resharded."""
     image: Image | None = None
 
 

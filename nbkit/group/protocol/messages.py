@@ -92,17 +92,28 @@ class Done(Record):
     """The job has not ended, but waits at a step boundary."""
     scope: ScopeSummary | None = None
     drift: Drift | None = None
+    steps: int = 0
+    """All the optimizer steps that the rank has ever taken."""
 
 
 class SnapshotPart(Record):
     """A rank's part of a snapshot. ``step`` is its optimizers' count, and ``items`` its loop's."""
 
-    nbytes: int
+    files: dict[tuple[str, int], int]
+    """The size of each file that its image holds, by the file's host and inode."""
+    headroom: int
     skipped: dict[str, str]
     step: int
     items: int
-    has_unreachable_model: bool
-    """The call has stepped an optimizer whose parameters no variable or local leads to."""
+    run: int
+    """A number that is the same for as long as the same optimizer is being stepped."""
+    is_finite: bool
+    is_split: bool
+    device: str
+    loaders: list[str]
+    """A sentence on each loader that is in the middle of a pass."""
+    missed: dict[str, bool]
+    """The objects in training that cannot be built again from it, each with whether its state was saved."""
     classes_without_adapter: list[str]
     """The classes in it that spread a model, and have no adapter."""
 
@@ -154,7 +165,13 @@ class SwitchNotebook(Record):
     notebook: int
 
 
-Question = Probe | Attributes | Stack | SwitchNotebook
+class ExportImage(Record):
+    """Return the rank's part of a snapshot. The rank's parent answers this."""
+
+    number: int
+
+
+Question = Probe | Attributes | Stack | SwitchNotebook | ExportImage
 
 
 class Query(Record):
@@ -229,6 +246,8 @@ class KeepOnly(Record):
     """Has the rank's parent free the images of all other snapshots."""
 
     numbers: list[int]
+    keeps_spare: bool = False
+    """Whether the memory of one is kept for the next snapshot."""
 
 
 class RankRequest(Record):

@@ -98,16 +98,19 @@ class SealedFile:
     def of(cls, parts: Iterable[tuple[int, Any]], size: int) -> "SealedFile":
         """Write buffers at their offsets. Unlike a copy into a mapping, this takes no page faults."""
         file = cls.empty("nbkit", size)
-        descriptor = cast(int, file.descriptor)
         for offset, buffer in parts:
-            view, written = memoryview(buffer), 0
-            while written < len(view):
-                written += os.pwrite(descriptor, view[written:][:MOST_AT_ONCE], offset + written)
+            file.write(offset, buffer)
         if IN_MEMORY:
-            fcntl.fcntl(descriptor, _ADD_SEALS, _ALL_SEALS)
+            fcntl.fcntl(cast(int, file.descriptor), _ADD_SEALS, _ALL_SEALS)
         return file
 
-    def map(self) -> Any:
+    def write(self, offset: int, buffer: Any) -> None:
+        """Write to a file that has not been sealed."""
+        view, written = memoryview(buffer), 0
+        while written < len(view):
+            written += os.pwrite(cast(int, self.descriptor), view[written:][:MOST_AT_ONCE], offset + written)
+
+    def map(self, *, is_source: bool = True) -> Any:
         """Map the file copy-on-write. The buffer outlives the descriptor."""
         if self.descriptor is None:
             raise OSError(
@@ -119,7 +122,7 @@ class SealedFile:
             raise OSError(number := ctypes.get_errno(), os.strerror(number))
         memory = (ctypes.c_char * self.size).from_address(address)
         weakref.finalize(memory, _unmap, address, self.size).atexit = False
-        if len(_sources) < _most_sources:
+        if is_source and len(_sources) < _most_sources:
             _sources[address] = self
         return memory
 

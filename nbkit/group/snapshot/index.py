@@ -1,131 +1,214 @@
-"""The record of a group's snapshots. Their memory is with each rank's parent process."""
+"""The record of a group's snapshots, and of when the next is due. Their memory is with each rank's parent."""
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from nbkit.display import format_bytes, rank_label
+from nbkit.display import rank_label
 from nbkit.display.ranks import ranks_by_value
 from nbkit.errors import GroupError
-from nbkit.group.protocol.jobs import Job, Push, Restore, TakeSnapshot, is_user_run
+from nbkit.group.protocol.jobs import Job, Push, TakeSnapshot, is_user_run
 from nbkit.group.protocol.messages import Done, SnapshotPart
+from nbkit.group.snapshot import history
+from nbkit.group.snapshot.record import Snapshot, SnapshotFacts, SnapshotKey
+
+Interval = float | Literal["auto"] | None
 
 TIMED = "timed"
-"""The name of the snapshot that ``snapshot_every`` takes."""
-ORPHANED = "timed, before the restart"
+"""The name of the latest snapshot that ``snapshot_every`` has taken. Those before it add their step."""
 LAST_ATTEMPT = "last attempt"
 """The name of the snapshot that is taken before a call's leftovers give way."""
 LONGEST_ATTEMPT = "longest attempt"
+_TIME_SHARE = 0.015  # a little under the 2% that is promised, for the costs that the owner cannot see
+_LEAST_INTERVAL_S = 1.0
+_WARM_UP_S = 0.5
 _MOST_SKIPPED = 6
 _RETRY_S = 10.0
-
-
-@dataclass(frozen=True, repr=False)
-class Snapshot:
-    """Every rank's variables and random states at one moment. ``Group.snapshot`` makes one."""
-
-    name: str
-    nbytes: int
-    """The host memory that it takes, over all ranks."""
-    skipped: Mapping[str, str] = field(compare=False)
-    """What could not be kept, by its name or path, with the reason."""
-    step: int
-    """The most steps that one of its optimizers had taken, or without any, the items of its loop."""
-    _key: tuple[int, int]
-
-    def __repr__(self) -> str:
-        skipped = f", without {', '.join(self.skipped)}" if self.skipped else ""
-        return f"<Snapshot {self.name!r} at step {self.step}, {format_bytes(self.nbytes)}{skipped}>"
-
-    def __hash__(self) -> int:
-        return hash(self._key)
 
 
 @dataclass
 class SnapshotIndex:
     """A group's snapshots. It outlasts the ranks, and lists a snapshot only once every rank has its part."""
 
-    every: float | None = None
+    every: Interval = None
     snapshots: dict[str, Snapshot] = field(default_factory=dict)
     """The snapshots by name, oldest first."""
     lost: bool = False
     """Whether there were snapshots, which were lost with a host."""
     due_at: float = math.inf
     taken: int = 0
-    is_orphaned: bool = False
-    """Whether the ranks have restarted, and have not restored a snapshot since."""
+    has_unsaved_steps: bool = False
+    is_lean: bool = False
+    """Whether automatic snapshots leave out large data, since they would not fit otherwise."""
+    identity: int = field(default_factory=lambda: secrets.randbits(62))
+    _parents: dict[SnapshotKey, SnapshotKey | None] = field(default_factory=dict)
+    """For each snapshot, the one from which training led to it."""
+    _head: SnapshotKey | None = None
+    """The one that was last taken or restored."""
+    _tip: SnapshotKey | None = None
+    """The end of the branch that the head is on."""
+    _was_restored: bool = False
+    _has_trained: bool = False
+    _is_warm: bool = False
     _unnamed: int = 0
     _said: set[tuple[str, ...]] = field(default_factory=set)
-    _identity: int = field(default_factory=lambda: secrets.randbits(62))
+
+    # Which one is meant
 
     @property
     def latest(self) -> Snapshot | None:
-        """The newest snapshot. Nobody asked for an attempt's, so that counts only if there is no other."""
-        newest_first = reversed(list(self.snapshots.values()))
-        return min(newest_first, key=lambda each: each.name in (LAST_ATTEMPT, LONGEST_ATTEMPT), default=None)
+        """The one to recover from: the last taken. Under ``snapshot_every``, a restore counts too."""
+        head = None if self.every is None else self.find(self._head)
+        return head or next(reversed(list(self.snapshots.values())), None)
+
+    @property
+    def default(self) -> Snapshot | None:
+        """What a bare ``restore`` means: the user's latest, or else the latest with finite weights."""
+        users = (each for each in reversed(list(self.snapshots.values())) if each._facts.is_users)
+        finite = (each for each in self._lineage(self._head) if each._facts.is_finite)
+        return next(users, None) or next(finite, None) or self.latest
+
+    @property
+    def branch(self) -> list[Snapshot]:
+        """The snapshots of the present run, newest first, without those that a rewind has left behind."""
+        return list(self._lineage(self._tip or (latest._key if (latest := self.latest) else None)))
+
+    def find(self, key: SnapshotKey | None) -> Snapshot | None:
+        return next((each for each in list(self.snapshots.values()) if each._key == key), None)
+
+    def _lineage(self, key: SnapshotKey | None) -> Iterator[Snapshot]:
+        while snapshot := self.find(key):
+            yield snapshot
+            key = self._parents.get(snapshot._key)
 
     @property
     def numbers(self) -> list[int]:
         """The numbers under which the ranks' parents store the snapshots."""
-        return [snapshot._key[1] for snapshot in self.snapshots.values()]
+        return [each._key[1] for each in self.snapshots.values() if each._key[0] == self.identity]
 
-    def lose(self) -> None:
-        self.lost |= bool(self.snapshots)
-        self.snapshots = {}
+    # When the next one is due
+
+    def begin_ranks(self, now: float) -> None:
+        self.has_unsaved_steps = self._has_trained = self._was_restored = self._is_warm = self.is_lean = False
+        self.postpone(now)
+        self.due_at = now if self.every == "auto" else self.due_at
+
+    def note_steps(self) -> None:
+        self.has_unsaved_steps = self._has_trained = True
+
+    def is_due(self, now: float) -> bool:
+        return now >= self.due_at and (self.every != "auto" or self.has_unsaved_steps)
 
     def is_due_after(self, job: Job, now: float) -> bool:
-        """Whether a timed snapshot should follow a job that has ended well."""
-        if isinstance(job, Restore):  # or recover() would return to the state that was just abandoned
-            self.is_orphaned = False
-            return self.every is not None and not (self.latest and self.latest._key[1] == job.number)
-        return now >= self.due_at and (is_user_run(job) or isinstance(job, Push))
+        """Whether an automatic snapshot should follow a job that has ended well."""
+        return self.is_due(now) and (is_user_run(job) or isinstance(job, Push))
 
-    def postpone(self, now: float, least_s: float = 0.0) -> None:
-        self.due_at = math.inf if self.every is None else now + max(self.every, least_s)
+    def postpone(self, now: float, least_s: float = 0.0, *, cost_s: float = 0.0) -> None:
+        """Set the next one's time. By default, that is when the run has paid the last one's cost."""
+        if self.every == "auto":
+            self.due_at = now + max(cost_s / _TIME_SHARE, _LEAST_INTERVAL_S, least_s)
+        else:
+            self.due_at = math.inf if self.every is None else now + max(self.every, least_s)
 
-    def add(
-        self, name: str | None, parts: Mapping[int, SnapshotPart], size: int
-    ) -> tuple[Snapshot, list[str]]:
+    def note_cost(self, now: float, cost_s: float) -> None:
+        """The ranks' first snapshot also pays for imports, which says nothing of the next."""
+        self.postpone(now, cost_s=cost_s if self._is_warm else max(cost_s - _WARM_UP_S, cost_s / 10))
+        self._is_warm = True
+
+    # Changes
+
+    def add(self, job: TakeSnapshot, parts: list[SnapshotPart]) -> tuple[Snapshot, list[str]]:
         """List a complete snapshot, and return it with any notes that the user has not yet been given."""
+        name = job.name
         while name is None:
             self._unnamed += 1
             name = None if (free := f"snapshot-{self._unnamed}") in self.snapshots else free
-        skips = ranks_by_value((rank, item) for rank, part in parts.items() for item in part.skipped.items())
-        skipped = {
-            path: reason if len(ranks) == size else f"{reason}, on {rank_label(ranks)}"
-            for (path, reason), ranks in skips.items()
-        }
-        step = max(part.step for part in parts.values()) or max(part.items for part in parts.values())
-        nbytes = sum(part.nbytes for part in parts.values())
-        spared = self._spare_orphan() if name == TIMED else []
-        if name == LAST_ATTEMPT:
-            self._spare_longer_attempt(step)
-        self.snapshots.pop(name, None)
-        self.snapshots[name] = Snapshot(name, nbytes, skipped, step, (self._identity, self.taken))
-        self.lost = False
+        snapshot = _described(name, (self.identity, job.number), parts)
+        head = self.find(self._head)
+        follows = (
+            head and head.step <= snapshot.step and (self._was_restored or head._facts.run == parts[0].run)
+        )
+        self._parents[snapshot._key] = self._head if follows else None
+        self._make_way(snapshot)
+        self.snapshots[name], self._head, self._tip = snapshot, snapshot._key, snapshot._key
+        self.lost = self.has_unsaved_steps = self._was_restored = False
         self._said = {each for each in self._said if each[0] != "failure"}  # the next failure is news again
-        if name == LAST_ATTEMPT:
-            return self.snapshots[name], []
-        return self.snapshots[name], spared + self._notes(skipped, list(parts.values()), timed=name == TIMED)
+        return snapshot, self._notes(snapshot, parts)
 
-    def _spare_orphan(self) -> list[str]:
-        """Rename the last ranks' timed snapshot, so that the new ranks do not replace it.
+    def _make_way(self, new: Snapshot) -> None:
+        """Rename or drop the snapshot whose name a new one takes."""
+        if (old := self.snapshots.get(new.name)) is None:
+            return
+        longest = self.snapshots.get(LONGEST_ATTEMPT)
+        if new.name == TIMED and (old.step, old._facts.run) != (new.step, new._facts.run):
+            name = f"{TIMED} at step {old.step}"
+            while name in self.snapshots:
+                name += "'"
+        elif new.name == LAST_ATTEMPT and old.step > max(new.step, longest.step if longest else 0):
+            name = LONGEST_ATTEMPT  # so that a quick failure cannot displace hours of training
+            self._drop(name)
+        else:
+            return self._drop(new.name)
+        renamed = (replace(each, name=name) if each is old else each for each in self.snapshots.values())
+        self.snapshots = {each.name: each for each in renamed}
 
-        A restart where ``recover`` was meant must not cost the only copy of a model.
+    def note_restored(self, key: SnapshotKey) -> None:
+        if self.find(key) is None:  # it is another group's
+            return self.note_steps()
+        self._tip = self._tip if any(each._key == key for each in self.branch) else key
+        self._head, self._was_restored, self.has_unsaved_steps = key, True, False
+
+    def delete(self, name: str) -> None:
+        if (
+            (snapshot := self.snapshots.get(name))
+            and snapshot._key == self._head
+            and snapshot._facts.is_users
+        ):
+            self.has_unsaved_steps |= self._has_trained
+        self._drop(name)
+
+    def _drop(self, name: str) -> None:
+        if snapshot := self.snapshots.pop(name, None):
+            key, parent = snapshot._key, self._parents.pop(snapshot._key, None)
+            self._parents = {child: parent if own == key else own for child, own in self._parents.items()}
+            self._head, self._tip = (parent if each == key else each for each in (self._head, self._tip))
+
+    def thin(self, headroom: float) -> tuple[bool, bool]:
+        """Drop automatic snapshots until they fit their number, and their share of a host's free memory.
+
+        Returns whether any was dropped, and whether memory is short.
         """
-        is_orphaned, self.is_orphaned = self.is_orphaned, False
-        if not (is_orphaned and (old := self.snapshots.get(TIMED)) and old.step):
-            return []
-        self.snapshots.pop(ORPHANED, None)
-        self.snapshots[ORPHANED] = replace(old, name=ORPHANED)
-        return [f"nbkit: the last ranks' snapshot of step {old.step} is kept, as {ORPHANED!r}."]
+        others = [each for each in self.snapshots.values() if not _is_timed(each)]
 
-    def _spare_longer_attempt(self, step: int) -> None:
-        """Keep the attempt that came furthest, so that a quick failure cannot displace hours of training."""
-        last, longest = self.snapshots.get(LAST_ATTEMPT), self.snapshots.get(LONGEST_ATTEMPT)
-        if last and last.step > max(step, longest.step if longest else 0):
-            self.snapshots[LONGEST_ATTEMPT] = replace(last, name=LONGEST_ATTEMPT)
+        def held(timed: list[Snapshot]) -> int:
+            return max(history.host_bytes(timed, others).values(), default=0)
+
+        timed = [each for each in self.snapshots.values() if _is_timed(each)]
+        count, room = len(timed), history.MEMORY_SHARE * (headroom + held(timed))
+        while len(timed) > history.MOST_KEPT or held(timed) > room:
+            if (snapshot := history.least_needed(timed, {self.latest})) is None:
+                break
+            timed.remove(snapshot)
+            self._drop(snapshot.name)
+        return len(timed) < count, held(timed) > room
+
+    def lose(self) -> None:
+        self.lost |= bool(self.snapshots)
+        self.snapshots, self._parents, self._head, self._tip = {}, {}, None, None
+
+    def inherit(self, earlier: "SnapshotIndex") -> None:
+        """List the snapshots of the group that this one replaces."""
+        self.snapshots, self._parents = dict(earlier.snapshots), dict(earlier._parents)
+        self._head, self._tip, self._unnamed, self.taken = (
+            earlier._head,
+            earlier._tip,
+            earlier._unnamed,
+            earlier.taken,
+        )
+
+    # Telling the user
 
     def is_first_mention(self, *topic: str) -> bool:
         """Whether this topic comes up for the first time, so that each note is given once."""
@@ -133,66 +216,101 @@ class SnapshotIndex:
         self._said.add(topic)
         return news
 
-    def _notes(self, skipped: Mapping[str, str], parts: list[SnapshotPart], *, timed: bool) -> list[str]:
-        notes = []
+    def _notes(self, snapshot: Snapshot, parts: list[SnapshotPart]) -> list[str]:
+        """One that nobody has asked for speaks only of what it cannot do for the model in training."""
+        notes, is_users = [], snapshot._facts.is_users
+        missed = sorted({label for part in parts for label in part.missed})
+        if missed and (is_users or self.is_first_mention("missed", *missed)):
+            notes.append(
+                f"nbkit: snapshots keep only the state of `{'`, `'.join(missed)}`, and cannot build that. "
+                "After a death, run group.restart(), build it under the same name, and then restore."
+            )
+        if not is_users:
+            return notes
         if new := [
-            f"`{path}` ({reason})"
-            for path, reason in skipped.items()
-            if self.is_first_mention("skipped", path)
+            f"`{p}` ({why})" for p, why in snapshot.skipped.items() if self.is_first_mention("skipped", p)
         ]:
             more = f", and {len(new) - _MOST_SKIPPED} more in .skipped" if new[_MOST_SKIPPED:] else ""
             notes.append(f"nbkit: snapshots cannot keep {', '.join(new[:_MOST_SKIPPED])}{more}.")
-        if strangers := sorted(
-            {
-                name
-                for part in parts
-                for name in part.classes_without_adapter
-                if self.is_first_mention("adapter", name)
-            }
-        ):
+        classes = sorted({name for part in parts for name in part.classes_without_adapter})
+        if strangers := [name for name in classes if self.is_first_mention("adapter", name)]:
             notes.append(
                 f"nbkit has no adapter for {' or '.join(strangers)}, so a restored one may not work."
-            )
-        if (
-            timed
-            and any(part.has_unreachable_model for part in parts)
-            and self.is_first_mention("unreachable")
-        ):
-            notes.append(
-                "nbkit: timed snapshots cannot see the model that is being trained, as no variable or "
-                "local on the ranks leads to it. Keep it and its optimizer in variables, not in a module."
             )
         return notes
 
 
-class PendingSnapshot:
-    """One snapshot that is being taken."""
+def _is_timed(snapshot: Snapshot) -> bool:
+    return not snapshot._facts.is_users and snapshot.name.startswith(TIMED)
 
-    def __init__(self, snapshot_index: SnapshotIndex, name: str | None) -> None:
-        snapshot_index.taken += 1
-        self.job = TakeSnapshot(name, snapshot_index.taken)
-        self.called_off = False
-        self._snapshot_index = snapshot_index
+
+def _described(name: str, key: SnapshotKey, parts: list[SnapshotPart]) -> Snapshot:
+    skips = ranks_by_value((rank, item) for rank, part in enumerate(parts) for item in part.skipped.items())
+    skipped = {
+        path: reason if len(ranks) == len(parts) else f"{reason}, on {rank_label(ranks)}"
+        for (path, reason), ranks in skips.items()
+    }
+    facts = SnapshotFacts(
+        name not in (TIMED, LAST_ATTEMPT),
+        {file: size for part in parts for file, size in part.files.items()},
+        parts[0].run,
+        all(part.is_finite for part in parts),
+        any(part.is_split for part in parts),
+        [part.device for part in parts],
+        max((part.loaders for part in parts), key=len),
+    )
+    step = max(part.step for part in parts) or max(part.items for part in parts)
+    return Snapshot(name, sum(facts.files.values()), skipped, step, key, facts)
+
+
+class PendingSnapshot:
+    """One snapshot that is being taken. The ranks have stood still for it ``since`` then."""
+
+    def __init__(self, index: SnapshotIndex, name: str | None, since: float, *, is_automatic: bool) -> None:
+        index.taken += 1
+        self.job = TakeSnapshot(name, index.taken, is_automatic, is_automatic and index.is_lean)
+        self.since, self.called_off, self.keeps_spare = since, False, False
+        self._index = index
+
+    def makes_room(self, dones: Mapping[int, Done]) -> bool:
+        """If it did not fit, drop the history, or else leave out more. Returns whether to try again."""
+        if not _reason(dones).startswith("It needs"):
+            return False
+        if self._index.thin(headroom=0)[0]:
+            return True
+        if not self.job.is_automatic or self._index.is_lean:
+            return False
+        self._index.is_lean = True
+        return True
 
     def conclude(
         self, dones: Mapping[int, Done], size: int, now: float
     ) -> tuple[Snapshot | GroupError, list[str]]:
         """Return the snapshot, or the error that says why there is none, and notes for the user."""
-        snapshot_index, timed = self._snapshot_index, self.job.name == TIMED
-        parts = {rank: done.value for rank, done in dones.items() if not done.failure}
-        if len(parts) == size and not self.called_off:
-            if timed:
-                snapshot_index.postpone(now)
-            return snapshot_index.add(self.job.name, parts, size)
-        causes = [done.failure for done in dones.values() if done.failure and not done.failure.interrupted]
-        reason = causes[0].summary.removeprefix("MemoryError: ") if causes else "It was cut short."
-        kept = (
-            f" The latest is still {snapshot_index.latest.name!r}, of step {snapshot_index.latest.step}."
-            if snapshot_index.latest
-            else ""
-        )
-        error = GroupError(f"No snapshot was taken. {reason}{kept}")
-        if not (timed and causes):
+        index, reason = self._index, _reason(dones)
+        parts = [done.value for _, done in sorted(dones.items()) if not done.failure]
+        if lost := [label for part in parts for label, has_state in part.missed.items() if not has_state]:
+            reason = f"Neither `{lost[0]}` nor its state can be saved. Try its state_dict() on the ranks."
+        elif len(parts) == size and not self.called_off:
+            index.note_cost(now, now - self.since) if self.job.is_automatic else None
+            added = index.add(self.job, parts)
+            self.keeps_spare = not index.thin(min(part.headroom for part in parts))[1]
+            return added
+        latest = index.latest
+        kept = f" The latest is still {latest.name!r}, of step {latest.step}." if latest else ""
+        if reason.startswith("It needs"):
+            reason += (
+                " Free some with `del group.snapshots[name]`, delete large variables, or use save_checkpoint."
+            )
+        error = GroupError(f"No snapshot was taken. {reason or 'It was cut short.'}{kept}")
+        if not (self.job.is_automatic and reason):
             return error, []
-        snapshot_index.postpone(now, _RETRY_S)
-        return error, [f"nbkit: {error}"] if snapshot_index.is_first_mention("failure", reason[:8]) else []
+        index.postpone(now, _RETRY_S, cost_s=now - self.since)
+        state = f"is unprotected after step {latest.step}" if latest else "is unprotected"
+        note = f"nbkit: the run {state}, as no snapshot could be taken. {reason}"
+        return error, [note] if index.is_first_mention("failure", reason[:8]) else []
+
+
+def _reason(dones: Mapping[int, Done]) -> str:
+    causes = (done.failure for done in dones.values() if done.failure and not done.failure.interrupted)
+    return next((each.summary.removeprefix("MemoryError: ") for each in causes), "")

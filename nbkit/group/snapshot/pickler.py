@@ -4,13 +4,17 @@ Other picklers here make plain copies for another process. This one keeps what t
 tensors share, gradients, weak references, closures and process groups. FSDP relies on every one of them.
 """
 
+import argparse
+import contextlib
 import copyreg
+import gc
 import io
 import pickle
 import sys
 import types
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,18 +22,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
+from torch.utils.data import Dataset, Sampler
 
 from nbkit._torch import exact_copies
 from nbkit._torch.dtensor import finished_tensor
-from nbkit._torch.instances import new_instance
+from nbkit._torch.instances import loaded_class, new_instance
+from nbkit.distributed.user_code import is_users
 from nbkit.group.codec import definitions, views
 from nbkit.group.codec.pickler import ValuePickler, same
 from nbkit.group.snapshot import loading, unpicklable
-from nbkit.parallel import state_of
+from nbkit.group.snapshot.identities import identities
+from nbkit.group.snapshot.naming import is_stateful_loader
 from nbkit.parallel.adapter import Reduction, adapters_for
+from nbkit.parallel.state import state_of, training_classes
 from nbkit.tensors.dtypes import is_dtensor
 
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_RECURSION_DEPTH = 5000
+_WIDGET_TRAITS = "description", "options", "min", "max", "step", "value", "children"
+_BLANKS = copyreg.__newobj__, new_instance, exact_copies.new_hooked_optimizer  # type: ignore[attr-defined]
 
 
 class SnapshotPickler(ValuePickler):
@@ -37,21 +48,23 @@ class SnapshotPickler(ValuePickler):
 
     def __init__(self, omitted: Mapping[int, Any]) -> None:
         super().__init__()
-        self._omitted = omitted
+        self.omitted = omitted
         self.refusing: dict[int, str] = {}
         self.met: dict[int, Any] = {}
         """By id, every object that was pickled, apart from built-in values and containers."""
         self.on_device: list[torch.UntypedStorage] = []
+        self.writable: list[torch.UntypedStorage] = []
+        """The host's storages that a restore may write to, unlike a mapped file or a numpy array's."""
 
     def unsealed(self) -> Any:
         return views.unsealed_payload(self._file.getvalue(), self._buffers)
 
     def reducer_override(self, value: Any) -> Any:
         self.met[id(value)] = value
-        if id(value) in self._omitted:
+        if id(value) in self.omitted:
             return unpicklable.stand_in(value)
         try:
-            return self._reduce(value)
+            return _with_key(value, self._reduce(value))
         except (RecursionError, MemoryError):
             raise
         except Exception as error:
@@ -67,6 +80,10 @@ class SnapshotPickler(ValuePickler):
             return self._reduce_storage(value)
         if kind is types.FunctionType or issubclass(kind, type):
             return self._reduce_definition(value)
+        if issubclass(kind, loaded_class("ipywidgets", "Widget")):
+            traits = {name: getattr(value, name) for name in _WIDGET_TRAITS if value.has_trait(name)}
+            arguments = identities.key_of(value), kind, traits
+            return loading.make_or_placeholder, (unpicklable.described(value), loading.widget, arguments)
         if reduction := _reduce_plumbing(value):
             return reduction
         if name := _shared_attributes(value):
@@ -122,7 +139,9 @@ class SnapshotPickler(ValuePickler):
             else:
                 (make, args), attributes = tensor.__reduce_ex__(5), {}
             autograd = exact_copies.autograd_state(tensor)
-        if not (attributes or autograd[0] or autograd[1] is not None or autograd[2]):
+        if not (
+            attributes or autograd[0] or autograd[1] is not None or autograd[2] or identities.key_of(tensor)
+        ):
             return make, args
         for adapter in adapters_for(tensor) if attributes else ():
             attributes = adapter.kept_state(tensor, attributes)
@@ -133,12 +152,12 @@ class SnapshotPickler(ValuePickler):
             raise TypeError("it has no memory")
         if storage.device.type != "cpu":
             self.on_device.append(storage)
-            return loading.device_storage, (len(self.on_device) - 1, str(storage.device))
+            return loading.device_storage, (len(self.on_device) - 1, storage.nbytes(), str(storage.device))
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        return loading.host_storage, (
-            views.tensor_memory(whole),
-            torch.cuda.is_initialized() and whole.is_pinned(),
-        )
+        is_pinned = torch.cuda.is_initialized() and whole.is_pinned()
+        if storage.resizable() and not (is_pinned or storage.is_shared()):
+            self.writable.append(storage)
+        return loading.host_storage, (views.tensor_memory(whole), is_pinned)
 
     def _reduce_definition(self, value: Any) -> Any:
         if value.__module__ == loading.__name__:
@@ -168,6 +187,55 @@ class SnapshotPickler(ValuePickler):
             None,
             loading.fill_if_new,
         )
+
+
+def _with_key(value: Any, reduction: Any) -> Any:
+    """Change a reduction so that a restore writes into this very object, if that is still alive."""
+    if type(reduction) is not tuple or len(reduction) < 6 or not _is_refillable(value, reduction):
+        return reduction
+    make, args, state, _, _, setter = reduction
+    if (key := identities.key_of(value)) is None:
+        return reduction
+    return loading.living_or_new, (key, make, args), (setter, state), None, None, loading.set_when_due
+
+
+def _is_refillable(value: Any, reduction: Reduction) -> bool:
+    """Whether all of an object is in its state, and it is the user's or serves training.
+
+    Other libraries' objects are copied, since a living one may be part of their global state.
+    """
+    make, _, state, items, pairs, setter = reduction
+    if setter is loading.fill_tensor:
+        return True
+    kind = type(value)
+    if make not in _BLANKS or state is None or items or pairs or not kind.__dictoffset__:
+        return False
+    if issubclass(kind, (*training_classes(), Sampler, Dataset)) or is_stateful_loader(value):
+        return True
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_users_own = kind.__module__ == "__main__" or (bool(file) and is_users(str(file)))
+    return (is_users_own or kind is argparse.Namespace) and not hasattr(kind, "__del__")
+
+
+@contextlib.contextmanager
+def deep_and_quiet() -> Iterator[None]:
+    """Raise the recursion limit, and silence warnings, while a snapshot is pickled or loaded.
+
+    Sharded blocks point at each other, so the pickler goes deeper with each.
+
+    And a copy of a deprecated object warns as its making did, of which the user can do nothing. The
+    garbage collector is off meanwhile, as the many new objects would have it search the heap in vain.
+    """
+    limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
+    gc.disable()
+    sys.setrecursionlimit(max(limit, _RECURSION_DEPTH))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        sys.setrecursionlimit(limit)
+        if was_collecting:
+            gc.enable()
 
 
 def _is_found_by_name(function: Any) -> bool:

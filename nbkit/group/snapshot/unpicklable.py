@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from nbkit._torch.instances import loaded_class
 from nbkit.group.codec.blame import parts_of
 from nbkit.group.protocol.stack_frames import is_users
 from nbkit.object_graph import ATOMS, Walk, reachable, referents
@@ -82,6 +83,7 @@ def blame(variables: Mapping[str, Any], refusing: Set[int], omitted: Set[int]) -
     One of the user's, or one that holds a model, loses only that part.
     """
     found: dict[str, Any] = {}
+    whole = torch.Tensor, loaded_class("ipywidgets", "Widget")  # whose parts are not pickled
     walk = Walk[tuple[str, tuple[str, Any] | None]](_MOST_OBJECTS)
     walk.add((value, (name, None)) for name, value in variables.items())
     for value, (path, box) in walk:
@@ -89,7 +91,7 @@ def blame(variables: Mapping[str, Any], refusing: Set[int], omitted: Set[int]) -
             path, value = box or (path, value)
             if all(value is not each for each in found.values()) or path.isidentifier():
                 found[path] = value
-        elif id(value) not in omitted and not isinstance(value, torch.Tensor) and walk.enter(value):
+        elif id(value) not in omitted and not issubclass(type(value), whole) and walk.enter(value):
             box = box or (None if _is_see_through(value) else (path, value))
             walk.add((part, (path + step, box)) for step, part in _parts(value) if type(part) not in ATOMS)
     return found

@@ -244,7 +244,7 @@ class NamespaceSender:
         self._lasting |= needs.lasting
         if self._seed != (seed := torch.initial_seed()):
             self._seed = seed
-            self.notes += [f"nbkit: {words}"] if (words := unseeded_ranks()) else []
+            self.notes += [f"nbkit: {words}"] if notebook_shell() and (words := unseeded_ranks()) else []
         if sum(plan.seconds.values()) > _SLOW_CHECK_S:
             self._note_slow_checks(plan, sent)
         if plan.hidden and not needs.for_ranks_value:

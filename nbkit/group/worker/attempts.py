@@ -14,7 +14,7 @@ import re
 import traceback
 import types
 from collections import ChainMap
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -326,6 +326,24 @@ class Attempts:
         return min(models, key=lambda name: not name.endswith("model"), default="")
 
     # Snapshots
+
+    def by_name(self, variables: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """Training objects, scalars and variables, in the order in which they answer to their names."""
+
+        def locals_of(attempts: Iterable[Attempt | None]) -> list[tuple[str, Any]]:
+            return [
+                (name, each.get(name))
+                for attempt in filter(None, attempts)
+                for each in attempt.functions
+                for name, value in each.values.items()
+                if each.function != "forward" and (name in each.training or type(value) in ATOMS)
+            ]
+
+        return [*locals_of([self._paused]), *variables.items(), *locals_of(self._attempts)]
+
+    def is_essential(self, value: Any) -> bool:
+        """Whether a snapshot that is short of memory still keeps a value."""
+        return local_values.has_progress(value) or local_values.is_small(value)
 
     def for_snapshot(self) -> tuple[dict[str, Any], Any]:
         """The training objects and scalars, by their expressions, and what ``from_snapshot`` needs."""

@@ -26,7 +26,7 @@ from nbkit.group.worker.failure import failure_of
 from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.reserve import Reserve
 from nbkit.group.worker.steps import StepCoordinator
-from nbkit.runtime.headroom import untouched_pages
+from nbkit.runtime.headroom import host_headroom, untouched_pages
 
 _THREAD_BYTES = 16 << 20
 
@@ -141,6 +141,8 @@ class Control:
                     answer = (self.interrupts.armed and stack_frames.render(_main_frames())) or "  idle"
                 case messages.SwitchNotebook(notebook):
                     answer = self._namespace.adopt(notebook)
+                case messages.ExportImage():
+                    raise LookupError("A rank keeps no images.")
                 case _:
                     assert_never(query.about)
         except Exception as error:
@@ -168,6 +170,8 @@ class Control:
                     stack_frames.place(frames),
                     stack_frames.blocking_call(frames),
                     waits_in_store,
+                    self.steps.total,
+                    host_headroom(),
                 )
                 self.steps.votes.publish_status(status, is_held=self.steps.is_waiting)
                 return status

@@ -30,7 +30,8 @@ from nbkit.group.protocol import jobs
 from nbkit.group.protocol.messages import Done, Work
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.wire import Channel
-from nbkit.group.snapshot.rank import RankSnapshots
+from nbkit.group.snapshot.restoring import SnapshotRestorer
+from nbkit.group.snapshot.taking import SnapshotTaker
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker import debugger
 from nbkit.group.worker.attempts import Attempts
@@ -66,7 +67,7 @@ class Worker:
         self._steps = self._control.steps
         self._attempts = Attempts(self._namespace.names, self._namespace.set_aside)
         self._scripts = Scripts(self._namespace, self._attempts)
-        self._snapshots = RankSnapshots(
+        self._snapshots = SnapshotTaker(
             self._namespace, self._attempts, self._steps.steps_taken, self._control.ask, self._device
         )
         track_training_objects()
@@ -84,6 +85,7 @@ class Worker:
         self._accumulated = False  # whether this call has let gradients pile up without a collective
         self._call, self._parked = 0, False
         self._last_progress = CallProgress(0, self._namespace.names)
+        self._stepped = self._last_progress.optimizers
         self._baseline = self._last_progress.baseline  # of the user's call that ended last
         debugger.connect_prompts(self._control.ask, self._rank)
         teach_multiprocessing()
@@ -120,6 +122,7 @@ class Worker:
             done.receipt = self._namespace.receipt()
             done.scope = self._attempts.summary(names_changed=bool(done.receipt))
         self._attempts.lend()
+        done.steps = self._steps.total
         done.passes = loader.unfinished_passes()
         done.comm_log = self._control.comm_logger.closing_comm_log()
         return done
@@ -130,6 +133,7 @@ class Worker:
         assert progress
         control.interrupts.armed, self._parked, self._last_progress = False, True, progress
         control.reserve.release()
+        self._stepped = progress.optimizers or self._stepped
         self._scripts.make_classes_portable()
         done, visits = (
             Done(self._call, positions=self._steps.end_call(), parked=True),
@@ -211,6 +215,7 @@ class Worker:
         done.positions = self._steps.end_call()
         if is_users:
             self._baseline = progress.baseline
+            self._stepped = self._stepped if self._parked else progress.optimizers or self._stepped
         if not self._parked:
             self._rate_watch.end_run()
         interrupts.guard_signals()
@@ -247,10 +252,13 @@ class Worker:
                 if self._error:
                     debugger.post_mortem(self._error, self._rank)
             case jobs.TakeSnapshot():
-                last = self._last_progress
-                return self._snapshots.take(job, [each() for each in last.optimizers.values()], last.items)
+                return self._snapshots.take(job, self._stepped_optimizers(), self._last_progress.items)
             case jobs.Restore():
-                self._snapshots.restore(job, call, self._commit_restore)
+                parts = self._namespace, self._attempts, self._steps.steps_taken, self._device
+                restorer = SnapshotRestorer(job, *parts, self._commit_restore)
+                notes = restorer.run(call, self._stepped_optimizers, is_paused=self._parked)
+                self._stepped = self._stepped if self._parked else {}
+                return notes
             case jobs.Resume():
                 raise RuntimeError("No call is parked on this rank.")
             case jobs.Connect():
@@ -270,6 +278,10 @@ class Worker:
                 return recovery.summarize_state(self._namespace.names, baseline, reset=reset, spoiled=spoiled)
             case _:
                 assert_never(job)
+
+    def _stepped_optimizers(self) -> list[Any]:
+        """Those of the paused run, or of the last call that has stepped any."""
+        return [each for reference in self._stepped.values() if (each := reference()) is not None]
 
     def _unpack_call(self, payload: Payload | tuple[Any, ...]) -> Sequence[Any]:
         """A call's function, followed by its arguments."""

@@ -24,6 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit._torch.exact_copies import is_leaf
 from nbkit._torch.instances import living
+from nbkit._torch.kineto import is_profiling
 from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import TORCH
 from nbkit._torch.step_fence import StepFence
@@ -86,6 +87,7 @@ class StepCoordinator:
         """None outside a user's call."""
         self.steps_taken = WeakIdKeyDictionary()
         """By optimizer, over all calls."""
+        self.total = 0
         self.is_waiting = False
         self._send, self._comm_logger, self._interrupts, self._park = send, comm_logger, interrupts, park
         self._hold: holds.HoldMessage | None = None
@@ -185,6 +187,7 @@ class StepCoordinator:
 
     def _count(self, step: Step) -> None:
         """Count a completed step. If no loop will offer a boundary soon, this step offers one."""
+        self.total += 1
         self.steps_taken[step.optimizer] = self.steps_taken.get(step.optimizer, 0) + 1
         if (progress := self._progress_of_this_thread()) is None or is_in_backward() or _is_nested(step):
             return
@@ -282,6 +285,8 @@ class StepCoordinator:
         """The hold that applies to this boundary, if any."""
         target = self._target(Action.PAUSE, Action.SNAPSHOT)
         if not target or is_uninterruptible() or site in target.skipped_sites:
+            return None
+        if target.action is Action.SNAPSHOT and is_profiling():  # it would show as the run's own time
             return None
         is_beyond = position > target.furthest.get(site, (0, 0))
         return target if is_beyond and (completes_step or target.action is Action.PAUSE) else None

@@ -55,9 +55,9 @@ class Visits:
         """Span one job."""
         job = work.job
         keeps = isinstance(job, jobs.Execute) and job.keep
-        if keeps or isinstance(job, jobs.TakeSnapshot):
+        if keeps or isinstance(job, jobs.TakeSnapshot | jobs.Restore):
             self.end()  # these start from the run's state, without what earlier visits have left
-        if isinstance(job, jobs.TakeSnapshot):
+        if isinstance(job, jobs.TakeSnapshot | jobs.Restore):
             yield
             return
         if self._guard is None:  # also for the repair after another rank's visit
@@ -83,7 +83,7 @@ class Visits:
 
     def drift_after(self, job: jobs.Job) -> Drift | None:
         """What the visits have changed so far, or None if this job changes nothing."""
-        can_change = isinstance(job, jobs.Execute | jobs.CallFunction | jobs.Align)
+        can_change = isinstance(job, jobs.Execute | jobs.CallFunction | jobs.Align | jobs.Restore)
         with contextlib.suppress(RuntimeError):  # the visit may have lost the card
             return self._drift.read() if self._drift and can_change else None
         return None

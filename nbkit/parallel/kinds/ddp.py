@@ -40,6 +40,9 @@ class DDP(Adapter):
     def kept_state(self, value: Any, state: dict[str, Any]) -> dict[str, Any]:
         return ddp.without_reducer(value, state) if hasattr(value, "reducer") else state
 
+    def take_apart(self, value: Any) -> None:
+        ddp.drop_reducer(value)
+
     def rebuild(self, value: Any) -> None:
         ddp.restore_reducer(value)
 

@@ -30,8 +30,8 @@ from nbkit.training.checkpoint.folder import Folder
 class TensorWriter:
     """One rank's side of a save. Each plain tensor, and each shard, is written by one rank that has it."""
 
-    def __init__(self, folder: str, tensors: dict[str, torch.Tensor]) -> None:
-        self._rank = get_rank()
+    def __init__(self, folder: str, tensors: dict[str, torch.Tensor], rank: int | None = None) -> None:
+        self._rank = get_rank() if rank is None else rank
         is_local = storage.resolve(folder)[0] is None
         # Copying ahead would use CUDA streams from whichever thread writes.
         self._writer = FileSystemWriter(folder, per_thread_copy_ahead=0) if is_local else url_writer(folder)

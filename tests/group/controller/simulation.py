@@ -81,7 +81,9 @@ class Rank:
         work = self.work.popleft()
         value = work.job.source if isinstance(work.job, jobs.Execute) else None
         if isinstance(work.job, jobs.TakeSnapshot):
-            value = messages.SnapshotPart(1, {}, self.items, 0, False, [])
+            value = messages.SnapshotPart(
+                {("0", work.call): 1}, 1 << 30, {}, self.items, 0, 0, True, False, "cpu", [], {}, []
+            )
         elif isinstance(work.job, jobs.Disconnect):
             self.released = True
         elif isinstance(work.job, jobs.Reconnect) and not failure:

@@ -1,0 +1,308 @@
+"""A rank's side of restoring a snapshot. It changes nothing until every rank is ready.
+
+- Between calls, the variables are unpickled. An object that is still alive gets its saved contents, and only
+  the others are built.
+- If a model has been rebuilt under its name, it stays, and the saved state is written into it.
+- In a paused run only training state is written, so the run's own variables go on.
+- On other ranks than those that took it, only what cannot depend on the rank is restored.
+"""
+
+import contextlib
+import gc
+import io
+import os
+import pickle
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbkit._torch import exact_copies, remade_groups
+from nbkit._torch.loaders import is_iterated_elsewhere
+from nbkit.distributed import get_rank, get_world_size
+from nbkit.distributed.loader import RankLoader
+from nbkit.errors import GroupError
+from nbkit.group.codec.pickler import SCALARS
+from nbkit.group.protocol import jobs, stack_frames
+from nbkit.group.protocol.image import MappedImage
+from nbkit.group.snapshot.header import SnapshotHeader, read_header
+from nbkit.group.snapshot.identities import identities
+from nbkit.group.snapshot.in_place import Pairs, StateWrite, is_rebuilt, pair_up, plan_writes
+from nbkit.group.snapshot.loading import UnpickleContext
+from nbkit.group.snapshot.naming import Named, named_objects
+from nbkit.group.snapshot.pickler import deep_and_quiet
+from nbkit.group.snapshot.states import parts_by_name
+from nbkit.group.snapshot.taking import KeptLocals, variables_of
+from nbkit.group.sync.namespace import Namespace
+from nbkit.parallel import has_state
+from nbkit.parallel.optimizers import inner_optimizers, parameters_in
+from nbkit.runtime.flag_table import adopt_flags
+from nbkit.runtime.seeds import set_random_state
+from nbkit.training import load_checkpoint
+from nbkit.training.ema import averages_set_aside
+
+_USABLE_DEVICE_SHARE = 0.9
+_PLAIN_DATA = (*SCALARS, list, dict, tuple, set, torch.Tensor, np.ndarray)
+_CODE = type, types.FunctionType, types.ModuleType
+
+
+class SnapshotRestorer:
+    """One restore. ``commit`` returns once every rank has called it. ``run`` returns notes for the user."""
+
+    def __init__(
+        self,
+        job: jobs.Restore,
+        namespace: Namespace,
+        kept: KeptLocals,
+        steps_taken: Any,
+        device: torch.device,
+        commit: Callable[[], None],
+    ) -> None:
+        self._job, self._namespace, self._kept, self._steps_taken = job, namespace, kept, steps_taken
+        self._device, self._commit = device, commit
+        image = job.images[get_rank() % len(job.images)] if job.images else job.image
+        if image is None:
+            raise LookupError("This rank's part of the snapshot ended with its host.")
+        self._image = MappedImage(image)
+        self._header: SnapshotHeader
+        self._file: io.BytesIO
+        self._header, self._file = read_header(image)
+        self._notes: list[str] = []
+
+    def run(self, call: int, stepped: Callable[[], list[Any]], *, is_paused: bool) -> list[str]:
+        """``stepped`` lists the optimizers of the paused run, or of the last call that trained."""
+        identities.refresh()
+        with deep_and_quiet():
+            present = named_objects(self._kept.by_name(variables_of(self._namespace)), stepped())
+            pairs = pair_up(self._header.objects, present)
+            if is_paused:
+                pairs = [(saved, each) for saved, each in pairs if each.kind != "loader"]
+                self._check_covered(present, pairs, stepped())
+            if self._job.checkpoint:
+                self._load_checkpoint(pairs)
+            elif is_paused:
+                self._rewind(pairs)
+            else:
+                del present
+                self._replace_variables(pairs, call)
+        if len(self._job.images) in (0, get_world_size()) and not self._job.checkpoint:
+            set_random_state(self._header.random)
+        torch.clear_autocast_cache()
+        return self._notes
+
+    def _check_covered(self, present: list[Named], pairs: Pairs, stepped: list[Any]) -> None:
+        weights = {id(each) for optimizer in stepped for each in parameters_in(optimizer)}
+        paired = {id(each) for _, each in pairs}
+        absent = [e for e in present if id(e) not in paired and e.kind != "loader" and has_state(e.value)]
+        for each in absent:
+            if each.kind == "model" and not weights.isdisjoint(map(id, each.value.parameters())):
+                raise GroupError(
+                    f"The snapshot has no model called `{each.label}`, so nothing was restored. It has "
+                    f"{_listed([saved.label for saved in self._header.objects]) or 'no training state'}. To "
+                    "get those back, stop the run with group.interrupt(), and restore again."
+                )
+        if absent:
+            self._notes.append(
+                f"The snapshot lacks {_listed([e.label for e in absent])}, which did not go back."
+            )
+
+    def _rewind(self, pairs: Pairs) -> None:
+        with averages_set_aside():
+            writes, misfits = plan_writes(
+                [(saved, each) for saved, each in pairs if saved.entries or saved.problem]
+            )
+            if misfits:
+                raise GroupError(
+                    f"The snapshot does not fit the paused run, so nothing was restored. {_reasons(misfits)} "
+                    "To get its own objects back, stop the run with group.interrupt(), and restore again."
+                )
+            self._commit()
+            self._write(writes)
+
+    def _write(self, writes: list[StateWrite]) -> None:
+        for each in writes:
+            each.write(self._image)
+            if each.saved.kind == "optimizer":
+                for optimizer in (each.target, *inner_optimizers(each.target).values()):
+                    self._steps_taken[optimizer] = each.saved.steps
+
+    def _load_checkpoint(self, pairs: Pairs) -> None:
+        """Reshard, through the checkpoint that the kernel has written."""
+        state = {saved.names[0]: each.value for saved, each in pairs if saved.entries}
+        absent = [each for each in self._header.objects if each.entries and each.names[0] not in state]
+        if models := [each.label for each in absent if each.kind == "model"]:
+            raise GroupError(
+                f"The snapshot was taken on other ranks or devices, so nothing was restored. Build "
+                f"{_listed(models)} here first, under that name and with an optimizer, and restore again."
+            )
+        with warnings.catch_warnings(action="ignore"):  # of the random state, as is said below
+            load_checkpoint(str(self._job.checkpoint), restore_rng=False, **state)
+        for saved, each in pairs:
+            if saved.kind == "optimizer":
+                self._steps_taken[each.value] = saved.steps
+        labels = [each.label for _, each in pairs]
+        self._notes.append(f"It was taken on other ranks or devices, so only {_listed(labels)} went back.")
+
+    def _replace_variables(self, pairs: Pairs, call: int) -> None:
+        header, is_resized = self._header, len(self._job.images) not in (0, get_world_size())
+        self._prepare()
+        writes = self._writes_into_rebuilt(pairs)
+        loaders = [(s, e) for s, e in pairs if e.kind == "loader" and not isinstance(e.value, RankLoader)]
+        in_use = {s.key: e for s, e in loaders if s.entries and is_iterated_elsewhere(e.value)}
+        del pairs[:], loaders
+        groups = (
+            remade_groups.whole_groups_for(header.groups, len(self._job.images))
+            if is_resized
+            else remade_groups.groups_for(header.groups, call)
+        )
+        loading = UnpickleContext(groups, self._image, header)
+        for each in writes:
+            loading.substitute(each.saved.parts, parts_by_name(each.target), each.storages())
+        for key, named in in_use.items():
+            loading.substitute({"": key}, {"": named.value}, {})
+            self._notes.append(f"`{named.label}` has an open iterator, and goes on from where that is.")
+        cleared = not writes and self._make_room(loading)
+        try:
+            with loading:
+                reader = pickle.Unpickler(self._file, buffers=loading.buffers())
+                (variables, _), unheld, (bookkeeping, taken, layout) = (
+                    reader.load(),
+                    reader.load(),
+                    reader.load(),
+                )
+            self._commit()
+        except BaseException:
+            if cleared:
+                print(
+                    "nbkit: the variables were dropped to make room on the GPU, so restore again.",
+                    file=sys.stderr,
+                )
+            raise
+        del reader
+        built = {name: value for name, value in unheld.items() if not loading.was_alive(value)}
+        if built:
+            self._notes.append(f"No variable held what is now {_listed(list(built))}.")
+        with loading:
+            loading.write()
+        self._write(writes)
+        self._steps_taken.update(taken)
+        before = variables_of(self._namespace)
+        if is_resized:
+            self._take_portable(variables | built, writes)
+        else:
+            staying = _staying(before, variables, writes)
+            self._namespace.replace(variables | built, [*header.left_out, *staying], bookkeeping, self._job)
+            self._namespace.names.update({name: before[name] for name in staying})
+            self._kept.from_snapshot(layout)
+            self._resume_loaders({*in_use, *(each.saved.key for each in writes)})
+        if header.pid != os.getpid():
+            adopt_flags(header.flags)
+        if loading.failures:
+            self._notes.append(
+                f"These could not be rebuilt, so make them again: {'; '.join(loading.failures[:4])}."
+            )
+        if loading.has_built or before.keys() - variables.keys():
+            del before, loading
+            gc.collect()  # models hold cycles, and the old ones hold as much memory as the new
+
+    def _writes_into_rebuilt(self, pairs: Pairs) -> list[StateWrite]:
+        """Plan to write into the objects that are new under their names, if a model is among them."""
+        new = [(saved, each) for saved, each in pairs if is_rebuilt(saved, each)]
+        if not any(each.kind == "model" for _, each in new):
+            return []
+        writes, misfits = plan_writes(
+            [(saved, each) for saved, each in new if saved.entries or saved.problem]
+        )
+        if misfits:
+            self._notes.append(f"What did not fit was replaced by the snapshot's own. {_reasons(misfits)}")
+        if not all(
+            any(each.value is write.target for write in writes) for _, each in new if each.kind == "model"
+        ):
+            return []
+        self._notes.append(
+            f"The saved state was written into the new {_listed([w.saved.label for w in writes])}."
+        )
+        return writes
+
+    def _take_portable(self, variables: dict[str, Any], writes: list[StateWrite]) -> None:
+        """Assign what is the same on any rank. Data and samplers may have been made for the old size."""
+        scalars = [read_header(each)[0].scalars for each in self._job.images]
+        values = {
+            name: value
+            for name, value in variables.items()
+            if name.isidentifier()
+            and name not in self._namespace.names
+            and (
+                issubclass(type(value), _CODE)
+                or (type(value) in SCALARS and all(each.get(name, ()) == value for each in scalars))
+            )
+        }
+        values |= {
+            each.label if each.label.isidentifier() else each.names[0]: value
+            for each in self._header.objects
+            if each.kind != "loader" and each.key and (value := identities.find(each.key)) is not None
+            if all(each is not write.saved for write in writes)
+        }
+        self._namespace.assign(values)
+        if left := sorted(
+            name for name in variables.keys() - self._namespace.names.keys() if name.isidentifier()
+        ):
+            self._notes.append(f"It was taken on {len(scalars)} ranks, so make these again: {_listed(left)}.")
+
+    def _resume_loaders(self, apart_from: set[Any]) -> None:
+        """Give loaders their places. They keep those in iterators, which no pickle can hold."""
+        for saved in self._header.objects:
+            loader = identities.find(saved.key) if saved.key and saved.key not in apart_from else None
+            if saved.kind == "loader" and saved.entries and not isinstance(loader, RankLoader | None):
+                try:
+                    StateWrite(saved, loader, {}).write(self._image)
+                except Exception as error:
+                    self._notes.append(f"`{saved.label}` could not go back to its place: {error!r:.200}.")
+
+    def _prepare(self) -> None:
+        header = self._header
+        sys.path += [entry for entry in header.path if entry not in sys.path]
+        for name in header.submodules:
+            with contextlib.suppress(ImportError):  # the cell that asked for it may have failed likewise
+                import_module(name)
+        for filename in header.sources.keys() - stack_frames.labels.keys():
+            self._namespace.register(filename, *header.sources[filename])
+        exact_copies.skip_hook_ids(header.hooks_made)
+
+    def _make_room(self, loading: UnpickleContext) -> bool:
+        """Drop the old variables if the GPU has no room for what must be built, and say whether it did.
+
+        Normally that is built beside them, so that a failure costs nothing.
+        """
+        if not (needed := loading.new_device_bytes()):
+            return False
+        torch.cuda.empty_cache()
+        # DDP's buckets are as large as its weights, and are in no snapshot.
+        if 2 * needed < _USABLE_DEVICE_SHARE * torch.cuda.mem_get_info(self._device)[0]:
+            return False
+        self._kept.clear()
+        self._namespace.clear(sparing=self._header.left_out)
+        gc.collect()
+        return True
+
+
+def _staying(before: dict[str, Any], saved: dict[str, Any], writes: list[StateWrite]) -> list[str]:
+    """Beside a rebuilt model, the variables that stay: all but the plain data that the snapshot has."""
+    return [
+        name
+        for name, value in (before.items() if writes else ())
+        if name not in saved or not (type(value) in _PLAIN_DATA or has_state(value))
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:8]) + (" and more" if names[8:] else "")
+
+
+def _reasons(misfits: dict[str, str]) -> str:
+    return " ".join(f"`{label}`: {reason}." for label, reason in list(misfits.items())[:4])
