@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -302,7 +303,47 @@ class Delegating(lr_scheduler.LRScheduler):
         return list(map(self.shape, self.after.get_last_lr()))
 
 
+class Derived(lr_scheduler.LRScheduler):
+    """It keeps its length under other names, and has state that no method assigns."""
+
+    def __init__(self, optimizer, length):
+        self._decay, self.table, self.counts = length - 2, np.linspace(1, 0.5, length + 1), [length * 0]
+        super().__init__(optimizer)
+
+    def step(self):
+        self.counts[0] += 1
+        super().step()
+
+    def get_lr(self):
+        factor = self.table[self.last_epoch] * (1 - self.counts[0] / (self._decay + 9))
+        return [base * float(factor) for base in self.base_lrs]
+
+
+class Falling:
+    def __init__(self, length):
+        self.length = length
+
+    def __call__(self, step):
+        return 1 - step / self.length
+
+
+class Counting:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, _):
+        self.calls += 1
+        return 1 / self.calls
+
+
 SCHEDULES = {
+    "derived": Derived,
+    "callable": lambda o, n: lr_scheduler.LambdaLR(o, Falling(n)),
+    "counting": lambda o, _: lr_scheduler.LambdaLR(o, Counting()),
+    "cyclic": lambda o, n: lr_scheduler.CyclicLR(o, 0.01, 0.1, n // 2),
+    "warm restarts": lambda o, n: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), lr_scheduler.CosineAnnealingWarmRestarts(o, n // 4)], [n // 2]
+    ),
     "nbkit": lambda o, n: CosineWarmup(o, 2, n, min_lr=n / 1e4),
     "cosine": lr_scheduler.CosineAnnealingLR,
     "restarts": lambda o, n: lr_scheduler.CosineAnnealingWarmRestarts(o, n // 2),
@@ -355,6 +396,32 @@ def test_the_same_schedule_resumes_exactly_after_set_lr_and_without_its_optimize
     save_checkpoint(tmp_path / "steered", **run)
     load_checkpoint(tmp_path / "steered", **(resumed := scheduled(kind, 12)))
     assert rates(4, **resumed) == rates(4, **run)
+
+
+class OutsideScheduler:
+    """As timm's: it is no LRScheduler, it is told the step, and its state is its attributes."""
+
+    def __init__(self, optimizer, length):
+        self.optimizer, self.t_initial, self.drops, self.epoch = optimizer, length, [length // 2], 0
+
+    def step(self, epoch):
+        self.optimizer.param_groups[0]["lr"] = (1 - epoch / self.t_initial) / (1 + (epoch >= self.drops[0]))
+
+    def state_dict(self):
+        return {name: value for name, value in vars(self).items() if name != "optimizer"}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_scheduler_that_is_not_torchs_keeps_its_arguments(tmp_path):
+    short, longer = (OutsideScheduler(SGD([torch.zeros(1)], 0.1), length) for length in (8, 40))
+    short.epoch = 8
+    save_checkpoint(tmp_path, schedule=short)
+    with pytest.warns(UserWarning, match=r"t_initial=40 \(saved 8\).*from the schedule's next step"):
+        load_checkpoint(tmp_path, schedule=longer)
+    longer.step(10)
+    assert (longer.optimizer.param_groups[0]["lr"], longer.epoch) == (0.75, 8)
 
 
 def test_a_load_names_the_arguments_that_differ(tmp_path):

@@ -1,6 +1,5 @@
 """Schedulers and optimizers whose ``state_dict`` holds live objects, or leaves a counter out."""
 
-import dis
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit.parallel import State
 from nbkit.parallel.optimizers import all_parameters
+from nbkit.training.checkpoint.attributes import assigned_after_construction
 
 _PARAMETER = "nbkit parameter"
 
@@ -76,18 +76,6 @@ def _rekeyed(state: Any, rename: Callable[[Any], Any]) -> Any:
     if not isinstance(state, dict):
         return state
     return {rename(key): _rekeyed(item, rename) for key, item in state.items()}
-
-
-def assigned_after_construction(cls: type) -> set[str]:
-    """The attributes that a class's methods assign, apart from those that construct or load it."""
-    return {
-        step.argval
-        for base in cls.__mro__
-        for name, method in vars(base).items()
-        if inspect.isfunction(method) and name not in ("__init__", "load_state_dict", "__setstate__")
-        for step in dis.get_instructions(inspect.unwrap(method))
-        if step.opname == "STORE_ATTR"
-    }
 
 
 def counters_of(optimizer: Optimizer) -> Mapping[str, int | float]:

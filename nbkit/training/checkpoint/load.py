@@ -200,7 +200,11 @@ class _CheckpointLoad(Load[dict[str, set[str]]]):
             gradients.apply()
         for name, arguments in self._schedules.items():
             if changed := arguments.put_back():
-                self.notes.append(f"{name} goes on from the saved position, with its own {listed(changed)}.")
+                self.notes.append(
+                    f"{name} goes on from the saved position, with its own {listed(changed)}."
+                    + " The optimizer's rate follows them from the schedule's next step."
+                    * arguments.rate_waits
+                )
         self.values = dict(self.restoration.values)
         if RANDOM_STATE in self.values:
             set_random_state(self.values.pop(RANDOM_STATE))

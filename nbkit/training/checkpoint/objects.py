@@ -38,9 +38,9 @@ from nbkit.training.checkpoint import gradients
 from nbkit.training.checkpoint.adapted import (
     NumberedState,
     PlainSchedulerState,
-    assigned_after_construction,
     counters_of,
 )
+from nbkit.training.checkpoint.attributes import assigned_after_construction
 from nbkit.training.checkpoint.gradients import SavedGradients
 from nbkit.training.checkpoint.values import as_node, decode, fields_of, unshared
 from nbkit.training.ema import EMA

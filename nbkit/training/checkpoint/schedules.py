@@ -7,51 +7,65 @@ import bisect
 import copy
 import inspect
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LambdaLR, LRScheduler
 
 from nbkit._torch.schedulers import DERIVED_ARGUMENTS, chained, milestones_of, note_rates, rates_now
-from nbkit.training.checkpoint.adapted import assigned_after_construction
+from nbkit.training.checkpoint.attributes import arguments_of, assigned_after_construction, is_scalar
 from nbkit.training.learning_rate import SCHEDULER_RATES
 from nbkit.training.schedules import assign_rate
 
 
-def schedule_in(value: Any) -> LRScheduler | None:
-    """The value if it is a scheduler, or the one within a wrapper such as Accelerate's."""
-    inner = value if isinstance(value, LRScheduler) else getattr(value, "__dict__", {}).get("scheduler")
-    is_whole = isinstance(inner, LRScheduler) and isinstance(vars(inner).get("optimizer"), Optimizer)
-    return inner if is_whole else None
+_SCHEDULER_NAME = re.compile(r"[Ss]chedule|Warm[Uu]p|LR")
+
+
+def schedule_in(value: Any) -> Any:
+    """The value if it is a scheduler, or the one within a wrapper such as Accelerate's. Otherwise None.
+
+    One that is not torch's, such as timm's, is known by its class's name and by holding an optimizer.
+    """
+    for each in value, getattr(value, "__dict__", {}).get("scheduler"):
+        if isinstance(each, LRScheduler) and isinstance(vars(each).get("optimizer"), Optimizer):
+            return each
+    is_named = any(_SCHEDULER_NAME.search(cls.__name__) for cls in type(value).__mro__)
+    holds_optimizer = isinstance(getattr(value, "__dict__", {}).get("optimizer"), Optimizer)
+    return value if is_named and holds_optimizer and not isinstance(value, Optimizer | nn.Module) else None
 
 
 class ScheduleArguments:
     """Notes a schedule's arguments before a load, and puts them back afterwards."""
 
-    def __init__(self, schedule: LRScheduler, loaded_optimizers: Iterable[Any]) -> None:
+    def __init__(self, schedule: Any, loaded_optimizers: Iterable[Any]) -> None:
         self._schedule = schedule
         groups = schedule.optimizer.param_groups
         loaded = {id(group) for optimizer in loaded_optimizers for group in optimizer.param_groups}
         self._is_alone = id(groups[0]) not in loaded
+        #: Whether ``put_back`` leaves the saved rate, since only the scheduler's next step can tell its own.
+        self.rate_waits = not isinstance(schedule, LRScheduler)
         self._own = [(part, _arguments(part), _peak(part)) for part in _parts(schedule)]
 
     def put_back(self) -> list[str]:
         """Give the optimizer the rates of the loaded position, and return the arguments that differed."""
         schedule, groups = self._schedule, self._schedule.optimizer.param_groups
-        if self._is_alone and "_last_lr" in vars(schedule):
+        if self._is_alone and "_last_lr" in vars(schedule) and hasattr(schedule, "get_last_lr"):
             for group, rate in zip(groups, schedule.get_last_lr(), strict=False):
                 assign_rate(group, float(rate))
         changes = [(part, name, value) for own in self._own for part, name, value in _changed(*own)]
         if not changes and not any(map(_follows_functions, _running(schedule))):
             return []
         texts = [_describe(name, value, vars(part)[name]) for part, name, value in changes]
-        before = _product(schedule, as_saved=True)
+        before = None if self.rate_waits else _product(schedule, as_saved=True)
         for part, name, value in changes:
             vars(part)[name] = copy.deepcopy(value)
         for part in {id(part): part for part, _, _ in changes}.values():
             _reposition(part)
-        after = _product(schedule, as_saved=False)
+        after = None if self.rate_waits else _product(schedule, as_saved=False)
         if before and after and (after != before if changes else not all(map(_is_close, before, after))):
             for group, old, new in zip(groups, before, after, strict=True):
                 # The rate is not the schedule's own if another one, or the user, has changed it too.
@@ -64,6 +78,9 @@ class ScheduleArguments:
 
 def _parts(schedule: Any) -> Iterator[Any]:
     yield schedule
+    for function in vars(schedule).get("lr_lambdas", ()):  # torch saves the attributes of a callable object
+        if hasattr(function, "__dict__") and not inspect.isroutine(function):
+            yield function
     for inner in (
         *chained(schedule),
         *(each for each in vars(schedule).values() if isinstance(each, LRScheduler)),
@@ -80,20 +97,14 @@ def _running(schedule: Any) -> list[Any]:
 
 
 def _arguments(schedule: Any) -> dict[str, Any]:
-    """The attributes that are named after the constructor's parameters, and that no other method assigns."""
-    constructors = (vars(cls).get("__init__") for cls in type(schedule).__mro__)
-    parameters = {
-        name
-        for each in filter(inspect.isfunction, constructors)
-        for name in inspect.signature(each).parameters
+    """A copy of what stands through a load. The position and each group's rates do not."""
+    own = {
+        name: value
+        for name, value in arguments_of(schedule).items()
+        if name not in ("last_epoch", "_last_lr") and (is_scalar(value) or name not in SCHEDULER_RATES)
     }
-    assigned = {"last_epoch", *assigned_after_construction(type(schedule))}
-    return {
-        name: copy.deepcopy(value)
-        for name, value in vars(schedule).items()
-        if name not in assigned
-        and (name in DERIVED_ARGUMENTS or (name in parameters and isinstance(value, int | float | str)))
-    }
+    derived = (vars(schedule).keys() & DERIVED_ARGUMENTS) - assigned_after_construction(type(schedule))
+    return copy.deepcopy(own | {name: vars(schedule)[name] for name in sorted(derived)})
 
 
 def _peak(schedule: Any) -> float:
@@ -105,22 +116,25 @@ def _changed(schedule: Any, arguments: dict[str, Any], peak: float) -> Iterator[
     scale = _peak(schedule) / peak if peak else 1.0
     for name, value in arguments.items():
         loaded = vars(schedule)[name]
-        if loaded != value and not (name in SCHEDULER_RATES and _is_close(loaded, value * scale)):
+        is_array = isinstance(value, np.ndarray) or isinstance(loaded, np.ndarray)
+        differs = not np.array_equal(loaded, value) if is_array else loaded != value
+        if differs and not (name in SCHEDULER_RATES and _is_close(loaded, value * scale)):
             yield schedule, name, value
 
 
 def _describe(name: str, value: Any, saved: Any) -> str:
-    is_plain = isinstance(value, int | float | str)
-    return f"{name}={value!r} (saved {saved!r})" if is_plain else name.lstrip("_")
+    return f"{name}={value!r} (saved {saved!r})" if is_scalar(value) else name.lstrip("_")
 
 
 def _reposition(schedule: Any) -> None:
     """Work out again what a scheduler derives from both its position and its arguments."""
     if (milestones := milestones_of(schedule)) is not None:
         index = bisect.bisect_right(milestones, schedule.last_epoch)
-        chained(schedule)[index].last_epoch = schedule.last_epoch - [0, *milestones][index]
+        for inner, start in list(zip(chained(schedule), [0, *milestones], strict=True))[index:]:
+            inner.last_epoch = max(schedule.last_epoch - start, -1)  # -1 until its turn comes
+            _reposition(inner)
     elif isinstance(schedule, CosineAnnealingWarmRestarts):
-        schedule.T_cur, schedule.T_i = schedule.last_epoch, schedule.T_0
+        schedule.T_cur, schedule.T_i = max(schedule.last_epoch, 0), schedule.T_0
         while schedule.T_cur >= schedule.T_i:
             schedule.T_cur, schedule.T_i = schedule.T_cur - schedule.T_i, schedule.T_i * schedule.T_mult
 
@@ -131,6 +145,8 @@ def _follows_functions(schedule: Any) -> bool:
     One that ignores the step reads its position from somewhere that may not have been restored yet.
     """
     functions = schedule.lr_lambdas if isinstance(schedule, LambdaLR) else ()
+    if any(assigned_after_construction(type(each)) for each in functions if not inspect.isroutine(each)):
+        return False  # A call would move an object that counts its calls.
     try:
         return any(len({each(0), each(1), each(schedule.last_epoch)}) > 1 for each in functions)
     except LookupError:  # a table of rates may end before the position
