@@ -463,3 +463,32 @@ def test_the_fixture_with_a_wrapped_optimizer_and_an_open_step_always_loads():
         load_checkpoint(Path(__file__).with_name("checkpoint_v1_open_step"), model=model, optimizer=optimizer)
     assert (model.weight.item(), model.weight.grad.item(), optimizer.steps) == (pytest.approx(-0.05), 1.5, 1)
     assert optimizer.inner.state[model.weight]["exp_avg"].item() == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("key", ["weight", "running_var"])
+def test_a_value_that_the_models_dtype_cannot_hold_is_refused(tmp_path, key):
+    wide, narrow = nn.BatchNorm1d(2), nn.BatchNorm1d(2).half()
+    for each in wide, narrow:
+        each.register_buffer("mask", torch.zeros(2, dtype=each.weight.dtype))
+    wide.mask[0], wide.mask[1], wide.bias.data[0] = -1e9, -torch.inf, 65510
+    load_weights(narrow, wide.state_dict())
+    assert narrow.mask.isinf().all()
+    getattr(wide, key).data[1] = 1e5
+    save_checkpoint(tmp_path, model=wide)
+    with pytest.raises(CheckpointError, match=f"{key} has the value 100000"):
+        load_weights(narrow, wide.state_dict())
+    with pytest.raises(CheckpointError, match=f"{key} has the value 100000"):
+        load_checkpoint(tmp_path, model=narrow)
+    assert getattr(narrow, key).tolist() == [1, 1]
+    load_weights(narrow.bfloat16(), wide.state_dict())
+
+
+def too_large_on_the_last_rank():
+    model, source = nbkit.wrap_fsdp(nn.Linear(2, 4).half()), nn.Linear(2, 4).state_dict()
+    source["weight"][-1] = 1e5
+    with pytest.raises(CheckpointError, match="weight has the value 100000"):
+        load_weights(model, source)
+
+
+def test_all_ranks_refuse_a_value_that_is_too_large_in_one_shard(group):
+    group.run(too_large_on_the_last_rank)

@@ -44,6 +44,7 @@ from nbkit.training.checkpoint.attributes import assigned_after_construction
 from nbkit.training.checkpoint.gradients import SavedGradients
 from nbkit.training.checkpoint.values import as_node, decode, fields_of, unshared
 from nbkit.training.ema import EMA
+from nbkit.training.overflow import overflow
 from nbkit.training.resizing import may_resize, takes_shapes
 
 
@@ -286,7 +287,12 @@ class Restoration:
             if reshaped and not takes_shapes(model, {key: self._room(outline[key].key) for key in reshaped}):
                 raise Mismatch(f"{name}: {differing}")
 
-        self._checks.append(check_shapes)
+        def check_ranges() -> None:
+            for key, tensor in tensors.items():
+                if problem := overflow(key, to_local(self._room(outline[key].key)), tensor):
+                    raise Mismatch(f"{name}: {problem}")
+
+        self._checks += [check_shapes, check_ranges]
         first_use: dict[int, str] = {}
         for key, tensor in tensors.items():
             self._room(saved := outline[key].key, tensor)

@@ -21,6 +21,7 @@ from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_full
 from nbkit.training.agreement import Load, listed
 from nbkit.training.ema import EMA
 from nbkit.training.meta import allocate, first_values
+from nbkit.training.overflow import may_overflow, overflow
 from nbkit.training.resizing import load_resized, may_resize, takes_shapes
 from nbkit.training.weights.files import Source, Stored, open_weights
 from nbkit.training.weights.pretrained import as_from_pretrained, is_pretrained, may_be_missing
@@ -183,6 +184,10 @@ class _WeightsLoad(Load[_Report]):
             for other in others:
                 if not self._are_equal(tensor, first, other):
                     self._plan_to_untie(tensor, first, other)
+        if too_large := [
+            text for each, keys in self._fills for key in keys if (text := self._overflow(each, key))
+        ]:
+            raise self.misfit(*too_large)
         self._resized = {
             key: self._entries[key].view().clone()
             for tensor, (key, *_) in self._fills
@@ -198,6 +203,14 @@ class _WeightsLoad(Load[_Report]):
             ]
         except LookupError as error:
             raise self.misfit(str(error)) from None
+
+    def _overflow(self, tensor: torch.Tensor, key: str) -> str | None:
+        stored = self._entries[key]
+        if not may_overflow(stored.dtype, tensor.dtype):
+            return None
+        whole = to_full(stored.view().detach())
+        parts = [whole[box] for box, _ in local_boxes(tensor)] if whole.shape == tensor.shape else [whole]
+        return next(filter(None, (overflow(key, part, tensor) for part in parts)), None)
 
     def _plan_to_untie(self, tensor: torch.Tensor, first: str, other: str) -> None:
         """Give a weight a parameter of its own, as ``from_pretrained`` does, where that can break nothing."""
