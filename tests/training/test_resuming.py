@@ -95,6 +95,32 @@ class PairOptimizer(Pair, Optimizer):
     pass
 
 
+class Passing:
+    """As schedule-free's wrapper: its state_dict is that of the optimizer within, without its own flag."""
+
+    def __init__(self, parameters):
+        self.inner, self.is_warm = Adam(parameters, 0.05), False
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        if self.is_warm:
+            self.inner.step()
+        self.is_warm = True
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class PassingOptimizer(Passing, Optimizer):
+    pass
+
+
 def with_a_wrapper(kind, path, resume, sharded=True):
     model = nbkit.wrap_fsdp(seeded_net(resume)) if sharded else seeded_net(resume)
     optimizer = kind(model.parameters())
@@ -108,7 +134,7 @@ def with_a_wrapper(kind, path, resume, sharded=True):
     return train(model, 3, optimizer, 2)
 
 
-@pytest.mark.parametrize("kind", [Around, Lookahead, Pair, PairOptimizer])
+@pytest.mark.parametrize("kind", [Around, Lookahead, Pair, PairOptimizer, Passing, PassingOptimizer])
 def test_a_wrapper_resumes_with_the_state_within_it_and_still_sets_the_rate(group, tmp_path, kind):
     unbroken = group.run(with_a_wrapper, kind, tmp_path, 0)
     assert group.run(with_a_wrapper, kind, tmp_path, 1) == unbroken

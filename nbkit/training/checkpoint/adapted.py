@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit.parallel import State
+from nbkit.parallel.adapter import claimants
 from nbkit.parallel.optimizers import all_parameters
 from nbkit.training.checkpoint.attributes import assigned_after_construction
 
@@ -78,14 +79,17 @@ def _rekeyed(state: Any, rename: Callable[[Any], Any]) -> Any:
     return {rename(key): _rekeyed(item, rename) for key, item in state.items()}
 
 
-def counters_of(optimizer: Optimizer) -> Mapping[str, int | float]:
-    """The numbers that an optimizer keeps up in attributes, which torch's ``state_dict`` leaves out."""
+def counters_of(optimizer: Any) -> Mapping[str, int | float]:
+    """The numbers and flags that an optimizer keeps up in attributes.
+
+    torch's ``state_dict`` leaves them out, and so does a wrapper's that only passes the call on.
+    """
     cls = type(optimizer)
-    if cls.state_dict is not Optimizer.state_dict or cls.__module__.startswith("torch."):
+    if cls.__module__.startswith("torch.") or claimants(optimizer):
         return {}
     assigned = assigned_after_construction(cls)
     return {
         name: each
-        for name, each in vars(optimizer).items()
+        for name, each in getattr(optimizer, "__dict__", {}).items()
         if name in assigned and type(each) in (int, float, bool)
     }

@@ -67,6 +67,8 @@ def kind_of(value: Any) -> str:
 
 
 def _has_torchs_format(optimizer: Optimizer) -> bool:
+    if not hasattr(optimizer, "state") and not claimants(optimizer):  # a wrapper that passes its calls on
+        return False
     return type(optimizer).state_dict is Optimizer.state_dict or is_torchs_format(state_of(optimizer).read())
 
 
@@ -137,8 +139,8 @@ def describe(value: Any, names: Mapping[Hashable, str]) -> dict[str, Any]:
     if header["kind"] == "optimizer":
         groups = view_of(value).groups
         header["parameters"] = [[[names.get(identity(p)), _shape(p)] for p in group] for group in groups]
-        if counters := counters_of(value):
-            header["counters"] = counters
+    if is_optimizer(value) and (counters := counters_of(value)):
+        header["counters"] = counters
     if (tensors := weights_of(value)) is None:
         return header
     if is_ema := isinstance(value, EMA):
@@ -227,6 +229,8 @@ class Restoration:
             self._certain.append(partial(self._give, name, entry["state"], target))
             decode(entry["state"], self._room)
             _as_type_of(target, outline)  # A dataclass that does not fit must be refused now.
+        if counters := _counters_for(target, entry):
+            self._certain.append(partial(vars(target).update, counters))
 
     def _give(self, name: str, node: Any, template: Any) -> None:
         self.values[name] = _as_type_of(template, decode(node, self._room))
@@ -355,7 +359,6 @@ class Restoration:
         ordered()  # makes room
         self._checks.append(lambda: view.check(ordered()))
         self._certain.append(lambda: view.load_state_dict(ordered()))
-        self._certain.append(partial(vars(optimizer).update, _counters_for(optimizer, entry)))
 
     def check(self) -> None:
         """Once tensors are read: weights that are tied here must have been saved equal, and so on."""
@@ -392,12 +395,11 @@ def _cloned(state: Any) -> Any:
     return copy.deepcopy(state, clones)
 
 
-def _counters_for(optimizer: Optimizer, entry: Mapping[str, Any]) -> dict[str, Any]:
+def _counters_for(optimizer: Any, entry: Mapping[str, Any]) -> dict[str, Any]:
     """The saved counters that this optimizer's class keeps. A checkpoint can set no other attribute."""
-    saved = entry.get("counters", {})
-    return {
-        name: saved[name] for name in saved and saved.keys() & assigned_after_construction(type(optimizer))
-    }
+    saved = entry.get("counters", {}) if is_optimizer(optimizer) else {}
+    kept = assigned_after_construction(type(optimizer)) if saved else set()
+    return {name: value for name, value in saved.items() if name in kept}
 
 
 def _cast(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
