@@ -3,6 +3,7 @@ import torch
 
 from nbkit import save_checkpoint, storage
 from nbkit.training import latest_checkpoint
+from nbkit.training.checkpoint import folder
 
 
 @pytest.mark.parametrize("word", ["step-", ""])
@@ -26,3 +27,19 @@ def test_latest_is_not_misled_by_other_words_in_a_name(tmp_path, older, newer):
     for name in (newer, older, "step-999.tmp.pt"):
         torch.save({}, tmp_path / name)
     assert latest_checkpoint(tmp_path) == str(tmp_path / newer)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("last", "checkpoint-200"),
+        ("epoch-1", "ckpt_200"),
+        ("clip-temp-0.07-100", "clip-temp-0.07-200"),
+        ("shapenet-part-100", "shapenet-part-200"),
+    ],
+)
+def test_the_latest_of_a_runs_checkpoints_is_the_one_saved_last(tmp_path, monkeypatch, names):
+    for when, name in enumerate([*names, f"{names[1]}.tmp", f"{names[1]}-temp-7"]):
+        monkeypatch.setattr(folder, "time_of_save", lambda *_, when=when, **__: when)
+        save_checkpoint(tmp_path / name, step=when)
+    assert latest_checkpoint(tmp_path) == str(tmp_path / names[1])

@@ -24,13 +24,17 @@ _SUFFIX = re.compile(r"\.(ckpt|pth|pt)(\.tar)?$")
 # This matches hidden and temporary names. A word like "part" before a counter belongs to the run's name, as
 # in shapenet-part-step-5.
 _UNFINISHED = re.compile(rf"^\.|[._-](tmp|temp|part|partial|incomplete)\b(?!.*({'|'.join(COUNTER_WORDS)}))")
+# So does one before the name's first number, as in clip-temp-0.07-100.
+_RUNS_WORD = re.compile(r"^([^\d.]+)-(?:temp|part)(?=[-=]\d)")
+_NUMBERED_CHECKPOINT = re.compile(r"(checkpoint|ckpt)[=_-]?\d+$", re.IGNORECASE)
 
 
 def latest_checkpoint(folder: storage.PathLike) -> str | None:
     """The path of the newest complete checkpoint in a folder, or None if there is none or no such folder.
 
     That is the one saved last, by the time in its manifest, as for ``keep=``. A name with a step or an epoch,
-    or "last" or "latest", goes before one with only some other number, and that before one such as "best".
+    one like "checkpoint-200", or "last" or "latest", goes before one with only some other number, and that
+    before one such as "best".
 
     In a folder with none of nbkit's, it looks at ``.ckpt``, ``.pth`` and ``.pt`` files. A copy changes their
     times, so their names decide: "last" or "latest" wins, and then the highest epoch, step or other number.
@@ -54,9 +58,13 @@ def latest_checkpoint(folder: storage.PathLike) -> str | None:
     names = storage.listdir(base)
     if MANIFEST in names:
         return None if _saved_at(base) is None else base
-    paths = {storage.join(base, name): _progress(name) for name in names if not _UNFINISHED.search(name)}
+    names = [name for name in names if not _UNFINISHED.search(_RUNS_WORD.sub(r"\1", name))]
+    paths = {storage.join(base, name): _progress(name) for name in names}
     folders = {path: progress for path, progress in paths.items() if storage.is_dir(path)}
-    by_kind = {path: (min(progress[0], _COUNTED),) for path, progress in folders.items()}
+    by_kind = {
+        path: (_COUNTED if _NUMBERED_CHECKPOINT.search(path) else min(progress[0], _COUNTED),)
+        for path, progress in folders.items()
+    }
     return _newest(by_kind) or _newest({path: paths[path] for path in paths.keys() - folders.keys()})
 
 
