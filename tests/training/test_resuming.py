@@ -450,6 +450,24 @@ def test_a_scheduler_that_is_not_torchs_keeps_its_arguments(tmp_path):
     assert (longer.optimizer.param_groups[0]["lr"], longer.epoch) == (0.75, 8)
 
 
+class OwnPeaks(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.peaks = [group["lr"] for group in optimizer.param_groups]
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [peak * 0.5**self.last_epoch for peak in self.peaks]
+
+
+def test_a_schedule_that_is_made_after_its_optimizer_was_loaded_gets_the_saved_peak(tmp_path):
+    first, second = SGD([torch.zeros(1)], 0.1), SGD([torch.zeros(1)], 0.1)
+    rates(3, first, schedule := OwnPeaks(first))
+    save_checkpoint(tmp_path, optimizer=first, schedule=schedule)
+    load_checkpoint(tmp_path, optimizer=second)
+    load_checkpoint(tmp_path, schedule=(later := OwnPeaks(second)))
+    assert rates(3, second, later) == rates(3, first, schedule)
+
+
 def test_a_load_names_the_arguments_that_differ(tmp_path):
     save_checkpoint(tmp_path, **scheduled("cosine", 8))
     with pytest.warns(UserWarning, match=r"its own T_max=24 \(saved 8\)"):

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -38,7 +39,11 @@ def arguments_of(value: Any) -> dict[str, Any]:
 
 
 def _computed(code: list[dis.Instruction]) -> Iterator[str]:
-    """The attributes that code assigns from its variables, and not from constants alone."""
+    """The attributes that code assigns from its variables, and not from constants alone.
+
+    A copy of the optimizer's rate is left out. A scheduler that is made after a load would find it decayed.
+    """
+    mentioned: set[str] = set()  # since the last assignment
     stack: list[Any] = []  # for each value, whether it has a variable in it, or a list of that for a tuple
 
     def take(count: int) -> list[Any]:
@@ -46,9 +51,12 @@ def _computed(code: list[dis.Instruction]) -> Iterator[str]:
 
     for step in code:
         name, count = step.opname, step.arg or 0
+        inner = step.argval.co_consts if isinstance(step.argval, CodeType) else [step.argval]
+        mentioned.update(each for each in inner if isinstance(each, str))
         if name == "STORE_ATTR":
-            if take(2)[0]:
+            if take(2)[0] and not mentioned >= {"param_groups", "lr"}:
                 yield step.argval
+            mentioned.clear()
         elif name == "BUILD_TUPLE":
             stack.append(items if any(items := take(count)) else False)
         elif name == "UNPACK_SEQUENCE":
@@ -84,7 +92,7 @@ def _edits(code: list[dis.Instruction]) -> bool:
         or (
             step.opname == "STORE_SUBSCR" and not (key.opname == "LOAD_CONST" and isinstance(key.argval, str))
         )
-        for key, step in zip(code, code[1:], strict=False)
+        for key, step in itertools.pairwise(code)
     )
 
 

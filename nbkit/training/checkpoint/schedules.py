@@ -21,7 +21,6 @@ from nbkit.training.checkpoint.attributes import arguments_of, assigned_after_co
 from nbkit.training.learning_rate import SCHEDULER_RATES
 from nbkit.training.schedules import assign_rate
 
-
 _SCHEDULER_NAME = re.compile(r"[Ss]chedule|Warm[Uu]p|LR")
 
 
