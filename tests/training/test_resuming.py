@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import time
 import warnings
@@ -19,7 +20,14 @@ import nbkit
 from nbkit import load_checkpoint, save_checkpoint
 from nbkit.errors import CheckpointError
 from nbkit.runtime import show_config
-from nbkit.training import CosineWarmup, full_state_dict, latest_checkpoint, load_weights, set_lr
+from nbkit.training import (
+    CosineWarmup,
+    full_state_dict,
+    latest_checkpoint,
+    load_weights,
+    save_weights,
+    set_lr,
+)
 from tests.training.models import loss_at, seeded_net, train
 
 exactly = {"rtol": 0, "atol": 0}
@@ -536,3 +544,19 @@ def too_large_on_the_last_rank():
 
 def test_all_ranks_refuse_a_value_that_is_too_large_in_one_shard(group):
     group.run(too_large_on_the_last_rank)
+
+
+def test_older_weights_that_are_written_again_count_even_if_one_number_changed(tmp_path):
+    model, other, file = nn.Linear(300, 300), nn.Linear(300, 300), tmp_path / "first/model.safetensors"
+    save_weights(model, file)
+    os.utime(file, (1, 1))
+    save_weights(other, file.with_name("mine.pt"))
+    copied = shutil.copytree(file.parent, tmp_path / "copy", copy_function=shutil.copyfile)
+    os.utime(copied / "mine.pt", (2, 2))
+    load_weights(back := nn.Linear(300, 300), copied)
+    assert torch.equal(back.weight, other.weight)
+    model.weight.data[20, 0] = 5
+    save_weights(model, tmp_path / file.name)
+    shutil.copyfile(tmp_path / file.name, file)
+    load_weights(back, file.parent)
+    assert torch.equal(back.weight, model.weight)

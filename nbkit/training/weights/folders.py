@@ -1,7 +1,8 @@
 """Which of the files in a folder are its weights.
 
 Times do not survive a copy. So a save beside other weights leaves a note with their checksums, and a load
-passes over those for as long as they are unchanged.
+passes over those for as long as they are unchanged. The checksums are of samples, and can miss a change to
+one layer. So the note has times too, which count for as long as the saved file's own time is the noted one.
 """
 
 import json
@@ -76,7 +77,11 @@ def note_newest(path: storage.PathLike) -> None:
         return
     others = [other for other in names if other != name and other.endswith(_ENDINGS)]
     if others or NOTE in names:
-        note = {"saved": name, "replaced": {other: _checksum(folder, other) for other in others}}
+        note = {
+            "saved": name,
+            "replaced": {other: _checksum(folder, other) for other in others},
+            "times": {each: _time(folder, each) for each in (name, *others)},
+        }
         with storage.atomic_write(storage.join(folder, NOTE), "w") as file:
             json.dump(note, file, indent=1)
 
@@ -87,13 +92,25 @@ def _not_replaced(folder: str, names: list[str]) -> tuple[str | None, list[str]]
         with storage.open_file(path := storage.join(folder, NOTE)) as file:
             note = json.load(file)
         saved, replaced = note["saved"], dict(note["replaced"])
+        times = {name: float(time) for name, time in dict(note.get("times", {})).items() if time}
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is damaged. Pass the path of the file that you want.") from error
     if saved not in names:
         return None, names
+    if times.get(saved) == _time(folder, saved):
+        for name in times.keys() & replaced.keys():
+            if _time(folder, name) > times[name]:
+                del replaced[name]
     return saved, [
         name for name in names if name not in replaced or replaced[name] != _checksum(folder, name)
     ]
+
+
+def _time(folder: str, name: str) -> float:
+    """Return when a file was written, or 0 if that is not known."""
+    with suppress(OSError):
+        return storage.modified_at(storage.join(folder, name))
+    return 0.0
 
 
 def _checksum(folder: str, name: str) -> int:
