@@ -42,6 +42,7 @@ _PREPARING = needs(
 )
 _NOTES = "nbkit_reducer_notes"
 _layouts: weakref.WeakKeyDictionary[Any, list[list[int]]] = weakref.WeakKeyDictionary()
+_aside: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
 _NO_SYNC = needs(
     "torch.nn.parallel",
     "DistributedDataParallel.no_sync",
@@ -83,16 +84,25 @@ def without_reducer(wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
     _BUCKETS.require()
     if wrapper._accum_grad_hooks or wrapper._delay_all_reduce_params or wrapper.mixed_precision is not None:
         raise TypeError("it has hooks within autograd")
-    if wrapper._has_rebuilt_buckets and wrapper not in _layouts:
-        places = {id(parameter): n for n, parameter in enumerate(wrapper._build_params_for_reducer()[0])}
-        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
-        _layouts[wrapper] = [[places[id(each)] for each in bucket.parameters()] for bucket in buckets]
     hook = str(wrapper._get_ddp_logging_data().get("comm_hook", ""))
-    layout = _layouts.get(wrapper)
+    layout = _layout_of(wrapper)
     notes = layout or _coming_layout(wrapper), not layout, hook.partition("BuiltinCommHookType.")[2]
     return {name: value for name, value in state.items() if name not in ("reducer", "logger")} | {
         _NOTES: notes
     }
+
+
+def _layout_of(wrapper: Any) -> list[list[int]] | None:
+    """The places of the parameters in each bucket, once DDP has ordered those as the gradients come."""
+    if wrapper._has_rebuilt_buckets and wrapper not in _layouts:
+        wrapper.logger.set_runtime_stats_and_log()
+        if logged := wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices"):
+            _layouts[wrapper] = [list(map(int, bucket.split())) for bucket in logged.split(",")]
+        else:  # this takes as much memory as the gradients
+            places = {id(parameter): n for n, parameter in enumerate(wrapper._build_params_for_reducer()[0])}
+            buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+            _layouts[wrapper] = [[places[id(each)] for each in bucket.parameters()] for bucket in buckets]
+    return _layouts.get(wrapper)
 
 
 def _coming_layout(wrapper: Any) -> list[list[int]] | None:
@@ -118,12 +128,32 @@ def _coming_layout(wrapper: Any) -> list[list[int]] | None:
     return list(native._compute_bucket_assignment_by_size(in_order, limits, sparse, order)[0])
 
 
-def drop_reducer(wrapper: Any) -> None:
-    """Take a reducer's hooks off the parameters, and free its buckets."""
+def set_reducer_aside(wrapper: Any) -> None:
+    """Keep a living wrapper's reducer for ``restore_reducer``, which may be able to go on with it."""
     if "reducer" in vars(wrapper):
-        wrapper.reducer._remove_autograd_hooks()
-        del wrapper.reducer, wrapper.logger
+        is_plain = not (wrapper._comm_hooks or wrapper.static_graph or wrapper.find_unused_parameters)
+        weights = wrapper._build_params_for_reducer()[0] if is_plain else []
+        _aside[wrapper] = wrapper.reducer, wrapper.logger, _layout_of(wrapper), weights
         _layouts.pop(wrapper, None)
+
+
+def _goes_on_with_old_reducer(wrapper: Any, layout: list[list[int]] | None) -> bool:
+    """A new one would need room for a second set of buckets, until the old one's last work is dropped."""
+    if wrapper not in _aside:
+        return False
+    reducer, logger, own_layout, weights = _aside.pop(wrapper)
+    now = wrapper._build_params_for_reducer()[0]
+    if (
+        not layout
+        or layout != own_layout
+        or list(map(id, weights)) != list(map(id, now))
+        or wrapper._comm_hooks
+    ):
+        reducer._remove_autograd_hooks()
+        return False
+    wrapper.reducer, wrapper.logger, _layouts[wrapper] = reducer, logger, layout
+    wrapper._update_process_group(wrapper.process_group)  # which forgets any pass that it has begun
+    return True
 
 
 def restore_reducer(wrapper: Any) -> None:
@@ -137,6 +167,8 @@ def restore_reducer(wrapper: Any) -> None:
     if layout and is_foreseen:  # ranks may have seen gradients in different orders, and DDP takes the first's
         dist.broadcast_object_list(box := [layout], group=wrapper.process_group, group_src=0)
         layout = box[0]
+    if _goes_on_with_old_reducer(wrapper, None if builtin_hook else layout):
+        return
     native: Any = dist
     assign = native._compute_bucket_assignment_by_size
     if layout:

@@ -114,12 +114,12 @@ def test_a_restore_makes_room_on_a_full_card(pair):
 LARGE_RUN = """
 import sys, torch, nbkit
 from nbkit.group.snapshot import draft
-model = torch.nn.Linear(3072, 3072, bias=False, device=device)
+model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False, device=device) for _ in range(9)))
 model = {}(model); adam = torch.optim.Adam(model.parameters())
 def train():
-    model(torch.full([1, 3072], 1.0 + rank, device=device)).sum().backward(); adam.step(); adam.zero_grad()
+    model(torch.full([1, 1024], 1.0 + rank, device=device)).sum().backward(); adam.step(); adam.zero_grad()
 def sums():
-    (weight,) = model.parameters()
+    weight = next(model.parameters())
     return [nbkit.tensors.to_local(each).sum().item() for each in (weight, adam.state[weight]["exp_avg"])]
 train(); train()
 """
@@ -129,13 +129,14 @@ train(); train()
 def test_a_gpus_state_is_stored_once_through_reused_pinned_memory_and_restored_without_room(pair, spread):
     pair.restart()
     pair.execute(LARGE_RUN.format(spread))
-    state_bytes, expected = 3 * 4 * 3072**2, pair.pull("sums()")
+    state_bytes, expected = 3 * 4 * 9 * 1024**2, pair.pull("sums()")
     for _ in range(2):
         assert state_bytes < pair.snapshot("large").nbytes < 1.01 * state_bytes
     assert pair.pull("draft._staging().is_pinned(), draft._staging.cache_info().misses") == [(True, 1)] * 2
     pair.execute("train(); torch.cuda.reset_peak_memory_stats(); sys.held = torch.cuda.memory_allocated()")
     pair.restore("large")
-    assert max(pair.pull("torch.cuda.max_memory_allocated() - sys.held")) < 1 << 20
+    one_weight = 4 << 20  # FSDP's whole weights have no memory, and get it for a moment as they are rebuilt
+    assert max(pair.pull("torch.cuda.max_memory_allocated() - sys.held")) <= one_weight
     assert pair.pull("sums()") == expected
     del pair.snapshots["large"]
     pair.restart()

@@ -187,6 +187,7 @@ class SnapshotRestorer:
         built = {name: value for name, value in unheld.items() if not loading.was_alive(value)}
         if built:
             self._notes.append(f"No variable held what is now {_listed(list(built))}.")
+        has_dropped = not (writes or is_resized) and self._drop_later_variables(variables)
         with loading:
             loading.write()
         self._write(writes)
@@ -206,9 +207,16 @@ class SnapshotRestorer:
             self._notes.append(
                 f"These could not be rebuilt, so make them again: {'; '.join(loading.failures[:4])}."
             )
-        if loading.has_built or before.keys() - variables.keys():
+        if loading.has_built or has_dropped:
             del before, loading
             gc.collect()  # models hold cycles, and the old ones hold as much memory as the new
+
+    def _drop_later_variables(self, variables: dict[str, Any]) -> bool:
+        """They go before anything is rebuilt, since they may be what fills the card."""
+        later = variables_of(self._namespace).keys() - variables.keys() - set(self._header.left_out)
+        for name in later:
+            del self._namespace.names[name]
+        return bool(later)
 
     def _writes_into_rebuilt(self, pairs: Pairs) -> list[StateWrite]:
         """Plan to write into the objects that are new under their names, if a model is among them."""

@@ -41,7 +41,7 @@ class DDP(Adapter):
         return ddp.without_reducer(value, state) if hasattr(value, "reducer") else state
 
     def take_apart(self, value: Any) -> None:
-        ddp.drop_reducer(value)
+        ddp.set_reducer_aside(value)
 
     def rebuild(self, value: Any) -> None:
         ddp.restore_reducer(value)
