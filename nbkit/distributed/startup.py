@@ -1,8 +1,10 @@
 """Joining the process group that torchrun, Slurm or Open MPI describes."""
 
+import atexit
 import os
 import re
 import socket
+import time
 import zlib
 from datetime import timedelta
 from typing import NamedTuple
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from nbkit.distributed.identity import get_device, get_local_rank, get_rank, get_world_size, is_initialized
 
 _LOOPBACK = "127.0.0.1"
+_EXIT_PAUSE_S = 0.2
 
 
 class Membership(NamedTuple):
@@ -76,6 +79,9 @@ def _join(backend: str, rank: int, size: int, device: torch.device, timeout: tim
         MASTER_ADDR=host,
         MASTER_PORT=str(port),
     )
+    if "gloo" in backend:
+        # gloo's threads need the GIL to drop a collective's tensors, and abort a Python that is ending.
+        atexit.register(time.sleep, _EXIT_PAUSE_S)
     if host != _LOOPBACK or "TORCHELASTIC_RUN_ID" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
         return
