@@ -13,7 +13,7 @@ from nbkit.group import batch_jobs
 from nbkit.group.codec.needs import Needs, cell_needs
 from nbkit.group.controller import events, reports
 from nbkit.group.controller.state import GroupState
-from nbkit.group.following import Listener, PausePressed, StopButton, follow
+from nbkit.group.following import Listener, MovedToBackground, PausePressed, StopButton, follow
 from nbkit.group.future import BackgroundCall
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.cell import CellOutput
@@ -23,17 +23,13 @@ from nbkit.group.protocol import jobs
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.selection import Ranks, select_ranks
 from nbkit.group.sync.mentions import mentions_of
-from nbkit.group.sync.sender import NamespaceSender
+from nbkit.group.sync.sender import Deltas, NamespaceSender
 from nbkit.monitor import Profile
 
 _WAITING = (
     "nbkit: this cell is waiting for the background run to end. To run it in the middle of that, interrupt "
     "it, which leaves the run alone, and use %%ranks --now."
 )
-
-
-class MovedToBackground(GroupError):
-    """Ends a cell whose run was paused with the table's button, since the code after it expects a result."""
 
 
 class Caller:
@@ -138,10 +134,7 @@ class Caller:
             except PausePressed:
                 output.move_to(BackgroundConsole)
                 self._follow_in_background(request, output, convert or results)
-        raise MovedToBackground(
-            "Pause has moved the run to the background, so this cell ends here and those queued behind it "
-            "do not run. group.resume() goes on, and group.futures[-1] will have the result."
-        )
+        raise MovedToBackground
 
     def _call_later(
         self, choice: Ranks, job: jobs.Job, needs: Needs, convert: Callable[[dict[int, Any]], Any]
@@ -154,6 +147,7 @@ class Caller:
         self, request: events.Request, output: CellOutput, convert: Callable[[dict[int, Any]], Any]
     ) -> "Future[Any]":
         call = BackgroundCall(self._owner, request, output, lambda ended: convert(self._values(ended)))
+        call.can_end_cell = not self._ends_with_its_block
         self.futures = [*(each for each in self.futures if not each.done()), call]
         batch_jobs.watch(call)
         return call
@@ -196,6 +190,8 @@ class Caller:
             request = events.Request(
                 job, deltas or {tuple(ranks): None}, choice is not None, mailbox, number, visit, background
             )
+            if needs and state.health.snapshot_index.every == "auto":
+                request.replaces = _replaced_names(job, needs, deltas)
             has_leftovers = any(each.leftovers for each in state.health.scopes.values())
             if needs and jobs.is_user_run(job) and (has_leftovers or not state.is_idle):
                 request.mentions = mentions_of(job, needs, self._sender.namespace)
@@ -213,6 +209,12 @@ class Caller:
             vars(ended.error)["_group_name"] = self.name  # for %debug
             raise reports.with_cause(ended.error)
         return ended.values
+
+
+def _replaced_names(job: jobs.Job, needs: Needs, deltas: Deltas) -> frozenset[str]:
+    arriving = (each.stamps.keys() - each.edited for each in deltas.values())
+    pushed = job.names if isinstance(job, jobs.Push) else ()
+    return frozenset(needs.assigned).union(pushed, *arriving, *(each.forget for each in deltas.values()))
 
 
 def results(values: dict[int, Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from typing import Any, assert_never
 
 from nbkit.display.live import answer_page
 from nbkit.display.page_messages import is_overdue
+from nbkit.errors import briefly
 from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.controller import events
 from nbkit.group.controller.driver import TICK_S
@@ -65,6 +66,20 @@ class StopButton:
     def _press(self, *_: object) -> None:
         self._was_pressed = True
         self._mailbox.put(events.Interrupt())
+
+
+class MovedToBackground(BaseException):
+    """Ends a cell that waits for a run, when Pause is pressed. The code after that expects a result.
+
+    Like ``KeyboardInterrupt``, it passes through ``except Exception``, so that a sweep does not go on.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(
+            "Pause has moved the run to the background, so this cell ends here and those queued behind it "
+            "do not run. group.resume() goes on, and group.futures has the result."
+        )
+        briefly(self)
 
 
 class PausePressed(Exception):

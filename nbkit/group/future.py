@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
@@ -13,7 +14,7 @@ from nbkit.display.live import answer_page
 from nbkit.group.controller import events
 from nbkit.group.controller.driver import TICK_S
 from nbkit.group.controller.events import Finished, Request
-from nbkit.group.following import follow
+from nbkit.group.following import MovedToBackground, follow
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.owner import Owner
 
@@ -27,7 +28,9 @@ class BackgroundCall(Future[Any]):
         super().__init__()
         self.was_asked = False
         """Whether anybody has asked for its result or its error."""
-        self._owner, self._cell = owner, _running_cell()
+        self.can_end_cell = False
+        """Whether the Pause button ends a cell that waits for it."""
+        self._owner, self._output, self._cell = owner, weakref.ref(output), _running_cell()
         self._request: Request | None = request
         self._interrupted = False
         if request.number not in owner.state().waiting:
@@ -50,14 +53,22 @@ class BackgroundCall(Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         deadline = math.inf if timeout is None else monotonic() + timeout
+        was_paused = self.done() or self._owner.state().wants_pause
         while (left := deadline - monotonic()) > 0 and not self.done():
             with contextlib.suppress(TimeoutError):
                 super().exception(min(left, TICK_S))
             if not self.done():
                 answer_page()  # the table's buttons, while a cell waits for the result
+                if self.can_end_cell and not was_paused and self._was_paused_by_button():
+                    raise MovedToBackground
         error = super().exception(0)
         self.was_asked = True
         return error
+
+    def _was_paused_by_button(self) -> bool:
+        is_a_cell = threading.current_thread() is threading.main_thread() and notebook_shell()
+        remote = output.remote if (output := self._output()) else None
+        return bool(is_a_cell and getattr(remote, "was_paused", False) and self._owner.state().wants_pause)
 
     @property
     def state(self) -> str:

@@ -33,7 +33,7 @@ from nbkit.group.protocol.messages import Failure, Probe, SwitchNotebook
 from nbkit.group.selection import Ranks
 from nbkit.group.snapshot.index import LAST_ATTEMPT, LONGEST_ATTEMPT, TIMED
 from nbkit.group.snapshot.record import Snapshot
-from nbkit.group.snapshots import Snapshots, owners
+from nbkit.group.snapshots import Snapshots, needs_resharding, owners
 from nbkit.group.status import GroupStatus, Stacks
 from nbkit.group.sync.sender import NamespaceSender
 from nbkit.runtime.switches import determinism_settings, running_groups
@@ -51,10 +51,13 @@ class Group(Caller):
     As a context manager it closes on exit, and as a cell's last expression it shows its status.
     """
 
-    def __init__(self, name: str, options: StartOptions | None) -> None:
-        """Without ``options``, it attaches to the lingering group of that name."""
+    def __init__(
+        self, name: str, options: StartOptions | None, sender: NamespaceSender | None = None
+    ) -> None:
+        """Without ``options``, it attaches to a lingering group. ``sender`` is a replaced group's."""
         is_local = options is not None and options.linger is None
         super().__init__((LocalOwner if is_local else DaemonClient)(name, self._observe))
+        self._sender = sender or self._sender
         self._pid = os.getpid()
         self._metrics: MetricHistory | None = None
         self._metrics_lock = threading.Lock()
@@ -235,13 +238,21 @@ class Group(Caller):
             RankError: It does not fit the running call, or the ranks. Nothing was changed.
         """
         self._check_open()
-        self._restore(self.snapshots._chosen(snapshot, step), says_where=snapshot is None)
+        self._restore(chosen := self.snapshots._chosen(snapshot, step), says_where=snapshot is None)
+        nearer = [each for each in self.snapshots._all().values() if step and chosen.step < each.step <= step]
+        if nearest := max(nearer, key=lambda each: each.step, default=None):
+            print(f"nbkit: an earlier run or branch has one of step {nearest.step}, as {nearest.name!r}.")
 
     def recover(self) -> None:
         """After a death or the loss of a GPU's context: start fresh ranks from the latest snapshot."""
         self._check_open()
-        self.snapshots._latest()
-        self.restart()
+        if needs_resharding(self.snapshots._latest(), self._owner.layout.devices) and self.alive:
+            raise GroupError(
+                "The latest snapshot is of other ranks or devices, and fresh ranks cannot build its model. So "
+                f"nothing was changed. Build that here, and run group.restore({self.snapshots._latest().name!r})."
+            )
+        self._start()
+        batch_jobs.forgive(self.futures)
         self._restore(snapshot := self.snapshots._latest(), says_where=True)
         if snapshot.skipped:
             print(f"nbkit: the snapshot could not keep `{'`, `'.join(list(snapshot.skipped)[:8])}`.")
@@ -260,6 +271,10 @@ class Group(Caller):
         else:
             batch_jobs.forgive(self.futures)
             notes += snapshot._facts.loaders if says_where else []
+        if snapshot._facts.left_apart is not None:
+            notes.append(
+                "It was taken while a fault had left the ranks apart. Mend that with group.align(RANK)."
+            )
         if says_where and not snapshot._facts.is_finite:
             notes.append("Its weights are not all finite. group.snapshots lists the earlier ones.")
         if says_where or notes:
@@ -274,7 +289,9 @@ class Group(Caller):
         """
         if len(chosen := self._ranks(rank)) > 1:
             raise ValueError(f"rank={rank!r} names several ranks. Give the one to copy from.")
-        left = self._call(None, jobs.Align(chosen[0], sorted(self._owner.state().health.left_apart)), Needs())
+        left = self._call(
+            None, jobs.Align(chosen[0], sorted(self.snapshots._index.left_apart or ())), Needs()
+        )
         if names := sorted({name for own in left.values() for name in own}):
             why = "it is sharded, or has no single match on each rank"
             print(f"nbkit: left as it was, since {why}: {', '.join(names)}.", file=sys.stderr)
@@ -317,8 +334,17 @@ class Group(Caller):
         self._call(rank, jobs.Debug(), None)
 
     def restart(self) -> None:
-        """Replace the ranks with fresh ones, started the same way. Variables are lost, snapshots not."""
+        """Replace the ranks with fresh ones, started the same way. Their variables are lost.
+
+        Snapshots stay, and by default one is taken first if idle ranks have steps that none holds.
+        """
         self._check_open()
+        state, index = self._owner.state(), self.snapshots._index
+        if state.is_idle and state.health.whole and index.every == "auto" and index.has_unsaved_steps:
+            with contextlib.suppress(
+                GroupError
+            ):  # a restart is also the way out of ranks that cannot be saved
+                self._call(None, jobs.TakeSnapshot(TIMED), None)
         self._start()
         batch_jobs.forgive(self.futures)
 

@@ -17,6 +17,8 @@ from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.jobs import TakeSnapshot
 from nbkit.group.snapshot.index import TIMED, SnapshotIndex
 from nbkit.group.snapshot.record import SnapshotKey
+from nbkit.group.snapshots import needs_resharding
+from nbkit.group.sync.sender import NamespaceSender
 from nbkit.runtime.headroom import host_headroom
 
 
@@ -25,6 +27,8 @@ class _Bequest(NamedTuple):
 
     snapshots: SnapshotIndex
     images: dict[SnapshotKey, list[Image]]
+    sender: NamespaceSender
+    """It knows which of the notebook's objects the snapshots hold copies of."""
 
 
 _bequests: dict[str, _Bequest] = {}
@@ -66,12 +70,12 @@ def start(
     _make_way(name, lingers=linger is not None)
     group = _opened(name, options)
     if left := _bequests.pop(name, None):
-        group._owner.inherit(*left)
+        group._owner.inherit(left.snapshots, left.images)
         latest = group.snapshots._latest()
-        print(
-            f"nbkit: the earlier group's snapshots are kept, the latest of step {latest.step}. To go on from "
-            "that, run group.recover()."
-        )
+        advice = "run group.recover()"
+        if needs_resharding(latest, group._owner.layout.devices):
+            advice = f"build its model and optimizer here, and run group.restore({latest.name!r})"
+        print(f"nbkit: the earlier group's snapshots are kept. To go on from step {latest.step}, {advice}.")
     return group
 
 
@@ -127,7 +131,7 @@ def _set_snapshots_aside(earlier: Group) -> None:
         if needed > host_headroom() / 2:
             raise GroupError(f"Its snapshots, of {format_bytes(needed)}, do not fit here. Delete some.")
         if images := {each._key: owner.export(each._key) for each in index.snapshots.values()}:
-            _bequests[earlier.name] = _Bequest(index, images)
+            _bequests[earlier.name] = _Bequest(index, images, NamespaceSender(0, earlier._sender))
     except GroupError as error:
         raise GroupError(
             f"The training in the group {earlier.name!r} could not be kept, so nothing was started. "
@@ -140,7 +144,9 @@ def _opened(name: str, options: StartOptions | None) -> Group:
         from nbkit.group.magics import register
 
         register(shell)
-    group = groups[name] = Group(name, options)
+    group = groups[name] = Group(
+        name, options, _bequests[name].sender if options and name in _bequests else None
+    )
     # Registered last, so that it runs before multiprocessing's own handler terminates the ranks.
     atexit.unregister(_leave_all)
     atexit.register(_leave_all)

@@ -14,7 +14,7 @@ from IPython.core.magic import no_var_expand
 
 from nbkit.display import get_sink
 from nbkit.errors import GroupError
-from nbkit.group.caller import MovedToBackground
+from nbkit.group.following import MovedToBackground
 from nbkit.group.named import find_group
 from nbkit.group.protocol.deltas import PREDEFINED
 from nbkit.group.protocol.messages import Attributes

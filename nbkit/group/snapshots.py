@@ -114,10 +114,8 @@ class Snapshots(Layout, Mapping[str, Snapshot]):
         if snapshot._key[0] == self._index.identity:
             yield
             return
-        layout, saved = self._owner.layout, snapshot._facts.devices
-        job.images, devices = images_of(snapshot), layout.devices
-        is_placed_alike = all(each == saved[rank % len(saved)] for rank, each in enumerate(devices))
-        if is_placed_alike and (len(saved) == len(devices) or not snapshot._facts.is_split):
+        layout, job.images = self._owner.layout, images_of(snapshot)
+        if not needs_resharding(snapshot, layout.devices):
             yield
             return
         from nbkit.group.snapshot.export import write_checkpoint
@@ -128,6 +126,13 @@ class Snapshots(Layout, Mapping[str, Snapshot]):
             write_checkpoint(job.checkpoint, list(job.images))
             job.images = job.images[:1]
             yield
+
+
+def needs_resharding(snapshot: Snapshot, devices: list[str]) -> bool:
+    """Whether ranks on these devices can take only a snapshot's state, and cannot build its objects."""
+    saved = snapshot._facts.devices
+    is_placed_alike = all(each == saved[rank % len(saved)] for rank, each in enumerate(devices))
+    return not is_placed_alike or (len(saved) != len(devices) and snapshot._facts.is_split)
 
 
 def _index_of(owner: Owner) -> SnapshotIndex:

@@ -5,19 +5,26 @@ was equal on all ranks then, and is not after the fault, was left apart by it.
 """
 
 import argparse
+import contextlib
 import functools
+import itertools
 import sys
 import types
+import zlib
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 from nbkit._torch.autograd import inner_tensors, version_of
-from nbkit._torch.exact_copies import is_leaf
+from nbkit._torch.exact_copies import has_numbers, is_leaf
 from nbkit._torch.instances import living
+from nbkit._torch.modules import children_of, own_parameters
 from nbkit._torch.storages import WeakStorage
 from nbkit.distributed.user_code import is_users
 from nbkit.parallel.models import is_spread
@@ -26,9 +33,11 @@ from nbkit.parallel.optimizers import parameters_in
 Field = tuple[str, str]
 """A variable's name, and one of its keys or attributes, or "" for the variable itself."""
 
-_SCALARS = frozenset({bool, int, float, str})
+_SCALARS = frozenset({bool, int, float, str, np.int32, np.int64, np.float32, np.float64})
 _MOST_FIELDS = 200
 _MODE = "training"
+_NUMBERS = "(numbers)"
+"""The key under which a tensor or a model as a whole is compared."""
 
 
 class Change(NamedTuple):
@@ -50,10 +59,14 @@ class Baseline:
             for optimizer in living(Optimizer)
             for each in _gradients_of(optimizer)
         }
+        self._samples: dict[str, list[torch.Tensor]] = {}
         self.has_voted = False
 
     def note_vote(self) -> None:
         self._values, self.has_voted = _small_values(self._variables), True
+        with contextlib.suppress(RuntimeError):  # a check must not fail a step
+            self._samples = {}
+            self._samples = _samples(self._variables)
 
     def changes(self) -> dict[Field, Change]:
         """Every field that can be compared between ranks. A shared model's mode is compared elsewhere."""
@@ -63,6 +76,17 @@ class Baseline:
             label = name if not key else f"{name}[{key!r}]" if isinstance(owner, dict) else f"{name}.{key}"
             if before is not None and not (key == _MODE and is_spread(owner)):
                 found[name, key] = Change(label, f"{before!r:.200}", f"{now!r:.200}")
+        with contextlib.suppress(RuntimeError):  # the card may be lost
+            samples = _samples(self._variables)
+            if samples and torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            for name in samples.keys() & self._samples.keys():
+                before, now = (
+                    " ".join(str(t.tolist()) for t in each[name]) for each in (self._samples, samples)
+                )
+                if isinstance(self._variables[name], nn.Module):
+                    before, now = (f"checksum {zlib.crc32(each.encode()):08x}" for each in (before, now))
+                found[name, _NUMBERS] = Change(name, before, now)
         return found
 
     def drop_new_gradients(self) -> list[Optimizer]:
@@ -79,8 +103,13 @@ class Baseline:
 def copy_values(variables: MutableMapping[str, Any], wanted: Collection[Field], source: int) -> None:
     """A collective that makes these fields hold what they do on rank ``source``."""
     values = {place: value for place, value in _small_values(variables).items() if place in wanted}
-    box = [values]
+    holders = {name: variables[name] for name, key in wanted if key == _NUMBERS and name in variables}
+    numbers = {name: [each.detach().cpu() for each in _tensors_of(value)] for name, value in holders.items()}
+    box: list[Any] = [values, numbers]
     dist.broadcast_object_list(box, source)
+    for name in holders.keys() & box[1].keys():
+        for own, theirs in zip(_tensors_of(holders[name]), box[1][name], strict=False):
+            own.detach().copy_(theirs)
     for name, key in box[0].keys() & values.keys():
         owner, value = variables[name], box[0][name, key]
         if not key:
@@ -89,6 +118,48 @@ def copy_values(variables: MutableMapping[str, Any], wanted: Collection[Field], 
             owner.train(value)
         else:
             (owner if isinstance(owner, dict) else vars(owner))[key] = value
+
+
+def _tensors_of(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, nn.Module):
+        return [*value.parameters(), *value.buffers()]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _samples(variables: Mapping[str, Any]) -> dict[str, list[torch.Tensor]]:
+    """Copies of the tensors that are counters, and of a few weights of each model that is not shared.
+
+    That tells an average which is updated by hand. The copies do not wait for a GPU.
+    """
+    found = {}
+    for name, value in list(variables.items()):
+        if type(value) is torch.Tensor and not value.ndim and not value.is_floating_point():
+            found[name] = [value.to("cpu", non_blocking=True, copy=True)]
+        elif issubclass(type(value), nn.Module) and _is_plain_model(value):
+            ends = (_end_weight(value, order) for order in (iter, reversed))
+            if weights := [each for each in ends if type(each) is nn.Parameter and has_numbers(each)]:
+                heads = (
+                    each.detach().as_strided((min(each.numel(), 16),), (1,))
+                    for each in weights
+                    if each.is_contiguous()
+                )
+                found[name] = [each.to("cpu", non_blocking=True, copy=True) for each in heads]
+    return found
+
+
+def _is_plain_model(model: nn.Module) -> bool:
+    return "training" in vars(model) and not (
+        is_spread(model) or isinstance(model, AveragedModel | torch.jit.ScriptModule)
+    )
+
+
+def _end_weight(model: nn.Module, order: Any) -> Any:
+    """A model's first or last parameter, found without going through them all."""
+    own = order(list(own_parameters(model).values()))
+    inner = (
+        _end_weight(each, order) for each in order(list(children_of(model).values())) if each is not None
+    )
+    return next((each for each in itertools.chain(own, inner) if each is not None), None)
 
 
 def _small_values(variables: Mapping[str, Any]) -> dict[Field, Any]:

@@ -122,6 +122,15 @@ def inner_optimizers(wrapper: Any, within: tuple[int, ...] = ()) -> dict[str, to
     return dict({id(each): (path, each) for path, each in found.items()}.values())
 
 
+def behind_proxy(optimizer: Any) -> Any:
+    """The optimizer that another only looks like, as Lightning's does. A load into that would miss it."""
+    if "param_groups" not in getattr(optimizer, "__dict__", ("param_groups",)):
+        for inner in inner_optimizers(optimizer).values():
+            if getattr(type(optimizer), "load_state_dict", None) is type(inner).load_state_dict:
+                return inner
+    return optimizer
+
+
 def all_parameters(optimizer: Any) -> list[torch.Tensor]:
     """The tensors that an optimizer steps, by itself or through those within it."""
     family = optimizer, *inner_optimizers(optimizer).values()
@@ -159,7 +168,7 @@ def _refilled(old: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def _load_exactly(optimizer: Any, state: Mapping[str, Any]) -> None:
     """Load a state with its own dtypes. torch would round float32 moments to a 16-bit parameter's dtype."""
-    with keeping_containers(optimizer):
+    with keeping_containers(optimizer := behind_proxy(optimizer)):
         optimizer.load_state_dict(state)
     if not is_torchs_format(state):
         return

@@ -153,19 +153,20 @@ def forever(loader):
 model = DDP(mlp()); adam = torch.optim.Adam(model.parameters()); one_step(model, adam)
 loader, knob, ema = nbkit.distributed.data_loader(range(40), 2), ipywidgets.IntSlider(3), nbkit.EMA(model)
 batches = forever(loader); next(batches)
+import itertools; again = itertools.cycle(each for each in range(2))
 sys.outside = model, adam, loader, knob, ema, model.module[0].weight
 addresses = lambda: [each.data_ptr() for p in model.parameters() for each in (p, adam.state[p]["exp_avg"])]
 sys.addresses = addresses()""")
     snapshot = ranks.snapshot()
-    assert set(snapshot.skipped) == {"batches"}
+    assert set(snapshot.skipped) == {"batches", "again"}
     going_on = "[next(batches).tolist() for _ in range(12)], loader.state_dict(), "
     going_on += "one_step(model, adam), numbers(model, adam)"
     expected = ranks.pull(going_on)
-    ranks.execute("knob.value = 7")
+    ranks.execute("knob.value = 7; [next(again) for _ in range(3)];")
     ranks.restore(snapshot)
     ranks.execute("""
 assert all(a is b for a, b in zip(sys.outside, (model, adam, loader, knob, ema, model.module[0].weight)))
-assert (addresses(), knob.value) == (sys.addresses, 7)""")
+assert (addresses(), knob.value, next(again)) == (sys.addresses, 7, 1)""")
     assert ranks.pull(going_on) == expected
     ranks.recover()
     assert ranks.pull("knob.value") == [3, 3]
@@ -215,7 +216,10 @@ model = Stubborn(8, 8); adam = torch.optim.Adam(model.parameters())
 """
     ranks.execute(build + "one_step(model, adam)")
     assert "only the state of `model`" in capsys.readouterr().err
-    expected = ranks.pull("numbers(model, adam)")
+    expected, snapshot = ranks.pull("numbers(model, adam)"), ranks.snapshot()
+    ranks.execute("one_step(model, adam)")
+    ranks.restore(snapshot)
+    assert ranks.pull("numbers(model, adam)") == expected
     ranks.restart()
     ranks.execute(SET_UP + build)
     ranks.restore()
@@ -294,7 +298,7 @@ def test_starting_again_keeps_all_training_and_refuses_during_a_run(linger, tmp_
         late = group.pull("one_step(model, adam), numbers(model, adam)")[0][1]
         for _ in range(2):
             group = nbkit.start(2, name="again", linger=linger, **OPTIONS)
-            assert "the latest of step 2" in capsys.readouterr().out
+            assert "To go on from step 2" in capsys.readouterr().out
         group.recover()
         assert group.pull("numbers(model, adam)") == [late] * 2
         group.restore(first)
@@ -354,3 +358,90 @@ def test_four_ranks_go_on_bit_for_bit_from_ddps_first_step(mortal4):
     assert mortal4.pull(going_on) == expected
     del mortal4.snapshots["first"]
     mortal4.restart()
+
+
+LOOSE = """
+def main(steps):
+    global going
+    heat, model = torch.zeros(1, requires_grad=True), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([*model.parameters(), heat], 1.0)
+    for _ in range(steps):
+        (model(torch.ones(1)) - heat).sum().backward(); optimizer.step(); optimizer.zero_grad()
+        going = nbkit.all_reduce_mean(1)
+"""
+
+
+def test_a_trained_tensor_outside_any_model_is_rewound_saved_and_carried_over(ranks, tmp_path):
+    ranks.execute(LOOSE)
+    run = ranks._execute("main(10**9)", None, "the run", background=True)
+    eventually(lambda: ranks.snapshots)
+    with ranks.paused():
+        snapshot = ranks.snapshot()
+        ranks.execute("scope.heat.data.fill_(-1);")
+        ranks.restore(snapshot)
+        assert ranks.pull("scope.heat.item()") == [snapshot.step] * 2
+    ranks.interrupt()
+    run.exception(60)
+    build = "heat = torch.zeros(1, requires_grad=True); sgd = torch.optim.SGD([heat], 1.0, 0.5); lr = {}\n"
+    step = "(-heat).sum().backward(); sgd.step(); sgd.zero_grad()"
+    ranks.execute("del scope\n" + build.format(1) + step)
+    (snapshot := ranks.snapshot()).save(tmp_path / "saved")
+    assert nbkit.load_checkpoint(tmp_path / "saved", restore_rng=False)["heat"].item() == 1
+    ranks.execute(build.format(2))
+    ranks.restore(snapshot)
+    ranks.execute(step)
+    assert ranks.pull("heat.item(), lr") == [(2.5, 1)] * 2
+
+
+def test_running_the_models_cell_again_or_restarting_costs_no_step(ranks, capsys):
+    build = """
+class Learner:
+    def __init__(self): self.model, self.count = DDP(mlp()), 0
+learner = Learner(); adam = torch.optim.Adam(learner.model.parameters())
+schedule = torch.optim.lr_scheduler.StepLR(adam, 1, 0.5)"""
+    train = "one_step(learner.model, adam); schedule.step(); learner.count += 1"
+    state = (
+        "numbers(learner.model, adam), learner.count, adam.param_groups[0]['lr'], schedule.optimizer is adam"
+    )
+    ranks.execute(build)
+    for again in (build, build.replace("Adam", "RMSprop"), None):
+        ranks.execute(train)
+        ranks._owner.state().health.snapshot_index.due_at = time.monotonic() + 600
+        ranks.execute(train)
+        expected = ranks.pull(state)
+        ranks.execute(again) if again else ranks.restart()
+        ranks.restore()
+        assert ranks.pull(state) == expected
+    assert "went back too: `learner.count`" in capsys.readouterr().out
+
+
+def test_an_optimizer_behind_lightnings_is_rewound():
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    inner = torch.optim.SGD([torch.zeros(1)], 0.5)
+    state = nbkit.parallel.state_of(LightningOptimizer(inner))
+    saved = state.read()
+    inner.param_groups[0]["lr"] = 9
+    state.write(saved)
+    assert inner.param_groups[0]["lr"] == 0.5
+
+
+def test_the_notebooks_model_goes_on_learning_after_starting_again_and_rebuilding(fresh_kernel):
+    start = "import nbkit, torch; group = nbkit.start(2, devices='cpu', start_method='forkserver')"
+    build = """model = torch.nn.Linear(1, 1, bias=False); torch.nn.init.zeros_(model.weight)
+sgd = torch.optim.SGD(model.parameters(), 1.0); schedule = torch.optim.lr_scheduler.StepLR(sgd, 99)"""
+    train = "%ranks (-model(torch.ones(1))).sum().backward(); sgd.step(); sgd.zero_grad(); schedule.step()"
+
+    def check(weight):
+        fresh_kernel.run(f"assert (got := group.pull('model.weight.item()')) == [{weight}] * 2, got")
+
+    for cell in (start, build, train, train, start, "group.restore()", train, "good = group.snapshot()"):
+        fresh_kernel.run(cell)
+    check(3)
+    for _ in range(2):
+        for cell in (build, train):
+            fresh_kernel.run(cell)
+        check(1)
+        for cell in ("group.restore(good)", "group.restore(good)", train):
+            fresh_kernel.run(cell)
+        check(4)

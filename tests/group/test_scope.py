@@ -195,7 +195,7 @@ def test_nothing_gives_way_to_code_that_uses_it_or_only_defines_a_function(noteb
     fail(notebook)
     notebook.run("%ranks def later(): train()")
     assert "two models at once" in fail(notebook, "%ranks train(int(model.module.weight.item()))")
-    assert value(notebook, "weight(), list(group.snapshots)") == (5, [])
+    assert value(notebook, "weight(), 'last attempt' in group.snapshots") == (5, False)
 
 
 def test_nothing_gives_way_if_it_cannot_be_saved(notebook):

@@ -194,8 +194,8 @@ def test_a_block_resumes_whatever_happens_and_a_snapshot_is_of_the_run(ranks):
         ranks.execute("model.eval(); model(torch.randn(4, 6))")
         at, snapshot = ranks.pull("step", rank=0), ranks.snapshot()
         assert "paused" in repr(ranks)
-        with pytest.raises(GroupError, match="Stop it first"):
-            ranks.restore(snapshot)
+        ranks.execute("model(torch.randn(4, 6))", ranks=0)
+        ranks.restore(snapshot)
         raise KeyError
     eventually(lambda: steps(ranks)[0] > at)
     ranks.pause()

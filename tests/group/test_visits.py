@@ -188,7 +188,11 @@ def test_pause_moves_a_foreground_run_to_the_background_with_its_table(notebook)
     log = nbkit.MetricLogger()
     for _ in log.log_every(until_told(), header="going"): log.update(loss=rate); time.sleep(0.01)
     return rate""")
-    for code, ending in (("%%ranks\nprint('ended at', train())", None), ("got = group.run(train)", [2, 2])):
+    for code, ending in (
+        ("%%ranks\nprint('ended at', train())", None),
+        ("with contextlib.suppress(Exception): group.run(train)", [2, 2]),
+        ("group.submit(train).result()", [2, 2]),
+    ):
         notebook.run("group.push(rate=1)")
         notebook.models.clear()
         cell = notebook.send(code, stop_on_error=True)
@@ -288,6 +292,8 @@ def test_edits_on_both_sides_merge(started, value, on_ranks, in_notebook, merged
     [
         ("[0]", "v['it'].append({})"),
         ("{0}", "v['it'].add({})"),
+        ("[dict(n=3), dict(n=4)]", "v['it'].reverse() if {} == 2 else v['it'][0].update(lr=5)"),
+        ("bytearray(4)", "v['it'][{}] = 1"),
         ("dict.fromkeys(range(2000))", "v['it'][{}] = 1"),
         ("[dict.fromkeys(range(900)) for _ in range(30)]", "v['it'][-1][{}] = 1"),
     ],
@@ -308,14 +314,15 @@ def test_a_fault_names_what_it_has_left_apart_and_align_mends_only_that(notebook
 class Trainer: pass
 model, trainer, state, step, seen = DDP(mlp()), Trainer(), {"epoch": 0}, 0, 0
 sgd, trainer.step = torch.optim.SGD(model.parameters(), 0.1), 0
-average = torch.optim.swa_utils.AveragedModel(model.module)
+average, by_hand, ticks = torch.optim.swa_utils.AveragedModel(model.module), mlp(), torch.tensor(0)
 while step < 10:
     loss = one_step(model, sgd); seen += rank
     if rank == 0 and step == 3: model.module.eval(); raise KeyError("typo")
+    by_hand[0].weight.data.lerp_(model.module[0].weight.data, 0.5); ticks += 1
     average.update_parameters(model.module); step += 1; trainer.step += 1; state["epoch"] += 1""",
         raises="RankError",
     )
-    for name in ("step", "trainer.step", "state['epoch']", "model", "average"):
+    for name in ("step", "trainer.step", "state['epoch']", "model", "average", "by_hand", "ticks"):
         assert f"`{name}` differs" in cell.traceback
     assert not any(words in cell.traceback for words in ("intact", "`seen`", "`loss`"))
     assert "group.align(1)" in cell.traceback
@@ -323,7 +330,8 @@ while step < 10:
     notebook.run("group.align(1)")
     notebook.run("""%%ranks
 assert (step, trainer.step, state["epoch"], average.n_averaged, seen) == (4, 4, 4, 4, 4 * rank)
-assert all(each.training for each in model.modules())""")
+assert all(each.training for each in model.modules()) and ticks == 4""")
+    notebook.run("assert torch.equal(*group.pull('by_hand[0].weight'))")
 
 
 def test_a_fault_clears_only_the_gradients_that_its_call_has_made(notebook):
@@ -334,3 +342,12 @@ for each in (kept, cut): each(batch(0)).sum().backward()""")
     cell = notebook.run("%ranks cut(batch(1)).sum().backward(); kept(batch(1)); 1 / rank", raises="RankError")
     assert "left in `sgd` were cleared" in cell.traceback
     notebook.run("%ranks assert cut[0].weight.grad is None and kept[0].weight.grad is not None")
+
+
+def test_using_a_tokenizer_on_both_sides_is_no_edit(started):
+    started.run("""import tokenizers, transformers
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="a"); del words
+group.execute("tokenizer(['a'], truncation=True, max_length=3); tokenizer.add_tokens(['new']);")
+tokenizer(["a"], padding=True)
+assert group.pull("len(tokenizer)") == [2, 2]; del tokenizer""")

@@ -34,6 +34,8 @@ class Request:
     background: bool = False
     mentions: Mentions | None = None
     """Set if an earlier call may have left something that this one should replace."""
+    replaces: frozenset[str] = frozenset()
+    """The variables that it is sure to assign, or that the notebook has bound anew."""
 
     def __post_init__(self) -> None:
         self.ranks = [rank for ranks in self.deltas for rank in ranks]

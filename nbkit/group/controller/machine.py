@@ -72,10 +72,8 @@ class Controller:
         # By rank and request number, the deltas of requests that never began. Later ones build on them.
         self._skipped: list[dict[int, NamespaceDelta]] = [{} for _ in hosts]
         self._steps = [0] * len(hosts)  # that each rank is known to have taken
+        self._idle_steps: list[int] = []  # the same, when a snapshot last failed between calls
         self._thinned_at = -math.inf
-        self._may_save = (
-            True  # unasked between calls, which it may not while a fault has left the ranks apart
-        )
         self._unanswered: set[int] = set()  # a rank that holds the GIL is asked for its status only once
         # The job that is out: the user's, or one of a repair.
         self._call, self._sent_at = 0, 0.0
@@ -100,8 +98,9 @@ class Controller:
     @property
     def awaits_snapshot(self) -> bool:
         """Whether the idle ranks have steps that are to be saved once a snapshot is due."""
-        index = self._index
-        return index.every == "auto" and index.has_unsaved_steps and self._may_save and self.health.whole
+        index, is_tried = self._index, self._steps == self._idle_steps
+        wanted = index.every == "auto" and index.has_unsaved_steps and index.left_apart is None
+        return wanted and not is_tried and self.health.whole
 
     def state(self) -> GroupState:
         if not ((self.execution and not self.execution.is_own) or self.held or self.queue):
@@ -271,6 +270,8 @@ class Controller:
             self._steps[rank], job = steps, self.execution and self.execution.request.job
             if not (isinstance(job, CallFunction) and job.is_trial):
                 self._index.note_steps()
+            if self.execution:
+                self.execution.has_stepped = True
 
     def _spare_memory(self, headroom: float) -> None:
         """Have the history of snapshots give way to a run that needs more and more memory."""
@@ -353,6 +354,8 @@ class Controller:
             self._begin_saving(request.job.name)
         elif any(each.needs_saving for each in leftovers):
             self._begin_saving(LAST_ATTEMPT)
+        elif self._index.is_due_before(request.replaces) and self.health.whole and not self.held:
+            self._begin_saving(TIMED, is_automatic=True)
         else:
             self._send_request(self.execution)
         if isinstance(request.job, Execute):
@@ -376,16 +379,18 @@ class Controller:
         self._dispatch(execution.request, self._first_hold(execution, ()), execution.giving_way)
         self._done, execution.is_sent = execution.outcomes, True
 
-    def _send_after_saving(self, execution: Execution, outcome: Snapshot | GroupError) -> None:
-        """Begin the call that had to wait until its last attempt was saved."""
+    def _send_after_saving(
+        self, execution: Execution, name: str | None, outcome: Snapshot | GroupError
+    ) -> None:
+        """Begin the call that had to wait until what it replaces was saved."""
         if execution.must_stop or not self.health.whole:
             self._note_skipped(execution.request)
             error = reports.error_of(execution, "The call had not begun, so nothing ran.")
             return self._end(execution, error or reports.refusal(self.health, execution.request.ranks, False))
-        if isinstance(outcome, GroupError):
+        if isinstance(outcome, GroupError) and name == LAST_ATTEMPT:
             execution.giving_way = ()
             self._notify(Note(reports.not_saved(outcome)))
-        else:
+        elif isinstance(outcome, Snapshot) and name == LAST_ATTEMPT:
             execution.saved_step = outcome.step
         self.phase, self._hang_detector = Phase.RUNNING, HangDetector(self._now)
         self._send_request(execution)
@@ -531,12 +536,12 @@ class Controller:
         if not self.health.whole:
             self._release_ranks()
         if execution.is_own:
-            self._may_save = isinstance(outcome, Snapshot)
+            self._idle_steps = [] if isinstance(outcome, Snapshot) else list(self._steps)
             self._end(execution, None)
             if execution.died and not self.health.closed:
                 self._notify(Note(f"nbkit: {reports.death_error(self.health)}"))
         elif not execution.is_sent:
-            self._send_after_saving(execution, outcome)
+            self._send_after_saving(execution, saving.job.name, outcome)
         elif execution.parked:
             self._pause_or_resume(execution)
         elif execution.must_stop:
@@ -553,13 +558,15 @@ class Controller:
         return self._index.numbers + ([self._saving.job.number] if self._saving else [])
 
     def _succeed(self, execution: Execution) -> None:
-        if isinstance(job := execution.request.job, Align | Restore):
-            self.health.left_apart = set()
-        if isinstance(job, Restore):
+        if isinstance(job := execution.request.job, Align):
+            self._index.left_apart = None
+        elif self._index.left_apart is not None and execution.has_stepped:
+            self._index.left_apart = None  # the user has gone on as things are
+        elif isinstance(job, Restore):
             self._index.note_restored(job.key)
-        if isinstance(job, Align | Restore) or any(each.positions for each in execution.outcomes.values()):
-            self._may_save = True
-        is_due = self._index.is_due_after(job, self._now) and self._may_save
+            if self.held:
+                self.held.drifts.clear()
+        is_due = self._index.is_due_after(job, self._now)
         if is_due and self.health.whole and not (self.held or execution.must_stop):
             self._stop = self._repair = None
             self._begin_saving(TIMED, is_automatic=True)
@@ -651,7 +658,6 @@ class Controller:
         else:
             results = {rank: done.value for rank, done in self._done.items()}
             if error := reports.error_of(execution, self._repair.report(results)):
-                self._may_save &= not self._repair.are_apart
                 self._end(execution, error)
             else:
                 self._succeed(execution)

@@ -26,9 +26,7 @@ class Repair:
         self._rewind = (
             f"group.restore(step={snapshot.step})" if snapshot and snapshot.name != LAST_ATTEMPT else ""
         )
-        self.are_apart = False
-        """Whether the ranks were found to disagree."""
-        self._health = execution.health
+        self._index = execution.health.snapshot_index
         self._scaled = any(each.scaler_was_reset for each in failures)
         self._reset = cut or self._scaled or execution.communicated or any(each.in_model for each in failures)
         self.jobs: list[Job] = []
@@ -49,8 +47,8 @@ class Repair:
     def report(self, results: dict[int, object]) -> str:
         """Describe the state that the repair has left, from the results of its last job."""
         summaries = {rank: each for rank, each in results.items() if isinstance(each, StateSummary)}
-        self.are_apart = bool(inconsistencies(summaries, self._steps))
-        self._health.left_apart |= set(left_apart(summaries))
+        if inconsistencies(summaries, self._steps):
+            self._index.left_apart = frozenset(left_apart(summaries)).union(self._index.left_apart or ())
         state = recovery_report(
             summaries,
             self._steps,

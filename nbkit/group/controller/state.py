@@ -13,7 +13,6 @@ from nbkit.group.protocol.comm_log import CommLog, Status
 from nbkit.group.protocol.leftovers import ScopeSummary
 from nbkit.group.protocol.messages import Done, Drift, Failure
 from nbkit.group.snapshot.index import SnapshotIndex
-from nbkit.parallel.baseline import Field
 
 
 class Phase(enum.Enum):
@@ -54,8 +53,6 @@ class Health:
     """The ranks that raised in the last call, those at fault first."""
     scopes: dict[int, ScopeSummary] = field(default_factory=dict)
     """By rank, what it has kept of earlier calls."""
-    left_apart: set[Field] = field(default_factory=set)
-    """The counters and flags that faults have left unequal, until an ``align`` or a restore."""
 
     @property
     def living(self) -> list[int]:
@@ -105,6 +102,7 @@ class Execution:
     is_sent: bool = False
     """False while those leftovers are being saved."""
     has_paused: bool = False
+    has_stepped: bool = False
     drifts: dict[int, Drift] = field(default_factory=dict)
     """By rank, what the visits of this pause have changed."""
     keeps_visits: bool = False

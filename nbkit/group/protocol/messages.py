@@ -110,6 +110,8 @@ class SnapshotPart(Record):
     is_finite: bool
     is_split: bool
     device: str
+    names: list[str]
+    """The variables that lead to its training objects."""
     loaders: list[str]
     """A sentence on each loader that is in the middle of a pass."""
     missed: dict[str, bool]

@@ -94,6 +94,8 @@ class StateWrite(objects.Restoration):
             step()
         if isinstance(self.target, nn.Module):
             _zero_gradients(self.target)
+        elif isinstance(self.target, torch.Tensor) and self.target.grad is not None:
+            self.target.grad.zero_()
 
 
 def plan_writes(pairs: Pairs) -> tuple[list[StateWrite], dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -40,6 +40,8 @@ class SnapshotIndex:
     due_at: float = math.inf
     taken: int = 0
     has_unsaved_steps: bool = False
+    left_apart: frozenset[tuple[str, str]] | None = None
+    """Set while a fault has left the ranks apart, to the counters and flags that differ."""
     is_lean: bool = False
     """Whether automatic snapshots leave out large data, since they would not fit otherwise."""
     identity: int = field(default_factory=lambda: secrets.randbits(62))
@@ -67,7 +69,8 @@ class SnapshotIndex:
     def default(self) -> Snapshot | None:
         """What a bare ``restore`` means: the user's latest, or else the latest with finite weights."""
         users = (each for each in reversed(list(self.snapshots.values())) if each._facts.is_users)
-        finite = (each for each in self._lineage(self._head) if each._facts.is_finite)
+        candidates = (*self._lineage(self._head), *reversed(list(self.snapshots.values())))
+        finite = (each for each in candidates if each._facts.is_finite)
         return next(users, None) or next(finite, None) or self.latest
 
     @property
@@ -92,6 +95,7 @@ class SnapshotIndex:
 
     def begin_ranks(self, now: float) -> None:
         self.has_unsaved_steps = self._has_trained = self._was_restored = self._is_warm = self.is_lean = False
+        self.left_apart = None
         self.postpone(now)
         self.due_at = now if self.every == "auto" else self.due_at
 
@@ -103,7 +107,13 @@ class SnapshotIndex:
 
     def is_due_after(self, job: Job, now: float) -> bool:
         """Whether an automatic snapshot should follow a job that has ended well."""
-        return self.is_due(now) and (is_user_run(job) or isinstance(job, Push))
+        return self.is_due(now) and self.left_apart is None and (is_user_run(job) or isinstance(job, Push))
+
+    def is_due_before(self, replaced: Set[str]) -> bool:
+        """Whether a call that assigns these variables would cost steps that no snapshot has."""
+        if not (replaced and self.every == "auto" and self.has_unsaved_steps):
+            return False
+        return not (self._is_warm and self.latest and replaced.isdisjoint(self.latest._facts.names))
 
     def postpone(self, now: float, least_s: float = 0.0, *, cost_s: float = 0.0) -> None:
         """Set the next one's time. By default, that is when the run has paid the last one's cost."""
@@ -125,7 +135,7 @@ class SnapshotIndex:
         while name is None:
             self._unnamed += 1
             name = None if (free := f"snapshot-{self._unnamed}") in self.snapshots else free
-        snapshot = _described(name, (self.identity, job.number), parts)
+        snapshot = _described(name, (self.identity, job.number), parts, self.left_apart)
         head = self.find(self._head)
         follows = (
             head and head.step <= snapshot.step and (self._was_restored or head._facts.run == parts[0].run)
@@ -155,10 +165,12 @@ class SnapshotIndex:
         self.snapshots = {each.name: each for each in renamed}
 
     def note_restored(self, key: SnapshotKey) -> None:
-        if self.find(key) is None:  # it is another group's
+        if (snapshot := self.find(key)) is None:  # it is another group's
+            self.left_apart = None
             return self.note_steps()
         self._tip = self._tip if any(each._key == key for each in self.branch) else key
         self._head, self._was_restored, self.has_unsaved_steps = key, True, False
+        self.left_apart = snapshot._facts.left_apart
 
     def delete(self, name: str) -> None:
         if (
@@ -244,7 +256,9 @@ def _is_timed(snapshot: Snapshot) -> bool:
     return not snapshot._facts.is_users and snapshot.name.startswith(TIMED)
 
 
-def _described(name: str, key: SnapshotKey, parts: list[SnapshotPart]) -> Snapshot:
+def _described(
+    name: str, key: SnapshotKey, parts: list[SnapshotPart], left_apart: frozenset[tuple[str, str]] | None
+) -> Snapshot:
     skips = ranks_by_value((rank, item) for rank, part in enumerate(parts) for item in part.skipped.items())
     skipped = {
         path: reason if len(ranks) == len(parts) else f"{reason}, on {rank_label(ranks)}"
@@ -257,7 +271,9 @@ def _described(name: str, key: SnapshotKey, parts: list[SnapshotPart]) -> Snapsh
         all(part.is_finite for part in parts),
         any(part.is_split for part in parts),
         [part.device for part in parts],
+        frozenset(name for part in parts for name in part.names),
         max((part.loaders for part in parts), key=len),
+        left_apart,
     )
     step = max(part.step for part in parts) or max(part.items for part in parts)
     return Snapshot(name, sum(facts.files.values()), skipped, step, key, facts)

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from nbkit._torch.modules import own_buffers, own_parameters, tree
+from nbkit.group.snapshot.identities import identities
 from nbkit.object_graph import ATOMS, Walk
-from nbkit.parallel.optimizers import inner_optimizers, parameters_in
+from nbkit.parallel.optimizers import behind_proxy, inner_optimizers, parameters_in
 from nbkit.parallel.state import state_of, training_classes, training_objects
 
 _MOST_OBJECTS = 50_000
@@ -32,7 +33,7 @@ _NOT_ENTERED = (
 
 
 class Named:
-    """A training object. Its first name is a checkpoint's name for it, and ``label`` is for messages."""
+    """A training object, or a trained tensor outside any model. A checkpoint uses the first of its names."""
 
     def __init__(self, value: Any, label: str) -> None:
         self.value, self.label = value, label
@@ -40,6 +41,8 @@ class Named:
 
     @property
     def kind(self) -> str:
+        if isinstance(self.value, torch.Tensor):
+            return "weight"
         return "loader" if is_stateful_loader(self.value) else state_of(self.value).kind
 
 
@@ -65,7 +68,9 @@ def named_objects(roots: Iterable[tuple[str, Any]], stepped: list[Any]) -> list[
     classes, walk = training_classes(), Walk[str](_MOST_OBJECTS)
     walk.add((value, name) for name, value in sorted(roots, key=lambda root: root[0] in ("self", "cls")))
     for value, path in walk:
-        if issubclass(type(value), classes) or is_stateful_loader(value):
+        if issubclass(type(value), Optimizer):
+            note(behind_proxy(value), path)
+        elif issubclass(type(value), classes) or is_stateful_loader(value) or id(value) in identities.loose:
             note(value, path)
         elif walk.enter(value):
             parts = islice(_parts(value), _MOST_PARTS)
@@ -73,8 +78,12 @@ def named_objects(roots: Iterable[tuple[str, Any]], stepped: list[Any]) -> list[
     for state in _trained_by(
         stepped, {id(each) for named in found.values() for each in _within(named.value)}
     ):
-        if id(state.value) not in found:
+        if id(state.value) not in found and behind_proxy(state.value) is state.value:
             note(state.value, f"unnamed_{state.kind}")
+    for named in [each for each in found.values() if each.kind == "optimizer"]:
+        for place, weight in enumerate(parameters_in(named.value)):
+            if id(weight) in identities.loose:
+                note(weight, f"{named.names[0]}_weight_{place}")
     inner = {id(each) for named in found.values() for each in _within(named.value)}
     return [each for key, each in found.items() if key not in inner and _has_anything(each.value)]
 

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import copyreg
 import gc
+import inspect
 import io
 import pickle
 import sys
@@ -284,6 +285,8 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
             if value is getattr(sys, name):
                 return getattr, (sys, name)
         raise TypeError("cannot pickle a file")  # cloudpickle would read it, and bring back a StringIO
+    if kind.__module__ == "itertools" and any(map(inspect.isgenerator, gc.get_referents(value))):
+        raise TypeError("cannot pickle what a generator feeds")  # a copy would outlive the generator
     if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
         return kind.__new__, (kind, *value.args), vars(value), None, None, loading.fill
     return None

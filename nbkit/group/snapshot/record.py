@@ -20,7 +20,10 @@ class SnapshotFacts(NamedTuple):
     is_finite: bool
     is_split: bool
     devices: list[str]
+    names: frozenset[str]
     loaders: list[str]
+    left_apart: frozenset[tuple[str, str]] | None
+    """If a fault had left the ranks apart, the counters and flags that differed."""
 
 
 @dataclass(frozen=True, repr=False)

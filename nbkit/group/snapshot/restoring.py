@@ -38,6 +38,8 @@ from nbkit.group.snapshot.naming import Named, named_objects
 from nbkit.group.snapshot.pickler import deep_and_quiet
 from nbkit.group.snapshot.states import parts_by_name
 from nbkit.group.snapshot.taking import KeptLocals, variables_of
+from nbkit.group.snapshot.unpicklable import MissingObject
+from nbkit.group.sync.merging import fields_of, marks_of
 from nbkit.group.sync.namespace import Namespace
 from nbkit.parallel import has_state
 from nbkit.parallel.optimizers import inner_optimizers, parameters_in
@@ -47,7 +49,7 @@ from nbkit.training import load_checkpoint
 from nbkit.training.ema import averages_set_aside
 
 _USABLE_DEVICE_SHARE = 0.9
-_PLAIN_DATA = (*SCALARS, list, dict, tuple, set, torch.Tensor, np.ndarray)
+_PLAIN_DATA = (*SCALARS, list, dict, tuple, set, torch.Tensor, torch.nn.Parameter, np.ndarray)
 _CODE = type, types.FunctionType, types.ModuleType
 
 
@@ -98,9 +100,10 @@ class SnapshotRestorer:
     def _check_covered(self, present: list[Named], pairs: Pairs, stepped: list[Any]) -> None:
         weights = {id(each) for optimizer in stepped for each in parameters_in(optimizer)}
         paired = {id(each) for _, each in pairs}
-        absent = [e for e in present if id(e) not in paired and e.kind != "loader" and has_state(e.value)]
+        absent = [e for e in present if id(e) not in paired and e.kind != "loader"]
         for each in absent:
-            if each.kind == "model" and not weights.isdisjoint(map(id, each.value.parameters())):
+            own = each.value.parameters() if each.kind == "model" else [each.value]
+            if not weights.isdisjoint(map(id, own)):
                 raise GroupError(
                     f"The snapshot has no model called `{each.label}`, so nothing was restored. It has "
                     f"{_listed([saved.label for saved in self._header.objects]) or 'no training state'}. To "
@@ -138,7 +141,8 @@ class SnapshotRestorer:
         if models := [each.label for each in absent if each.kind == "model"]:
             raise GroupError(
                 f"The snapshot was taken on other ranks or devices, so nothing was restored. Build "
-                f"{_listed(models)} here first, under that name and with an optimizer, and restore again."
+                f"{_listed(models)} here first, under that name and with an optimizer. Then run "
+                "group.restore(), since group.recover() would drop them."
             )
         with warnings.catch_warnings(action="ignore"):  # of the random state, as is said below
             load_checkpoint(str(self._job.checkpoint), restore_rng=False, **state)
@@ -147,6 +151,18 @@ class SnapshotRestorer:
                 self._steps_taken[each.value] = saved.steps
         labels = [each.label for _, each in pairs]
         self._notes.append(f"It was taken on other ranks or devices, so only {_listed(labels)} went back.")
+        self._note_other_numbers()
+
+    def _note_other_numbers(self) -> None:
+        """A number that is set here may depend on the world size, so it stays. But it may be a counter."""
+        present = dict(self._kept.by_name(variables_of(self._namespace))[::-1])
+        differing = [
+            f"`{name}` was {value!r:.20}"
+            for name, value in self._header.scalars.items()
+            if type(present.get(name)) is type(value) and present[name] != value
+        ]
+        if differing:
+            self._notes.append(f"These keep their present values: {', '.join(differing[:8])}.")
 
     def _replace_variables(self, pairs: Pairs, call: int) -> None:
         header, is_resized = self._header, len(self._job.images) not in (0, get_world_size())
@@ -184,7 +200,16 @@ class SnapshotRestorer:
                 )
             raise
         del reader
-        built = {name: value for name, value in unheld.items() if not loading.was_alive(value)}
+        living = [identities.find(each.key) for each in header.objects if each.key and not each.is_pickled]
+        built = {
+            name: value
+            for name, value in unheld.items()
+            if not (
+                loading.was_alive(value)
+                or type(value) is MissingObject
+                or any(value is each for each in living)
+            )
+        }
         if built:
             self._notes.append(f"No variable held what is now {_listed(list(built))}.")
         has_dropped = not (writes or is_resized) and self._drop_later_variables(variables)
@@ -196,11 +221,12 @@ class SnapshotRestorer:
         if is_resized:
             self._take_portable(variables | built, writes)
         else:
-            staying = _staying(before, variables, writes)
-            self._namespace.replace(variables | built, [*header.left_out, *staying], bookkeeping, self._job)
-            self._namespace.names.update({name: before[name] for name in staying})
+            if writes:
+                self._put_beside_rebuilt(variables | built, before, bookkeeping)
+            else:
+                self._namespace.replace(variables | built, header.left_out, bookkeeping, self._job)
             self._kept.from_snapshot(layout)
-            self._resume_loaders({*in_use, *(each.saved.key for each in writes)})
+            self._write_what_no_pickle_holds({*in_use, *(each.saved.key for each in writes)})
         if header.pid != os.getpid():
             adopt_flags(header.flags)
         if loading.failures:
@@ -221,11 +247,13 @@ class SnapshotRestorer:
     def _writes_into_rebuilt(self, pairs: Pairs) -> list[StateWrite]:
         """Plan to write into the objects that are new under their names, if a model is among them."""
         new = [(saved, each) for saved, each in pairs if is_rebuilt(saved, each)]
-        if not any(each.kind == "model" for _, each in new):
+        if not any(each.kind in ("model", "weight") for _, each in new):
             return []
         writes, misfits = plan_writes(
             [(saved, each) for saved, each in new if saved.entries or saved.problem]
         )
+        unfit = {id(each.value) for _, each in new if each.label in misfits}
+        writes = [each for each in writes if id(getattr(each.target, "optimizer", None)) not in unfit]
         if misfits:
             self._notes.append(f"What did not fit was replaced by the snapshot's own. {_reasons(misfits)}")
         if not all(
@@ -236,6 +264,24 @@ class SnapshotRestorer:
             f"The saved state was written into the new {_listed([w.saved.label for w in writes])}."
         )
         return writes
+
+    def _put_beside_rebuilt(self, saved: dict[str, Any], before: dict[str, Any], bookkeeping: Any) -> None:
+        """Definitions and objects stay. Plain data goes back, also in their attributes, and is named."""
+        values, changed = {}, []
+        for name, value in saved.items():
+            if name not in before or type(before[name]) in _PLAIN_DATA or has_state(before[name]):
+                values[name] = value
+            elif before[name] is not value and type(before[name]).__name__ == type(value).__name__:
+                own, then = (fields_of(each) or {} for each in (before[name], value))
+                for key in (own.keys() & then.keys()) if isinstance(own, dict) else ():
+                    if type(own[key]) in SCALARS and type(then[key]) in SCALARS and own[key] != then[key]:
+                        own[key] = then[key]
+                        changed.append(f"{name}.{key}")
+        for name in self._namespace.add_restored(values, bookkeeping):
+            if name in before and not has_state(values[name]) and _differs(before[name], values[name]):
+                changed.append(name)
+        if changed:
+            self._notes.append(f"These went back too: {_listed(sorted(changed))}.")
 
     def _take_portable(self, variables: dict[str, Any], writes: list[StateWrite]) -> None:
         """Assign what is the same on any rank. Data and samplers may have been made for the old size."""
@@ -256,21 +302,23 @@ class SnapshotRestorer:
             if each.kind != "loader" and each.key and (value := identities.find(each.key)) is not None
             if all(each is not write.saved for write in writes)
         }
+        self._note_other_numbers()
         self._namespace.assign(values)
         if left := sorted(
             name for name in variables.keys() - self._namespace.names.keys() if name.isidentifier()
         ):
             self._notes.append(f"It was taken on {len(scalars)} ranks, so make these again: {_listed(left)}.")
 
-    def _resume_loaders(self, apart_from: set[Any]) -> None:
-        """Give loaders their places. They keep those in iterators, which no pickle can hold."""
+    def _write_what_no_pickle_holds(self, apart_from: set[Any]) -> None:
+        """That is a loader's place, which lies in an iterator, and the state of what cannot be pickled."""
         for saved in self._header.objects:
-            loader = identities.find(saved.key) if saved.key and saved.key not in apart_from else None
-            if saved.kind == "loader" and saved.entries and not isinstance(loader, RankLoader | None):
+            target = identities.find(saved.key) if saved.key and saved.key not in apart_from else None
+            is_wanted = saved.kind == "loader" or not saved.is_pickled
+            if is_wanted and saved.entries and not isinstance(target, RankLoader | None):
                 try:
-                    StateWrite(saved, loader, {}).write(self._image)
+                    self._write([StateWrite(saved, target, {})])
                 except Exception as error:
-                    self._notes.append(f"`{saved.label}` could not go back to its place: {error!r:.200}.")
+                    self._notes.append(f"`{saved.label}` could not go back: {error!r:.200}.")
 
     def _prepare(self) -> None:
         header = self._header
@@ -299,13 +347,13 @@ class SnapshotRestorer:
         return True
 
 
-def _staying(before: dict[str, Any], saved: dict[str, Any], writes: list[StateWrite]) -> list[str]:
-    """Beside a rebuilt model, the variables that stay: all but the plain data that the snapshot has."""
-    return [
-        name
-        for name, value in (before.items() if writes else ())
-        if name not in saved or not (type(value) in _PLAIN_DATA or has_state(value))
-    ]
+def _differs(first: Any, second: Any) -> bool:
+    """Whether plain data differs, apart from its tensors."""
+
+    def marks(value: Any) -> Any:
+        return marks_of(value, lambda part: "tensor" if isinstance(part, torch.Tensor | np.ndarray) else None)
+
+    return bool(marks(first) != marks(second))
 
 
 def _listed(names: list[str]) -> str:

@@ -87,6 +87,7 @@ class SavedObject:
     steps: int = 0
     """The steps that an optimizer has taken."""
     problem: str = ""
+    is_pickled: bool = True
 
 
 def entries_of(name: str, value: Any) -> dict[str, Any]:
@@ -127,7 +128,7 @@ class StateCapture:
     def _read(self, named: Named) -> SavedObject:
         saved = SavedObject(named.label, named.names, named.kind, identities.key_of(named.value))
         tensors = self._tensors[named.names[0]] = dict[str, torch.Tensor]()
-        if not has_state(named.value) or has_no_place_yet(named.value):
+        if not (has_state(named.value) or named.kind == "weight") or has_no_place_yet(named.value):
             return saved
         try:
             for name, value in entries_of(named.names[0], named.value).items():
@@ -138,7 +139,8 @@ class StateCapture:
             if odd := [key for key, each in tensors.items() if not all(map(has_own_storage, _views(each)))]:
                 raise TypeError(f"{odd[0]} is not a plain tensor")
         except Exception as error:  # the object itself may still be pickled
-            saved.entries, saved.problem = {}, f"{error!s:.120}".rstrip(".")
+            saved.entries = {}  # and a loader such as Accelerate's has the method, but no state
+            saved.problem = "" if named.kind == "loader" else f"{error!s:.120}".rstrip(".")
             tensors.clear()
         keys = {name: identities.key_of(part) for name, part in parts_by_name(named.value).items()}
         saved.parts = {name: key for name, key in keys.items() if key is not None}

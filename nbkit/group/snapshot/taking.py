@@ -7,6 +7,7 @@ with the host's other ranks, and hands that image to its parent.
 import linecache
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, Protocol
@@ -99,6 +100,9 @@ class SnapshotTaker:
             draft = ImageDraft(payload.regions, pickler.on_device)
             weights = [p for each in optimizers for p in parameters_in(each) if _is_trained(p)]
             states.locate(draft, [*weights, *(p.grad for p in weights if p.grad is not None)])
+            for each, saved in zip(named, states.saved, strict=True):
+                key = id(each.value)
+                saved.is_pickled = key in pickler.met and key not in (*pickler.omitted, *pickler.refusing)
             header.objects, header.views = states.saved, payload.views
             header.regions, header.on_device = len(payload.regions), len(pickler.on_device)
             for storage in (*pickler.writable, *pickler.on_device):
@@ -129,8 +133,9 @@ class SnapshotTaker:
                 if adapter.splits or isinstance(value, Optimizer)
             ),
             device=str(self._device),
+            names=sorted({re.split(r"\W", name)[0] for each in named for name in (each.label, *each.names)}),
             loaders=list(filter(None, map(_loader_note, named, states.saved))),
-            missed=_missed(named, states.saved, stepped, pickler),
+            missed=_missed(named, states.saved, stepped),
             classes_without_adapter=sorted(
                 {type(e).__name__ for e in pickler.met.values() if _is_doubtful(e)}
             ),
@@ -219,15 +224,13 @@ def _failures(variables: Mapping[str, Any], omitted: Mapping[int, Any]) -> dict[
     return found
 
 
-def _missed(
-    named: list[Named], saved: list[SavedObject], stepped: list[Any], pickler: SnapshotPickler
-) -> dict[str, bool]:
+def _missed(named: list[Named], saved: list[SavedObject], stepped: list[Any]) -> dict[str, bool]:
     """The models and optimizers in training that the pickle lacks, each with whether its state was saved."""
     weights = {id(each) for optimizer in stepped for each in parameters_in(optimizer)}
     return {
         each.label: bool(own.entries)
         for each, own in zip(named, saved, strict=True)
-        if id(each.value) not in pickler.met or id(each.value) in (*pickler.omitted, *pickler.refusing)
+        if not own.is_pickled
         if any(each.value is optimizer for optimizer in stepped)
         or (each.kind == "model" and not weights.isdisjoint(map(id, each.value.parameters())))
     }

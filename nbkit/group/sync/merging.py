@@ -7,9 +7,12 @@ whose items have moved, a set, or anything past the limits below.
 
 import collections
 import contextlib
+import json
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
+
+import torch
 
 from nbkit.group.codec import definitions
 from nbkit.group.codec.hashing import Hasher, hash_long_containers
@@ -54,10 +57,15 @@ def marks_of(value: Any, name_unit: Callable[[Any], Hashable]) -> Marks:
             marks[path] = repr(part)
         elif (name := name_unit(part)) is not None:
             marks[path] = name
+        elif path[-1:] == ("_tokenizer",) and kind.__module__ == "tokenizers":
+            # transformers sets its padding and truncation anew in each call, which is no edit.
+            own = json.loads(part.to_str()) | {"padding": None, "truncation": None}
+            marks[path] = _Container(kind.__name__, digest=_digest(json.dumps(own), name_unit))
         elif id(part) in opened:
             marks[path] = _Alias(opened[id(part)])
         elif (fields := fields_of(part)) is None and not issubclass(kind, set | collections.deque):
-            marks[path] = _digest(part, name_unit)
+            digest = _digest(part, name_unit)
+            marks[path] = _Container(kind.__name__, digest=digest) if _is_mutable(kind) else digest
         elif _is_matchable(fields) and len(path) < _MOST_DEPTH and len(marks) < _MOST_MARKS:
             opened[id(part)] = path
             marks[path] = _Container(kind.__name__, len(part) if isinstance(fields, list) else None)
@@ -108,7 +116,25 @@ def _edits(then: Marks, now: Marks, other: Marks) -> set[Path]:
         old, new = then.get(path), now.get(path)
         if type(old) is type(new) is _Container and old.length and new.length and other.get(path) == old:
             paths.discard(path)
-    return paths
+    if not (both := _with_parents(paths) & _with_parents(changed(then, other))):
+        return paths
+    lists = (path for path in both if getattr(then.get(path), "length", None))
+    return paths | {path for path in lists if _has_moved_items(path, then, now)}
+
+
+def _has_moved_items(path: Path, then: Marks, now: Marks) -> bool:
+    """Whether an item of a list is now where another was, so that a place no longer says which is meant."""
+
+    def items(marks: Marks) -> dict[Hashable, frozenset[Any]]:
+        found = collections.defaultdict(set)
+        for each, mark in marks.items():
+            if len(each) > len(path) and each[: len(path)] == path:
+                found[each[len(path)]].add((each[len(path) + 1 :], mark))
+        return {place: frozenset(content) for place, content in found.items()}
+
+    old, new = items(then), items(now)
+    places = [place for place in old.keys() & new.keys() if old[place] != new[place]]
+    return not {old[place] for place in places}.isdisjoint(new[place] for place in places)
 
 
 def _with_parents(paths: Iterable[Path]) -> set[Path]:
@@ -151,6 +177,12 @@ def fields_of(value: Any) -> Any:
     if issubclass(type(value), (list, *OPAQUE)) or id(value) in definitions.tokens:
         return None
     return (type(value).__dictoffset__ and object.__getattribute__(value, "__dict__")) or None
+
+
+def _is_mutable(kind: type) -> bool:
+    """A class whose objects cannot change has a hash of its own, as a tuple or a path has."""
+    is_constant = issubclass(kind, (*OPAQUE, types.BuiltinFunctionType, torch.dtype))
+    return not is_constant and kind.__hash__ in (None, object.__hash__)  # type: ignore[comparison-overlap]
 
 
 def _is_matchable(fields: Any) -> bool:

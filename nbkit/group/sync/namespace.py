@@ -190,6 +190,21 @@ class Namespace:
                 continue  # the notebook has another object by now, which must not undo the rewind
             self._borrowed[name] = values[name]
 
+    def add_restored(self, values: dict[str, Any], bookkeeping: Any) -> list[str]:
+        """Assign some of a snapshot's variables beside the present ones, and return their names.
+
+        One that was only a copy of the notebook's value is left for the notebook to send.
+        """
+        about = bookkeeping[0]
+        own = {
+            name: value
+            for name, value in values.items()
+            if self.names.get(name, ABSENT) is not value
+            and (name not in about or holds_units(value) or self.merger.marks(value) != about[name][1])
+        }
+        self.assign(own)
+        return list(own)
+
     def adopt(self, notebook: int) -> list[str]:
         """Switch to another notebook, or to none, and return the names that are the rank's own."""
         definitions.serve(notebook)

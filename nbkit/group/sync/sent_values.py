@@ -67,6 +67,10 @@ class SentValues:
         self.links &= {key for sent in self.variables.values() for key in sent.survey.parts}
 
 
+_origin_numbers = itertools.count()
+"""One count for all groups, since a snapshot takes its stamps to another."""
+
+
 class Origins:
     """By name, the notebook's object that was last sent, under a number that no other gets.
 
@@ -75,12 +79,11 @@ class Origins:
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[int, SentValue]] = {}
-        self._numbers = itertools.count()
 
     def stamp(self, name: str, sent: SentValue) -> Stamp:
         number, last = self._last.get(name, (0, None))
         if last is None or last.value is not sent.value:
-            number = next(self._numbers)
+            number = next(_origin_numbers)
         self._last[name] = number, sent
         return Stamp(NOTEBOOK, number, sent.survey.digest)
 

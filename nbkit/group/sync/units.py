@@ -75,17 +75,20 @@ def fill(holder: Any, state: dict[str, Any]) -> None:
     mergers[-1].fill(holder, state)
 
 
+_new_tokens = definitions.new_tokens()
+"""One count for all groups, since a snapshot takes its tokens to another."""
+
+
 class Units:
     """Hands out tokens, and lists those whose object has died."""
 
     def __init__(self) -> None:
         self.retired: list[int] = []
         self._tokens = WeakIdKeyDictionary()
-        self._numbers = definitions.new_tokens()
 
     def token(self, unit: Any) -> int:
         if (token := self._tokens.get(unit)) is None:
-            token = self._tokens[unit] = next(self._numbers)
+            token = self._tokens[unit] = next(_new_tokens)
             weakref.finalize(unit, self.retired.append, token).atexit = False
         return int(token)
 

@@ -59,6 +59,7 @@ class Visits:
             self.end()  # these start from the run's state, without what earlier visits have left
         if isinstance(job, jobs.TakeSnapshot | jobs.Restore):
             yield
+            self._drift = None if isinstance(job, jobs.Restore) else self._drift
             return
         if self._guard is None:  # also for the repair after another rank's visit
             self._guard = PauseGuard()
@@ -83,7 +84,7 @@ class Visits:
 
     def drift_after(self, job: jobs.Job) -> Drift | None:
         """What the visits have changed so far, or None if this job changes nothing."""
-        can_change = isinstance(job, jobs.Execute | jobs.CallFunction | jobs.Align | jobs.Restore)
+        can_change = isinstance(job, jobs.Execute | jobs.CallFunction | jobs.Align)
         with contextlib.suppress(RuntimeError):  # the visit may have lost the card
             return self._drift.read() if self._drift and can_change else None
         return None

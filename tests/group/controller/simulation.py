@@ -82,7 +82,7 @@ class Rank:
         value = work.job.source if isinstance(work.job, jobs.Execute) else None
         if isinstance(work.job, jobs.TakeSnapshot):
             value = messages.SnapshotPart(
-                {("0", work.call): 1}, 1 << 30, {}, self.items, 0, 0, True, False, "cpu", [], {}, []
+                {("0", work.call): 1}, 1 << 30, {}, self.items, 0, 0, True, False, "cpu", [], [], {}, []
             )
         elif isinstance(work.job, jobs.Disconnect):
             self.released = True
