@@ -248,8 +248,8 @@ class Group(Caller):
         self._check_open()
         if needs_resharding(self.snapshots._latest(), self._owner.layout.devices) and self.alive:
             raise GroupError(
-                "The latest snapshot is of other ranks or devices, and fresh ranks cannot build its model. So "
-                f"nothing was changed. Build that here, and run group.restore({self.snapshots._latest().name!r})."
+                "The latest snapshot is of other ranks or devices, so nothing was changed. Build its model "
+                f"here, and run group.restore({self.snapshots._latest().name!r})."
             )
         self._start()
         batch_jobs.forgive(self.futures)

@@ -305,6 +305,8 @@ class Controller:
 
     def _interrupt(self, request: Request | None, transferring: Collection[int]) -> None:
         execution = self.execution
+        if execution and execution.is_own:  # the user knows nothing of that, and means what waits behind it
+            execution, request = None, request or next(iter(self.queue), None)
         if request and request in self.queue:
             self._skip(request, briefly(KeyboardInterrupt("The call had not begun, so nothing ran.")))
         elif request and request in self._pause.waiters:

@@ -29,7 +29,7 @@ class Checked(Simulation):
 
 
 class WhileHolding(RuleBasedStateMachine):
-    @initialize(every=st.sampled_from([None, None, 0, 1]))
+    @initialize(every=st.sampled_from([None, None, 0, 1, "auto", "auto"]))
     def start(self, every):
         self.group, self.requests = Checked(2, every), []
         self.submit()
@@ -74,6 +74,7 @@ class WhileHolding(RuleBasedStateMachine):
 
     @rule(rounds=st.integers(1, 4))
     def train_on(self, rounds):
+        self.group.controller.health.snapshot_index.note_steps()
         for _ in range(rounds):
             self.group.deliver()
             self.act(0, "item")
