@@ -106,6 +106,7 @@ class WhileHolding(RuleBasedStateMachine):
             for _ in range(4):
                 self.group.settle()
                 self.group.wait(0.3)
+            self.group.settle()  # a snapshot may have fallen due in the last wait
             assert (self.group.controller.phase, self.group.controller.held) == (Phase.IDLE, None)
             assert all(map(self.group.ending, self.requests))
             assert not any(rank.parked for rank in self.group.ranks if not rank.dead)
