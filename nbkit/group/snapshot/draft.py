@@ -128,8 +128,11 @@ class ImageDraft:
         offers = (
             host.meet(_Offer(os.getpid(), handles, end, own[0].size, host_headroom(), list(shared))) or []
         )
-        files = [own if rank == host.rank else _opened(each) for rank, each in enumerate(offers)]
-        can_share = all(host.meet(all(files)) or ())
+        has_common = len({key for each in offers for key in each.blocks}) < sum(len(e.blocks) for e in offers)
+        files = [
+            own if rank == host.rank else _opened(e) if has_common else [] for rank, e in enumerate(offers)
+        ]
+        can_share = has_common and all(host.meet(all(files)) or ())
         ends, places = _layout(offers, can_share)
         needed = sum(map(sum, ends)) - sum(each.spare_bytes for each in offers)
         _check_fit(needed, free := min(each.headroom for each in offers), share)
