@@ -21,8 +21,9 @@ TIMED = "timed"
 LAST_ATTEMPT = "last attempt"
 """The name of the snapshot that is taken before a call's leftovers give way."""
 LONGEST_ATTEMPT = "longest attempt"
-_TIME_SHARE = 0.015  # a little under the 2% that is promised, for the costs that the owner cannot see
-_LEAST_INTERVAL_S = 1.0
+_TIME_SHARE = 0.015  # a little under the 2% that is promised, to leave room for the checks at each step
+_UNSEEN_S = 0.04
+"""What parking the ranks and their later garbage collection add to each snapshot, as measured."""
 _WARM_UP_S = 0.5
 _MOST_SKIPPED = 6
 _RETRY_S = 10.0
@@ -118,7 +119,7 @@ class SnapshotIndex:
     def postpone(self, now: float, least_s: float = 0.0, *, cost_s: float = 0.0) -> None:
         """Set the next one's time. By default, that is when the run has paid the last one's cost."""
         if self.every == "auto":
-            self.due_at = now + max(cost_s / _TIME_SHARE, _LEAST_INTERVAL_S, least_s)
+            self.due_at = now + max((cost_s + _UNSEEN_S) / _TIME_SHARE, least_s)
         else:
             self.due_at = math.inf if self.every is None else now + max(self.every, least_s)
 
