@@ -91,7 +91,7 @@ lowest: $(VENV)/lowest/.installed
 # Colab's packages go in first, and nbkit must then install without changing one of them.
 $(VENV)/colab/.installed: pyproject.toml tests/hosted/colab.txt
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.13 $(OLDEST_TORCH)
-	$(@D)/bin/pip install --quiet --requirement tests/hosted/colab.txt $(TEST_TOOLS)
+	$(@D)/bin/pip install --quiet --requirement tests/hosted/colab.txt $(TEST_TOOLS) torchdata
 	$(@D)/bin/pip install --quiet --constraint tests/hosted/colab.txt --editable .
 	touch $@
 
