@@ -452,3 +452,20 @@ sgd = torch.optim.SGD(model.parameters(), 1.0); schedule = torch.optim.lr_schedu
         for cell in ("group.restore(good)", "group.restore(good)", train):
             fresh_kernel.run(cell)
         check(4)
+
+
+def test_a_determinism_check_does_not_record_the_snapshots_taken_during_it():
+    seen = []
+    for every in (0, None):
+        with nbkit.start(2, name="checked", snapshot_every=every, **OPTIONS) as group:
+            group.execute(f"""{SET_UP}
+def train():
+    model = DDP(mlp())
+    adam = torch.optim.Adam(model.parameters())
+    for _ in range(6): one_step(model, adam)
+report = nbkit.check_determinism(train)
+""")
+            assert group.pull("report.ok") == [True, True]
+            assert bool(group.snapshots) == (every == 0)
+            seen.append(group.pull("report.operations"))
+    assert seen[0] == seen[1]

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbkit._torch.autograd import unseen
 from nbkit._torch.exact_copies import is_leaf
 from nbkit._torch.instances import living
 from nbkit._torch.kineto import is_profiling
@@ -297,7 +298,8 @@ class StepCoordinator:
             self._wait_for_other_than(target)
             if isinstance(self._hold, holds.Park):
                 self._hold = None
-                return self._park()
+                with unseen():  # what a parked rank does is no part of the run that a mode records
+                    return self._park()
 
 
 def _is_nested(step: Step) -> bool:
