@@ -1,4 +1,4 @@
-"""``python -m nbkit``: the commands ``doctor``, ``join``, ``list`` and ``close``."""
+"""``python -m nbkit``: the commands ``doctor``, ``export``, ``join``, ``list`` and ``close``."""
 
 import argparse
 import signal
@@ -23,7 +23,19 @@ def main() -> int:
     commands.add_parser("list", help="show your lingering groups on this host")
     close = commands.add_parser("close", help="end a lingering group, with its variables and snapshots")
     close.add_argument("name", help="the group's name, as `list` shows it")
+    export = commands.add_parser("export", help="write a notebook as a script for torchrun")
+    export.add_argument("notebook", type=Path, help="the .ipynb file, as it was last saved")
+    export.add_argument("script", type=Path, help="the Python file to write")
+    export.add_argument("--force", action="store_true", help="replace a file that is not an unedited export")
     options = parser.parse_args()
+    if options.command == "export":
+        from nbkit.export import command
+
+        try:
+            print(command.export(options.notebook, options.script, force=options.force))
+        except (OSError, ValueError) as error:
+            parser.exit(1, f"{error}\n")
+        return 0
     if options.command == "list":
         from nbkit.group.daemon.listing import GroupListing
 

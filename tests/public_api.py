@@ -30,6 +30,7 @@ SUBPACKAGES = [
     "storage",
     "parallel",
     "display",
+    "export",
 ]
 
 

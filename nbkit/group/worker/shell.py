@@ -49,7 +49,7 @@ class _RankShell(InteractiveShell):
         """Inline figures need no event loop."""
 
 
-def _words(line: str) -> list[str]:
+def shell_words(line: str) -> list[str]:
     """Split as a shell does, which expands ``~`` and patterns that are not in quotes."""
     words = []
     for word in shlex.split(line):
@@ -68,7 +68,7 @@ def _replace_run(shell: Any, scripts: Scripts) -> None:
 
     def run(line: str) -> Any:
         """Run a script as torchrun would: %run [-i] [-m] TARGET [ARGUMENTS]. Its variables stay."""
-        words, flags = _words(line), []
+        words, flags = shell_words(line), []
         while words and words[0] in ("-i", "-m") and "-m" not in flags:
             flags.append(words.pop(0))
         if words and not words[0].startswith("-") and not words[0].endswith((".ipy", ".ipynb")):
