@@ -2,7 +2,8 @@
 
 Layouts 1 and 2 pickled each object's attributes directly, so they name internal classes. Each such name is
 answered here by a class that only holds data. ``upgrade_pickle`` then turns that data into the plain state
-that ``_stored`` describes. tests/test_stored_pickles.py opens real files of both layouts.
+of layout 3, and ``upgrade_plain_state`` brings that up to date.
+tests/test_stored_pickles.py opens real files of every layout.
 """
 
 import sys
@@ -23,7 +24,6 @@ class _OldObject(SimpleNamespace):
     @staticmethod
     def branch(run: "_OldObject") -> "_OldObject":
         """Layout 2 pickled a blank logger's run as a call of ``Lineage.branch``."""
-        run.starts_new_run = True
         return run
 
 
@@ -79,6 +79,34 @@ def upgrade_pickle(kind: str, attributes: State) -> State | None:
     """
     convert = {"MetricLogger": _logger, "SmoothedValue": _meter, "MetricHistory": _history, "EMA": _ema}
     return convert[kind](attributes) if kind in convert else None
+
+
+def upgrade_plain_state(kind: str, state: State) -> State:
+    """Return a plain state in layout 4, in which a run has marks, and one id on all ranks."""
+    if state.get("version", 3) > 3:
+        return state
+    if kind == "MetricLogger":
+        return state | {"run": _run_with_marks(state["run"]), "log_branch": None}
+    if kind == "MetricHistory":
+        runs = (_entry_with_marks(each) for each in state["runs"] if each["records"])
+        return state | {"runs": {next(iter(run["records"].values()))["run_id"]: run for run in runs}}
+    return state
+
+
+def _without(state: State, *names: str) -> State:
+    return {name: value for name, value in state.items() if name not in names}
+
+
+def _run_with_marks(run: State) -> State:
+    validators = {key: _run_with_marks(each) for key, each in run["validators"].items()}
+    return _without(run, "call") | {"validators": validators, "marks": []}
+
+
+def _entry_with_marks(entry: State) -> State:
+    return _without(entry, "began", "joined") | {
+        "faults": [(step, "fault", text) for step, text in entry["faults"]],
+        "records": {rank: _without(each, "call") | {"marks": []} for rank, each in entry["records"].items()},
+    }
 
 
 def upgrade_logger_state_dict(state: Mapping[str, Any]) -> State:
@@ -149,7 +177,6 @@ def _logger(old: State) -> State:
         "meters": meters,
         "last_loop": last_loop and _loop(last_loop),
         "run": _run(run),
-        "starts_new_run": hasattr(run, "starts_new_run"),
     }
 
 
@@ -193,7 +220,6 @@ def _run(old: _OldObject, *, is_nested: bool = False) -> State:
     step, turns = get("validated", (-1, {}))
     return {
         "run_id": old.run_id,
-        "call": get("call"),
         "title": get("title"),
         "reached": get("reached", 0),
         "trackers": {name: _tracker(each) for name, each in get("tracks", {}).items()},
@@ -236,13 +262,11 @@ def _curve(old: _OldObject) -> list[Any]:
 
 def _history(old: State) -> State:
     entries = old.pop("_entries")
-    positions = {id(entry): position for position, entry in enumerate(entries)}
+    del old["_owners"]
     runs = [
         {
             "name": entry.name,
-            "began": entry.began,
             "updated": entry.updated,
-            "joined": entry.joined,
             "faults": getattr(entry, "faults", ()),
             "title": getattr(entry, "title", None),
             "records": {rank: _record(frame) for rank, frame in entry.frames.items()},
@@ -252,7 +276,6 @@ def _history(old: State) -> State:
     return {
         "max_runs": old.pop("_max_runs"),
         "runs": runs,
-        "owners": {key: positions[id(entry)] for key, entry in old.pop("_owners").items()},
         "name_counts": old.pop("_name_counts"),
     }
 
@@ -271,7 +294,6 @@ def _record(old: _OldObject) -> State:
         "memory_kind": old.memory_kind,
         "current": get("current") and tuple(old.current),
         "earlier_loops": get("earlier_passes", 0),
-        "call": get("call"),
         "title": get("title"),
         "validation": _stats(get("validation") or {}),
         "validators": get("validators", ()),

@@ -2,7 +2,7 @@
 
 Such a pickle names the object's class by its public path, and no other part of nbkit. Its state is a dict::
 
-    {"delimiter": "  ", "team": "vision", "_nbkit": {"version": 3, "step": 120, ...}}
+    {"delimiter": "  ", "team": "vision", "_nbkit": {"version": 4, "step": 120, ...}}
 
 Public attributes, and those that a user or a subclass added, are stored as they are. The class's private
 attributes are replaced by the plain values under ``"_nbkit"``, so the code behind them can change freely.
@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 from nbkit import _migration
 from nbkit._version import __version__
 
-VERSION = 3
+VERSION = 4
 """Versions 1 and 2 pickled their attributes directly, and carry no number."""
 STATE_KEY = "_nbkit"
 
@@ -82,7 +82,7 @@ class Storable:
             else:
                 vars(self)[name] = value
         if state is not None:
-            self._load_plain_state(state)
+            self._load_plain_state(_migration.upgrade_plain_state(self._STORED_AS, state))
 
 
 def _with_slots(state: Any) -> dict[str, Any]:

@@ -85,6 +85,10 @@ class RankDiedError(GroupError):
         self.exit_code = exit_code
 
 
+class NoRoomForSnapshot(GroupError):
+    """A snapshot does not fit a host's free memory."""
+
+
 class GroupClosedError(GroupError):
     """The group was closed, or replaced by another of its name."""
 

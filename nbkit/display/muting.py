@@ -1,6 +1,7 @@
 """Running code without showing its views or writing its metrics, because its work will be undone."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 
 from nbkit.display.live import end_cell, get_sink, set_sink
@@ -35,3 +36,20 @@ def muted() -> Iterator[None]:
 
 def is_muted() -> bool:
     return isinstance(get_sink(), _NullSink)
+
+
+_is_uncharted = contextvars.ContextVar("uncharted", default=False)
+
+
+@contextlib.contextmanager
+def uncharted() -> Iterator[None]:
+    """Within this block, what trackers such as TensorBoard are given is not charted, as it already is."""
+    token = _is_uncharted.set(True)
+    try:
+        yield
+    finally:
+        _is_uncharted.reset(token)
+
+
+def is_uncharted() -> bool:
+    return _is_uncharted.get() or is_muted()

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nbkit.group.group import Group
     from nbkit.group.lifecycle import attach, launch, start
+    from nbkit.group.sweep.results import Sweep, Trial
 
-__all__ = ["Group", "attach", "launch", "start"]
+__all__ = ["Group", "Sweep", "Trial", "attach", "launch", "start"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'nbkit.group' has no attribute {name!r}")
-    return getattr(import_module("nbkit.group.lifecycle"), name)
+    module = "sweep.results" if name in ("Sweep", "Trial") else "lifecycle"
+    return getattr(import_module(f"nbkit.group.{module}"), name)
 
 
 def __dir__() -> list[str]:

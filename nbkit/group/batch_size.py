@@ -11,7 +11,6 @@ from nbkit.group.snapshot.record import Snapshot
 from nbkit.group.snapshots import Snapshots
 from nbkit.monitor.memory.batch_sizes.search import Search
 from nbkit.monitor.memory.batch_sizes.trial import DoesNotFit, try_size
-from nbkit.monitor.metrics.logger import want_branches
 
 _ABSURD = 2**31
 _NAME = "before find_batch_size"
@@ -28,7 +27,7 @@ class Rewindable(Protocol):
     @property
     def snapshots(self) -> Snapshots: ...
     def snapshot(self, name: str) -> Snapshot: ...
-    def restore(self, snapshot: Snapshot) -> None: ...
+    def _restore(self, snapshot: Snapshot, branch: None) -> object: ...
 
 
 def find(
@@ -37,12 +36,12 @@ def find(
     _check(step, start, limit)
     search = Search(start, limit or max(start, _ABSURD))
     live, failure = Live(f"batch size:{next(_searches)}", lambda: search), None
-    with _rewound(group, run) as before:
+    with _rewound(group) as before:
         try:
             while size := search.next_size():
                 live.refresh()
                 if failure:  # it may have cut an optimizer's step in two
-                    group.restore(before)
+                    group._restore(before, None)
                 try:
                     search.note_run(size, run(try_size, step, size, list(before.skipped)))
                     failure = None
@@ -76,24 +75,19 @@ def _check(step: object, start: object, limit: object) -> None:
 
 
 @contextlib.contextmanager
-def _rewound(group: Rewindable, run: RunTrial) -> Iterator[Snapshot]:
+def _rewound(group: Rewindable) -> Iterator[Snapshot]:
     """Take a snapshot, and restore it when the block ends.
 
     If the ranks cannot be put back, the snapshot stays as the latest, where ``recover`` finds it.
     """
     names = (_NAME + f" {number}" * (number > 1) for number in itertools.count(1))
-    try:
-        run(want_branches, False)
-        before = group.snapshot(next(name for name in names if name not in group.snapshots))
-    finally:
-        if group.alive:
-            run(want_branches, True)
+    before = group.snapshot(next(name for name in names if name not in group.snapshots))
     try:
         yield before
     finally:
         if group.alive:
             try:
-                group.restore(before)
+                group._restore(before, None)
             except BaseException as error:
                 error.args = (
                     f"{error}\nThe ranks still hold what the trials did. Undo that with "

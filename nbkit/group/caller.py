@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from nbkit.display import notebook_shell
+from nbkit.display.panels import Remote
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.group import batch_jobs
 from nbkit.group.codec.needs import Needs, cell_needs
@@ -121,6 +122,7 @@ class Caller:
         *,
         waits: bool = False,
         convert: Callable[[dict[int, Any]], Any] | None = None,
+        in_place_of_tables: Callable[[Remote | None], None] | None = None,
     ) -> dict[int, Any]:
         """Do a job, and return each rank's value. Without ``needs``, nothing of the notebook goes along.
 
@@ -128,6 +130,7 @@ class Caller:
         """
         with StopButton() as mailbox:
             request, output = self._submit(choice, job, needs, mailbox, background=False, waits=waits)
+            output.in_place_of_tables = in_place_of_tables
             can_leave = bool(convert) and not (request.visit or self._ends_with_its_block)
             try:
                 return self._values(follow(self._owner, request, output, leaves_at_pause=can_leave))

@@ -4,14 +4,16 @@ import contextlib
 import itertools
 import os
 import pickle
+import secrets
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from nbkit.display import View
+from nbkit.display.panels import Remote
 from nbkit.errors import GroupError
 from nbkit.group import batch_jobs, batch_size
 from nbkit.group.caller import Caller, results
@@ -33,9 +35,12 @@ from nbkit.group.protocol.messages import Failure, Probe, SwitchNotebook
 from nbkit.group.selection import Ranks
 from nbkit.group.snapshot.index import LAST_ATTEMPT, LONGEST_ATTEMPT, TIMED
 from nbkit.group.snapshot.record import Snapshot
-from nbkit.group.snapshots import Snapshots, needs_resharding, owners
+from nbkit.group.snapshots import Snapshots, branch_from, needs_resharding, owners
 from nbkit.group.status import GroupStatus, Stacks
+from nbkit.group.sweep.results import Sweep
+from nbkit.group.sweep.runner import Settings, SweepRunner
 from nbkit.group.sync.sender import NamespaceSender
+from nbkit.monitor.metrics.steering import Branch
 from nbkit.runtime.switches import determinism_settings, running_groups
 
 if TYPE_CHECKING:
@@ -223,7 +228,9 @@ class Group(Caller):
         snapshot: Snapshot = self._call(None, jobs.TakeSnapshot(name), None)[0]
         return snapshot
 
-    def restore(self, snapshot: Snapshot | str | None = None, *, step: int | None = None) -> None:
+    def restore(
+        self, snapshot: Snapshot | str | None = None, *, step: int | None = None, name: str | None = None
+    ) -> None:
         """Go back to a snapshot, on all ranks or on none. It is written into the objects that are there.
 
         A paused or running call goes on with the saved training state, and with its own counters and data.
@@ -232,13 +239,18 @@ class Group(Caller):
             snapshot: A snapshot of this or another group, or the name of one. By default, the latest that you
                 took, or if there is none, the latest automatic one whose weights are finite.
             step: Go to the present run's latest snapshot at or before this step.
+            name: The name in ``metrics`` of the branch that begins here.
 
         Raises:
             GroupError: There is no such snapshot.
             RankError: It does not fit the running call, or the ranks. Nothing was changed.
         """
         self._check_open()
-        self._restore(chosen := self.snapshots._chosen(snapshot, step), says_where=snapshot is None)
+        if name is not None and not (isinstance(name, str) and name):
+            raise TypeError(f"name={name!r:.80} is not a name. Pass a string, or nothing.")
+        chosen = self.snapshots._chosen(snapshot, step)
+        call = f"group.restore({chosen.name!r}{f', name={name!r}' * bool(name)})"
+        self._restore(chosen, branch_from(chosen, call, name), says_where=snapshot is None)
         nearer = [each for each in self.snapshots._all().values() if step and chosen.step < each.step <= step]
         if nearest := max(nearer, key=lambda each: each.step, default=None):
             print(f"nbkit: an earlier run or branch has one of step {nearest.step}, as {nearest.name!r}.")
@@ -253,17 +265,22 @@ class Group(Caller):
             )
         self._start()
         batch_jobs.forgive(self.futures)
-        self._restore(snapshot := self.snapshots._latest(), says_where=True)
+        snapshot = self.snapshots._latest()
+        self._restore(snapshot, branch_from(snapshot, "group.recover()"), says_where=True)
         if snapshot.skipped:
             print(f"nbkit: the snapshot could not keep `{'`, `'.join(list(snapshot.skipped)[:8])}`.")
 
-    def _restore(self, snapshot: Snapshot, *, says_where: bool) -> None:
-        job, state = jobs.Restore(snapshot._key, NOTEBOOK, self._sender.origins()), self._owner.state()
+    def _restore(
+        self, snapshot: Snapshot, branch: Branch | None, *, says_where: bool = False, quietly: bool = False
+    ) -> list[str]:
+        """Restore, and return what the ranks have to say of it."""
+        job = jobs.Restore(snapshot._key, NOTEBOOK, self._sender.origins(), branch=branch)
+        state = self._owner.state()
         with self.snapshots._sources(snapshot, job), contextlib.ExitStack() as pause:
             if state.busy and any(not each.done() for each in self.futures):
                 pause.enter_context(self.paused())
             is_running = self._owner.state().paused
-            notes = max(self._call(None, job, Needs()).values(), key=len)
+            notes: list[str] = max(self._call(None, job, Needs()).values(), key=len)
         if is_running:
             notes.insert(
                 0, "The program's own counters, and its place in the data, go on from where they were."
@@ -277,9 +294,10 @@ class Group(Caller):
             )
         if says_where and not snapshot._facts.is_finite:
             notes.append("Its weights are not all finite. group.snapshots lists the earlier ones.")
-        if says_where or notes:
+        if says_where or (notes and not quietly):
             who = "the run's training state is" if is_running else "the ranks are"
             print(f"nbkit: {who} back at step {snapshot.step}, from the snapshot {snapshot.name!r}.", *notes)
+        return notes
 
     def align(self, rank: int = 0) -> None:
         """After a fault has left the ranks apart, make them like one of them.
@@ -304,17 +322,59 @@ class Group(Caller):
         It doubles from ``start``, bisects, and displays each size's speed and peak. Afterwards the ranks'
         variables and random states are what they were.
         """
-
-        def run_trial(fn: Callable[..., Any], *args: Any) -> list[Any]:
-            job, needs = self._function(fn, args, {})
-            job.is_trial = True
-            return results(self._call(None, job, needs))
-
         if self._owner.state().paused:
             raise GroupError(
                 "A paused run cannot be rewound, so no size was tried. Stop it with group.interrupt()."
             )
-        return batch_size.find(self, run_trial, step, start, limit)
+        return batch_size.find(self, self._run_trial, step, start, limit)
+
+    def sweep(
+        self,
+        fn: Callable[..., Any],
+        settings: Settings,
+        *,
+        start: Snapshot | str | None = None,
+        mode: Literal["min", "max"] = "min",
+        rounds: int = 1,
+    ) -> Sweep:
+        """Try several settings from one state, one after another, under a live view that ranks them.
+
+        A trial that fails costs only itself, and stop keeps the trials that have finished. Afterwards the
+        ranks hold the best trial.
+
+        Args:
+            fn: Called as ``fn(**setting)`` on all ranks. Its result, averaged over the ranks that return
+                one, is the trial's score.
+            settings: A dict of lists, whose every combination is tried, or a list of dicts.
+            start: The snapshot, or its name, that each trial begins from. By default, the present state.
+            mode: "min" if a lower score is better, and "max" if a higher one is.
+            rounds: After each round the better half goes on from where it got to, by another call of ``fn``.
+
+        Returns:
+            The trials, each with its settings, score, snapshot and error, and the best of them.
+
+        Raises:
+            GroupError: A background run is under way, or there is no room for a snapshot of the start.
+        """
+        self._check_open()
+        if not (state := self._owner.state()).is_idle and (state.paused or state.busy):
+            raise GroupError(
+                "A background run is under way, so no trial was run. Wait for its result(), or stop it "
+                "with group.interrupt()."
+            )
+        return SweepRunner(self, fn, settings, mode, rounds).run(start)
+
+    def _run_trial(
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        kwargs: dict[str, Any] | None = None,
+        redraw: Callable[[Remote | None], None] | None = None,
+    ) -> list[Any]:
+        """Run a function during which no automatic snapshot is taken, since a restore will follow."""
+        job, needs = self._function(fn, args, kwargs or {})
+        job.is_trial = True
+        return results(self._call(None, job, needs, in_place_of_tables=redraw))
 
     def stacks(self) -> Stacks:
         """Where each rank is right now: a mapping from rank to text, which displays itself."""
@@ -430,7 +490,7 @@ class Group(Caller):
         layout, settings = self._owner.layout, determinism_settings()
         try:
             board = layout.board if layout.launched else new_shared_board(self.size)
-            self._call(None, jobs.Connect(layout.backend, settings, board), None)
+            self._call(None, jobs.Connect(layout.backend, settings, board, secrets.token_hex(6)), None)
         except BaseException:
             self._owner.end_ranks(gently=False)
             raise

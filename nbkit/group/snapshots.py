@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import sys
 import tempfile
 import weakref
@@ -16,6 +17,7 @@ from nbkit.group.protocol.image import Image
 from nbkit.group.snapshot import history
 from nbkit.group.snapshot.index import SnapshotIndex
 from nbkit.group.snapshot.record import Snapshot
+from nbkit.monitor.metrics.steering import Branch
 
 owners: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 """Those of this process's open groups. Any of them may have the snapshot that the user holds."""
@@ -126,6 +128,11 @@ class Snapshots(Layout, Mapping[str, Snapshot]):
             write_checkpoint(job.checkpoint, list(job.images))
             job.images = job.images[:1]
             yield
+
+
+def branch_from(snapshot: Snapshot, call: str, name: str | None = None) -> Branch:
+    """A new branch that begins at a snapshot. ``call`` is the code that its mark on the curves shows."""
+    return Branch(secrets.token_hex(8), name, f"{call}  # back to step {snapshot.step:,}")
 
 
 def needs_resharding(snapshot: Snapshot, devices: list[str]) -> bool:

@@ -22,6 +22,7 @@ from nbkit.group.output.screen import Bar, Screen
 from nbkit.group.output.transcript import Transcript
 from nbkit.group.protocol import messages
 from nbkit.group.protocol.widgets import WidgetEvent
+from nbkit.monitor.metrics.loops import HISTORY_ONLY, TABLE_PREFIX
 
 _MOST_DISPLAYS = 300
 _MOST_BARS = 12
@@ -65,6 +66,8 @@ class CellOutput:
         self._latest = self._fault = ""
         self.remote: Remote | None = None
         self.mirrors: Mirrors | None = None
+        self.in_place_of_tables: Callable[[Remote | None], None] | None = None
+        """If set, no table of metrics is shown. This is called a few times a second to draw another view."""
 
     @functools.cached_property
     def _transcript(self) -> Transcript:
@@ -95,6 +98,8 @@ class CellOutput:
         if isinstance(view, WidgetEvent):
             if self.mirrors:
                 self.mirrors.receive(rank, view)
+            return
+        if key == HISTORY_ONLY or (self.in_place_of_tables and key.startswith(TABLE_PREFIX)):
             return
         views = self._views.setdefault(key, {})
         self._latest = key if isinstance(view, Interactive) else self._latest
@@ -162,6 +167,8 @@ class CellOutput:
             self._due = now + FRAME_INTERVAL_S
             for key in sorted(self._changed & self._opened):
                 self._draw(key, {}, final=False)
+            if self.in_place_of_tables:
+                self.in_place_of_tables(self.remote)
             self.transient("bars", self._bars())
             if self._transcript.changed:
                 self._console.frame(f"tail-{self._number}", PlainText(self._transcript.tail()), final=False)

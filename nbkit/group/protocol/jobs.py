@@ -9,6 +9,7 @@ from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 from nbkit.group.protocol.sealed import SealedFile
+from nbkit.monitor.metrics.steering import Branch
 from nbkit.parallel.baseline import Field
 
 
@@ -21,7 +22,7 @@ class CallFunction(Record):
     name: str = ""
     """The function's qualified name."""
     is_trial: bool = False
-    """Whether its effects will be undone, as in ``find_batch_size``, so no timed snapshot may keep them."""
+    """Whether its effects will be undone, as in a sweep, so no timed snapshot may keep them."""
 
 
 class Execute(Record):
@@ -71,6 +72,8 @@ class Connect(Record):
     determinism: dict[str, Any] | None
     board: SealedFile | BoardAddress | None = None
     """Where the ranks vote before each step."""
+    generation: str = ""
+    """Tells these ranks' calls from those of any others, whose numbers begin alike."""
 
 
 class Disconnect(Record):
@@ -120,6 +123,8 @@ class Restore(Record):
     checkpoint: str = ""
     """Where it was written as a checkpoint, if it has to be resharded."""
     image: Image | None = None
+    branch: Branch | None = None
+    """What the loggers begin here. Without one they go on, as after trials that logged nothing."""
 
 
 class Resume(Record):

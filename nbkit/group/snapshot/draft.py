@@ -18,6 +18,7 @@ import torch
 
 from nbkit.display import format_bytes
 from nbkit.distributed.rendezvous import Rendezvous
+from nbkit.errors import NoRoomForSnapshot
 from nbkit.group.protocol import sealed
 from nbkit.group.protocol.image import Image
 from nbkit.group.protocol.payload import Extent, memory_of
@@ -222,7 +223,7 @@ def _staging() -> torch.Tensor:
 
 def _check_fit(needed: int, free: int, share: float) -> None:
     if needed > share * free:
-        raise MemoryError(
+        raise NoRoomForSnapshot(
             f"It needs {format_bytes(needed)} of a host's memory, where {format_bytes(free)} is free."
         )
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 from nbkit.display import rank_label
 from nbkit.display.ranks import ranks_by_value
-from nbkit.errors import GroupError
+from nbkit.errors import GroupError, NoRoomForSnapshot
 from nbkit.group.protocol.jobs import Job, Push, TakeSnapshot, is_user_run
-from nbkit.group.protocol.messages import Done, SnapshotPart
+from nbkit.group.protocol.messages import Done, Failure, SnapshotPart
 from nbkit.group.snapshot import history
 from nbkit.group.snapshot.record import Snapshot, SnapshotFacts, SnapshotKey
 
@@ -40,6 +40,8 @@ class SnapshotIndex:
     """Whether there were snapshots, which were lost with a host."""
     due_at: float = math.inf
     taken: int = 0
+    headroom: float = math.inf
+    """The memory that the fullest host had free at the last snapshot."""
     has_unsaved_steps: bool = False
     left_apart: frozenset[tuple[str, str]] | None = None
     """Set while a fault has left the ranks apart, to the counters and flags that differ."""
@@ -291,7 +293,7 @@ class PendingSnapshot:
 
     def makes_room(self, dones: Mapping[int, Done]) -> bool:
         """If it did not fit, drop the history, or else leave out more. Returns whether to try again."""
-        if not _reason(dones).startswith("It needs"):
+        if not _lacks_room(dones):
             return False
         if self._index.thin(headroom=0)[0]:
             return True
@@ -309,17 +311,19 @@ class PendingSnapshot:
         if lost := [label for part in parts for label, has_state in part.missed.items() if not has_state]:
             reason = f"Neither `{lost[0]}` nor its state can be saved. Try its state_dict() on the ranks."
         elif len(parts) == size and not self.called_off:
-            index.note_cost(now, now - self.since) if self.job.is_automatic else None
-            added = index.add(self.job, parts)
-            self.keeps_spare = not index.thin(min(part.headroom for part in parts))[1]
+            if self.job.is_automatic:
+                index.note_cost(now, now - self.since)
+            added, index.headroom = index.add(self.job, parts), min(part.headroom for part in parts)
+            self.keeps_spare = not index.thin(index.headroom)[1]
             return added
         latest = index.latest
         kept = f" The latest is still {latest.name!r}, of step {latest.step}." if latest else ""
-        if reason.startswith("It needs"):
+        if lacks_room := _lacks_room(dones):
             reason += (
                 " Free some with `del group.snapshots[name]`, delete large variables, or use save_checkpoint."
             )
-        error = GroupError(f"No snapshot was taken. {reason or 'It was cut short.'}{kept}")
+        kind = NoRoomForSnapshot if lacks_room else GroupError
+        error = kind(f"No snapshot was taken. {reason or 'It was cut short.'}{kept}")
         if not (self.job.is_automatic and reason):
             return error, []
         index.postpone(now, _RETRY_S, cost_s=now - self.since)
@@ -328,6 +332,17 @@ class PendingSnapshot:
         return error, [note] if index.is_first_mention("failure", reason[:8]) else []
 
 
+def _cause(dones: Mapping[int, Done]) -> Failure | None:
+    return next(
+        (done.failure for done in dones.values() if done.failure and not done.failure.interrupted), None
+    )
+
+
+def _lacks_room(dones: Mapping[int, Done]) -> bool:
+    return bool((cause := _cause(dones)) and isinstance(cause.exception(), NoRoomForSnapshot))
+
+
 def _reason(dones: Mapping[int, Done]) -> str:
-    causes = (done.failure for done in dones.values() if done.failure and not done.failure.interrupted)
-    return next((each.summary.removeprefix("MemoryError: ") for each in causes), "")
+    if (cause := _cause(dones)) is None:
+        return ""
+    return str(cause.exception()) if _lacks_room(dones) else cause.summary

@@ -77,6 +77,11 @@ class Attempts:
             each for attempt in filter(None, (self._paused, *self._attempts)) for each in attempt.functions
         ]
 
+    def paused_locals(self) -> list[tuple[tuple[int, str], Any]]:
+        """The locals of the paused run, each under its function's place and its name."""
+        functions = enumerate(self._paused.functions if self._paused else ())
+        return [((place, name), each.get(name)) for place, each in functions for name in each.values]
+
     # Keeping
 
     def begin_call(self, call: int, code: str, giving_way: Collection[int]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbkit._torch.late_import import when_imported
 from nbkit.display import View, end_cell, set_sink
-from nbkit.display.live import cell_set_aside, cell_state, emptied
+from nbkit.display.live import cell_set_aside, emptied
 from nbkit.display.panels import WIDGET_TYPE
 from nbkit.display.view import BundleView
 from nbkit.group.protocol import widgets
@@ -58,10 +58,6 @@ class Displays:
     def end_cell(self) -> None:
         self._keys.clear()
         self._frames.clear()
-
-    def begin_call(self, number: int) -> None:
-        """Note the call's number, so that runs which ranks begin in different calls are not joined."""
-        cell_state()["call"] = number
 
     def end_call(self) -> None:
         if self._shell is not None:

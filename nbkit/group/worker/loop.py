@@ -39,6 +39,7 @@ from nbkit.group.worker.control import Control
 from nbkit.group.worker.displays import Displays
 from nbkit.group.worker.failure import behind_exit, failure_of
 from nbkit.group.worker.kv_store import OwnerStoreClient
+from nbkit.group.worker.marks import RunMarker
 from nbkit.group.worker.rate_watch import RateWatch
 from nbkit.group.worker.reserve import LEAST_FOR_REPAIR
 from nbkit.group.worker.scripts import Scripts
@@ -46,6 +47,9 @@ from nbkit.group.worker.steps import CallProgress
 from nbkit.group.worker.streams import flush_c_output
 from nbkit.group.worker.visits import Visits, default_modes
 from nbkit.monitor.memory.holders import largest_holders
+from nbkit.monitor.metrics import steering
+from nbkit.monitor.metrics.adapters import chart_trackers
+from nbkit.monitor.metrics.run_ids import RunIds
 from nbkit.monitor.timing.profiling.profile import record_timeline
 from nbkit.parallel import recovery
 from nbkit.parallel.adapter import all_adapters
@@ -71,6 +75,7 @@ class Worker:
             self._namespace, self._attempts, self._steps.steps_taken, self._control.ask, self._device
         )
         track_training_objects()
+        chart_trackers()
         for adapter in all_adapters():
             adapter.watch(functools.partial(setattr, self, "_accumulated", True))
         self._displays = Displays(
@@ -83,7 +88,8 @@ class Worker:
         self._rate_watch = RateWatch()
         self._error: BaseException | None = None
         self._accumulated = False  # whether this call has let gradients pile up without a collective
-        self._call, self._parked = 0, False
+        self._call, self._parked, self._generation = 0, False, ""
+        self._marker: RunMarker | None = None  # of the paused run
         self._last_progress = CallProgress(0, self._namespace.names)
         self._stepped = self._last_progress.optimizers
         self._baseline = self._last_progress.baseline  # of the user's call that ended last
@@ -139,6 +145,7 @@ class Worker:
             Done(self._call, positions=self._steps.end_call(), parked=True),
             Visits(self._namespace, self._rate_watch, sys._getframe(1)),
         )
+        self._marker = RunMarker(self._namespace, self._attempts)
         with (
             self._displays.set_aside(),
             loader.passes_set_aside(),
@@ -152,6 +159,7 @@ class Worker:
                 done.drift = visits.drift_after(work.job)
                 control.finish(done)
                 del work, done
+        self._marker = None
         self._parked, self._accumulated, progress.call = False, accumulated, work.call
         self._begin_call(work)
         visits.end(keep=work.job.keep)
@@ -166,7 +174,7 @@ class Worker:
         """Do one job. Those that come with a delta are the user's, and the others are nbkit's own."""
         done, interrupts, is_users = Done(work.call), self._control.interrupts, bool(work.deltas)
         self._begin_call(work)
-        self._displays.begin_call(work.call)
+        RunIds.begin_call(f"{self._generation}-{work.call}")
         self._accumulated = False
         if is_users:
             self._steps.begin_call(progress := CallProgress(work.call, self._namespace.names), work.hold)
@@ -189,7 +197,11 @@ class Worker:
                 if not isinstance(work.job, jobs.TakeSnapshot | jobs.Restore):
                     self._attempts.lend(code)
                 interrupts.check()
-                done.value = self._do(work.job, work.call, everyone=not work.absent)
+                if self._marker:
+                    with self._marker.visit(work.job):
+                        done.value = self._do(work.job, work.call, everyone=not work.absent)
+                else:
+                    done.value = self._do(work.job, work.call, everyone=not work.absent)
                 self._namespace.note_edited_classes()
             finally:
                 interrupts.armed = False
@@ -232,7 +244,10 @@ class Worker:
             case jobs.CallFunction(payload, keywords):
                 function, *values = self._unpack_call(payload)
                 split = len(values) - len(keywords)
-                result = function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+                args, kwargs = values[:split], dict(zip(keywords, values[split:], strict=True))
+                if self._marker:
+                    self._marker.note_function(function, args, kwargs)
+                result = function(*args, **kwargs)
                 return result if type(result) in SCALARS else pack_result(result, "result")
             case jobs.Execute(source, filename, label, profiled=True):
                 with record_timeline(together=everyone) as timelines:
@@ -257,7 +272,9 @@ class Worker:
                 parts = self._namespace, self._attempts, self._steps.steps_taken, self._device
                 restorer = SnapshotRestorer(job, *parts, self._commit_restore)
                 notes = restorer.run(call, self._stepped_optimizers, is_paused=self._parked)
-                self._stepped = self._stepped if self._parked else {}
+                if not self._parked:
+                    self._stepped = {}
+                    steering.enter_branch(job.branch)
                 return notes
             case jobs.Resume():
                 raise RuntimeError("No call is parked on this rank.")
@@ -300,6 +317,7 @@ class Worker:
             interrupts.armed = False
 
     def _connect(self, job: jobs.Connect) -> int:
+        self._generation = job.generation
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
         if job.determinism is not None:
             from nbkit.runtime import set_determinism

@@ -79,7 +79,7 @@ def draw_charts(runs: Sequence[RunRecords], options: ChartOptions, *, saved: boo
             traces.append(_trace(source, label, colour, options.smoothing))
             if bad := sorted({step for stat in source.stats.values() for step in stat.bad_steps}):
                 marks.append(Mark(bad, f"NaN or inf in {label}"))
-        faults = {step for source in own for step, _ in source.run.faults}
+        faults = {step for source in own for step, kind, _ in source.run.marks if kind == "fault"}
         marks.append(Mark(sorted(faults), "fault", is_fault=True))
         log = options.log or _has_exploded(traces)
         charts.append(chart(title, traces, marks, steps, log=log, saved=saved))
@@ -114,6 +114,7 @@ def _has_exploded(traces: Sequence[Trace]) -> bool:
 
 
 def _faults(run: RunRecords, whose: str) -> list[str]:
-    earlier = len(run.faults[:-_FAULTS_SHOWN])
-    lines = [f"fault at step {step:,}{whose}: {text}" for step, text in run.faults[-_FAULTS_SHOWN:]]
+    faults = [mark for mark in run.marks if mark.kind == "fault"]
+    earlier = len(faults[:-_FAULTS_SHOWN])
+    lines = [f"fault at step {step:,}{whose}: {text}" for step, _, text in faults[-_FAULTS_SHOWN:]]
     return [f"{earlier} earlier fault{'s' * (earlier > 1)}{whose}"] * bool(earlier) + lines

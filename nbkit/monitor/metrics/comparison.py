@@ -61,7 +61,7 @@ class Comparison(ChartedView):
 def _columns(name: str, by_run: Sequence[StatsByRank | None]) -> list[Column]:
     """Return a metric's columns: last and best, or last, lowest and highest if its direction is unknown."""
     last = [latest(stats) if stats else None for stats in by_run]
-    curves = [[stat.curve for stat in (stats or {}).values()] for stats in by_run]
+    curves = [[stat.own or stat.curve for stat in (stats or {}).values()] for stats in by_run]
     spans = [Curve.ends(each) if each else (np.zeros(0), np.zeros(0)) for each in curves]
     ends = {
         "lowest": [float(low.min()) if len(low) else None for low, _ in spans],
@@ -80,7 +80,7 @@ def _columns(name: str, by_run: Sequence[StatsByRank | None]) -> list[Column]:
 
 def _best_is_approximate(stats: StatsByRank) -> bool:
     """Whether the ranks differ, and so may have had their best values at different steps of one bucket."""
-    curves = [stat.curve for stat in stats.values()]
+    curves = [stat.own or stat.curve for stat in stats.values()]
     if len(curves) == 1 or all(curve.width == 1 or np.array_equal(*curve.extremes()) for curve in curves):
         return False
     return not np.array_equal(*Curve.spread(curves))

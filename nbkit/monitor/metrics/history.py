@@ -15,9 +15,8 @@ from nbkit._stored import Storable
 from nbkit.display import Block, Layout, View
 from nbkit.display.live import display_live
 from nbkit.monitor.metrics.comparison import Comparison
-from nbkit.monitor.metrics.log_branches import RankLog, Source, branches_of
-from nbkit.monitor.metrics.log_files import read_records
-from nbkit.monitor.metrics.records import Faults, MetricRecord, RunRecords
+from nbkit.monitor.metrics.log_branches import read_runs
+from nbkit.monitor.metrics.records import MARKS_KEPT, MetricRecord, RunMark, RunRecords
 from nbkit.monitor.metrics.runs import Run
 from nbkit.monitor.metrics.spreadsheet import to_csv
 from nbkit.storage import PathLike
@@ -25,33 +24,32 @@ from nbkit.storage import PathLike
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FAULTS_KEPT = 100
-# How far ranks may start apart, and how far one may trail the others, and still be taken for one run.
-_SKEW_S = 1.0
-_LAG_S = 60.0
-
 
 @dataclass(eq=False)
 class _RunEntry:
-    """One run in a history: each rank's latest record, and when each rank was first heard from."""
+    """One run in a history: each rank's latest record, and the faults that the kernel has seen."""
 
     name: str
-    began: float
     updated: float = 0.0
     records: dict[int, MetricRecord] = field(default_factory=dict)
-    joined: dict[int, float] = field(default_factory=dict)
-    faults: Faults = ()
+    faults: tuple[RunMark, ...] = ()
+    #: The name that the run last asked for, which ``name`` makes unique.
     title: str | None = None
+
+    def marks(self) -> tuple[RunMark, ...]:
+        """Return the faults and the ranks' marks by step. A mark that several ranks have is listed once."""
+        marks = dict.fromkeys(mark for record in list(self.records.values()) for mark in record.marks)
+        return tuple(sorted([*self.faults, *marks], key=lambda mark: mark.step))
 
     def plain_state(self) -> dict[str, Any]:
         """Return the fields by name, for a history's pickle. Those names are part of the stored format."""
         records = {rank: record.plain_state() for rank, record in self.records.items()}
-        return vars(self) | {"records": records, "joined": dict(self.joined)}
+        return vars(self) | {"records": records, "faults": [tuple(each) for each in self.faults]}
 
     @classmethod
     def from_plain_state(cls, state: dict[str, Any]) -> "_RunEntry":
         records = {rank: MetricRecord.from_plain_state(each) for rank, each in state["records"].items()}
-        return replace(cls(**state), records=records)
+        return replace(cls(**state), records=records, faults=tuple(RunMark(*e) for e in state["faults"]))
 
 
 _histories: "weakref.WeakSet[MetricHistory]" = weakref.WeakSet()
@@ -66,25 +64,6 @@ def history_with(records: Iterable[MetricRecord]) -> "MetricHistory | None":
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _first_time(path: str) -> float:
-    return next((line.timestamp for line in read_records(path)), 0.0)
-
-
-def _labels(sources: Iterable[Source]) -> dict[Source, str]:
-    """Give each metric a label. A validation metric whose name is taken gets its loop's name in front.
-
-    >>> list(_labels([("val", "loss"), ("val", "top1"), (None, "loss")]).values())
-    ['loss', 'val loss', 'top1']
-    """
-    taken: dict[str, Source] = {}
-    for source in sorted(dict.fromkeys(sources), key=lambda source: source[0] is not None):
-        validation, label = source
-        while label in taken:
-            label = f"{validation} {label}"
-        taken[label] = source
-    return {source: label for label, source in taken.items()}
-
-
 class MetricHistory(Storable, Layout):
     """The latest ``max_runs`` runs, by name or position. ``group.metrics`` is one.
 
@@ -96,18 +75,17 @@ class MetricHistory(Storable, Layout):
 
     __module__ = "nbkit.monitor"
     _STORED_AS = "MetricHistory"
-    _INTERNAL = ("_max_runs", "_entries", "_owners", "_name_counts", "_lock")
+    _INTERNAL = ("_max_runs", "_entries", "_name_counts", "_lock")
 
     def __init__(self, *, max_runs: int = 100) -> None:
         if max_runs < 1:
             raise ValueError(f"max_runs={max_runs!r} would keep nothing. Pass 1 or more.")
         self._max_runs = max_runs
-        self._entries: list[_RunEntry] = []
-        self._owners: dict[tuple[int, str], _RunEntry] = {}
+        self._entries: dict[str, _RunEntry] = {}  # by the run's id, oldest first
         self._name_counts: dict[str, int] = {}
         self._register()
 
-    def observe(self, rank: int, view: View) -> None:
+    def observe(self, rank: int, view: View | MetricRecord) -> None:
         """Take note of a live frame from a rank. Any thread may call it.
 
         Args:
@@ -116,10 +94,12 @@ class MetricHistory(Storable, Layout):
         """
         if isinstance(view, MetricRecord):
             with self._lock:
-                entry = self._owners.get((rank, view.run_id)) or self._match_run(rank, view)
+                title = view.title or view.run_name
+                entry = self._entries.get(view.run_id) or self._new_entry(view.run_id, title)
+                before = entry.records.get(rank)
                 entry.records[rank], entry.updated = view, monotonic()
-                if view.title and view.title != (entry.title or view.run_name):
-                    entry.name, entry.title = self._unique_name(view.title), view.title
+                if before and title not in (entry.title, before.title or before.run_name):
+                    entry.name, entry.title = self._unique_name(title), title
 
     @classmethod
     def read(cls, *paths: PathLike) -> "MetricHistory":
@@ -129,29 +109,13 @@ class MetricHistory(Storable, Layout):
             *paths: Local paths or fsspec URLs. Damaged lines in them are skipped with a warning.
 
         Returns:
-            A history with one run for each run name in the files, and one more, such as "train (2)", for each
-            time that it went back to an earlier step.
+            A history with one run for each run name in the files, and one more for each branch.
         """
-        logs: dict[str, dict[int, RankLog]] = {}
-        files = [os.fspath(path) for path in paths]
-        for path in sorted(files, key=_first_time) if files[1:] else files:
-            for line in read_records(path):
-                if line.rank not in (by_rank := logs.setdefault(line.run, {})):
-                    by_rank[line.rank] = RankLog()
-                by_rank[line.rank].add(line)
-        branches = [
-            (run, branch) for run, by_rank in logs.items() for branch in branches_of(by_rank) if branch
-        ]
-        history = cls(max_runs=max(len(branches), 100))
-        for run, branch in branches:
-            entry = history._new_entry(run)
-            labels = _labels(source for own in branch.values() for source in own.stats)
-            for rank, own in branch.items():
-                stats = {
-                    labels[source]: stat._replace(held_out=(loop, source[1]) if (loop := source[0]) else None)
-                    for source, stat in own.stats.items()
-                }
-                entry.records[rank] = MetricRecord(rank, entry.name, run, own.steps, stats)
+        runs = read_runs([os.fspath(path) for path in paths])
+        history = cls(max_runs=max(len(runs), 100))
+        for records in runs:
+            for record in records:
+                history.observe(record.rank, record)
         return history
 
     @property
@@ -178,7 +142,7 @@ class MetricHistory(Storable, Layout):
     def clear(self) -> None:
         """Forget every run."""
         with self._lock:
-            self._entries, self._owners, self._name_counts = [], {}, {}
+            self._entries, self._name_counts = {}, {}
 
     def plot(self, *metrics: str, runs: Sequence[str | int] | None = None, log: bool = False) -> "Figure":
         """Plot a panel for each metric, with a line for each run and a band for the ranks' spread.
@@ -245,18 +209,15 @@ class MetricHistory(Storable, Layout):
 
     def _plain_state(self) -> dict[str, Any]:
         with self._lock:
-            positions = {entry: position for position, entry in enumerate(self._entries)}
             return {
                 "max_runs": self._max_runs,
-                "runs": [entry.plain_state() for entry in self._entries],
-                "owners": {key: positions[entry] for key, entry in self._owners.items()},
+                "runs": {run_id: entry.plain_state() for run_id, entry in self._entries.items()},
                 "name_counts": dict(self._name_counts),
             }
 
     def _load_plain_state(self, state: dict[str, Any]) -> None:
         self._max_runs, self._name_counts = state["max_runs"], state["name_counts"]
-        self._entries = [_RunEntry.from_plain_state(each) for each in state["runs"]]
-        self._owners = {key: self._entries[position] for key, position in state["owners"].items()}
+        self._entries = {run_id: _RunEntry.from_plain_state(each) for run_id, each in state["runs"].items()}
         self._register()
 
     def _register(self) -> None:
@@ -267,57 +228,38 @@ class MetricHistory(Storable, Layout):
 
     def _logged(self) -> list[RunRecords]:
         with self._lock:
-            return [
-                RunRecords(entry.name, dict(entry.records), entry.faults)
-                for entry in self._entries
-                if entry.records
-            ]
+            return [RunRecords(e.name, dict(e.records), e.marks()) for e in self._entries.values()]
 
     def _entry_of(self, records: Iterable[MetricRecord]) -> _RunEntry | None:
-        return next(filter(None, (self._owners.get((each.rank, each.run_id)) for each in records)), None)
+        """Return the run of these records. If they are of several, return the one that began last."""
+        ids = {record.run_id for record in records}
+        newest = next(filter(ids.__contains__, reversed(list(self._entries))), "")
+        return self._entries.get(newest)
 
     def _note_fault(self, records: Iterable[MetricRecord], text: str) -> None:
         with self._lock:
             if entry := self._entry_of(records):
                 step = min(record.step for record in records)
-                entry.faults = (*entry.faults, (step, text))[-_FAULTS_KEPT:]
+                entry.faults = (*entry.faults, RunMark(step, "fault", text))[-MARKS_KEPT:]
 
-    def _match_run(self, rank: int, frame: MetricRecord) -> _RunEntry:
-        """Find the run of a new logger. Ranks share no run id, so they are matched by call, name and time."""
-        now = monotonic()
-        kind = frame.run_name, frame.call
-        alike = [e for e in self._entries if any((f.run_name, f.call) == kind for f in e.records.values())]
-        taken = max((i for i, entry in enumerate(alike) if rank in entry.records), default=-1)
-        if taken + 1 < len(alike):
-            entry = alike[taken + 1] if taken >= 0 and now - alike[taken + 1].updated < _LAG_S else alike[-1]
-        else:
-            entry = self._new_entry(frame.run_name)
-            # A rank that sat out the previous run, and spoke first in this one, was put in the wrong run.
-            previous = alike[-1] if alike else _RunEntry("", now)
-            for other, joined in list(previous.joined.items()):
-                if (
-                    joined > previous.joined.get(rank, now)
-                    and now - joined < joined - previous.began - _SKEW_S
-                ):
-                    moved = entry.records[other] = previous.records.pop(other)
-                    entry.joined[other] = previous.joined.pop(other)
-                    self._owners[other, moved.run_id] = entry
-        entry.joined[rank] = now
-        self._owners[rank, frame.run_id] = entry
-        return entry
+    def _updated_since(self, moment: float) -> list[str]:
+        """Return the ids of the runs that have logged since a time of the monotonic clock."""
+        with self._lock:
+            return [run_id for run_id, entry in self._entries.items() if entry.updated >= moment]
 
-    def _new_entry(self, name: str) -> _RunEntry:
+    def _note_fault_since(self, moment: float, text: str) -> None:
+        for entry in filter(None, map(self._entries.get, self._updated_since(moment))):
+            self._note_fault(list(entry.records.values()), text)
+
+    def _new_entry(self, run_id: str, title: str) -> _RunEntry:
         if len(self._entries) >= self._max_runs:
-            oldest = min(self._entries, key=lambda entry: entry.updated)
-            self._entries.remove(oldest)
-            self._owners = {key: entry for key, entry in self._owners.items() if entry is not oldest}
-        entry = _RunEntry(self._unique_name(name), monotonic())
-        self._entries.append(entry)
+            del self._entries[min(self._entries, key=lambda each: self._entries[each].updated)]
+        entry = self._entries[run_id] = _RunEntry(self._unique_name(title), title=title)
         return entry
 
     def _unique_name(self, name: str) -> str:
         while True:
             number = self._name_counts[name] = self._name_counts.get(name, 0) + 1
             found = name if number == 1 else f"{name} ({number})"
-            if all(entry.name != found for entry in self._entries):
+            if all(entry.name != found for entry in self._entries.values()):
                 return found

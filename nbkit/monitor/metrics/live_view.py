@@ -63,8 +63,8 @@ class _LiveRunView(ChartedView):
         history, first = history_with(records.values()), next(iter(records.values()))
         entry = None if history is None else history._entry_of(records.values())
         if not entry:
-            return RunRecords(first.title or first.run_name, records)
-        return RunRecords(entry.name, records, entry.faults)
+            return RunRecords(first.title or first.run_name, records, first.marks)
+        return RunRecords(entry.name, records, entry.marks())
 
 
 class MetricFrame(MetricRecord, _LiveRunView):
@@ -91,10 +91,8 @@ class MergedFrames(_LiveRunView):
     @functools.cached_property
     def _records(self) -> Mapping[int, MetricRecord]:
         """The newest run's frames. Ranks that are still in an older run are left out of its figures."""
+        if len({frame.run_id for frame in self._frames.values()}) < 2:
+            return self._frames
         history = history_with(self._frames.values())
-        if history is None:
-            return self._frames
-        entries = [entry for frame in self._frames.values() if (entry := history._entry_of([frame]))]
-        if len({id(entry) for entry in entries}) < 2:
-            return self._frames
-        return dict(max(entries, key=lambda entry: entry.began).records) or self._frames
+        newest = history and history._entry_of(self._frames.values())
+        return dict(newest.records) if newest else self._frames

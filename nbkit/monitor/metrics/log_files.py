@@ -8,20 +8,22 @@ import math
 import os
 import threading
 import time
+import uuid
 import warnings
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from nbkit import storage
 from nbkit.display.live import at_cell_end
-from nbkit.display.muting import is_muted
+from nbkit.display.muting import is_muted, uncharted
 from nbkit.distributed import get_rank, get_world_size
 from nbkit.monitor.metrics.headers import is_held_out
+from nbkit.monitor.metrics.records import RunMark
 from nbkit.tensors.readback import Readback, Scalar
 
 OnLog = Callable[[dict[str, Any]], object]
@@ -30,11 +32,23 @@ _VALIDATION = "validation_loop"
 FIELDS = ("step", "rank", "run", "timestamp", "n", _VALIDATION)
 _ESCAPE = "metrics/"
 _RESUMED = "resumed_at"  # an integer, which no metric is written as
+_BRANCH, _MARK = "run_branch", "run_mark"  # objects, likewise
 #: The longest line, with room for over 100,000 metrics. Parsing a line takes many times its size.
 MAX_LINE = 2**24
 #: Lines go to a URL this often, or sooner once none has been written for ``IDLE_S``.
 UPLOAD_INTERVAL_S = 10.0
 IDLE_S = 2.0
+
+
+class LogBranch(NamedTuple):
+    """Links the lines from here on to the earlier ones that they go on from."""
+
+    id: str | None
+    #: The run's name in those lines, and the id of the last link before them, if there was one.
+    parent_run: str
+    parent: str | None
+    #: Whether it is a run of its own, even if the parent has not gone further.
+    is_new: bool
 
 
 class LogLine(NamedTuple):
@@ -49,6 +63,8 @@ class LogLine(NamedTuple):
     timestamp: float
     #: On a logger's first line after it was loaded or restored, the first step that it had not logged.
     resumed_at: int | None
+    branch: LogBranch | None
+    mark: RunMark | None
 
 
 def _field(name: str) -> str:
@@ -68,10 +84,37 @@ class MetricWriter:
             )
         self._path = path
         self.on_log = on_log
-        #: The step to mark the next line with, so that a reader can tell a step that was logged again.
-        self.resumed_at: int | None = None
+        #: Whether the logger has a table. Then what ``on_log`` gives to a tracker is not charted again.
+        self.is_charted = False
+        #: The run's name in the last line, and the id of the last link. A saved state keeps them.
+        self.place: list[Any] | None = None
+        self._for_next_line: dict[str, Any] = {}
         self._file: LocalFile | RemoteFile | None = None
         self._waiting: deque[tuple[dict[str, Any], list[str], Readback]] = deque()
+
+    def note_resumed(self, step: int, saved_at: Sequence[Any] | None, restore: RunMark | None = None) -> None:
+        """Have the next line say that the run goes on from ``step``, of the lines before ``saved_at``."""
+        waiting = self._for_next_line.get(_BRANCH) if restore else None
+        self._for_next_line, self.place = {_RESUMED: step}, list(saved_at) if saved_at else None
+        if saved_at:
+            link = waiting or LogBranch(uuid.uuid4().hex[:16], saved_at[0], saved_at[1], False)._asdict()
+            self._for_next_line[_BRANCH] = link | {"is_new": restore is not None}
+        if restore:
+            self._for_next_line[_MARK] = {"kind": restore.kind, "text": restore.text}
+
+    def note_renamed(self) -> None:
+        if self.place:
+            self._for_next_line.setdefault(
+                _BRANCH, LogBranch(None, self.place[0], self.place[1], False)._asdict()
+            )
+
+    def record_mark(self, run: str, mark: RunMark) -> None:
+        """Write a line that has a mark and no values."""
+        if self._path:
+            if _MARK in self._for_next_line:
+                self.record(run, mark.step, {}, 1.0, None)
+            self._for_next_line[_MARK] = {"kind": mark.kind, "text": mark.text}
+            self.record(run, mark.step, {}, 1.0, None)
 
     def record(
         self, run: str, step: int, values: dict[str, Scalar], weight: float, validation: str | None
@@ -83,8 +126,10 @@ class MetricWriter:
             fields["n"] = weight
         if validation:
             fields[_VALIDATION] = validation
-        if self.resumed_at is not None:
-            fields[_RESUMED], self.resumed_at = self.resumed_at, None
+        if self._for_next_line or not self.place or self.place[0] != run:
+            fields, self._for_next_line = fields | self._for_next_line, {}
+            link: Any = fields.get(_BRANCH, {})
+            self.place = [run, link.get("id") or (self.place and self.place[1])]
         self._waiting.append((fields, [*map(_field, values)], Readback([*values.values()])))
         self.drain(wait=False)
         if self._waiting or isinstance(self._file, RemoteFile):
@@ -98,8 +143,9 @@ class MetricWriter:
             if self._path:
                 strict = {name: v if math.isfinite(v) else str(v) for name, v in values.items()}
                 self._write(self._path, json.dumps(fields | strict).encode() + b"\n")
-            if self.on_log:
-                self.on_log({"step": fields["step"]} | values)
+            if self.on_log and values:
+                with uncharted() if self.is_charted else nullcontext():
+                    self.on_log({"step": fields["step"]} | values)
         if wait and self._file:
             self._file.flush()
 
@@ -173,7 +219,15 @@ def _parse(record: dict[str, Any]) -> LogLine:
         if name not in FIELDS and (number := _number(value)) is not None
     }
     run, rank, timestamp = str(record.get("run", "run")), int(record.get("rank", 0)), record.get("timestamp")
-    return LogLine(run, rank, step, weight, validation, values, _number(timestamp) or 0.0, resumed_at)
+    branch = mark = None
+    if isinstance(link := record.get(_BRANCH), dict):
+        own, parent = (link[key] and str(link[key]) for key in ("id", "parent"))
+        branch = LogBranch(own, str(link["parent_run"]), parent, bool(link["is_new"]))
+    if isinstance(noted := record.get(_MARK), dict):
+        mark = RunMark(step, "restore" if noted["kind"] == "restore" else "visit", str(noted["text"]))
+    return LogLine(
+        run, rank, step, weight, validation, values, _number(timestamp) or 0.0, resumed_at, branch, mark
+    )
 
 
 def _number(value: Any) -> float | None:

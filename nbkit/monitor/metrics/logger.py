@@ -1,12 +1,14 @@
 """``MetricLogger``: named meters, and a live table of them around a loop."""
 
+import contextlib
 import functools
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from nbkit.distributed import all_gather, get_rank, get_world_size
 from nbkit.distributed.loader import RankLoader
 from nbkit.distributed.step_hooks import loop_boundaries
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
+from nbkit.monitor.metrics import steering
 from nbkit.monitor.metrics.buffer import BufferedMeters, MetricStepCounter
 from nbkit.monitor.metrics.headers import Header, is_held_out, without_changed_numbers
 from nbkit.monitor.metrics.history import MetricHistory
@@ -31,10 +34,11 @@ from nbkit.monitor.metrics.loops import (
     kernel_remote,
     progress_line,
     running_loops,
+    send_to_history,
     total_line,
 )
 from nbkit.monitor.metrics.meter import BATCH, SmoothedValue, as_scalar, as_weight
-from nbkit.monitor.metrics.records import by_metric
+from nbkit.monitor.metrics.records import RunMark, by_metric
 from nbkit.monitor.metrics.run_matching import TrainingLogger, earlier_epochs, run_of_validator
 from nbkit.monitor.metrics.run_state import RunState, ValidationHistory
 from nbkit.monitor.metrics.table import alerts
@@ -45,17 +49,6 @@ T = TypeVar("T")
 
 # Above this many ranks, whole curves travel only in a loop's last frame.
 _MANY_RANKS, _POINTS_FROM_MANY = 16, 64
-_branches_wanted = True
-
-
-def want_branches(wanted: bool) -> None:
-    """Say whether loggers that are pickled from now on may start a new run when they are loaded.
-
-    The search for a batch size turns this off for its snapshot. Restoring that undoes only what was never
-    reported, so the loggers must go on with their runs.
-    """
-    global _branches_wanted
-    _branches_wanted = wanted
 
 
 class MetricLogger(Storable, Layout):
@@ -109,6 +102,24 @@ class MetricLogger(Storable, Layout):
         self._table_key: str | None = None
         self._alerted = False
         self._set_loop(None)
+        if name:
+            vars(self)["name"] = name
+
+    @property
+    def name(self) -> Any:
+        """The name that the run was given, or None. Set it to name the run, as after a restore."""
+        return vars(self).get("name")
+
+    @name.setter
+    def name(self, name: Any) -> None:
+        vars(self)["name"] = name
+        # A subclass may set it before it calls __init__.
+        if (run := vars(self).get("_run_state")) and name:
+            if self._metric_writer is not None:
+                self._metric_writer.note_renamed()
+            run.name = str(name)
+            if run.has_begun and self._table_key is not None:
+                send_to_history(self._frame())
 
     def update(self, /, **values: Any) -> None:
         """Log numbers or one-element tensors by name, without waiting for a GPU.
@@ -171,16 +182,18 @@ class MetricLogger(Storable, Layout):
         header: str | None = None,
         *,
         total: int | None = None,
+        validation: bool | None = None,
     ) -> Iterator[T]:
         """Yield from ``iterable`` under a live table of progress and metrics.
 
         Args:
-            iterable: The batches. Each item is one step.
+            iterable: The batches. Each item of a training loop is one step.
             print_freq: The steps between lines when output goes to a file. By default, a line is printed
                 every ten seconds.
-            header: The loop's title, such as "epoch 3/10". A word such as "val" or "test" in it makes this a
-                validation loop.
+            header: The loop's title, such as "epoch 3/10".
             total: The number of items, for an iterable that has no length.
+            validation: Whether this is a validation loop, whose mean is one point on the training's charts.
+                By default it is one if its header has a word such as "val" or "test".
 
         Returns:
             An iterator over the same items.
@@ -191,6 +204,10 @@ class MetricLogger(Storable, Layout):
             )
         if total is not None and total < 0:
             raise ValueError(f"total={total!r} is not a number of steps. Pass 0 or more, or leave it out.")
+        if validation not in (None, True, False):
+            raise TypeError(
+                f"validation={validation!r:.80} is not a flag. Pass True or False, or leave it out."
+            )
         if total is None and isinstance(iterable, RankLoader):
             total = iterable.batch_sampler.steps_left
         elif total is None:
@@ -198,7 +215,7 @@ class MetricLogger(Storable, Layout):
                 total = len(iterable)  # type: ignore[arg-type]
             except (TypeError, NotImplementedError):
                 total = None
-        return self._iterate(iterable, print_freq, "" if header is None else str(header), total)
+        return self._iterate(iterable, print_freq, "" if header is None else str(header), total, validation)
 
     def show(self) -> None:
         """Open the live table for a loop that does not use ``log_every``. A script prints it once."""
@@ -239,7 +256,7 @@ class MetricLogger(Storable, Layout):
             "names_this_step": sorted(self._step_counter.names),
             "meters": {name: meter.state_dict() for name, meter in self._meters.own().items()},
             "validations": {name: each.state_dict() for name, each in self._run_state.validations.items()},
-        }
+        } | ({"log_branch": self._metric_writer.place} if self._log_file and self._metric_writer else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved state. Going back to an earlier step starts a new run.
@@ -248,13 +265,15 @@ class MetricLogger(Storable, Layout):
             state: What ``state_dict`` returned, in this release or an earlier one.
         """
         state, run, counter = _migration.upgrade_logger_state_dict(state), self._run_state, self._step_counter
-        if state["step"] < counter.step:  # the curve that went further stays, as a run of its own
-            run.branch()
+        if goes_back := state["step"] < self._step:  # the curve that went further stays, as a run of its own
+            run.renew()
+            run.marks = tuple(mark for mark in run.marks if mark.step < state["step"])
+            run.reached, run.validated = state["step"], (-1, Counter())
             run.summaries.clear()
             run.validators.clear()
             self._last_loop, run.earlier_loops = None, 0
         counter.step, counter.names = state["step"], dict.fromkeys(state["names_this_step"])
-        self._mark_resumed()
+        self._mark_resumed(state.get("log_branch"))
         for meter in self._meters.own().values():
             meter.reset()
         for tracker in run.trackers.values():
@@ -265,6 +284,8 @@ class MetricLogger(Storable, Layout):
         }
         for name, meter_state in state["meters"].items():
             self.meters[name].load_state_dict(meter_state)
+        if goes_back:
+            run.begin_branch(counter.step)
 
     def blocks(self) -> Sequence[Block]:
         return self._frame().blocks()
@@ -288,20 +309,18 @@ class MetricLogger(Storable, Layout):
         self.flush()
         self._meters.fold()
         run = self._run_state
-        is_blank = self._table_key is None and not any(tracker.samples for tracker in run.trackers.values())
         return {
             "name": self._name,
             "is_named": self._is_named,
             "epochs": self._epochs,
             "log_file": self._log_file,
             "alerted": self._alerted,
-            "step": self._step_counter.step,
+            "log_branch": self._metric_writer and self._metric_writer.place,
+            "step": self._step,
             "names_this_step": list(self._step_counter.names),
             "meters": dict(self.meters),
             "last_loop": self._last_loop and self._last_loop.plain_state(),
             "run": run.plain_state(self._meters.own()),
-            # Each copy of a blank logger, such as the one that ranks get from the notebook, is its own run.
-            "starts_new_run": is_blank and _branches_wanted,
         }
 
     def _load_plain_state(self, state: dict[str, Any]) -> None:
@@ -315,31 +334,87 @@ class MetricLogger(Storable, Layout):
         self._step_counter.step = state["step"]
         self._step_counter.names = dict.fromkeys(state["names_this_step"])
         if state["step"]:
-            self._mark_resumed()
+            self._mark_resumed(state["log_branch"])
+        if self._is_named:
+            vars(self).setdefault("name", self._name)
         self._last_loop = state["last_loop"] and Loop.from_plain_state(state["last_loop"])
         self._table_key = None
         self._run_state = RunState.from_plain_state(state["run"])
-        if state["starts_new_run"]:
-            self._run_state.branch()
+        if state.get("is_snapshot"):
+            steering.restored_loggers[id(self)] = self
+        else:  # each copy is a run of its own, so that none can overwrite another's curves
+            self._run_state.renew()
         self._meters = BufferedMeters(self.window, self.add, self._run_state.trackers)
         for name, meter in state["meters"].items():
             self._meters[name] = meter
         self._set_loop(None)
 
     def _snapshot_state(self) -> dict[str, Any]:
-        """Return the state for a group's snapshot. It keeps ``on_log``, and each restore starts a new run."""
+        """Return the state for a snapshot. It keeps ``on_log``, and the restore decides on the run."""
         stored, on_log = self.__getstate__(), self._metric_writer and self._metric_writer.on_log
-        stored[STATE_KEY] |= {"on_log": on_log, "starts_new_run": _branches_wanted}
+        stored[STATE_KEY] |= {"on_log": on_log, "is_snapshot": True}
         return stored
 
-    def _mark_resumed(self) -> None:
+    def _enter_branch(self, branch: steering.Branch) -> None:
+        """Go on as a new run that has a copy of the curves so far, unless the run is of that branch."""
+        run, step = self._run_state, self._next_step()
+        if run.branch_id == branch.id:
+            return
+        self._meters.fold()
+        has_logged = bool(run.stats(None, {}))
+        run.renew(branch.id)
+        run.begin_branch(step)
+        if branch.name and not run.is_validator:
+            vars(self)["name"] = run.name = branch.name
+        if has_logged:
+            run.add_mark(mark := RunMark(step, "restore", branch.code))
+            if self._metric_writer is not None:
+                self._metric_writer.note_resumed(step, self._metric_writer.place, mark)
+
+    def _add_mark(self, kind: Literal["visit", "restore"], code: str) -> None:
+        """Mark the curves at the present step, in the history and in the log file."""
+        self._run_state.add_mark(mark := RunMark(self._next_step(), kind, code))
         if self._metric_writer is not None:
-            self._metric_writer.resumed_at = self._step_counter.step + bool(self._step_counter.names)
+            self._metric_writer.record_mark(self._run_name, mark)
+        if self._table_key is not None:
+            send_to_history(self._frame())
+
+    def _mark_resumed(self, saved_at: Sequence[str | None] | None) -> None:
+        if self._metric_writer is not None:
+            step = self._step_counter.step + bool(self._step_counter.names)
+            self._metric_writer.note_resumed(step, saved_at)
+
+    @property
+    def _run_name(self) -> str:
+        return self._run_state.name or self._name or "run"
+
+    @property
+    def _step(self) -> int:
+        """The training step, which stands still during validation."""
+        loop = self._loop
+        return loop.at_step if loop and loop.validation else self._step_counter.step
 
     def _next_step(self) -> int:
-        """Return the first step under which nothing has been logged."""
+        """Return the first training step under which nothing has been logged."""
         self._meters.deliver()
+        if self._loop and self._loop.validation:
+            return self._loop.at_step
         return self._step_counter.step + (self._meters.last_step == self._step_counter.step)
+
+    def _note_active(self) -> None:
+        """Note that the run is under way. The first time, it gets its id and its name."""
+        run, active = self._run_state, steering.active_loggers()
+        if active.get(run) is self and run.has_begun:
+            return
+        branch_name = steering.name_for_new_runs()
+        run.name = str(self.name) if self.name else run.name
+        if not run.has_begun:
+            run.name = run.name or (None if run.is_validator else branch_name)
+            run.branch_id = branch.id if (branch := steering.present_branch()) else None
+            run.begin(self._run_name)
+            for other in [] if run.is_validator else [r for r, log in active.items() if not log._loop]:
+                del active[other]
+        active[run] = self
 
     def _set_loop(self, loop: Loop | None) -> None:
         """Make ``loop`` the running one, and send later values to its trackers if it has its own."""
@@ -353,10 +428,9 @@ class MetricLogger(Storable, Layout):
     def _notify(self, values: dict[str, Scalar], weight: float) -> None:
         """Pass an update on to the log file, to ``on_log``, and to a table that ``show`` opened."""
         if self._metric_writer is not None and values:
+            self._note_active()
             validation = self._loop.validation if self._loop else None
-            self._metric_writer.record(
-                self._name or "run", self._step_counter.step, values, weight, validation
-            )
+            self._metric_writer.record(self._run_name, self._step, values, weight, validation)
         if self._loop is None and self._table_key is not None:
             self._changed_outside_loop(self._table_key)
 
@@ -364,16 +438,22 @@ class MetricLogger(Storable, Layout):
         """Sum up all that this logger knows now. Within a loop, values still on a GPU are left out."""
         run, running = self._run_state, self._loop
         self._meters.fold(wait=running is None)
-        run.reached = max(run.reached, self._step_counter.step)
+        run.reached = max(run.reached, self._step)
         stats = run.stats(running.validation if running else None, self._meters.validation_trackers or {})
         if running and get_world_size() > _MANY_RANKS:
-            stats = {name: r._replace(curve=r.curve.thinned(_POINTS_FROM_MANY)) for name, r in stats.items()}
+            stats = {
+                name: r._replace(
+                    curve=r.curve.thinned(_POINTS_FROM_MANY), own=r.own and r.own.thinned(_POINTS_FROM_MANY)
+                )
+                for name, r in stats.items()
+            }
         loop, device = running or self._last_loop, device_in_use()
+        by_batch = run.is_one_validation(running=bool(running and running.validation))
         return MetricFrame(
             get_rank(),
             run.run_id,
             self._name or "run",
-            self._step_counter.step,
+            loop.done if loop and by_batch else max(self._step, run.validated[0]),
             stats,
             loop.progress() if loop else None,
             tuple(run.summaries),
@@ -381,15 +461,19 @@ class MetricLogger(Storable, Layout):
             "resident" if device.type == "cpu" else "GPU memory",
             current=loop.so_far(run.trackers) if loop else None,
             earlier_loops=run.earlier_loops,
-            call=run.call,
-            title=run.title,
+            title=run.name or (str(self.name) if self.name else run.title),
             validation=run.validator_stats(stats),
             validators=tuple(other.run_id for other in run.shown_validators().values()),
             is_validator=run.is_validator,
             compare_with=run.compare_with,
+            marks=run.marks,
+            first_step=run.first_step,
         )
 
     def _table(self, key: str) -> LiveTable:
+        self._note_active()
+        if self._metric_writer is not None:
+            self._metric_writer.is_charted = True
         table = LiveTable.of_this_cell(key)
         table.set_source(self._frame)
         return table
@@ -428,7 +512,7 @@ class MetricLogger(Storable, Layout):
                     )
                     run.trackers.setdefault(name, MetricTracker(self.window)).absorb(*point)
 
-    def _begin(self, text: str, total: int | None) -> tuple[Loop, str]:
+    def _begin(self, text: str, total: int | None, validation: bool | None) -> tuple[Loop, str]:
         """Start a loop, and choose its run and its table. Return the loop and the table's key."""
         header, loop = Header.of(text), Loop(text, total)
         self._name = self._name or header.name or None
@@ -440,7 +524,9 @@ class MetricLogger(Storable, Layout):
         if loop.is_loggers_first and table.source:
             # Drawing the table's previous logger brings its run up to date, as this one may join it.
             table.source()
-        if is_held_out(header.name or (self._is_named and self._name) or ""):
+        if validation is None:
+            validation = is_held_out(header.name or (self._is_named and self._name) or "")
+        if validation:
             self._begin_validation(loop, header, table)
             table.validated = loop, self._run_state, self._name
         else:
@@ -452,11 +538,17 @@ class MetricLogger(Storable, Layout):
         return loop, self._table_key
 
     def _begin_validation(self, loop: Loop, header: Header, table: LiveTable) -> None:
-        loop.validation, loop.trackers = header.name or self._name, {}
+        name = header.name or (self._is_named and self._name) or ""
+        # A log tells the names of validation loops by their words.
+        loop.validation, loop.trackers = name if is_held_out(name) else f"val {name}".strip(), {}
         training = TrainingLogger.of_this_cell()
         trains = self._run_state.epochs or (training and training.run is self._run_state)
         if not trains and (loop.is_loggers_first or self._run_state.validations):
             self._join(run_of_validator(self._run_state, table, header, self._name or "", training))
+        run = self._run_state
+        loop.at_step = training.step() if training and run.is_validator else self._next_step()
+        if not loop.at_step and (earlier := run.validations.get(loop.validation)):
+            loop.at_step = earlier.loops  # where no steps are counted, each loop gets a place of its own
 
     def _begin_training(self, loop: Loop, header: Header, table: LiveTable) -> None:
         if loop.is_loggers_first and (earlier := earlier_epochs(table, header, self._name)):
@@ -481,29 +573,45 @@ class MetricLogger(Storable, Layout):
         self._meters.fold()
         loop.begin(run.trackers)
 
-    def _end(self, loop: Loop, first_step: int) -> None:
+    def _end(self, loop: Loop) -> None:
         """Add a loop's averages to its run. A validation loop also becomes one point of its curves."""
-        run, training = self._run_state, TrainingLogger.of_this_cell()
+        run = self._run_state
         self._meters.fold()
         run.add_summary(loop.end(run.trackers))
-        # A loop that was left early has not counted its last item.
-        run.reached = self._step_counter.step = self._next_step()
-        self._last_loop, self._step_counter.names = loop, {}
+        self._last_loop = loop
         if loop in running_loops():
             running_loops().remove(loop)
         if loop.validation and loop.trackers is not None:
-            step = training.step() if training and run.is_validator else first_step
-            run.validations.setdefault(loop.validation, ValidationHistory()).add(loop.trackers, step)
-            run.turn_of(loop.validation, self._step_counter.step)
+            run.validations.setdefault(loop.validation, ValidationHistory()).add(loop.trackers, loop.at_step)
+            run.turn_of(loop.validation, loop.at_step)
             loop.trackers = None
+        else:  # a loop that was left early has not counted its last item
+            run.reached = self._step_counter.step = self._next_step()
+            self._step_counter.names = {}
+
+    @contextlib.contextmanager
+    def _counting_batches(self) -> Iterator[None]:
+        """Span a validation loop, in which the step counter counts batches. Afterwards it is as before."""
+        self._meters.deliver()
+        before = self._step_counter.step, self._meters.last_step
+        self._step_counter.step = 0
+        try:
+            yield
+        finally:
+            self._meters.deliver()
+            self._step_counter.step, self._meters.last_step = before
 
     def _iterate(
-        self, iterable: Iterable[T], print_freq: int | None, header: str, total: int | None
+        self,
+        iterable: Iterable[T],
+        print_freq: int | None,
+        header: str,
+        total: int | None,
+        validation: bool | None,
     ) -> Iterator[T]:
         outer = self._loop
-        loop, key = self._begin(header, total)
+        loop, key = self._begin(header, total, validation)
         in_script, remote = isinstance(get_sink(), StreamSink), kernel_remote()
-        first_step = self._step_counter.step
         # Under a launcher all ranks share one terminal, so only rank 0 prints progress.
         speaks = not in_script or get_rank() == 0
         plain = in_script and not (sys.stdout.isatty() and is_live())
@@ -526,7 +634,10 @@ class MetricLogger(Storable, Layout):
             if not plain:
                 report()
             due, asked = 0.0, perf_counter()
-            with loop_boundaries() as gap:
+            with (
+                self._counting_batches() if loop.validation else contextlib.nullcontext(),
+                loop_boundaries() as gap,
+            ):
                 for item in iterable:
                     loop.data_s += perf_counter() - asked
                     yield item
@@ -544,7 +655,7 @@ class MetricLogger(Storable, Layout):
                         asked = perf_counter()
                         due = asked + (lines if plain else table).interval_s
         finally:
-            self._end(loop, first_step)
+            self._end(loop)
             if self._loop is loop:
                 self._set_loop(outer if outer and not outer.ended else None)
             self.flush()

@@ -15,9 +15,13 @@ from nbkit.display.page_messages import is_overdue
 from nbkit.monitor.memory.usage import device_in_use, peak_bytes
 from nbkit.monitor.metrics.live_view import MetricFrame, in_this_kernel
 from nbkit.monitor.metrics.records import LoopProgress, LoopSummary
+from nbkit.monitor.metrics.run_ids import RunIds
 from nbkit.monitor.metrics.run_state import RunState
 from nbkit.monitor.metrics.tracker import LoopSum, MetricTracker
 
+TABLE_PREFIX = "metrics:"
+HISTORY_ONLY = "history of metrics"
+"""The key of a frame from a rank that no cell draws."""
 _RUNS_COMPARED = 7
 _LONGEST_INTERVAL_S = 1.0
 
@@ -35,6 +39,8 @@ class Loop:
         #: The loop's name, if it is a validation loop. Its values then go to ``trackers``, not to the run's.
         self.validation: str | None = None
         self.trackers: dict[str, MetricTracker] | None = None
+        #: The training step at which a validation loop takes place. Its own batches are no steps.
+        self.at_step = 0
         #: The loop's number among the run's loops whose headers differ only in their numbers.
         self.number = 0
         self.is_loggers_first = False
@@ -169,6 +175,14 @@ def kernel_remote() -> KernelRemote | None:
     return remote
 
 
+def send_to_history(frame: MetricFrame) -> None:
+    """Bring a run's history up to date, without opening a table for it in this cell."""
+    if RunIds.of_this_call():
+        get_sink().frame(HISTORY_ONLY, frame, final=False)
+    elif isinstance(get_sink(), NotebookSink):
+        in_this_kernel.observe(frame.rank, frame)
+
+
 class LiveTable:
     """One live table. Loops whose headers differ only in their numbers take turns on it."""
 
@@ -190,7 +204,7 @@ class LiveTable:
 
     @staticmethod
     def key_for(header: str) -> str:
-        return "metrics:" + re.sub(r"\d+", "#", header)
+        return TABLE_PREFIX + re.sub(r"\d+", "#", header)
 
     @classmethod
     def of_this_cell(cls, key: str) -> "LiveTable":

@@ -2,12 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nbkit.monitor.metrics.tracker import Curve, MetricStats
 
 StatsByRank = Mapping[int, MetricStats]
-Faults = tuple[tuple[int, str], ...]
+MARKS_KEPT = 100
+
+
+class RunMark(NamedTuple):
+    """Something that happened to a run just before a step. The text is a fault's message, or else code."""
+
+    step: int
+    kind: Literal["fault", "visit", "restore"]
+    text: str
 
 
 class LoopProgress(NamedTuple):
@@ -54,6 +62,7 @@ class MetricRecord:
     """One rank's logger at one moment. Each record is complete, so none depends on an earlier one."""
 
     rank: int
+    #: The same on all ranks that take part in the run: see ``run_ids.py``.
     run_id: str
     run_name: str
     step: int
@@ -66,8 +75,6 @@ class MetricRecord:
     #: The sums of the loop that ``progress`` describes.
     current: LoopSummary | None = None
     earlier_loops: int = 0
-    #: The number of the group's call in which the ranks made this logger.
-    call: int | None = None
     #: A better name for the run, found after it began.
     title: str | None = None
     #: What other loggers have measured between this one's epochs, and their runs' ids.
@@ -77,6 +84,10 @@ class MetricRecord:
     is_validator: bool = False
     #: The ids of runs to compare it with: the one that it branched from, and the cell's earlier ones.
     compare_with: tuple[str, ...] = ()
+    #: The latest visits and restores.
+    marks: tuple[RunMark, ...] = ()
+    #: The step at which this run branched from another. The curves before it are copies.
+    first_step: int = 0
 
     def plain_state(self) -> dict[str, Any]:
         """Return the fields by name, for a history's pickle. Those names are part of the stored format."""
@@ -86,6 +97,7 @@ class MetricRecord:
             "progress": self.progress and tuple(self.progress),
             "summaries": [tuple(each) for each in self.summaries],
             "current": self.current and tuple(self.current),
+            "marks": [tuple(each) for each in self.marks],
         }
 
     @staticmethod
@@ -98,16 +110,21 @@ class MetricRecord:
             "progress": state["progress"] and LoopProgress(*state["progress"]),
             "summaries": tuple(LoopSummary(*each) for each in state["summaries"]),
             "current": state["current"] and LoopSummary(*state["current"]),
+            "marks": tuple(RunMark(*each) for each in state["marks"]),
         }
         return MetricRecord(**state | parts)
 
 
 class RunRecords(NamedTuple):
-    """A run's name, each rank's latest record, and the step and message of each fault that it met."""
+    """A run's name, each rank's latest record, and its faults, visits and restores by step."""
 
     name: str
     records: Mapping[int, MetricRecord]
-    faults: Faults = ()
+    marks: tuple[RunMark, ...] = ()
+
+    @property
+    def first_step(self) -> int:
+        return min(record.first_step for record in self.records.values())
 
     @property
     def steps(self) -> int:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.display.live import cell_state
 from nbkit.monitor.metrics.headers import is_held_out
-from nbkit.monitor.metrics.records import LoopSummary
+from nbkit.monitor.metrics.records import MARKS_KEPT, LoopSummary, RunMark
+from nbkit.monitor.metrics.run_ids import RunIds
 from nbkit.monitor.metrics.tracker import Curve, MetricStats, MetricTracker
 
 SUMMARIES_KEPT = 30
@@ -66,7 +66,11 @@ class RunState:
     """One run on one rank. ``MetricRecord`` explains the fields that the two have in common."""
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    call: int | None = field(default_factory=lambda: cell_state().get("call"))
+    #: On a rank, where the run gets the id that all ranks share. It does so when it first logs.
+    ids: RunIds | None = field(default_factory=RunIds.of_this_call)
+    has_begun: bool = False
+    #: The name that the user gave it, and the one that its headers give.
+    name: str | None = None
     title: str | None = None
     #: The step at which the next logger would go on.
     reached: int = 0
@@ -84,6 +88,18 @@ class RunState:
     #: The step at which this run was last validated, and how many loops of each name ran at that step.
     validated: tuple[int, Counter[str]] = field(default_factory=lambda: (-1, Counter()))
     compare_with: tuple[str, ...] = ()
+    marks: tuple[RunMark, ...] = ()
+    first_step: int = 0
+    #: The id of the restore that this run follows.
+    branch_id: str | None = None
+
+    def begin(self, name: str) -> None:
+        """Take the id under which the ranks report this run."""
+        self.run_id = self.ids.take(name) if self.ids else self.run_id
+        self.ids, self.has_begun = None, True
+
+    def add_mark(self, mark: RunMark) -> None:
+        self.marks = (*self.marks, mark)[-MARKS_KEPT:]
 
     def number_for(self, header: str) -> int:
         """Count a loop, and return its number among those whose headers differ only in their numbers."""
@@ -117,8 +133,7 @@ class RunState:
         validations = self.validations | (
             {name: ValidationHistory()} if name and name not in self.validations else {}
         )
-        loops = sum(each.loops for each in validations.values()) + bool(running)
-        alone = loops == 1 and not (self.epochs or self.is_validator)
+        alone = self.is_one_validation(running=bool(running))
         for source, validation in validations.items():
             own = validation.stats()
             if alone:
@@ -156,12 +171,34 @@ class RunState:
                     stats[label] = stat._replace(held_out=(source, metric))
         return stats
 
-    def branch(self) -> "RunState":
-        """Give this run and its validators new ids, so that what they log leaves the old curves alone."""
-        self.compare_with, self.run_id, self.call = (self.run_id,), uuid.uuid4().hex, cell_state().get("call")
+    def renew(self, branch_id: str | None = None) -> None:
+        """Give this run and its validators new ids, so that what they log leaves the old curves alone.
+
+        All ranks have the id of a restore, so after one the new ids are known at once.
+        """
+        self.compare_with, self.branch_id = (self.run_id,), branch_id
+        if branch_id and self.has_begun:
+            self.run_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{self.run_id}/{branch_id}").hex
+        else:
+            self.run_id, self.ids, self.has_begun = uuid.uuid4().hex, RunIds.of_this_call(), False
         for other in self.validators.values():
-            other.branch()
-        return self
+            other.renew(branch_id)
+
+    def begin_branch(self, step: int) -> None:
+        """Count all that has been logged as another run's, so that it is not this one's best."""
+        self.first_step = step
+        for tracker in self.trackers.values():
+            tracker.begin_branch(step)
+        for run in (self, *self.validators.values()):
+            for validation in run.validations.values():
+                for tracker in validation.trackers.values():
+                    tracker.begin_branch(validation.loops)
+
+    def is_one_validation(self, *, running: bool) -> bool:
+        """Whether this run is one validation loop and nothing else. It is then shown batch by batch."""
+        loops = sum(each.loops for each in self.validations.values()) + running
+        has_trained = self.epochs or any(tracker.samples for tracker in self.trackers.values())
+        return loops == 1 and not (has_trained or self.is_validator)
 
     def plain_state(self, held_by_meters: Container[str] = (), *, is_nested: bool = False) -> dict[str, Any]:
         """Return this run as built-in values, for a logger's pickle.
@@ -172,7 +209,8 @@ class RunState:
         validators = {} if is_nested else self.validators
         return {
             "run_id": self.run_id,
-            "call": self.call,
+            "has_begun": self.has_begun,
+            "name": self.name,
             "title": self.title,
             "reached": self.reached,
             "trackers": {
@@ -189,6 +227,9 @@ class RunState:
             "is_validator": self.is_validator,
             "validated": (self.validated[0], dict(self.validated[1])),
             "compare_with": self.compare_with,
+            "marks": [tuple(each) for each in self.marks],
+            "first_step": self.first_step,
+            "branch_id": self.branch_id,
         }
 
     @classmethod
@@ -205,6 +246,7 @@ class RunState:
             "loops": Counter(state["loops"]),
             "validators": {key: cls.from_plain_state(each) for key, each in state["validators"].items()},
             "validated": (state["validated"][0], Counter(state["validated"][1])),
+            "marks": tuple(RunMark(*each) for each in state["marks"]),
         }
         return cls(**state | parts)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nbkit.display import Block
 from nbkit.display.axes import Floats
 from nbkit.monitor.metrics.panel import ChartedView
-from nbkit.monitor.metrics.records import Faults, MetricRecord, RunRecords, average, by_metric
+from nbkit.monitor.metrics.records import MetricRecord, RunMark, RunRecords, average, by_metric
 from nbkit.monitor.metrics.table import MetricTable
 from nbkit.monitor.metrics.tracker import Curve
 
@@ -21,9 +21,11 @@ class Series(NamedTuple):
 class Run(ChartedView):
     """What one logger recorded on all ranks. It displays as its last table; ``run["loss"]`` is a curve."""
 
-    def __init__(self, name: str, frames: Mapping[int, MetricRecord], faults: Faults = ()) -> None:
+    def __init__(self, name: str, frames: Mapping[int, MetricRecord], marks: Sequence[RunMark] = ()) -> None:
         self.name = name
-        self._frames, self._faults = frames, faults
+        self.marks = list(marks)
+        """Its faults, restores, and the visits that changed it. Each has ``step``, ``kind`` and ``text``."""
+        self._frames = frames
         self._metrics = by_metric(frames)
 
     @property
@@ -74,4 +76,4 @@ class Run(ChartedView):
         return [self._logged()], [self.name]
 
     def _logged(self) -> RunRecords:
-        return RunRecords(self.name, self._frames, self._faults)
+        return RunRecords(self.name, self._frames, tuple(self.marks))

@@ -153,15 +153,18 @@ class MetricStats(NamedTuple):
     #: Whether ``value`` and each point of the curve are a loop's mean, and the samples behind ``value``.
     by_loop: bool = False
     weight: float = 1.0
+    #: In a branch, the part of the curve that it has logged itself. Its best value comes from there.
+    own: Curve | None = None
 
     def plain_state(self) -> tuple[Any, ...]:
         """Return the fields in order, for a history's pickle. That order is part of the stored format."""
-        return *self[:4], [self.curve.width, self.curve.sums, self.curve.bounds], *self[5:]
+        curve, own = (each and [each.width, each.sums, each.bounds] for each in (self.curve, self.own))
+        return *self[:4], curve, *self[5:10], own
 
     @classmethod
     def from_plain_state(cls, state: Sequence[Any]) -> "MetricStats":
-        fields: list[Any] = [*state[:4], Curve.from_plain(state[4]), *state[5:]]
-        return cls(*fields)
+        fields: list[Any] = [*state[:4], Curve.from_plain(state[4]), *state[5:10]]
+        return cls(*fields, *(each and Curve.from_plain(each) for each in state[10:]))
 
 
 @dataclass(eq=False)
@@ -194,6 +197,13 @@ class MetricTracker:
         self.curve = Curve()
         self.nonfinite: tuple[int, float, int] | None = None
         self.bad_steps: tuple[int, ...] = ()
+        #: What has come since the run branched, and the slot from which its buckets count.
+        self.own: Curve | None = None
+        self.first_own_slot = 0
+
+    def begin_branch(self, slot: int) -> None:
+        """Keep the values from now on in a curve of their own too."""
+        self.own, self.first_own_slot = Curve(), slot
 
     def absorb(self, values: Floats, weights: Floats, steps: Floats, slots: Floats | None = None) -> LoopSum:
         """Add values, and return their samples and their sum. ``slots`` is as for ``Curve.extended``."""
@@ -210,13 +220,16 @@ class MetricTracker:
                 values, weights, steps = values[finite], weights[finite], steps[finite]
                 slots = None if slots is None else slots[finite]
             self.curve = self.curve.extended(steps, values, weights, slots)
+            if self.own is not None:
+                own_slots = np.maximum((steps if slots is None else slots) - self.first_own_slot, 0)
+                self.own = self.own.extended(steps, values, weights, own_slots)
         return LoopSum(samples, total)
 
     def stats(self) -> MetricStats:
         latest = self.recent[-1] if self.recent else math.nan
         median = window_statistic(self.recent, statistics.median)
         return MetricStats(
-            latest, median, self.samples, self.total, self.curve, self.nonfinite, self.bad_steps
+            latest, median, self.samples, self.total, self.curve, self.nonfinite, self.bad_steps, own=self.own
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -226,7 +239,7 @@ class MetricTracker:
             "curve": self.curve.plain(),
             "nonfinite": self.nonfinite,
             "bad_steps": list(self.bad_steps),
-        }
+        } | ({"own": [self.own.plain(), self.first_own_slot]} if self.own else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> "MetricTracker":
         self.reset()
@@ -234,6 +247,8 @@ class MetricTracker:
         self.samples, self.total = state["sums"]
         self.curve, self.nonfinite = Curve.from_plain(state["curve"]), state["nonfinite"]
         self.bad_steps = tuple(state["bad_steps"])
+        if own := state.get("own"):
+            self.own, self.first_own_slot = Curve.from_plain(own[0]), own[1]
         return self
 
     def _note_bad(self, values: Floats, steps: Floats) -> None:

@@ -29,6 +29,7 @@ def history(**runs):
             log = MetricLogger(name=name)
             for value in values:
                 log.update(loss=value)
+            log._run_state.run_id = name
             found.observe(rank, log._frame())
     return found
 

@@ -161,16 +161,6 @@ def test_256_ranks_fit_one_screen(sink):
     assert "ranks 0-255" in merged.text()
 
 
-def test_a_rank_that_sat_out_a_run_joins_the_next(monkeypatch):
-    history = MetricHistory()
-    for now, rank, value in [(0, 0, 1), (100, 1, 2), (100.1, 0, 2), (200, 1, 3), (200.1, 0, 3)]:
-        monkeypatch.setattr("nbkit.monitor.metrics.history.monotonic", lambda now=now: now)
-        log = MetricLogger()
-        log.update(x=value)
-        history.observe(rank, log._frame())
-    assert [(run.ranks, run.averages["x"]) for run in history] == [([0], 1), ([0, 1], 2), ([0, 1], 3)]
-
-
 def test_history_is_bounded_and_can_be_plotted_and_exported(tmp_path):
     history = MetricHistory(max_runs=2)
     for name in ("a", "_b", "$c_$"):

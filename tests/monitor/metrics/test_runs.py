@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import re
+import time
 
 import pytest
 
@@ -249,3 +250,106 @@ def test_experiments_on_different_ranks_in_different_cells_stay_apart(group):
     for rank in (0, 1):
         group.execute(f"import nbkit\n{code}\ndel own", ranks=rank)
     assert curves(group.metrics) == {"x": [0], "x (2)": [1]}
+
+
+@pytest.mark.parametrize("every", [None, 2])
+@pytest.mark.parametrize("own_logger", [False, True])
+def test_validation_batches_are_no_steps(sink, tmp_path, every, own_logger):
+    seen = []
+    log = MetricLogger(log_file=tmp_path / "log", on_log=seen.append)
+    validator = MetricLogger(log_file=tmp_path / "log") if own_logger else log
+    run_loop(validator if not own_logger else MetricLogger(), "val", [9] * 7)
+    for epoch in range(2):
+        for step in log.log_every(range(4), header=f"epoch {epoch}"):
+            log.update(loss=1.0)
+            if every and step == 1:
+                run_loop(validator, "val", [1, 3] * 10)
+        run_loop(validator, "val", [2, 6] * 25)
+    points = [0] * (not own_logger) + ([2, 4, 6, 8] if every else [4, 8])
+    assert max(record["step"] for record in seen) <= 8
+    for history in (history_of(sink), MetricHistory.read(tmp_path / "log")):
+        trained = next(run for run in history if "loss" in run.metrics and run.averages["loss"] == 1)
+        assert (trained["loss"].steps.tolist(), trained.steps) == (list(range(8)), 8)
+        steps, values = history[-1]["loss"] if own_logger else trained["val loss"]
+        assert (steps.tolist(), values[-1]) == (points, 4)
+        assert re.search(rf" 4 +{2 if every else 4}\b", history.text())  # the last and best loop, not batch
+
+
+def test_validation_between_plain_updates_leaves_their_steps_alone(sink):
+    log = MetricLogger()
+    for step in range(6):
+        log.update(loss=step)
+        if step % 3 == 2:
+            run_loop(log, "val", [5] * 10)
+    run = log.history[0]
+    assert (run["loss"].steps.tolist(), run["val loss"].steps.tolist()) == (list(range(6)), [3, 6])
+
+
+def test_the_validation_argument_overrules_the_header(sink, tmp_path):
+    log = MetricLogger(log_file=tmp_path / "log")
+    for header, validation, value in [("test run", False, 1), ("check", True, 5), (None, True, 7)] * 2:
+        for _ in log.log_every(range(3), header=header, validation=validation):
+            log.update(loss=value)
+    for run in (log.history[0], MetricHistory.read(tmp_path / "log")[0]):
+        assert run["loss"].values.tolist() == [1] * 6
+        assert (run["val check loss"].steps.tolist(), run["val loss"].values.tolist()) == ([3, 6], [7, 7])
+    with pytest.raises(TypeError, match="'val' is not a flag"):
+        log.log_every([], validation="val")
+
+
+@pytest.mark.parametrize("warm_up", [3, 5000])
+def test_a_branchs_best_is_its_own_and_its_name_can_be_set(sink, tmp_path, warm_up):
+    log = run_loop(run_loop(MetricLogger(log_file=tmp_path / "log"), "train", [1] * warm_up), "val", [2])
+    state = log.state_dict()
+    run_loop(log, "train", [1] * 2)
+    for name, value in (("high", 7), ("low", 5)):
+        log.load_state_dict(state)
+        log.name = name
+        run_loop(run_loop(log, "train", [value, value + 1]), "val", [value + 10])
+    for history in (history_of(sink), MetricHistory.read(tmp_path / "log")):
+        assert [run.name for run in history] == ["train", "high", "low"]
+        assert row(history, "low")[1:] == ["6", "5", "15", "15"]
+        assert history["low"]["val loss"].values.tolist() == [2, 15]
+
+
+def test_a_log_resumed_from_an_abandoned_branch_has_that_branchs_curve(sink, tmp_path):
+    log = run_loop(MetricLogger(log_file=tmp_path / "log"), "train", [1])
+    early = log.state_dict()
+    abandoned = run_loop(log, "train", [2, 2, 2]).state_dict()
+    log.load_state_dict(early)
+    run_loop(log, "train", [3])
+    resumed = MetricLogger(log_file=tmp_path / "log")
+    resumed.load_state_dict(abandoned)
+    run_loop(resumed, "train", [4])
+    assert curves(MetricHistory.read(tmp_path / "log")) == {"train": [1, 2, 2, 2, 4], "train (2)": [1, 3]}
+
+
+def test_a_subclass_may_have_a_name_of_its_own(sink):
+    class Named(MetricLogger):
+        def __init__(self):
+            self.name = "mine"
+            super().__init__()
+
+    assert run_loop(Named(), "train", [1]).name == history_of(sink)[0].name == "mine"
+
+
+def log_at_odd_times():
+    for number in range(3):
+        if (number, nbkit.get_rank()) != (0, 1):  # it sits the first run out, and is far ahead in the others
+            time.sleep(0.2 * (nbkit.get_rank() == 0))
+            run_loop(MetricLogger(), f"seed {number}", [number])
+    for value in (5, 6):
+        time.sleep(0.2 * (nbkit.get_rank() == 0))
+        run_loop(MetricLogger(), "alike", [value])
+
+
+def test_ranks_join_by_the_runs_id_whenever_their_frames_arrive(group):
+    group.metrics.clear()
+    group.run(log_at_odd_times)
+    assert {run.name: (run.ranks, run.averages["loss"]) for run in group.metrics} == {
+        "seed 0": ([0], 0),
+        "seed 1": ([0, 1], 1),
+        "seed 2": ([0, 1], 2),
+        "alike": ([0, 1], 5),
+        "alike (2)": ([0, 1], 6),
+    }

@@ -1,0 +1,1 @@
+"""``Group.sweep``: ``runner`` runs the trials, and ``results`` has what users get and see of them."""
