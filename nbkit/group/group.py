@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from nbkit.display import View
+from nbkit.display.live import answer_page
 from nbkit.display.panels import Remote
 from nbkit.errors import GroupError
 from nbkit.group import batch_jobs, batch_size
@@ -31,7 +32,7 @@ from nbkit.group.owner import LocalOwner
 from nbkit.group.protocol import jobs
 from nbkit.group.protocol.board import new_shared_board
 from nbkit.group.protocol.deltas import PREDEFINED
-from nbkit.group.protocol.messages import Failure, Probe, SwitchNotebook
+from nbkit.group.protocol.messages import Failure, Probe, StepCount, SwitchNotebook
 from nbkit.group.selection import Ranks
 from nbkit.group.snapshot.index import LAST_ATTEMPT, LONGEST_ATTEMPT, TIMED
 from nbkit.group.snapshot.record import Snapshot
@@ -184,12 +185,32 @@ class Group(Caller):
                 break
             time.sleep(0.005)
 
-    def pause(self) -> None:
+    def pause(self, *, step: int | None = None) -> None:
         """Hold every rank of the background run at the same step boundary, so that other calls can be made.
 
-        It returns once they are there, or at once if nothing runs.
+        It returns once they are there, or when nothing runs.
+
+        Args:
+            step: First let the run go on until its optimizer has taken at least this many steps in all. The
+                pause lands a moment after that, and so may be some steps later.
         """
+        if step is not None:
+            if isinstance(step, bool) or not hasattr(step, "__index__"):
+                raise TypeError(f"step={step!r:.80} is not a step. Pass a whole number, or nothing.")
+            self._check_open()
+            self._run_until(step)
         self._pause(brief=False)
+
+    def _run_until(self, step: int) -> None:
+        owner = self._owner
+        if owner.state().paused:
+            self.resume()
+        while not all(each.done() for each in self.futures):
+            counts = owner.ask(owner.state().health.living[:8], StepCount(), timeout=1.0)
+            if any(isinstance(count, int) and count >= step for count in counts.values()):
+                return
+            time.sleep(0.02)
+            answer_page()
 
     def resume(self, *, keep: bool = False) -> None:
         """Let a paused run go on.

@@ -308,3 +308,14 @@ def test_a_rate_holds_under_a_scheduler_or_one_line_says_that_it_did_not(ranks, 
     run.result(60)
     assert (ranks.pull("used[-3:]", rank=1) == pytest.approx([1e-6, 0.999e-6, 0.998001e-6])) == holds
     assert capsys.readouterr().err.count("the run has changed the rate") == (not holds)
+
+
+def test_a_pause_can_wait_for_a_step(ranks):
+    run = begin(ranks)
+    for step in (10, 25):
+        ranks.pause(step=step)
+        assert ranks.snapshot("there").step >= step
+    ranks.push(last=steps(ranks)[0] + 3)
+    ranks.pause(step=10**6)  # the run ends first
+    assert run.done()
+    del ranks.snapshots["there"]

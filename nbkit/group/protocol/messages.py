@@ -157,6 +157,10 @@ class Attributes(Record):
     path: list[str]
 
 
+class StepCount(Record):
+    """Say how many steps the running call's optimizers have taken, as a snapshot would count them."""
+
+
 class Stack(Record):
     """Say where the main thread is."""
 
@@ -173,7 +177,7 @@ class ExportImage(Record):
     number: int
 
 
-Question = Probe | Attributes | Stack | SwitchNotebook | ExportImage
+Question = Probe | Attributes | StepCount | Stack | SwitchNotebook | ExportImage
 
 
 class Query(Record):

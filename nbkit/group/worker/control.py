@@ -137,6 +137,8 @@ class Control:
                     answer = pack_result(function(*args), "result", "alone")
                 case messages.Attributes(path):
                     answer = dir(functools.reduce(getattr, path[1:], self._namespace.names[path[0]]))
+                case messages.StepCount():
+                    answer = self.steps.step_count()
                 case messages.Stack():
                     answer = (self.interrupts.armed and stack_frames.render(_main_frames())) or "  idle"
                 case messages.SwitchNotebook(notebook):

@@ -38,6 +38,7 @@ from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.votes import Votes
 from nbkit.parallel.baseline import Baseline
 from nbkit.parallel.optimizers import parameters_in
+from nbkit.parallel.state import OptimizerState
 from nbkit.tensors.dtypes import is_distributed
 
 _GROUP_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -130,6 +131,16 @@ class StepCoordinator:
     def positions(self, call: int) -> Positions:
         progress = self.progress
         return dict(progress.positions) if progress and progress.call == call else {}
+
+    def step_count(self) -> int:
+        """The steps of the optimizers that this call has stepped, or without any, its loop's items."""
+        if (progress := self.progress) is None:
+            return 0
+        optimizers = filter(None, (each() for each in list(progress.optimizers.values())))
+        counts = (
+            OptimizerState(each).own_step_count() or self.steps_taken.get(each, 0) for each in optimizers
+        )
+        return max(counts, default=progress.items)
 
     def _current_hold(self) -> holds.HoldMessage | None:
         hold, progress = self._hold, self.progress
