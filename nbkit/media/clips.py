@@ -52,11 +52,14 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> list[ClipRow]:
-    """Return one row for each entry of a dict, or a single unlabelled row for any other input."""
+def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> tuple[list[ClipRow], str]:
+    """Return one row for each entry of a dict, or a single unlabelled row for any other input.
+
+    The second result is a sentence about the first array that may hold images and not a clip, if any does.
+    """
     axes = _parse(layout)
     entries = videos.items() if isinstance(videos, Mapping) else [(None, videos)]
-    rows = []
+    rows, doubt = [], ""
     for key, value in entries:
         name = f"videos[{key!r}]" if isinstance(videos, Mapping) else "videos"
         parts = (
@@ -64,17 +67,32 @@ def collect(videos: Videos, layout: str, sizes: Mapping[str, int] | None) -> lis
             if isinstance(value, (list, tuple))
             else {name: value}
         )
+        arrays = {part: _as_array(part, array) for part, array in parts.items()}
         clips = [
-            clip
-            for part, array in parts.items()
-            for clip in _split(part, _as_array(part, array), layout, axes, sizes or {})
+            clip for part, array in arrays.items() for clip in _split(part, array, layout, axes, sizes or {})
         ]
+        for part, array in arrays.items():
+            doubt = doubt or _doubt(part, tuple(array.shape), axes)
         if not clips:
             raise ValueError(f"{name} is empty. Pass at least one clip.")
         rows.append(ClipRow(str(key) if isinstance(videos, Mapping) else None, clips))
     if not rows:
         raise ValueError("videos is an empty dict. Pass at least one clip.")
-    return rows
+    return rows, doubt
+
+
+def _doubt(name: str, shape: tuple[int, ...], axes: list[list[str]]) -> str:
+    """Say how an array was read, if it lacks the layout's batch axis and fits ``b c h w`` as well."""
+    if axes != [[axis] for axis in "bcthw"] or len(shape) != 4:
+        return ""
+    # One grey picture reads alike both ways, and four colour frames are likelier than images with alpha.
+    if shape[1] not in CHANNELS or shape[:2] in ((1, 1), (3, 4)):
+        return ""
+    channels, images = (f"{shape[0]} {word}{'s' * (shape[0] > 1)}" for word in ("channel", "image"))
+    return (
+        f"{name} has shape {shape}, and is drawn as one clip with {channels} and {shape[1]} "
+        f'frame{"s" * (shape[1] > 1)}. For {images}, pass layout="b c h w". For a clip, pass "c t h w".'
+    )
 
 
 def _parse(layout: str) -> list[list[str]]:

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple, TypeVar, Unpack
 from nbkit import storage
 from nbkit.display import Block, Cell, Layout, Line, Live, bar, is_live
 from nbkit.media.clips import Videos
-from nbkit.media.grid import FrameSource, Grid, GridOptions
+from nbkit.media.grid import FrameSource, Grid, GridOptions, check_options
 from nbkit.media.values import Pixels
 
 PathT = TypeVar("PathT", bound=str | os.PathLike[str])
@@ -147,7 +147,10 @@ def save_video(
     format = as_format(os.path.splitext(name)[1], f"The suffix of {name!r}")
     rate = as_rate(fps)
     check_quality(quality)
-    source, complete = WithProgress(Grid(videos, **grid_options), name), False
+    check_options("save_video", grid_options)
+    grid = Grid(videos, **grid_options)
+    grid.warn_of_caption()
+    source, complete = WithProgress(grid, name), False
     try:
         with storage.atomic_write(path) as file:
             encode(source, file, format, rate, quality)

@@ -3,17 +3,15 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
 import numpy as np
 import torch
 
-from nbkit.media.clips import Array, Videos, collect
+from nbkit.media.clips import Array, Videos, collect, warn
+from nbkit.media.labels import LABEL_HEIGHT, can_draw, draw_label, one_line
 from nbkit.media.values import PIECE_VALUES, PixelConverter, Pixels, ValueRange
 
-_LABEL_HEIGHT = 16
 _CHUNK_BYTES = 2**22
 
 
@@ -29,6 +27,15 @@ class GridOptions(TypedDict, total=False):
     scale: int
     background: int | tuple[int, int, int]
     sizes: Mapping[str, int] | None
+
+
+def check_options(function: str, options: Mapping[str, object]) -> None:
+    """Refuse a keyword that is no option of a grid, in the name of the function that the user called."""
+    if unknown := [name for name in options if name not in GridOptions.__annotations__]:
+        raise TypeError(
+            f"{function}() has no option {unknown[0]}=. Besides its own, it takes those of video_grid: "
+            f"{', '.join(GridOptions.__annotations__)}."
+        )
 
 
 class FrameSource(Protocol):
@@ -68,7 +75,14 @@ class Grid:
     ) -> None:
         self._padding = whole_number("padding", padding, 0)
         self._background = _colour(background)
-        self._rows = collect(videos, layout, sizes)
+        self._rows, self._doubt = collect(videos, layout, sizes)
+        self._numbered: list[str] = []  # the labels for which no font was found, each after its number
+        for index, row in enumerate(self._rows):
+            if row.label is not None:
+                if not can_draw(label := one_line(row.label)):
+                    self._numbered.append(f"[{index + 1}] {label}")
+                    label = f"[{index + 1}]"
+                self._rows[index] = row._replace(label=label)
         self.labelled = self._rows[0].label is not None
         self.clips = [clip for row in self._rows for clip in row.clips]
         self._bands, self._columns = self._shape(rows, columns)
@@ -76,6 +90,22 @@ class Grid:
         self.length = max(clip.shape[1] for clip in self.clips)
         self.grey = self._converter.grey and len(set(self._background.flat)) == 1
         self.arrange(whole_number("scale", scale, 1))
+
+    @property
+    def caption(self) -> str:
+        """What a page says under the picture. A browser has fonts for the labels that this machine lacks."""
+        return "  ".join(filter(None, [*self._numbered, self._doubt]))
+
+    def warn_of_caption(self) -> None:
+        """Say in warnings what the caption would, for a picture that has none."""
+        if self._doubt:
+            warn(self._doubt)
+        if self._numbered:
+            warn(
+                "No font on this machine can draw these labels, so they are numbered: "
+                f"{', '.join(self._numbered)}. Install one, as with `apt install fonts-noto-cjk` or by "
+                "copying it to ~/.fonts, and restart Python."
+            )
 
     def arrange(self, scale: int) -> None:
         """Place every clip, enlarged ``scale`` times, in the middle of its cell."""
@@ -87,8 +117,8 @@ class Grid:
         for band in range(self._bands):
             for row in self._rows:
                 if row.label is not None:
-                    self._labels.append((_label(row.label, self._background), top))
-                    top += _LABEL_HEIGHT
+                    self._labels.append((draw_label(row.label, self._background), top))
+                    top += LABEL_HEIGHT
                 cell_height = max(clip.shape[2] for clip in row.clips) * scale
                 for column, clip in enumerate(row.clips[band * self._columns : (band + 1) * self._columns]):
                     y = top + (cell_height - clip.shape[2] * scale) // 2
@@ -106,7 +136,7 @@ class Grid:
         canvas = np.empty((max(count, 1), 3, self.height, self.width), np.uint8)
         canvas[:] = self._background
         for strip, y in self._labels:
-            canvas[:, :, y : y + _LABEL_HEIGHT, : strip.shape[2]] = strip
+            canvas[:, :, y : y + LABEL_HEIGHT, : strip.shape[2]] = strip
         for start in range(0, len(indices), len(canvas)):
             chunk = indices[start : start + len(canvas)]
             for clip, y, x in self._tiles:
@@ -160,22 +190,6 @@ def _colour(background: Any) -> Pixels:
     return np.broadcast_to(colour, 3).astype(np.uint8).reshape(3, 1, 1)
 
 
-def _label(text: str, background: Pixels) -> Pixels:
-    from PIL import Image, ImageDraw, ImageFont
-
-    # matplotlib's font has accents and Greek, which Pillow's own lacks. Finding it imports nothing.
-    spec = find_spec("matplotlib")
-    file = Path(spec.origin if spec and spec.origin else "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    font = ImageFont.truetype(file, 11) if file.exists() else ImageFont.load_default(11)
-    text = " ".join(text.split())
-    text = text if len(text) <= 60 else text[:59] + "…"
-    strip = Image.new(
-        "RGB", (math.ceil(font.getlength(text)) + 6, _LABEL_HEIGHT), tuple(background.ravel().tolist())
-    )
-    ImageDraw.Draw(strip).text((3, 1), text, "white" if background.mean() < 140 else "black", font)
-    return np.asarray(strip).transpose(2, 0, 1)
-
-
 def interleaved(frame: Pixels) -> Pixels:
     """A ``3 h w`` frame as a new ``h w 3`` array."""
     return np.stack(list(frame), axis=-1)
@@ -224,6 +238,7 @@ def video_grid(
         background=background,
         sizes=sizes,
     )
+    grid.warn_of_caption()
     result = np.empty((grid.length, grid.height, grid.width, 3), np.uint8)
     for target, frame in zip(result, grid.frames(), strict=True):
         np.stack(list(frame), axis=-1, out=target)

@@ -23,7 +23,7 @@ from nbkit.media.encode import (
     check_quality,
     encode,
 )
-from nbkit.media.grid import FrameSource, Grid, GridOptions, whole_number
+from nbkit.media.grid import FrameSource, Grid, GridOptions, check_options, whole_number
 from nbkit.media.values import Pixels
 
 MAX_BYTES = 1_000_000
@@ -162,7 +162,7 @@ def make_preview(
     width = grid.width * (1 if fixed_scale or grid.labelled else zoom_for(grid))
     if chosen == "png" and grid.length > 1:
         width = int.from_bytes(data[16:20])  # the contact sheet's width, from the PNG header
-    return Preview(data, chosen, width, summary, note=note if changes else "")
+    return Preview(data, chosen, width, summary, note=f"{grid.caption}  {note * bool(changes)}".strip())
 
 
 def _encoded(grid: Grid, fraction: float, stride: int, format: str, rate: Fraction, quality: float) -> bytes:
@@ -210,6 +210,7 @@ def show_video(
     max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
     rate = as_rate(fps)
     check_quality(quality)
+    check_options("show_video", grid_options)
     grid = Grid(videos, **grid_options)
     preview = make_preview(grid, rate, format, quality, max_bytes, fixed_scale="scale" in grid_options)
     preview.title = str(title)

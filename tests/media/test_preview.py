@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from nbkit import read_video, show_video, video_grid
-from nbkit.media import scrub_video
+from nbkit.media import labels, scrub_video
 from tests.media.footage import error, waves
 
 
@@ -83,3 +83,65 @@ for step in range(3):
 def test_importing_loads_no_codec():
     code = "import sys, nbkit.media; print({'av', 'imageio', 'ipywidgets', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 8, 8), (3, 1, 8, 8), (1, 3, 8, 8)])
+def test_what_may_be_images_is_not_drawn_as_a_clip_in_silence(sink, recwarn, shape):
+    images, advice = torch.rand(shape), rf'For {shape[0]} images?, pass layout="b c h w"'
+    for layout in ("b c h w", "c t h w"):
+        video_grid(images, layout=layout)
+    show_video(images)
+    assert not recwarn
+    assert re.search(advice, sink.shown[0].text())
+    with pytest.warns(UserWarning, match=advice):
+        video_grid({"input": images})
+
+
+@pytest.fixture
+def installed_fonts(monkeypatch):
+    monkeypatch.setattr(labels, "_installed_fonts", lambda: fonts)
+    labels._font_for.cache_clear()
+    yield (fonts := [])
+    labels._font_for.cache_clear()
+
+
+def test_labels_that_no_font_has_are_numbered_and_left_to_the_browser(sink, installed_fonts):
+    clip = waves(2, 16, 16)
+    with pytest.warns(UserWarning, match=r"\[2\] 输出<b>\. Install one"):
+        grid = video_grid({"λ": clip, "输出<b>": clip})
+    assert torch.equal(grid, video_grid({"λ": clip, "[2]": clip}))
+    show_video({"λ": clip, "输出<b>": clip})
+    for html in (sink.shown[0].html(), scrub_video({"λ": clip, "输出<b>": clip}).children[0].value):
+        assert "[2] 输出&lt;b&gt;" in html
+
+
+def test_labels_are_drawn_in_an_installed_font_that_has_them(installed_fonts, tmp_path, recwarn):
+    from fontTools.fontBuilder import FontBuilder
+    from fontTools.pens.ttGlyphPen import TTGlyphPen
+
+    pen = TTGlyphPen(None)
+    pen.moveTo((0, 0))
+    for corner in ((0, 800), (1000, 800), (1000, 0)):
+        pen.lineTo(corner)
+    pen.closePath()
+    font = FontBuilder(1000)
+    font.setupGlyphOrder([".notdef", "block"])
+    font.setupCharacterMap({ord("入"): "block"})
+    font.setupGlyf({".notdef": TTGlyphPen(None).glyph(), "block": pen.glyph()})
+    font.setupHorizontalMetrics({".notdef": (1000, 0), "block": (1000, 0)})
+    font.setupHorizontalHeader(ascent=800, descent=-200)
+    font.setupNameTable({"familyName": "Block", "styleName": "Regular"})
+    font.save(tmp_path / "block.ttf")
+    installed_fonts += [__file__, str(tmp_path / "block.ttf")]
+    grid = video_grid({"入 x": waves(2, 16, 16)})
+    assert (grid[0, 3:11, 4:15] == 255).all()
+    assert not [each for each in recwarn if "font" in str(each.message)]
+
+
+def test_the_scrubber_takes_a_title_and_unknown_options_name_the_function():
+    scrubber = scrub_video(waves(2, 16, 16), title="step <3")
+    assert "step &lt;3" in scrubber.children[0].value
+    assert repr(scrubber).startswith("step <3")
+    for function in (scrub_video, show_video):
+        with pytest.raises(TypeError, match=rf"{function.__name__}\(\) has no option cols=.* columns"):
+            function(waves(2, 16, 16), cols=2)

@@ -4,7 +4,7 @@ import gc
 import itertools
 import types
 import warnings
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from nbkit.runtime.headroom import untouched_pages
 
 PARAMETERS, GRADIENTS, BUFFERS, STATE = "parameters", "gradients", "buffers", "optimizer state"
 TENSORS, ARRAYS, GRAPH, RESULT, FAILED = "tensors", "arrays", "graph", "old cell result", "last error"
-UNNAMED = "unnamed"
+UNNAMED, NODES = "unnamed", "graph nodes"
 # Memory that several reach goes to the first of these.
 _ORDER = (PARAMETERS, GRADIENTS, BUFFERS, STATE, TENSORS, ARRAYS, GRAPH, RESULT, FAILED, UNNAMED)
 _DEEPEST_NAME, _MOST_KEYS = 4, 12
@@ -56,6 +56,14 @@ class Trail(NamedTuple):
         return self._replace(depth=0, kind=self.kind if keep or kind is None else kind)
 
 
+class KeptGraphs(NamedTuple):
+    """The nodes of the autograd graphs that one name keeps alive. They outlast a backward pass."""
+
+    nodes: int
+    passes: int
+    """How many results have a graph, or how often the graphs use one weight, if that is more."""
+
+
 class Census:
     """Who holds each allocation. Walk from the variables first, and from leftovers afterwards."""
 
@@ -65,6 +73,17 @@ class Census:
         self._claims: dict[Allocation, list[Trail]] = {}
         self._walk = Walk[Trail]()
         self._graphs: deque[tuple[Any, Trail]] = deque()  # these wait until all else has been walked
+        self._nodes: Counter[str] = Counter()
+        self._passes: dict[str, Counter[int]] = defaultdict(
+            Counter
+        )  # by a weight's node's id, or 0 for results
+
+    def kept_graphs(self) -> dict[str, KeptGraphs]:
+        """By name, the graphs that the walks reached through it first."""
+        return {
+            name: KeptGraphs(nodes, max(self._passes[name].values(), default=1))
+            for name, nodes in self._nodes.items()
+        }
 
     def avoid(self, namespace: Mapping[str, Any]) -> None:
         self._walk.enter(namespace)
@@ -123,6 +142,8 @@ class Census:
             trail = trail.ended(STATE)
         if hasattr(cls, "next_functions"):
             following = [node for node, _ in value.next_functions if node is not None]
+            self._nodes[trail.name] += 1
+            self._passes[trail.name].update(id(node) for node in following if hasattr(node, "variable"))
             held = [*saved_by(value), getattr(value, "variable", None), getattr(value, "__dict__", None)]
             self._graphs.extend((each, trail) for each in (*following, *held) if each is not None)
         else:
@@ -148,6 +169,7 @@ class Census:
                 self._claims.setdefault(allocation, []).append(trail)
         if (node := _node_of(tensor)) is not None:
             self._graphs.append((node, trail.ended(GRAPH)))
+            self._passes[trail.name][0] += trail.kind != GRAPH and not self._walk.has_seen(tensor)
         if (base := base_of(tensor)) is not None and (behind := _node_of(base)) is not None:
             self._graphs.append((behind, trail.ended(GRAPH)))
         if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:

@@ -5,9 +5,10 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from nbkit.display import Block, Cell, Layout, Table, bar, format_bytes, notebook_shell
@@ -17,6 +18,8 @@ from nbkit.monitor.memory.census import Census, Trail
 
 NO_NAME = "(no name)"
 _ROWS_SHOWN = 12
+_NODE_BYTES = 700  # resident memory grows by 650 to 830 bytes a node, for a perceptron and a transformer
+_LEAKING_PASSES = 10  # fewer are an ordinary step's, as with a `loss` or several views of a batch
 _CELL_RESULT = re.compile(r"_{1,3}|_\d+|Out|_oh")
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|CUDA (error: )?out of memory"
@@ -26,6 +29,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 _ADVICE = {
     census.GRAPH: "Store loss.item() or a detached tensor, and evaluate under torch.no_grad().",
+    census.NODES: "A graph's nodes outlast backward(). Store loss.item() or a detached tensor.",
     census.RESULT: "Free one with %xdel: `%xdel _7` frees Out[7].",
     census.FAILED: "Its traceback keeps the variables of the functions that it came through.",
 }
@@ -45,6 +49,7 @@ class Holder(NamedTuple):
         name = f"`{self.name}`"
         return {
             census.GRAPH: f"autograd graphs kept alive by {name}",
+            census.NODES: f"the nodes of autograd graphs kept alive by {name}",
             census.TENSORS: name,
             census.ARRAYS: name,
             census.RESULT: f"the old cell result {name}",
@@ -59,6 +64,14 @@ class MemoryHolders(Layout):
     """What ``memory_holders`` found. ``rows`` has a ``Holder`` for each name and kind, the largest first."""
 
     rows: list[Holder]
+    resident_bytes: int = 0
+    """The process's resident memory before the count."""
+    _passes: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def unexplained_bytes(self) -> int:
+        """The resident memory beyond that of the rows on the CPU."""
+        return max(self.resident_bytes - sum(row.nbytes for row in self.rows if row.device == "cpu"), 0)
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +82,11 @@ class MemoryHolders(Layout):
         """The sentence that heads the view. If a GPU is in use, the sentence is about the GPU."""
         if not (first := self._first()):
             return "No tensor holds any memory."
-        total = sum(row.nbytes for row in self.rows if row.device == first.device)
+        if first.kind == census.NODES:
+            return f"The largest holder is {first.described()}: about {format_bytes(first.nbytes)}."
+        total = sum(
+            row.nbytes for row in self.rows if row.device == first.device and row.kind != census.NODES
+        )
         where = "the CPU" if first.device == "cpu" else first.device
         return (
             f"The largest holder is {first.described()}: {format_bytes(first.nbytes)}, or "
@@ -81,7 +98,7 @@ class MemoryHolders(Layout):
 
     def blocks(self) -> Sequence[Block]:
         if not (first := self._first()):
-            return [Sentence(self.finding, "strong")]
+            return [Sentence(self.finding, "strong"), Sentence(self._unexplained())]
         shown = sorted(self.rows, key=lambda row: row.device == "cpu")[:_ROWS_SHOWN]
         several = len({row.device for row in self.rows}) > 1
         rows: list[list[str | Cell]] = [
@@ -89,21 +106,37 @@ class MemoryHolders(Layout):
                 shortened(row.name, 32),
                 Cell(row.kind, "muted"),
                 row.device * several,
-                format_bytes(row.nbytes),
+                "~" * (row.kind == census.NODES) + format_bytes(row.nbytes),
                 bar(row.nbytes / self.nbytes, pixels=70, alert=row is first and row.kind in _ADVICE),
                 Cell(shortened(", ".join(row.shared_with), 22), "muted"),
             ]
             for row in shown
         ]
-        notes = [_ADVICE[first.kind]] if first.kind in _ADVICE else []
+        leaks = [row for row in self.rows if row.kind == census.NODES]
+        advised = first if first.kind in _ADVICE else next(iter(leaks), first)
+        notes = [_ADVICE[advised.kind]] if advised.kind in _ADVICE else []
         if more := len(self.rows) - len(shown):
             rest = format_bytes(self.nbytes - sum(row.nbytes for row in shown))
             notes.append(f"{more} more, with {rest} in all, are in .rows.")
         return [
             Sentence(self.finding, "alert" if first.kind in _ADVICE else "strong"),
+            *(Sentence(self._leak(row), "alert") for row in leaks[:1]),
             Table(["name", "holds", "device", "size", "", "also held by"], rows, "<<<><<"),
-            *map(Sentence, notes),
+            *map(Sentence, [*notes, self._unexplained()]),
         ]
+
+    def _leak(self, row: Holder) -> str:
+        holder = "Tensors that no name reaches keep" if row.name == NO_NAME else f"`{row.name}` keeps"
+        return f"{holder} the autograd graphs of {self._passes[row.name]:,} results, or uses of one weight."
+
+    def _unexplained(self) -> str:
+        resident = f"The process has {format_bytes(self.resident_bytes)} resident"
+        if not self.unexplained_bytes:
+            return f"{resident}, which is less than these rows: some of their pages are not in memory."
+        return (
+            f"{resident}, of which {format_bytes(self.unexplained_bytes)} is unexplained: libraries, "
+            "other Python objects, what only C++ holds, and freed memory that the allocator keeps."
+        )
 
 
 def memory_holders() -> MemoryHolders:
@@ -111,7 +144,7 @@ def memory_holders() -> MemoryHolders:
 
     Returns:
         A view whose ``rows`` has each holder's ``name``, ``nbytes``, ``kind``, ``device`` and
-        ``shared_with``, the largest first.
+        ``shared_with``, the largest first. ``unexplained_bytes`` is the part of ``resident_bytes`` in no row.
 
     >>> weights = torch.zeros(2**24); half = weights[::2]
     >>> [row for row in memory_holders().rows if row.name in ("weights", "half")]
@@ -132,7 +165,7 @@ def holders_in(
 ) -> MemoryHolders:
     """Find the holders among these namespaces' variables, old cell results and the frames of ``error``."""
     shell, walker = notebook_shell(), Census(spare_bytes)
-    variables, results = [], []
+    variables, results, resident = [], [], psutil.Process().memory_info().rss
     for namespace in {id(each): each for each in namespaces}.values():
         walker.avoid(namespace)
         for name, value in list(namespace.items()):
@@ -148,7 +181,11 @@ def holders_in(
     walker.walk((hidden.get(name), Trail(name, census.RESULT, 0)) for name in ("_", "__", "___"))
     walker.walk([(error, Trail("(traceback)", census.FAILED, 0))])
     walker.walk_the_rest(NO_NAME)
-    return MemoryHolders(_rows(walker.claims().items()))
+    leaks = {name: kept for name, kept in walker.kept_graphs().items() if kept.passes >= _LEAKING_PASSES}
+    rows = _rows(walker.claims().items())
+    rows += [Holder(name, kept.nodes * _NODE_BYTES, census.NODES, "cpu") for name, kept in leaks.items()]
+    rows.sort(key=lambda row: (-row.nbytes, row.name, row.kind))
+    return MemoryHolders(rows, resident, {name: kept.passes for name, kept in leaks.items()})
 
 
 def _rows(claims: Iterable[tuple[census.Allocation, list[Trail]]]) -> list[Holder]:
@@ -173,7 +210,7 @@ def _rows(claims: Iterable[tuple[census.Allocation, list[Trail]]]) -> list[Holde
         )
         for key, nbytes in sizes.items()
     ]
-    return sorted(rows, key=lambda row: (-row.nbytes, row.name, row.kind))
+    return rows
 
 
 def _variable(path: str) -> str:

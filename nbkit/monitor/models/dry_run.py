@@ -1,6 +1,10 @@
 """Running example inputs through a copy of a model, to learn its shapes and what backward would keep."""
 
 import contextlib
+import enum
+import functools
+import inspect
+import itertools
 import random
 import weakref
 from collections.abc import Iterator, Mapping
@@ -28,39 +32,86 @@ class DryRun:
     copies: dict[int, Any]
     outputs: dict[int, list[str]] = field(default_factory=dict)
     saved_bytes: int = 0
+    had_zeros: bool = False
 
 
-def dry_run(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> DryRun:
-    """Run a copy of the model on the meta device, which costs nothing, or else with real values."""
+class Weights(enum.Enum):
+    """What the copy of a model has in place of its weights."""
+
+    META = enum.auto()
+    COPIED = enum.auto()
+    SHARED = enum.auto()
+    ZEROS = enum.auto()
+    """Views of one buffer of zeros, for a model whose values are not all in this process."""
+
+
+def dry_run(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, is_built: bool) -> DryRun:
+    """Run a copy of the model on the meta device, which costs nothing, or else with values.
+
+    ``is_built`` says that the model has values somewhere, if only as shards.
+    """
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError("Output shapes cannot be read from a TorchScript module. Leave out the inputs.")
-    weights = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
-    has_values = not any(weight.is_meta or to_local(weight) is not weight for weight in weights)
+    weights = _weights(model)
     small = sum(weight.numel() * weight.element_size() for weight in weights) <= _COPY_LIMIT_BYTES
-    # Evaluation mode is the second choice: it drops dropout's masks, but lets BatchNorm take one sample.
-    attempts = [(meta, evaluate) for meta in (True, False)[: 1 + has_values] for evaluate in (False, True)]
-    for meta, evaluate in attempts:
-        try:
-            with _same_random_state(), torch.inference_mode(False), torch.enable_grad():
-                return _run(model, args, kwargs, meta=meta, evaluate=evaluate, copy_weights=small)
-        except Exception as error:
-            failure = error
-    where = "" if has_values else " on the meta device, as a sharded or meta model must"
+    if not any(map(_lacks_values, weights)):
+        kinds = [Weights.META, Weights.COPIED if small else Weights.SHARED]
+    else:  # a large model that was never built may not fit this machine, even one layer at a time
+        kinds = [Weights.META, Weights.ZEROS][: 1 + (small or is_built)]
+    failures = []
+    for inputs in _readings(model, args, kwargs):
+        # Evaluation mode is the second choice: it drops dropout's masks, but lets BatchNorm take one sample.
+        for kind, evaluate in itertools.product(kinds, (False, True)):
+            try:
+                with _same_random_state(), torch.inference_mode(False), torch.enable_grad():
+                    return _run(model, *inputs, kind, evaluate=evaluate)
+            except Exception as error:
+                failure = error
+        failures.append(failure)
+    where = {Weights.META: " on the meta device", Weights.ZEROS: " with zeros for its weights"}.get(
+        kinds[-1], ""
+    )
     raise ValueError(
-        f"{type(model).__name__} could not run the example inputs ({_shapes([args, kwargs])}){where}: "
-        f"{type(failure).__name__}: {failure}\nCheck the inputs, or leave them out to get the counts alone."
-    ) from failure
+        f"{own_class(unwrap(model)).__name__} could not run the example inputs ({_shapes([args, kwargs])})"
+        f"{where}: {type(failures[0]).__name__}: {failures[0]}\n"
+        "Check the inputs, or leave them out to get the counts alone."
+    ) from failures[0]
+
+
+def _readings(
+    model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[tuple[tuple[Any, ...], Mapping[str, Any]]]:
+    """Return the ways to pass the inputs, the likelier first. A lone dict may mean ``model(**batch)``."""
+    if len(args) != 1 or not isinstance(args[0], Mapping):
+        return [(args, kwargs)]
+    keywords = {**args[0], **kwargs}
+    try:
+        signature = inspect.signature(unwrap(model).forward)
+        signature.bind(**keywords)
+    except (TypeError, ValueError):
+        return [(args, kwargs)]
+    readings = [(args, kwargs), ((), keywords)]
+    return readings[::-1] if args[0].keys() & signature.parameters.keys() else readings
+
+
+def _weights(model: nn.Module) -> list[torch.Tensor]:
+    return [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
+
+
+def _lacks_values(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or to_local(tensor) is not tensor
 
 
 def _run(
-    model: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    *,
-    meta: bool,
-    evaluate: bool,
-    copy_weights: bool,
+    model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], kind: Weights, *, evaluate: bool
 ) -> DryRun:
+    meta, weights = kind is Weights.META, _weights(model)
+    device = next((each.device for each in [*weights, *_tensors([args, kwargs])] if not each.is_meta), "cpu")
+
+    @functools.cache
+    def zeros(dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(max(each.numel() for each in weights), dtype=dtype, device=device)
+
     def replace(tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
             options: Any = {"device": "meta" if meta else tensor.device, "dtype": tensor.dtype}
@@ -68,7 +119,13 @@ def _run(
         is_weight = isinstance(tensor, nn.Parameter)
         if meta:
             new = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        elif is_weight and not copy_weights:
+        elif kind is Weights.ZEROS and is_weight:
+            new = zeros(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+        elif kind is Weights.ZEROS and _lacks_values(tensor):
+            new = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+        elif kind is Weights.ZEROS:
+            new = tensor.detach().to(device, copy=True)
+        elif is_weight and kind is Weights.SHARED:
             return tensor
         else:
             new = tensor.detach().clone()
@@ -76,7 +133,7 @@ def _run(
 
     holder = nn.Module()
     vars(holder).update(model=model, inputs=(args, dict(kwargs)))
-    result = DryRun(stand_in(holder, replace, unwrap, own_class))
+    result = DryRun(stand_in(holder, replace, unwrap, own_class), had_zeros=kind is Weights.ZEROS)
     copy, (args, kwargs) = result.copies[id(model)], result.copies[id(holder)].inputs
     if evaluate:
         copy.eval()

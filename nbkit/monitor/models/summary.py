@@ -18,6 +18,7 @@ from nbkit.monitor.models.dry_run import DryRun, dry_run
 from nbkit.parallel import all_stages, as_module, own_class, readable, stages_in, unwrap, without_adapter
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
+_ZEROS = "The inputs ran with zeros for weights, so a shape that depends on their values may differ."
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def summarize(
     Args:
         model: A module, or a dict or list of modules. What they share counts once.
         *example_inputs: Inputs for forward, which add output shapes. They run through a copy, so neither the
-            model nor the random state changes.
+            model nor the random state changes. A lone dict of forward's arguments is passed as keywords.
         depth: How many levels to open. None opens all.
         kwargs: Keyword inputs for forward.
 
@@ -152,10 +153,13 @@ def summarize(
         raise ValueError(f"depth={depth!r} is not a number of levels. Pass 0 or more, or None for all.")
     model = as_module(model)
     walker, roots, rows, activation_nbytes = _ModuleWalker(), [], [], 0
+    originals, caveats = _named(model), list[str]()
     # All readable copies are made first and kept alive, since the walker knows what it has seen by its id.
-    for name, module in {name: readable(module) for name, module in _named(model).items()}.items():
+    for name, module in {name: readable(module) for name, module in originals.items()}.items():
         if example_inputs or kwargs:
-            walker.dry_run = dry_run(module, example_inputs, kwargs or {})
+            is_built = not any(weight.is_meta for weight in originals[name].parameters())
+            walker.dry_run = dry_run(module, example_inputs, kwargs or {}, is_built=is_built)
+            caveats = [_ZEROS] if walker.dry_run.had_zeros else caveats
             activation_nbytes += walker.dry_run.saved_bytes
         prefix = "" if isinstance(model, nn.Module) else f"{name}."
         roots.append(walker.visit(module, prefix))
@@ -173,8 +177,7 @@ def summarize(
         _block_nbytes=[nbytes for root in roots for nbytes in _block_sizes(root)],
         _activation_nbytes=activation_nbytes,
     )
-    if get_world_size() > 1:
-        summary._caveats = _caveats(list(_named(model).values()))
+    summary._caveats = caveats + (_caveats(list(originals.values())) if get_world_size() > 1 else [])
     return summary
 
 

@@ -177,3 +177,26 @@ def test_only_a_failed_allocation_is_out_of_memory():
     wrapped.__cause__ = raised.value
     assert failed_allocation(raised.value) is failed_allocation(wrapped) is raised.value
     assert not failed_allocation(RuntimeError("CUDA error: an illegal memory access was encountered"))
+
+
+@pytest.mark.parametrize("name", ["losses", "total"])
+def test_graphs_that_are_kept_after_backward_are_named(name):
+    model, kept = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), {"losses": [], "total": 0}
+    for _ in range(300):
+        loss = model(torch.ones(4, 8)).sum()
+        loss.backward()
+        kept[name] += [loss] if name == "losses" else loss
+    holders = holders_in([kept | {"model": model, "data": mib(64)}], None)
+    (row,) = [row for row in holders.rows if row.kind == "graph nodes"]
+    nodes = 300 * (4 if name == "losses" else 5) + 2  # t, addmm, tanh, sum, add, and one for each weight
+    assert (row.name, row.nbytes) == (name, 700 * nodes)
+    assert f"`{name}` keeps the autograd graphs of 300 results" in holders.text()
+    assert "loss.item()" in holders.text()
+
+
+def test_memory_that_is_no_tensor_is_unexplained():
+    before = holders_in([{}], None).unexplained_bytes
+    text, tensor = b"x" * (200 * MIB), mib(300)
+    holders = holders_in([{"text": text, "tensor": tensor}], None)
+    assert 100 * MIB < holders.unexplained_bytes - before < 300 * MIB
+    assert "is unexplained" in holders.text()

@@ -1,3 +1,4 @@
+import collections
 import copy
 import random
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import nbkit
 from nbkit import summarize
 
 
@@ -197,3 +199,37 @@ def test_a_traced_model_is_counted():
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)).eval()
     traced, plain = summarize(torch.jit.trace(model, torch.ones(2, 4))), summarize(model)
     assert (traced.total, traced.nbytes) == (plain.total, plain.nbytes)
+
+
+class Masked(nn.Module):
+    """It reads its mask's values, as Hugging Face's models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(10, 8), nn.Linear(8, 10)
+
+    def forward(self, input_ids, attention_mask=None):
+        hidden = self.embed(input_ids)
+        return self.head(hidden if attention_mask.to(hidden.device).all() else hidden[:, :3])
+
+
+def summaries_of_a_sharded_model():
+    model = nbkit.wrap_fsdp(Masked())
+    batch = {"input_ids": torch.ones(2, 5, dtype=torch.long), "attention_mask": torch.eye(2, 5)}
+    if nbkit.get_rank() == 1:  # alone, so that a collective would be found out
+        return nbkit.summarize(model, kwargs=batch), nbkit.summarize(model, collections.UserDict(batch))
+
+
+def test_a_sharded_model_runs_a_batch_whose_values_it_reads(group):
+    for summary in group.run(summaries_of_a_sharded_model)[1]:
+        assert [row.output for row in summary.rows] == ["[2, 3, 10]", "[2, 5, 8]", "[2, 3, 10]"]
+        assert (summary.total, summary.local_total) == (170, 85)
+        assert "zeros for weights" in summary.text()
+
+
+def test_a_model_that_takes_a_dict_gets_it_whole():
+    class Takes(nn.Linear):
+        def forward(self, *args, **kwargs):
+            return super().forward(args[0]["x"])
+
+    assert nbkit.summarize(Takes(2, 3), {"x": torch.ones(2)}).rows[0].output == "[3]"

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import copy
 import math
@@ -393,3 +394,40 @@ del watched
         "The first NaN arose on rank 1 at step 0, in the forward pass of layer 1"
     )
     assert "They cover all 2 ranks." in table["text/plain"]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_nan_loss_with_finite_gradients_is_named(scaled):
+    model, other, backward = make(), nn.Linear(1, 1), torch.autograd.backward
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), lr=0.1),
+        torch.amp.GradScaler("cpu", enabled=scaled),
+    )
+    with watch_layers(model) as watch:
+        for step in range(4):
+            (other(torch.ones(1)) * math.nan).backward()  # it never reaches the watched model
+            loss = nn.functional.cross_entropy(
+                model(batch(step)), torch.full((32,), -100 if step == 2 else 1)
+            )
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (
+        watch.finding
+        == "The first NaN arose on rank 0 at step 2, in the loss, after the model's forward pass."
+    )
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert torch.autograd.backward is backward
+
+
+def test_long_names_are_shown_whole():
+    blocks = nn.Sequential(*(nn.Linear(8, 8) for _ in range(2)))
+    model = nn.Sequential(collections.OrderedDict(a_transformer_with_long_names=blocks))
+    blocks[0].add_module("<b>", nn.Identity())
+    blocks[0].register_forward_hook(lambda layer, _, output: layer.get_submodule("<b>")(output))
+    with watch_layers(model) as watch:
+        train(model, 1)
+    for shown in (watch.text(), watch.html()):
+        assert all(f"a_transformer_with_long_names.{block}" in shown for block in range(2))
+    assert "&lt;b&gt;" in watch.html()

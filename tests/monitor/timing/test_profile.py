@@ -21,10 +21,10 @@ import nbkit
 from nbkit._torch.kineto import Event, Kineto
 from nbkit.distributed import rendezvous
 from nbkit.monitor import Profile, profile
-from nbkit.monitor.timing.profiling import recorder
-from nbkit.monitor.timing.profiling.breakdown import SampledClock
+from nbkit.monitor.timing.profiling import recorder, sampler
 from nbkit.monitor.timing.profiling.rank_timeline import build_timeline
-from nbkit.monitor.timing.profiling.recorder import RankRecording, StackSample
+from nbkit.monitor.timing.profiling.recorder import RankRecording
+from nbkit.monitor.timing.profiling.sampler import StackSample
 
 
 def line_of(function):
@@ -238,15 +238,82 @@ def test_a_long_block_is_sampled_and_says_so(sink, monkeypatch, tmp_path, steps)
     assert sum(result.ranks[0][1:]) == pytest.approx(result.seconds)
 
 
-def test_a_moment_in_which_two_ranks_stretches_happen_to_overlap_stands_for_no_gap():
-    def timeline(*stretches):
-        return mock.Mock(start=0, end=6000, stretches=list(stretches))
+def spin(seconds):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
 
-    early, late = (
-        timeline((0, 1470), (2970, 4220), (5000, 5200)),
-        timeline((0, 2975), (4210, 4400), (5010, 5100)),
-    )
-    assert SampledClock([early, late]).stretches == [(0, 1470), (5010, 5100)]
+
+def uneven_run(fault, most_samples):
+    """The profile of a run that is held up now and then after the profiler's stretch, and for how long."""
+    model = DistributedDataParallel(nn.Linear(8, 8))
+    optimizer, by_hand = torch.optim.SGD(model.parameters(), lr=0.1), [0.0]
+
+    def now_and_then(step, name, delay):
+        if fault == name and step % 10 == 9 and step > 10:
+            began = time.monotonic()
+            delay()
+            by_hand[0] += time.monotonic() - began
+
+    class Shards(Dataset):
+        def __len__(self):
+            return 50
+
+        def __getitem__(self, step):
+            now_and_then(step, "data", nap)
+            return torch.ones(8)
+
+    with (
+        mock.patch.multiple(recorder, FIRST_S=0.02, MOST_STRETCHES=0),
+        mock.patch.object(sampler, "MOST_SAMPLES", most_samples),
+        profile() as result,
+    ):
+        for step, batch in enumerate(DataLoader(Shards())):
+            now_and_then(step, "idle", lambda: spin(0.25))
+            now_and_then(step, "compute", factorise)
+            if dist.get_rank() == 1:
+                now_and_then(step, "waiting", nap)
+            model(batch).sum().backward()
+            optimizer.step()
+            time.sleep(0.002)
+    return result, by_hand[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "most_samples"),
+    [
+        ("data", 20_000),
+        ("data", 200),
+        ("idle", 20_000),
+        ("compute", 20_000),
+        ("waiting", 20_000),
+        ("waiting", 200),
+    ],
+)
+def test_what_happens_between_the_stretches_is_measured(group, fault, most_samples):
+    result, by_hand = group.run(uneven_run, fault, most_samples)[1]
+    seconds = getattr(result.ranks[0 if fault == "waiting" else 1], fault)
+    rest = result.seconds - by_hand
+    assert 0.75 * by_hand < seconds < 1.1 * by_hand + (0.2 if fault == "data" else 1) * rest
+    assert len(result._timelines[0].samples.times) < most_samples + 1000
+    if fault == "waiting":
+        assert result.finding.endswith(f"for rank 1, which spends it in Python code ({line_of(nap)}).")
+
+
+def test_a_stall_in_a_stretch_does_not_stand_for_the_gap_before_it(sink, monkeypatch):
+    monkeypatch.setattr(recorder, "FIRST_S", 0.1)
+    monkeypatch.setattr(recorder, "LATER_S", 0.01)
+    optimizer, by_hand = torch.optim.SGD([torch.ones(2, requires_grad=True)], lr=0.1), 0.0
+    with profile() as result:
+        began, switches = time.monotonic(), result._recording.gen.gi_frame.f_locals["recorder"]._edges
+        while not by_hand or time.monotonic() < began + 1.5:
+            time.sleep(0.005)
+            if time.monotonic() > began + 0.7 and len(switches) % 2 and not by_hand:
+                stalled = time.monotonic()
+                list(DataLoader(Slow(0.02)))
+                by_hand = time.monotonic() - stalled
+            optimizer.step()
+    assert result.ranks[0].data == pytest.approx(by_hand, rel=0.25)
 
 
 def test_a_flood_of_tiny_operations_is_cut_short(sink, monkeypatch):

@@ -1,7 +1,8 @@
 """Finding the layer in which the first NaN or inf arose, and not one that it passed through."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -56,6 +57,10 @@ class _PendingCheck(NamedTuple):
     weights: Extremes = None
 
 
+_LOSS = WatchedLayer("", "loss", None)
+"""The source of a check on the tensor that a backward pass begins with."""
+
+
 class NonFiniteTracer:
     """Checks each layer's output and each gradient in every step. ``found`` is the first NaN's source."""
 
@@ -70,6 +75,7 @@ class NonFiniteTracer:
         self._step = self._order = 0
         self._edges: dict[int, TensorEdge] = {}
         self._pending: list[_PendingCheck] = []
+        self._losses: list[torch.Tensor] = []
 
     @property
     def backlog(self) -> int:
@@ -129,8 +135,24 @@ class NonFiniteTracer:
                     )
                 )
 
+    @contextlib.contextmanager
+    def backward_from(self, tensors: Any) -> Iterator[None]:
+        """Span a backward pass. Its loss is checked if the pass reaches the model."""
+        self._losses = [each for each in probes.tensors_in(tensors) if each.numel() == 1]
+        try:
+            yield
+        finally:
+            self._losses = []
+
     def gradient(self, source: WatchedLayer | TensorEdge, gradient: torch.Tensor | None) -> None:
         """Check the gradient of a tensor between layers, or of a layer's weight, before ranks average it."""
+        if self.is_on and self._losses:
+            losses, self._losses = self._losses, []
+            self._order += 1
+            with unseen():
+                extremes = probes.check(losses)
+            if extremes is not None:
+                self._pending.append(_PendingCheck(self._step, self._order, FORWARD, _LOSS, extremes))
         if self.is_on and gradient is not None:
             self._order += 1
             if not is_transformed(gradient):
@@ -187,10 +209,14 @@ class NonFiniteTracer:
         Each entry has a check, and the flaws of its tensor, of its layer's inputs and of its layer's weights.
         """
         minus = [s.source for s, flaw, *_ in flawed if s.phase == FORWARD and flaw == Flaw.MINUS_INF]
-        if len(minus) == len(flawed):
+        if len(minus) == len(flawed) and _LOSS not in minus:
             self.masks |= dict.fromkeys(layer for layer in minus if isinstance(layer, WatchedLayer))
             return None
-        if all(s.phase == BACKWARD or flaw == Flaw.MINUS_INF for s, flaw, *_ in flawed) and self._is_scaled():
+        may_be_overflows = (
+            s.phase == BACKWARD or flaw == Flaw.MINUS_INF or (s.source is _LOSS and flaw == Flaw.INF)
+            for s, flaw, *_ in flawed
+        )
+        if all(may_be_overflows) and self._is_scaled():
             self.overflows += 1
             return None
         flawed = [each for each in flawed if each[1] != Flaw.MINUS_INF or each[0].source not in self.masks]
@@ -198,6 +224,8 @@ class NonFiniteTracer:
         phase, source = first.phase, first.source
         if isinstance(source, TensorEdge):
             layer, where = self._source_of_gradient(source)
+        elif source is _LOSS:
+            layer, where = self._root, "in the loss, after the model's forward pass"
         elif phase == BACKWARD:
             layer = source
             while not (layer.ran or layer.is_compiled) and layer.parent:
@@ -233,7 +261,7 @@ class NonFiniteTracer:
             layer = source
             where = f"in the forward pass of {_named(layer)}"
             where += ", whose weights are not finite" if weights else ""
-        if layer.is_compiled:
+        if layer.is_compiled and source is not _LOSS:
             where += ", which ran compiled"
         value = "inf" if phase != FORWARD and flaw == Flaw.MINUS_INF else _WORDS[flaw]
         return NonFinite(self._rank, first.step, layer.name, layer.kind, phase, value, where, first.order)

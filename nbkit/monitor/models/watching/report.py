@@ -131,6 +131,10 @@ class LayerReport(Layout):
             columns = ["layer", "class", "activation", "gradient", "update/weight", "dead"]
             blocks += [Sentence(self._coverage(len(shown))), Table(columns, map(self._row, shown), "<<>>>>")]
         remarks = dict.fromkeys(remark for own in self.notes for remark in own.remarks)
+        if self.rows and not self.nonfinite:
+            blocks.append(
+                Sentence("Checked: layers' outputs, gradients, and each loss that had a backward pass.")
+            )
         return [*blocks, *map(Sentence, remarks)]
 
     def _shown(self) -> list[LayerRow]:
@@ -160,14 +164,18 @@ class LayerReport(Layout):
         return text
 
     def _row(self, row: LayerRow) -> list[str | Cell]:
-        name = Cell(shortened(row.name or "(model)", 20), "alert" if self._is_source(row) else "plain")
+        name = Cell(row.name or "(model)", "alert" if self._is_source(row) else "plain")
+        # A name is never cut, since blocks differ only in its middle. On a narrow page it wraps.
+        name = name._replace(
+            markup=f'<span style="white-space:normal;overflow-wrap:anywhere">{name.html()}</span>'
+        )
         courses = list(zip(*row.history, strict=True))[1:]
         cells = [
             _figure(latest, course, is_share=False) for latest, course in zip(row[2:5], courses, strict=False)
         ]
         return [
             name,
-            Cell(shortened(row.kind, 12), "muted"),
+            Cell(shortened(row.kind, 18), "muted"),
             *cells,
             _figure(row.dead, courses[3], is_share=True),
         ]

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from nbkit import parallel
 from nbkit._torch.autograd import has_fused_path, unseen
+from nbkit._torch.backward_calls import BackwardPatch
 from nbkit._torch.flat_shard import FlatShard
 from nbkit._torch.modules import drop_forward_hook, own_parameters
 from nbkit._torch.optimizers import is_in_backward
@@ -69,7 +70,7 @@ class Session:
         self._collector: StepStatsCollector | None = StepStatsCollector(0)
         self._history: list[StepStats] = []
         self._stride = every
-        self._hooks: dict[WatchedLayer | None, list[RemovableHandle]] = {}
+        self._hooks: dict[WatchedLayer | None, list[RemovableHandle | BackwardPatch]] = {}
         self._weight_hooks: dict[int, tuple[weakref.ref[torch.Tensor], RemovableHandle]] = {}
         self._fused = [each for each in self._layers.values() if has_fused_path(each.modules[0])]
         self._final: LayerReport | None = None
@@ -90,6 +91,7 @@ class Session:
         self._hooks[None] = [
             on_step(Stage.BEFORE_UPDATE, self._before_step),
             on_step(Stage.AFTER_UPDATE, self._after_step),
+            BackwardPatch(self._tracer.backward_from),
         ]
         for layer in self._layers.values():
             self._hook(layer)
@@ -134,7 +136,8 @@ class Session:
 
     def _detach(self) -> None:
         self._tracer.is_on = False
-        for handles in (*self._hooks.values(), [handle for _, handle in self._weight_hooks.values()]):
+        self._hooks.setdefault(None, []).extend(handle for _, handle in self._weight_hooks.values())
+        for handles in self._hooks.values():
             for handle in handles:
                 handle.remove()
         self._hooks, self._weight_hooks = {}, {}

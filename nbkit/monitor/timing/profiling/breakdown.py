@@ -1,6 +1,5 @@
 """The figures of a profile, from all ranks' timelines, and the sentence that sums them up."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from nbkit.display import rank_label
 from nbkit.display.axes import Floats
 from nbkit.monitor.timing.profiling.collective_matching import Wait, waits_by_rank
+from nbkit.monitor.timing.profiling.gaps import shared_stretches, with_gaps_filled
 from nbkit.monitor.timing.profiling.rank_timeline import PYTHON, Activity, RankTimeline, Times, usual_place
 
 NOTABLE = 0.2
@@ -43,57 +43,23 @@ class Operation(NamedTuple):
     mean_seconds: float
 
 
-def _recorded_together(ours: list[tuple[int, int]], theirs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Return the stretches that both ranks recorded.
-
-    An overlap counts only if it is longer than the time between the two beginnings. If one rank stops
-    recording as the other starts, that moment of overlap must not stand for a whole gap.
-    """
-    return [(max(a, c), min(b, d)) for a, b in ours for c, d in theirs if abs(a - c) < min(b, d) - max(a, c)]
-
-
-class SampledClock:
-    """Converts times in a sampled profile to seconds.
-
-    It keeps the stretches that all ranks recorded. Each but the first also stands for the gap before it.
-    """
+class Clock:
+    """The span of a profile over all ranks, and the ``stretches`` of it that all their profilers recorded."""
 
     def __init__(self, timelines: Sequence[RankTimeline]) -> None:
-        self.start, end = (
-            min(timeline.start for timeline in timelines),
-            max(timeline.end for timeline in timelines),
-        )
-        self.seconds = (end - self.start) / 1e9
-        # Before and after its own block, a rank is idle.
-        by_rank = [
-            [
-                (self.start if a == timeline.start else a, end if b == timeline.end else b)
-                for a, b in timeline.stretches
-            ]
-            for timeline in timelines
-        ]
-        self.stretches = shared = functools.reduce(_recorded_together, by_rank)
-        self._edges = (np.array(shared).reshape(-1) - self.start) / 1e9
-        self._recorded = np.repeat(np.cumsum([0, *((b - a) / 1e9 for a, b in shared)]), 2)[1:-1]
-        self._weighted = np.repeat([0, *self._edges[1:-1:2], self.seconds], 2)[1:-1]
-        self.recorded_s = float(self._recorded[-1])
-
-    def recorded(self, times: Times) -> Floats:
-        """Return how many seconds were recorded before each moment."""
-        return np.asarray(np.interp((times - self.start) / 1e9, self._edges, self._recorded))
-
-    def weighted(self, times: Times) -> Floats:
-        """Return how many seconds of the whole block the recorded time before each moment stands for."""
-        return np.asarray(np.interp((times - self.start) / 1e9, self._edges, self._weighted))
+        self.start, self.end = min(each.start for each in timelines), max(each.end for each in timelines)
+        self.seconds = (self.end - self.start) / 1e9
+        self.stretches = shared_stretches(timelines)
+        self.recorded_s = sum(end - start for start, end in self.stretches) / 1e9
 
 
-def _with_waits(timeline: RankTimeline, waits: list[Wait], clock: SampledClock) -> tuple[RankTimeline, Times]:
+def _with_waits(timeline: RankTimeline, waits: list[Wait], clock: Clock) -> tuple[RankTimeline, Times]:
     """Extend a timeline to the whole profile, and mark its waits.
 
     The second result has, for each piece, the rank that it waits for, or -1.
     """
     bounds = np.array([wait[:2] for wait in waits], dtype=np.int64).reshape(-1, 2)
-    whole = clock.start, clock.start + round(clock.seconds * 1e9)
+    whole = clock.start, clock.end
     edges = np.unique(np.concatenate([timeline.edges, bounds.reshape(-1), whole]))
     # The first and the last index fall outside the timeline, where the padding makes the rank idle.
     source = np.searchsorted(timeline.edges, edges[:-1], "right")
@@ -111,17 +77,18 @@ class Breakdown:
     """Holistic Trace Analysis's temporal breakdown, with waiting told from communication and from idling."""
 
     def __init__(self, timelines: Sequence[RankTimeline]) -> None:
-        self.clock = SampledClock(timelines)
+        self.clock = Clock(timelines)
         self.timelines: dict[int, RankTimeline] = {}
-        self.peers: dict[int, Times] = {}
+        self.recorded: dict[int, tuple[RankTimeline, Times]] = {}
+        """Each rank's timeline before its gaps were filled, and whom each piece of it waits for."""
         self._lengths: dict[int, Floats] = {}
         self.waits: dict[tuple[int, int], float] = {}
         self.ranks: list[RankTime] = []
         for timeline, waits in zip(timelines, waits_by_rank(timelines).values(), strict=True):
             rank = timeline.rank
-            self.timelines[rank], peers = _with_waits(timeline, waits, self.clock)
-            lengths = self._lengths[rank] = np.diff(self.clock.weighted(self.timelines[rank].edges))
-            self.peers[rank] = peers
+            self.recorded[rank] = _with_waits(timeline, waits, self.clock)
+            self.timelines[rank], peers = with_gaps_filled(*self.recorded[rank], timelines)
+            lengths = self._lengths[rank] = np.diff(self.timelines[rank].edges) / 1e9
             self.ranks.append(
                 RankTime(rank, *np.bincount(self.timelines[rank].kinds, lengths, len(Activity)).tolist())
             )

@@ -18,8 +18,8 @@ from nbkit.monitor.timing.profiling.timeline_chart import LABELS
 def write_trace(breakdown: Breakdown, finding: str, path: storage.PathLike) -> None:
     events = [
         event
-        for rank, timeline in breakdown.timelines.items()
-        for event in _events(timeline, breakdown.peers[rank], breakdown.clock.start)
+        for timeline, peers in breakdown.recorded.values()
+        for event in _events(timeline, peers, breakdown.clock.start)
     ]
     left_out = {
         f"rank {rank}": timeline.untraced

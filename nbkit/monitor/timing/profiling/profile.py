@@ -29,7 +29,7 @@ _RANKS_SHOWN, _OPERATIONS_SHOWN = 16, 8
 def profile() -> "Profile":
     """Profile a block on all ranks, and display where their time went and who held up whom.
 
-    All ranks should enter it together. A long block is sampled.
+    All ranks should enter it together. Of a long block, the operations are sampled.
 
     >>> import torch
     >>> with profile() as result:
@@ -127,8 +127,8 @@ class Profile(Layout):
         if any(timeline.stretches != [(timeline.start, timeline.end)] for timeline in timelines):
             count = len(clock.stretches)
             text += (
-                f" Sampled: the timeline has {format_duration(clock.recorded_s)} in {count} "
-                f"stretch{'es' * (count > 1)}, and the figures are estimated from that."
+                f" Sampled: each line's time is measured throughout, and its operations are estimated from "
+                f"{format_duration(clock.recorded_s)} in {count} stretch{'es' * (count > 1)}."
             )
         if absent := set(range(timelines[0].world_size)) - {timeline.rank for timeline in timelines}:
             text += (
@@ -175,7 +175,7 @@ def record_timeline(*, together: bool) -> Iterator[list[RankTimeline]]:
     """
     _check_alone()
     timelines: list[RankTimeline] = []
-    recorder, shift = Recorder(), _clock_shift() if together else 0
+    recorder = Recorder(shift := _clock_shift() if together else 0)
     recorder.start(barrier if together else bool)
     failed = True
     try:

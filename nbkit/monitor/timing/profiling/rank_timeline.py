@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from nbkit._torch import kineto
 from nbkit._torch.kineto import Event
-from nbkit.monitor.timing.profiling.recorder import RankRecording, StackSample
+from nbkit.monitor.timing.profiling.recorder import RankRecording
+from nbkit.monitor.timing.profiling.sampler import StackSample
 
 Times = NDArray[np.int64]
 MOST_TRACED = 50_000
-PYTHON, LOADER = "Python", "the data loader"
+PYTHON, LOADER, UNRECORDED = "Python", "the data loader", "unrecorded operations"
 
 
 class Activity(IntEnum):
@@ -50,6 +51,17 @@ class _ActivitySpan(NamedTuple):
     """The source line, if it is not the one that the host is running meanwhile, as for a GPU's kernel."""
 
 
+class SampleColumns(NamedTuple):
+    """A rank's samples, as an array for each field of ``StackSample``."""
+
+    times: Times
+    places: Times
+    loading: NDArray[np.bool_]
+    states: Times
+    issued: dict[str, Times]
+    """By process group, how many operations the rank has issued since the block began."""
+
+
 @dataclass(repr=False)
 class RankTimeline:
     """One rank's time, in nanoseconds on the common clock, cut into pieces at ``edges``.
@@ -75,6 +87,7 @@ class RankTimeline:
     untraced: int
     on_gpu: bool
     groups: frozenset[str]
+    samples: SampleColumns
 
 
 class _Samples:
@@ -89,6 +102,18 @@ class _Samples:
     def place_within(self, start: int, end: int) -> str:
         index = bisect.bisect_left(self._times, start)
         return self.all[index].place if index < len(self.all) and self._times[index] < end else ""
+
+    def columns(self, strings: dict[str, int], shift: int) -> SampleColumns:
+        issued = {
+            group: np.array([each.issued.get(group, 0) for each in self.all]) for group in self.all[-1].issued
+        }
+        return SampleColumns(
+            np.array(self._times) + shift,
+            np.array([strings[each.place] for each in self.all]),
+            np.array([each.loading for each in self.all]),
+            np.array([each.state for each in self.all]),
+            {group: counts - counts[0] for group, counts in issued.items()},
+        )
 
     def groups_near(self, moment: int) -> frozenset[str]:
         """Return the process groups used between the samples around a moment, or else the last ones used."""
@@ -154,6 +179,7 @@ def build_timeline(recording: RankRecording, rank: int, world_size: int, shift: 
         len(events) - len(longest),
         bool(kernels),
         recording.groups,
+        samples.columns(strings, shift),
     )
 
 
@@ -161,7 +187,7 @@ class _StringTable(dict[str, int]):
     """Gives each string a number when it is first looked up."""
 
     def __init__(self) -> None:
-        super().__init__({"": 0})
+        super().__init__({"": 0, PYTHON: 1, LOADER: 2, UNRECORDED: 3})
 
     def __missing__(self, text: str) -> int:
         return self.setdefault(text, len(self))

@@ -2,44 +2,27 @@
 
 import _thread
 import signal
-import sys
 import threading
 import time
-import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from nbkit._torch import c10d
 from nbkit._torch.kineto import Event, Kineto
 from nbkit._torch.optimizers import is_in_backward
-from nbkit._torch.stacks import TORCH
-from nbkit.distributed import get_device, is_initialized
+from nbkit.distributed import get_device
 from nbkit.distributed.step_hooks import Stage, Step, on_step
-from nbkit.distributed.user_code import is_users, name_line
 from nbkit.monitor.timing.profiling.event_memory import EventMemoryEstimator
+from nbkit.monitor.timing.profiling.sampler import SAMPLE_S, Sampler, StackSample
 from nbkit.monitor.timing.timers import wait_for_device
 
 FIRST_S, LATER_S, MOST_STRETCHES = 2.0, 0.15, 24
 FIRST_BYTES, LATER_BYTES = 2**24, 2**20
 """A stretch ends sooner once its events take this much. Reading them takes eight times as much."""
 _SPACING = 1.5  # of the times at which stretches begin, so that the last is after about an hour
-_SAMPLE_S = 0.002
 _STEP_PATIENCE_S = 10.0
-_DATA = TORCH + "utils/data/"
 _SIGNAL = signal.SIGVTALRM  # only simulated, so it cuts no system call short
-
-
-class StackSample(NamedTuple):
-    """Where the profiled thread was at one moment, as a side thread saw it."""
-
-    time: int
-    place: str
-    """The user's innermost line."""
-    loading: bool
-    groups: tuple[str, ...]
-    """The process groups in which something has been issued since the last sample."""
 
 
 class RankRecording(NamedTuple):
@@ -58,22 +41,22 @@ class RankRecording(NamedTuple):
 class Recorder:
     """Records one rank.
 
-    The profiler says what ran, and a side thread says on which line. torch's own stacks cost far more.
+    The profiler says what ran, and a side thread says on which line. torch's own stacks cost far more. That
+    thread goes on between the stretches.
 
     Stretches begin and end after an optimizer's step, so that they hold whole steps. If none comes, the side
     thread has the main one switch wherever it is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shift: int) -> None:
+        """``shift`` leads from this rank's clock to the common one."""
         self._gpu = get_device().type == "cuda"
         self._kineto = Kineto(gpu=self._gpu)
         self._thread = threading.current_thread()
         self._stopped = threading.Event()
-        self._sampler = threading.Thread(target=self._watch, name="nbkit-profile", daemon=True)
+        self._side_thread = threading.Thread(target=self._watch, name="nbkit-profile", daemon=True)
         self._edges: list[int] = []  # on, off, on, ...
-        self._samples: list[StackSample] = []
-        self._issued: dict[str, int] = {}
-        self._places: dict[tuple[str, int], str] = {}
+        self._sampler = Sampler(self._thread, shift)
         self._step_s = 0.0
         self._growth = EventMemoryEstimator()
         self._filled = (0, 0.0)  # the number of edges at which a stretch was last found full, and when
@@ -88,20 +71,20 @@ class Recorder:
         except BaseException:
             self._kineto.stop()
             raise
-        self._groups_used()
         self._edges.append(time.time_ns())
+        self._sampler.restart()
         self._began = self._last_step = time.monotonic()
         self._due = self._began + FIRST_S
         self._hook = on_step(Stage.AFTER_UPDATE, self._after_step)
         if self._thread is threading.main_thread():
             self._old_handler = signal.signal(_SIGNAL, self._switch_if_due)
-        self._sampler.start()
+        self._side_thread.start()
 
     def stop(self) -> RankRecording:
         self._stopped.set()
         self._hook.remove()
         try:
-            self._sampler.join()
+            self._side_thread.join()
             if self._old_handler is not None:
                 signal.signal(_SIGNAL, self._old_handler)
             if self._gpu:
@@ -111,11 +94,11 @@ class Recorder:
             if len(self._edges) % 2 == 0:
                 self._kineto.switch(True)  # or a GPU's collection would stay off for the next profiler
             events = [event for event in self._kineto.stop() if event.start >= self._edges[0]]
-        self._samples.append(StackSample(end, "", False, self._groups_used()))
+        samples = self._sampler.samples(end)
         stretches = list(zip(self._edges[::2], [*self._edges[1::2], end], strict=False))
         thread = self._thread.native_id or 0
         return RankRecording(
-            self._edges[0], end, stretches, events, self._samples, thread, frozenset(self._issued)
+            self._edges[0], end, stretches, events, samples, thread, frozenset(self._sampler.issued)
         )
 
     def _after_step(self, _: Step) -> None:
@@ -151,9 +134,10 @@ class Recorder:
 
     def _watch(self) -> None:
         watched = 0
-        while not self._stopped.wait(_SAMPLE_S):
-            if (edges := len(self._edges)) % 2:
-                self._samples.append(self._sample(sys._current_frames().get(self._thread.ident or 0)))
+        while not self._stopped.wait(SAMPLE_S):
+            edges = len(self._edges)
+            self._sampler.look(is_recording=edges % 2 == 1)
+            if edges % 2:
                 if edges != watched:
                     watched = edges
                     self._growth.restart()
@@ -163,23 +147,3 @@ class Recorder:
             patience = min(3 * self._step_s, _STEP_PATIENCE_S)
             if self._old_handler is not None and time.monotonic() > self._due_at() + patience:
                 _thread.interrupt_main(_SIGNAL)
-
-    def _sample(self, frame: types.FrameType | None) -> StackSample:
-        now, place, loading = time.time_ns(), "", False
-        while frame is not None:
-            filename = frame.f_code.co_filename
-            loading |= filename.startswith(_DATA)
-            if not place and is_users(filename) and _is_written_by_hand(filename):
-                line = filename, frame.f_lineno or 0
-                place = self._places.get(line) or self._places.setdefault(line, name_line(*line))
-            frame = frame.f_back
-        return StackSample(now, place, loading, self._groups_used())
-
-    def _groups_used(self) -> tuple[str, ...]:
-        groups = c10d.process_groups() if is_initialized() else {}
-        before, self._issued = self._issued, {name: c10d.operations_issued(g) for name, g in groups.items()}
-        return tuple(name for name, count in self._issued.items() if count != before.get(name, 0))
-
-
-def _is_written_by_hand(filename: str) -> bool:
-    return "torchinductor" not in filename and not filename.startswith("<eval_with_key")

@@ -28,12 +28,12 @@ class TimelineChart(Block):
         """Return the share of each column's time that a rank spent on each activity, a row for each."""
         timeline, slices = (
             self._breakdown.timelines[rank],
-            np.linspace(0, self._clock.recorded_s, columns + 1),
+            np.linspace(0, self._clock.seconds, columns + 1),
         )
-        edges = self._clock.recorded(timeline.edges)
+        edges = (timeline.edges - self._clock.start) / 1e9
         so_far = [np.cumsum([0, *np.diff(edges) * (timeline.kinds == kind)]) for kind in Activity]
         seconds: NDArray[np.float64] = np.diff([np.interp(slices, edges, each) for each in so_far])
-        return seconds * (columns / self._clock.recorded_s)
+        return seconds * (columns / self._clock.seconds)
 
     def lines(self) -> list[list[Cell]]:
         width = len(f"rank {max(self._ranks)}")
@@ -57,8 +57,6 @@ class TimelineChart(Block):
         for x, text, anchor in self._ticks():
             parts.append(f"<path d='M{left + x:.1f} {bottom - 4}v6' stroke='{_GREY}'/>")
             parts.append(f"<text x='{left + x:.1f}' y='{bottom + 14}' text-anchor='{anchor}'>{text}</text>")
-        for x in self._stretch_starts()[1:]:
-            parts.append(f"<path d='M{left + x:.1f} 0V{bottom}' stroke='{_GREY}' stroke-dasharray='2 2'/>")
         width = left + _COLUMNS + 1
         picture = (
             f"<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {bottom + 18}' fill='{_GREY}' "
@@ -85,23 +83,11 @@ class TimelineChart(Block):
             if (top != floor).any()
         )
 
-    def _stretch_starts(self) -> list[float]:
-        """Return the position at which each recorded stretch begins."""
-        starts = self._clock.recorded(np.array([start for start, _ in self._clock.stretches]))
-        return [float(start) * _COLUMNS / self._clock.recorded_s for start in starts]
-
     def _ticks(self) -> list[tuple[float, str, str]]:
-        clock = self._clock
-        if len(clock.stretches) == 1:
-            return [(0, "0", "start")] + [
-                (_COLUMNS * n / 4, format_duration(clock.recorded_s * n / 4), "middle" if n < 4 else "end")
-                for n in range(1, 5)
-            ]
-        ticks = [(0.0, "0", "start")]
-        for x, (start, _) in zip(self._stretch_starts(), clock.stretches, strict=True):
-            if ticks[-1][0] + 60 <= x <= _COLUMNS - 25:
-                ticks.append((x, format_duration((start - clock.start) / 1e9), "middle"))
-        return ticks
+        return [(0, "0", "start")] + [
+            (_COLUMNS * n / 4, format_duration(self._clock.seconds * n / 4), "middle" if n < 4 else "end")
+            for n in range(1, 5)
+        ]
 
 
 def _steps(heights: NDArray[np.int64], *, backward: bool = False) -> str:
