@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - pytorch>=2.10
+  - anywidget>=0.9.21
   - av>=18
   - cloudpickle>=3.1
   - cryptography>=42

@@ -165,11 +165,11 @@ def bench_in_a_kernel(steps=4000):
         kernel.until(lambda: "loss" in cell.text)
         for _ in range(20):
             began = time.perf_counter()
-            kernel.click("Reset peaks")
+            kernel.act("reset peaks")
             waits.append(time.perf_counter() - began)
             time.sleep(0.07)
         report("a click's answer while ranks train, s", max(waits), "the slowest of 20", at_most=1)
-        kernel.click("Stop")
+        kernel.act("stop", near="pause")
         kernel.finish(cell)
 
 

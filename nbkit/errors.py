@@ -37,10 +37,14 @@ def briefly(error: _Error) -> _Error:
     return error
 
 
+STOPPED = "stopped"
+"""What ``fault_of`` says of a stop, which charts do not call a fault."""
+
+
 def fault_of(error: BaseException | None) -> str:
     """Describe in a few words the error that ended a cell, to label a chart. No error gives ""."""
     if error is None or isinstance(error, KeyboardInterrupt):
-        return "stopped" if error else ""
+        return STOPPED if error else ""
     line = str(error).partition("\n")[0]
     return (line if isinstance(error, GroupError) else f"{type(error).__name__}: {line}")[:120]
 

@@ -129,6 +129,26 @@ class Kernel:
             self.model(description=description), {"method": "custom", "content": {"event": "click"}}
         )
 
+    def act(self, action, value=None, *, near=None):
+        """Use a control of the newest live view that has one for this action, or for the one ``near`` it."""
+
+        def parts():
+            wanted = f'data-nbkit-action="{near or action}"'
+            return [(key, name) for key in self.models for name, html in self.parts(key) if wanted in html]
+
+        self.until(parts)
+        model_id, part = parts()[-1]
+        content = {"part": part, "action": action, "value": value}
+        return self.tell(model_id, {"method": "custom", "content": content})
+
+    def parts(self, model_id):
+        state = self.models[model_id]
+        return [(name, state[name]["html"]) for name in state.get("order") or ()]
+
+    def live_html(self, cell):
+        """What a page shows of a cell's live views."""
+        return "".join(html for model_id in cell.widgets for _, html in self.parts(model_id))
+
     def set(self, model_id, **state):
         return self.tell(model_id, {"method": "update", "state": state, "buffer_paths": []})
 
@@ -155,7 +175,7 @@ class Kernel:
             for cell in self.cells.values():
                 for output in cell.outputs:
                     if output.get("transient") == content["transient"]:
-                        output["data"] = content["data"]
+                        output["data"], output["metadata"] = content["data"], content["metadata"]
                         cell.messages.append(message)
             return
         cell = self.cells.get(message["parent_header"].get("msg_id"))

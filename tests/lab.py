@@ -67,8 +67,13 @@ class Lab:
     def output(self, index):
         return self.page.locator(".jp-CodeCell").nth(index).locator(".jp-Cell-outputArea")
 
-    def save_and_reload(self):
+    def save(self):
+        """Save the notebook, and return what is in its file."""
         self.page.evaluate(f"{NOTEBOOK}.context.save()")
+        return nbformat.read(self.folder / "test.ipynb", 4)
+
+    def save_and_reload(self):
+        self.save()
         self.page.reload()
         self.page.wait_for_function(f"window.{NOTEBOOK.replace('.', '?.')}?.sessionContext?.session?.kernel")
 

@@ -30,6 +30,9 @@ CUT_OFF = """area => [...area.querySelectorAll('*')]
         getComputedStyle(each).overflowX != 'visible' && each.scrollWidth > each.clientWidth + 1)
     .map(each => each.outerHTML.slice(0, 200))"""
 
+BROKEN_LINKS = """area => [...area.querySelectorAll('.jupyter-widgets-disconnected')]
+    .some(each => each.checkVisibility() && getComputedStyle(each, '::before').display != 'none')"""
+
 
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
@@ -144,22 +147,47 @@ for step in log.log_every(itertools.count(), header="endless"):
     expect(video).to_be_attached()
 
 
+def saved_text(lab, kind="text/html"):
+    """Save, and return the last cell's streams, errors and one form of its displays from the file."""
+    outputs = lab.save().cells[-1].outputs
+    return "".join(each.get("text") or each.get("ename") or each.data.get(kind, "") for each in outputs)
+
+
 @pytest.mark.parametrize("option", ["", "--background"])
-def test_a_run_goes_on_after_a_reload_and_ends_with_its_prints(lab, option):
-    table = lab.begin(f"%%ranks {option}\nprint('opening')\ntrain()\nprint('closing')")
+def test_a_run_goes_on_after_a_reload_and_a_save_keeps_its_end(lab, option):
+    code = "print('opening')\ntrain()\nprint('closing')\ntrain('second')\nraise LookupError"
+    table = lab.begin(f"%%ranks {option}\n{code}")
     until(lab, lambda: step_of(table) > 3)
     lab.save_and_reload()
     changes(lab, lambda: step_of(table))
+    shown, running = step_of(table), saved_text(lab)
+    assert int(re.search(r"(\d+)/1,000,000", running)[1]) >= shown
+    assert "Not live" in running
+
     enough(lab)
-    shows(table, "closing")
-    shows(table, "stopped early")
-    assert [table.inner_text().count(part) for part in ("opening", "closing", "/1,000,000", "ETA")] == [
-        1,
-        1,
-        1,
-        0,
-    ]
-    shows(lab.do("'reached', group.metrics[-1].steps"), f"('reached', {step_of(table) + 1})")
+    shows(table, "LookupError")
+    expect(table.get_by_role("button", name="Stop")).to_have_count(0)
+    expected = {"opening": 1, "closing": 1, "/1,000,000": 2, "RankError": 1}
+    expected |= dict.fromkeys(["ETA", "Not live", "Running in the background"], 0)
+    until(lab, lambda: all(saved_text(lab).count(part) == count for part, count in expected.items()))
+    assert {part: table.inner_text().count(part) for part in expected} == expected
+    assert f"{step_of(table)}/1,000,000" in saved_text(lab, "text/plain")
+    lab.save_and_reload()
+    shows(table, "smoothing")
+    assert {part: table.inner_text().count(part) for part in expected} == expected
+    shows(lab.do("'reached', group.metrics[-2].steps"), f"('reached', {step_of(table) + 1})")
+
+
+def test_a_running_cell_gets_its_view_back_although_it_was_not_saved(lab):
+    table = lab.do("%%ranks\nif 'again' in globals(): train(); print('closing')")
+    lab.do("%ranks again = True")
+    lab.save()
+    lab.start(1)
+    step_of(table)
+    lab.page.reload()
+    changes(lab, lambda: step_of(table))
+    enough(lab)
+    until(lab, lambda: "closing" in lab.save().cells[1].outputs[-1].get("text", ""))
 
 
 def test_buttons_and_a_scrubber_answer_while_the_ranks_train(lab):
@@ -187,10 +215,10 @@ ipywidgets.VBox([button, place])""")
 @pytest.mark.parametrize("where", ["%%ranks", "%%ranks --background", "rank = 0"])
 def test_the_tables_buttons_pause_resume_and_stop_the_run(lab, where):
     table = lab.begin(f"{where}\ntrain()")
-    pause, resume, stop = (table.get_by_role("button", name=name) for name in ("Pause", "Resume", "Stop"))
+    pause, resume, stop = (table.get_by_role("button", name=name) for name in ("Paus", "Resume", "Stop"))
     until(lab, lambda: step_of(table) > 1)
-    pause.click()
-    expect(resume).to_be_enabled()
+    assert pause.evaluate("button => (button.click(), button.innerText)") == "Pausing"
+    expect(pause).to_have_text("Paused")
 
     def step_if_still():
         before = step_of(table)
@@ -202,7 +230,7 @@ def test_the_tables_buttons_pause_resume_and_stop_the_run(lab, where):
     until(lab, lambda: step_of(table) > held)
     stop.click()
     shows(table, "KeyboardInterrupt")
-    shows(table, re.compile(r"fault at step \d+: stopped"))
+    shows(table, re.compile(r"stopped at step \d+"))
     expect(stop).to_be_hidden()
     lab.do("globals().pop('rank', None)")
 
@@ -257,34 +285,89 @@ def test_every_epoch_and_metric_can_be_seen_and_an_average_is_its_epochs(lab):
 def test_a_validation_logger_for_each_epoch_is_one_run_on_the_trainings_chart(lab):
     loss = charts(lab.do(EPOCHS.replace("NAME", "'checked'"))).first
     shows(loss, "val loss")
-    expect(loss.locator("svg > g:not(.nbkit-hover) > circle")).to_have_count(10)
+    expect(loss.locator("svg > g > circle")).to_have_count(10)
     names = lab.do("[(run.name, len(run['loss'].steps)) for run in group.metrics if 'checked' in run.name]")
     shows(names, "[('checked', 300), ('checked val', 10)]")
 
 
-def test_a_chart_gives_values_on_hover_and_obeys_its_controls(lab):
+def point_at(lab, chart, x, y=0.5):
+    """Move the pointer to a place in a chart's plot, given in fractions from its top left."""
+    chart.scroll_into_view_if_needed()
+    box = chart.locator(".nbkit-plot > svg").bounding_box()
+    lab.page.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
+    return box
+
+
+def drag(lab, chart, start, end):
+    point_at(lab, chart, *start)
+    lab.page.mouse.down()
+    point_at(lab, chart, *end)
+    lab.page.mouse.up()
+
+
+def reads_the_spike(lab, loss):
+    spike = loss.get_by_text("96 at 155")
+    expect(spike).to_be_hidden()
+    plot = point_at(lab, loss, 155 / 300)
+    expect(spike).to_be_visible()
+    figures, name = spike.bounding_box(), loss.locator(".nbkit-legend > div").first.bounding_box()
+    assert figures["y"] == pytest.approx(name["y"], abs=2)
+    assert figures["y"] > plot["y"] + plot["height"]
+
+
+def test_a_chart_gives_values_under_its_plot_and_obeys_its_controls(lab):
     lab.do(EPOCHS.replace("NAME", "'earlier'"))
     output = lab.do(EPOCHS.replace("NAME", "'later'"))
     loss = charts(output).first
     shows(loss, "val loss")
-    spike = loss.get_by_text("loss: 96 at 155")
-    expect(spike).to_be_hidden()
-    spike.locator("xpath=../../*[1]").hover(force=True)
-    expect(spike).to_be_visible()
+    reads_the_spike(lab, loss)
 
-    output.get_by_label("metrics").first.select_option("loss")
-    expect(charts(output)).to_have_count(1)
-    shows(output, "not charted: 7 of 8 metrics")
-    output.get_by_label("runs").first.select_option(["later", "earlier"])
+    output.get_by_text("metrics: 8 of 8").click()
+    output.get_by_role("checkbox", name="metric_1").uncheck()
+    expect(charts(output)).to_have_count(7)
+    shows(output, "not charted: 1 of 8 metrics (metric_1)")
+    output.get_by_text("runs: 1 of").click()
+    output.get_by_label("earlier", exact=True).check()
     shows(loss, "earlier, val loss")
-    output.get_by_label("log scale").first.check()
+    output.get_by_label("log scale").check()
     expect(loss.locator(".nbkit-y text")).to_have_text(["1", "10", "100"])
     line = loss.locator("polyline").nth(1)
     smoothed = line.get_attribute("points")
-    slide(output, "PageUp")
+    output.get_by_label("smoothing").press("End")
     expect(line).not_to_have_attribute("points", smoothed)
-    slide(output, "PageUp", 5, which=1)
-    expect(loss.locator(".nbkit-x text").first).not_to_have_text("0")
+    assert all(part in saved_text(lab) for part in ("earlier, val loss", "by step, log scale"))
+
+
+def test_a_drag_zooms_both_axes_down_to_single_steps(lab):
+    output = lab.do("""%%ranks
+log = nbkit.MetricLogger()
+for step in log.log_every(range(4000), header="long"):
+    log.update(ramp=step, parity=step % 2)""")
+    ramp, parity = charts(output).first, charts(output).last
+    shows(ramp, "(3,992…3,999)")
+    drag(lab, ramp, (0.5, 0.5), (0.53, 0.5))
+    shows(parity, re.compile(r"\s[01] at 2,1\d\d"))
+    assert len(parity.locator("polyline").first.get_attribute("points").split()) == pytest.approx(120, abs=15)
+    drag(lab, parity, (0.5, 0.01), (0.5, 0.4))
+    expect(parity.locator(".nbkit-y text").first).to_have_text(re.compile(r"0\.[67]"))
+    assert "Reset zoom" not in saved_text(lab)
+    assert re.search(r">[01] at 2,1\d\d<", saved_text(lab))
+    output.get_by_role("button", name="Reset zoom").click()
+    shows(ramp, "(3,992…3,999)")
+
+
+def test_a_mark_shows_its_text_on_hover(lab):
+    output = lab.do("""%%ranks
+log = nbkit.MetricLogger()
+for step in log.log_every(range(9), header="marked"):
+    log.update(loss=step)
+    if step == 5: raise ValueError("<b>odd</b>")""")
+    mark = charts(output).locator(".nbkit-mark")
+    text = mark.get_by_text("ValueError: <b>odd</b>")
+    expect(text).to_be_attached()
+    expect(text).to_be_hidden()
+    mark.get_by_text("▼").hover()
+    expect(text).to_be_visible()
 
 
 def test_the_ranks_follow_plot_styles_and_pandas_options(lab):
@@ -334,6 +417,28 @@ gauges.MemoryView("Memory", rows)"""),
     lab.do("dashboard.stop()")
 
 
+def test_after_a_restart_views_say_that_they_are_not_live(lab):
+    memory, table = lab.do("nbkit.watch_memory(group)"), lab.do("%%ranks --background\ntrain()")
+    shows(table, "ETA")
+    shows(memory, "Reset peaks")
+    lab.page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
+    for reopen in (bool, lab.save_and_reload):
+        reopen()
+        for output, kept in ((memory, "rank 1"), (table, "/1,000,000")):
+            shows(output, "Not live")
+            until(lab, lambda: "model not found" not in output.inner_text())  # noqa: B023
+            text = output.inner_text()
+            assert [text.count(part) for part in (kept, "Not live", "ETA", "Running in", "Stop")] == [
+                1,
+                1,
+                0,
+                0,
+                0,
+            ]
+            assert not output.evaluate(BROKEN_LINKS)
+    lab.run(0)
+
+
 def test_with_a_new_kernel_a_saved_notebook_shows_stills(lab):
     outputs = {
         "rank 1": lab.do("nbkit.watch_memory(group)"),
@@ -351,6 +456,7 @@ def test_with_a_new_kernel_a_saved_notebook_shows_stills(lab):
     table = outputs["val loss"]
     expect(table.locator(".nbkit-plot:visible")).to_have_count(8)
     expect(table.locator(".nbkit-picture:visible")).to_have_count(0)
+    reads_the_spike(lab, charts(table).first)
 
     # One that was changed elsewhere is not trusted, and loses its styles and inline SVG.
     notebook = nbformat.read(lab.folder / "test.ipynb", 4)

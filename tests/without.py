@@ -3,6 +3,7 @@
 import os
 
 NOTEBOOK_AND_MEDIA = [
+    "anywidget",
     *("IPython", "ipykernel", "ipywidgets", "jupyter_client", "jupyterlab", "nbformat", "nbval", "traitlets"),
     *("av", "imageio", "matplotlib", "PIL", "playwright", "hypothesis", "transformers", "peft", "sklearn"),
 ]

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 # Values are clipped to this, so that the distance between two of them cannot overflow.
 _LARGEST = 1e307
+# A point this many plots away is as good as any further one, and a browser can still draw towards it.
+_FURTHEST = 100
 
 
 @dataclass(frozen=True)
@@ -20,20 +22,21 @@ class Axis:
     log: bool = False
 
     @classmethod
-    def around(cls, low: float, high: float, *, log: bool = False) -> "Axis":
-        """Return an axis over these values, with a little room at both ends. Rounding noise is drawn flat."""
+    def around(cls, low: float, high: float, *, log: bool = False, room: float = 0.05) -> "Axis":
+        """Return an axis over these values, with a share of ``room`` at each end. Rounding noise is flat."""
         low, high = (math.log10(x) if log else min(max(x, -_LARGEST), _LARGEST) for x in (low, high))
         size = max(abs(low), abs(high), log)
         if high - low <= max(1e-9 * size, 1e-300):
             room = 0.3 if log else size / 10 if size > 1e-290 else 1
         else:
-            room = (high - low) / 20
+            room *= high - low
         return cls(low - room, min(high + room, 308) if log else high + room, log)
 
     def place(self, values: Floats) -> Floats:
-        """Return each value's position, from 0 at the low end to 1 at the high one."""
+        """Return each value's position, from 0 at the low end to 1 at the high one. Others lie beyond."""
         scaled = np.log10(np.maximum(values, 5e-324)) if self.log else values.clip(-_LARGEST, _LARGEST)
-        placed: Floats = ((scaled - self.low) / (self.high - self.low)).clip(0, 1)
+        with np.errstate(over="ignore"):
+            placed: Floats = ((scaled - self.low) / (self.high - self.low)).clip(-_FURTHEST, _FURTHEST)
         return placed
 
     def ticks(self, *, whole: bool = False) -> dict[str, float]:
@@ -59,7 +62,7 @@ class Axis:
 
 
 def _even_ticks(low: float, high: float, whole: bool) -> dict[str, float]:
-    rough = max((high - low) / 5.5, 1 if whole else 1e-305)
+    rough = max((high - low) / 6.5, 1 if whole else 1e-305)
     exponent = math.floor(math.log10(rough))
     lead = next(n for n in (1, 2, 5, 10) if n * 10.0**exponent >= rough)
     lead, exponent = (1, exponent + 1) if lead == 10 else (lead, exponent)

@@ -41,6 +41,11 @@ class Cell(NamedTuple):
         return f'<span style="{style}">{escape(self.text)}</span>' if style else escape(self.text)
 
 
+def while_live(text: str, tone: Tone = "plain") -> Cell:
+    """Return a cell that is true only at the moment, such as an ETA. A view that is not live hides it."""
+    return Cell(text, tone, f'<span class="nbkit-while-live">{Cell(text, tone).html()}</span>')
+
+
 def bar(fraction: float, *, chars: int = 10, pixels: int = 90, alert: bool = False) -> Cell:
     """Return a cell with a bar that is filled to ``fraction``.
 

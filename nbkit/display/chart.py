@@ -1,65 +1,42 @@
-"""Line charts as SVG without scripts. They stretch to their place, and their text keeps its size."""
+"""Line charts as HTML and SVG without scripts. They stretch to their place, and their text keeps its size."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nbkit.display.axes import Axis, Floats
-from nbkit.display.cells import ACCENT, ALERT, FAINT
+from nbkit.display.axes import Axis
+from nbkit.display.cells import ALERT, FAINT
+from nbkit.display.legend import LEGEND_CSS, legend
+from nbkit.display.traces import PlottedLine, Trace
 from nbkit.display.units import format_number
 
-# These mid-tones read on light and dark backgrounds alike. Red is kept for what went wrong.
-COLOURS = (
-    ACCENT,
-    "#e8912d",
-    "#2fa66a",
-    "#a371f7",
-    "#17a9b8",
-    "#d966ac",
-    "#a09a25",
-    "#8b949e",
-    "#b5764a",
-    "#6c7ae0",
-)
-_POINTS, _STRIPS, _MOST_DOTS = 256, 40, 40
-_HOVER_CHARACTERS = 36
-_HEIGHT, _STILL_WIDTH, _CHARACTER = 150, 290, 6.7
+Span = tuple[float, float]
+_HEIGHT, _STILL_WIDTH, _CHARACTER = 170, 290, 6.7
 # Jupyter strips styles and inline SVG from a notebook that is not trusted. Then the images show.
 _STYLE = (
-    "<style>.nbkit-plot{display:block!important}.nbkit-picture{display:none!important}"
-    ".nbkit-hover>g:hover{visibility:visible}.nbkit-hover text{pointer-events:none;paint-order:stroke;"
-    "stroke:var(--jp-layout-color0,var(--colab-primary-surface-color,Canvas));stroke-width:5px;"
-    "stroke-linejoin:round}.nbkit-charts{display:grid;column-gap:12px;"
-    "grid-template-columns:repeat(auto-fit,minmax(min(270px,100%),1fr))}"
-    ".nbkit-chart{display:flex!important;flex-direction:column;max-width:640px!important}</style>"
+    "<style>.nbkit-plot{display:block!important;position:relative}.nbkit-picture{display:none!important}"
+    ".nbkit-charts{display:grid;column-gap:12px;"
+    "grid-template-columns:repeat(auto-fit,minmax(min(380px,100%),1fr))}"
+    ".nbkit-chart{display:flex!important;flex-direction:column;max-width:720px!important;min-width:0;"
+    f"--height:{_HEIGHT}px;--plot:(100% - var(--left) - 14px)}}"
+    ".nbkit-mark>b{position:absolute;z-index:1;top:-4px;width:14px;margin-left:-7px;text-align:center;"
+    "line-height:16px;cursor:help;left:calc(var(--left) + var(--plot)*var(--x)/100)}"
+    ".nbkit-mark>span{display:none;position:absolute;z-index:2;top:14px;left:var(--left);right:14px;"
+    f"max-height:{_HEIGHT}px;overflow:auto;padding:2px 6px;white-space:pre-wrap;font-size:11.5px;"
+    "line-height:16px;border:1px solid #888;border-radius:4px;background:var(--jp-layout-color0,Canvas)}"
+    f".nbkit-mark:hover>span{{display:block}}{LEGEND_CSS}</style>"
 )
-
-
-class Trace(NamedTuple):
-    """The data of one line. Each array has a finite value for each of the steps, which are in order."""
-
-    label: str
-    colour: str
-    steps: Floats
-    values: Floats
-    #: The lowest and highest single value behind each point.
-    reach: tuple[Floats, Floats]
-    #: The lowest and highest rank at each point.
-    spread: tuple[Floats, Floats] | None = None
-    smoothing: float = 0.0
-    dots: bool = False
 
 
 class Mark(NamedTuple):
-    """Something that happened at some steps: a fault is drawn as a line, and a NaN as a cross."""
+    """Something that happened at a step. An event is a line with its text on hover, and a NaN is a cross."""
 
-    steps: Sequence[float]
+    step: float
     text: str
-    is_fault: bool = False
+    kind: Literal["event", "nan"] = "event"
+    colour: str = ALERT
 
 
 def charts_html(charts: Sequence[str]) -> str:
@@ -70,148 +47,53 @@ def chart(
     title: str,
     traces: Sequence[Trace],
     marks: Sequence[Mark],
-    steps: tuple[float, float],
+    steps: Span,
+    values: Span | None = None,
     *,
     log: bool = False,
-    saved: bool = True,
 ) -> str:
-    """Return HTML with a title, a plot of this range of steps, and a legend.
-
-    A chart that is to be ``saved`` also holds an image of the plot, for a notebook that is not trusted.
-    """
+    """Return HTML with a title, a plot of these ranges, and a legend. By default the values fit the lines."""
     x = Axis(steps[0], max(steps[1], steps[0] + 1))
-    lines = [_PlottedLine(trace, x, log) for trace in traces]
-    marks = [m._replace(steps=[s for s in m.steps if x.low <= s <= x.high]) for m in marks]
-    marks = [mark for mark in marks if mark.steps]
-    drawn = [line for line in lines if len(line.steps)]
-    ends = [end for line in drawn for end in line.extent()] or [1.0]
-    y = Axis.around(min(ends), max(ends), log=log)
-    ticks = y.ticks() if drawn else {}
+    lines = [PlottedLine(trace, x, log) for trace in traces]
+    marks = [mark for mark in marks if x.low <= mark.step <= x.high]
+    seen = [line for line in lines if line.is_in_view]
+    fitted = [line for line in seen if not line.trace.is_outlier] or seen
+    ends = [end for line in fitted for end in line.extent()] or [1.0]
+    if values and (values[0] > 0 or not log):
+        y = Axis.around(*values, log=log, room=0)
+    else:
+        y = Axis.around(min(ends), max(ends), log=log)
+    ticks = y.ticks() if seen else {}
     left = round(_CHARACTER * max([4, *map(len, ticks)])) + 8
-    body = _grid(x, y, ticks) + "".join([line.svg(x, y) for line in drawn] + [_mark(m, x) for m in marks])
+    body = _grid(x, y, ticks) + "".join(line.svg(x, y) for line in seen) + _mark_shapes(marks, x)
     looks = 'overflow="visible" font-size="11" font-family="sans-serif"'
+    # The data attributes tell widget.js what a drag over the plot selects.
     plot = (
+        f'<div class="nbkit-plot" style="display:none;padding:8px 14px 20px {left}px" '
+        f'data-title="{escape(title)}" data-x="{x.low} {x.high}" data-y="{y.low} {y.high}"'
+        f"{' data-log' * log}>"
         f'<svg role="img" aria-label="{escape(title)}" width="100%" height="{_HEIGHT}" {looks} '
-        f'fill="currentColor" style="display:block;overflow:visible;height:{_HEIGHT}px">'
-        f"{body}{_hover(drawn, x, y)}</svg>"
+        f'fill="currentColor" style="display:block;overflow:visible;height:{_HEIGHT}px">{body}</svg>'
+        f"{_mark_texts(marks, x)}</div>"
     )
-    picture = ""
-    if saved:
-        width, height = left + _STILL_WIDTH + 16, _HEIGHT + 30
-        file = (
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{-left} -8 {width} {height}"><svg '
-            f'width="{_STILL_WIDTH}" height="{_HEIGHT}" {looks} fill="#808080">{body}</svg></svg>'
-        )
-        source = file.replace('"', "'")
-        for sign in "%#&<>":
-            source = source.replace(sign, f"%{ord(sign):02X}")
-        picture = f'<img class="nbkit-picture" alt="chart" width="{width}" src="data:image/svg+xml,{source}">'
     return (
         '<div class="nbkit-chart" style="display:inline-block;vertical-align:top;max-width:360px;'
-        f'padding:4px 8px 8px;overflow-wrap:anywhere"><div><b style="font-weight:600">{escape(title)}</b> '
-        f'<span style="opacity:0.65">by step{", log scale" * log}</span></div>'
-        f'<div class="nbkit-plot" style="display:none;padding:8px 14px 20px {left}px">{plot}</div>'
-        f"{picture}{_legend(lines, marks)}</div>"
+        f'padding:4px 8px 8px;overflow-wrap:anywhere;--left:{left}px"><div><b style="font-weight:600">'
+        f'{escape(title)}</b> <span style="opacity:0.65">by step{", log scale" * log}</span></div>'
+        f"{plot}{_picture(body, looks, left)}{legend(lines, x, y)}{_notes(lines, marks, y)}</div>"
     )
 
 
-class _PlottedLine:
-    """The part of a trace that is in view, in no more points than can be told apart."""
-
-    def __init__(self, trace: Trace, x: Axis, log: bool) -> None:
-        self.trace = trace
-        spread = trace.spread or (trace.values, trace.values)
-        smooth = _smoothed(trace.values, trace.smoothing)
-        rows = np.array(
-            [trace.steps, trace.values, smooth, trace.reach[0], spread[0], trace.reach[1], spread[1]]
-        )
-        rows = rows[:, (trace.steps >= x.low) & (trace.steps <= x.high)]
-        self.unfit = int((rows[1] <= 0).sum()) if log else 0
-        rows = rows[:, rows[1] > 0] if log else rows
-        self.exact = rows
-        if rows.shape[1] > _POINTS:
-            starts = np.arange(0, rows.shape[1], math.ceil(rows.shape[1] / _POINTS))
-            sizes = np.diff(starts, append=rows.shape[1])
-            means = np.add.reduceat(rows[:3] / np.repeat(sizes, sizes), starts, axis=1)
-            lows, highs = np.minimum.reduceat(rows[3:5], starts, 1), np.maximum.reduceat(rows[5:], starts, 1)
-            rows = np.concatenate([means, lows, highs])
-        self.steps, self.values, self.smooth, self.low, self.low_rank, self.high, self.high_rank = rows
-        self.has_spread = bool((self.exact[4] != self.exact[6]).any())
-        self.has_reach = bool(
-            (self.low != self.high).any() and (rows is not self.exact or self._is_bucketed())
-        )
-        self._log = log
-
-    def _is_bucketed(self) -> bool:
-        """Whether points stand for several steps, which shows in single values beyond the ranks' means."""
-        return bool(((self.low < self.low_rank) | (self.high > self.high_rank)).any() and not self.trace.dots)
-
-    def extent(self) -> tuple[float, float]:
-        lows = np.concatenate([self.low, self.values])
-        return float((lows[lows > 0] if self._log else lows).min()), float(self.high.max())
-
-    def svg(self, x: Axis, y: Axis) -> str:
-        across, colour = x.place(self.steps), self.trace.colour
-
-        def path(tag: str, xs: Floats, values: Floats, looks: str) -> str:
-            places = np.array([xs * 999, (1 - y.place(values)) * 300]).T.round().astype(int).ravel().tolist()
-            points = ("%d,%d " * len(xs) % tuple(places)).rstrip()
-            return f'<{tag} {looks} vector-effect="non-scaling-stroke" points="{points}"/>'
-
-        parts = []
-        if self.has_spread:
-            edges = (
-                np.concatenate([across, across[::-1]]),
-                np.concatenate([self.low_rank, self.high_rank[::-1]]),
-            )
-            parts.append(path("polygon", *edges, f'fill="{colour}" opacity=".16" stroke="none"'))
-        if self.has_reach:
-            zigzag = np.array([self.low, self.high]).T.ravel()
-            parts.append(path("polyline", across.repeat(2), zigzag, 'opacity=".4"'))
-        elif self.trace.smoothing:
-            parts.append(path("polyline", across, self.values, 'opacity=".4"'))
-        parts.append(path("polyline", across, self.smooth, 'stroke-width="1.7"'))
-        dots = ""
-        if len(across) == 1 or (self.trace.dots and len(across) <= _MOST_DOTS):
-            places = zip(across.tolist(), y.place(self.values).tolist(), strict=True)
-            dots = "".join(f'<circle cx="{a:.1%}" cy="{1 - b:.1%}" r="2.6"/>' for a, b in places)
-        return (
-            f'<g fill="{colour}"><svg viewBox="0 0 999 300" preserveAspectRatio="none" overflow="visible" '
-            f'fill="none" stroke="{colour}" stroke-linejoin="round">{"".join(parts)}</svg>{dots}</g>'
-        )
-
-    def pointed_at(self, x: Axis) -> list[int]:
-        """Return each hover strip's point: the one that stands out most, or else the nearest."""
-        steps, values, _, low, _, high, _ = self.exact
-        places, middles = x.place(steps) * _STRIPS, np.arange(_STRIPS) + 0.5
-        chosen = np.searchsorted((places[1:] + places[:-1]) / 2, middles)
-        strips = np.minimum(places.astype(int), _STRIPS - 1)
-        usual = np.bincount(strips, values / len(values))[strips] / np.bincount(strips)[strips] * len(values)
-        order = np.maximum(high / 2 - usual / 2, usual / 2 - low / 2).argsort(kind="stable")
-        chosen[strips[order]] = order
-        picked: list[int] = chosen.tolist()
-        return picked
-
-    def words(self, index: int) -> str:
-        """Return the hover text of one point."""
-        step, value, _, low, _, high, _ = self.exact[:, index].tolist()
-        ends = format_number(low), format_number(high)
-        reach = "" if ends[0] == ends[1] else " ({} … {})".format(*ends)
-        label, figures = self.trace.label, f"{format_number(value)}{reach} at {step:,.0f}"
-        # the label may be cut, since the colour also identifies the line
-        room = _HOVER_CHARACTERS - len(figures)
-        if len(label) > room:
-            return figures if room < 6 else f"…{escape(label[1 - room :])}: {figures}"
-        return f"{escape(label)}: {figures}"
-
-
-def _smoothed(values: Floats, weight: float) -> Floats:
-    """Return an exponential moving average, corrected so that it does not lean towards zero at its start."""
-    if not weight or not len(values):
-        return values
-    decay = weight ** np.arange(min(len(values), math.ceil(-14 / math.log(weight))))
-    decay /= decay.sum()
-    return np.convolve(values, decay)[: len(values)] / np.convolve(np.ones(len(values)), decay)[: len(values)]
+def _picture(body: str, looks: str, left: int) -> str:
+    """Return an image of the plot, for a notebook that is not trusted."""
+    width, height = left + _STILL_WIDTH + 16, _HEIGHT + 30
+    source = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{-left} -8 {width} {height}"><svg '
+        f'width="{_STILL_WIDTH}" height="{_HEIGHT}" {looks} fill="#808080">{body}</svg></svg>'
+    ).replace('"', "'")
+    for sign in "%#&<>":
+        source = source.replace(sign, f"%{ord(sign):02X}")
+    return f'<img class="nbkit-picture" alt="chart" width="{width}" src="data:image/svg+xml,{source}">'
 
 
 def _grid(x: Axis, y: Axis, ticks: dict[str, float]) -> str:
@@ -231,45 +113,52 @@ def _grid(x: Axis, y: Axis, ticks: dict[str, float]) -> str:
     )
 
 
-def _mark(mark: Mark, x: Axis) -> str:
-    places = [f"{at:.1%}" for at in x.place(np.array(mark.steps, np.float64)).tolist()]
-    if mark.is_fault:
-        shapes = [f'<line x1="{at}" x2="{at}" y2="100%"/>' for at in places]
-        return f'<g class="nbkit-fault" stroke="{ALERT}" stroke-dasharray="4 3">{"".join(shapes)}</g>'
-    shapes = [f'<text x="{at}" y="4">&#215;</text>' for at in places]
-    return f'<g class="nbkit-nan" fill="{ALERT}" font-size="16" text-anchor="middle">{"".join(shapes)}</g>'
+def _places(marks: Sequence[Mark], x: Axis) -> list[tuple[Mark, float]]:
+    return list(
+        zip(marks, x.place(np.array([mark.step for mark in marks], np.float64)).tolist(), strict=True)
+    )
 
 
-def _hover(lines: Sequence[_PlottedLine], x: Axis, y: Axis) -> str:
-    """Return hidden vertical strips. CSS reveals the one under the pointer, with the lines' values."""
-    if not lines:
-        return ""
-    places = [(x.place(line.exact[0]).tolist(), y.place(line.exact[1]).tolist()) for line in lines]
-    strips, start = [], 0
-    for picks, alike in itertools.groupby(zip(*(line.pointed_at(x) for line in lines), strict=True)):
-        width, parts = len(list(alike)), []
-        side = 'x="1%"' if start + width / 2 > _STRIPS / 2 else 'x="99%" text-anchor="end"'
-        for row, (line, (xs, ys), pick) in enumerate(zip(lines, places, picks, strict=True), 1):
-            parts.append(
-                f'<g fill="{line.trace.colour}"><circle cx="{xs[pick]:.1%}" cy="{1 - ys[pick]:.1%}" r="4"/>'
-                f'<text {side} y="{13 * row}">{line.words(pick)}</text></g>'
-            )
-        area = f'x="{start / _STRIPS:.1%}" width="{width / _STRIPS:.1%}" height="100%"'
-        strips.append(f'<g><rect {area} pointer-events="all"/>{"".join(parts)}</g>')
-        start += width
-    return f'<g class="nbkit-hover" visibility="hidden" fill="none">{"".join(strips)}</g>'
+def _mark_shapes(marks: Sequence[Mark], x: Axis) -> str:
+    places = _places(marks, x)
+    events = "".join(
+        f'<line x1="{at:.1%}" x2="{at:.1%}" y2="100%" stroke="{mark.colour}"/>'
+        for mark, at in places
+        if mark.kind == "event"
+    )
+    crosses = "".join(f'<text x="{at:.1%}" y="4">&#215;</text>' for mark, at in places if mark.kind == "nan")
+    return (
+        f'<g class="nbkit-events" stroke-dasharray="2 3">{events}</g>'
+        f'<g class="nbkit-nan" fill="{ALERT}" font-size="16" text-anchor="middle">{crosses}</g>'
+    )
 
 
-def _legend(lines: Sequence[_PlottedLine], marks: Sequence[Mark]) -> str:
-    keys = [(line.trace.colour, "●" if line.trace.dots else "━", line.trace.label) for line in lines]
-    if any(line.has_spread for line in lines):
-        keys.append(("rgba(128,128,128,0.4)", "■", "over ranks"))
-    keys += [(ALERT, "┆" if mark.is_fault else "&#215;", mark.text) for mark in marks]
+def _mark_texts(marks: Sequence[Mark], x: Axis) -> str:
+    """Return a handle over each event, with its text on hover. Events that lie close share one."""
+    groups: list[tuple[float, list[Mark]]] = []
+    for mark, at in _places(sorted(mark for mark in marks if mark.kind == "event"), x):
+        if not groups or at > groups[-1][0] + 0.025:
+            groups.append((at, []))
+        groups[-1][1].append(mark)
+    return "".join(
+        f'<span class="nbkit-mark"><b style="--x:{100 * at:.1f};color:{own[-1].colour}">▼</b>'
+        f"<span>{escape(chr(10).join(mark.text for mark in own))}</span></span>"
+        for at, own in groups
+    )
+
+
+def _notes(lines: Sequence[PlottedLine], marks: Sequence[Mark], y: Axis) -> str:
+    """Return the lines under the legend, which explain signs and say what the plot does not show."""
+    notes = [("rgba(128,128,128,0.4)", "■", "over ranks")] * any(line.has_spread for line in lines)
+    notes += [(ALERT, "&#215;", text) for text in dict.fromkeys(m.text for m in marks if m.kind == "nan")]
+    for line in lines:
+        if line.trace.is_outlier and line.is_in_view and y.place(np.array(top := line.extent()[1])) > 1:
+            notes.append((line.trace.colour, "▲", f"{line.trace.label} goes up to {format_number(top)}"))
     if unfit := sum(line.unfit for line in lines):
-        keys.append((ALERT, "", f"{unfit:,} point{'s' * (unfit > 1)} at or below 0 not drawn"))
-    entries = [
+        notes.append((ALERT, "", f"{unfit:,} point{'s' * (unfit > 1)} at or below 0 not drawn"))
+    entries = "".join(
         f'<span style="display:inline-block;margin-right:10px"><span style="color:{colour}">{sign}</span> '
         f"{escape(text)}</span>"
-        for colour, sign, text in keys
-    ]
-    return f'<div class="nbkit-legend" style="font-size:11.5px;line-height:16px">{"".join(entries)}</div>'
+        for colour, sign, text in notes
+    )
+    return f'<div style="font-size:11.5px;line-height:16px;opacity:0.8">{entries}</div>' if notes else ""

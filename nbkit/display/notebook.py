@@ -1,7 +1,6 @@
 """The sink of a Jupyter kernel."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from nbkit.display.outputs import LiveOutput, is_watched, outputs_share_a_page
 from nbkit.display.panels import Interactive, WithStill
 from nbkit.display.progress import ProgressLog
-from nbkit.display.replay import PageReplayBuffer
+from nbkit.display.replay import CellRecording
 from nbkit.display.sinks import is_live
 from nbkit.display.view import BundleView, View
 from nbkit.errors import fault_of
@@ -22,7 +21,6 @@ class _CellOutputs:
     result_before: object
     views: dict[str, View] = field(default_factory=dict)
     outputs: dict[str, LiveOutput | None] = field(default_factory=dict)
-    first: LiveOutput | None = None
     #: papermill's log leaves out updates of a display. The notebook keeps these lines, so they grow rarer.
     progress: ProgressLog = field(default_factory=lambda: ProgressLog(slows_down=True))
 
@@ -54,8 +52,6 @@ class NotebookSink:
         if not is_live():
             return
         (output or self._open(cell, key, view)).put(None, view)
-        if cell.first and cell.first.replay and cell.first.replay.has_new_page:
-            cell.first.touch()
         if not final and not self._watched:
             cell.progress.offer(view.log_line)
 
@@ -72,14 +68,10 @@ class NotebookSink:
             return
         result = self._shell.last_execution_result
         error = None if result is cell.result_before else result.error_in_exec
-        if replay := cell.first and cell.first.replay:
-            replay.stop()
-            if error:
-                replay.write("stderr", f"{type(error).__name__}: {error}")
         for view in cell.views.values():
             if isinstance(view, Interactive) and not view.is_from_ranks:
                 view.call_ended(fault_of(error), latest=view is next(reversed(cell.views.values())))
-        for key, output in sorted(cell.outputs.items(), key=lambda item: item[1] is cell.first is not None):
+        for key, output in cell.outputs.items():
             if output is None and key in cell.views:
                 self.show(cell.views[key])
             elif output:
@@ -108,8 +100,6 @@ class NotebookSink:
         plain = isinstance(view, BundleView) or key.startswith("once:") or not self._watched
         widgets = not plain and (paired or isinstance(view, Interactive))
         output = cell.outputs[key] = LiveOutput(self._shell, widgets=widgets)
-        if cell.first and cell.first.replay:
-            cell.first.replay.follow(output.html)
-        elif widgets and paired and threading.current_thread() is threading.main_thread():
-            cell.first, output.replay = output, PageReplayBuffer(self._shell, output.id, output.touch)
+        if widgets and paired:
+            output.recording = CellRecording.unless_begun(self._shell.kernel, output.id)
         return output

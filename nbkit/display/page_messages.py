@@ -17,13 +17,10 @@ from typing import Any
 
 from nbkit.display.sinks import notebook_shell
 
-_CONNECTING = ("kernel_info_request", "comm_info_request", "comm_open")
-_AT_ONCE = (*_CONNECTING, "comm_msg", "comm_close")
+_AT_ONCE = ("kernel_info_request", "comm_info_request", "comm_open", "comm_msg", "comm_close")
 _MOST_AT_A_TIME = 50
 _handed_on: "set[asyncio.Future[Any]]" = set()
 
-connections = 0
-"""A count that grows whenever a page connects while a cell runs."""
 is_answering = False
 _last_poll = 0.0
 own_controls: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
@@ -96,10 +93,8 @@ def _is_urgent(kernel: Any, frames: list[Any]) -> bool:
 
 def _handle(kernel: Any, replies: Any, frames: list[Any]) -> None:
     """Run the kernel's handler for one message, and then make the cell the parent of new output again."""
-    global connections
     identities, parts = kernel.session.feed_identities(frames, copy=False)
     message = kernel.session.deserialize(parts, copy=False)
-    connections += message["msg_type"] in _CONNECTING
     cell = kernel._parent_ident["shell"], kernel.get_parent("shell")
     _flush_streams()
     kernel.set_parent(identities, message, "shell")

@@ -1,19 +1,11 @@
-"""Views that have controls, and the widgets that show any view in a page."""
+"""Views that have controls, and the panels that turn any view into the parts of a widget."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbkit.display.sinks import is_live
 from nbkit.display.view import View
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
-# This undoes the style of an HTML widget, which is made for a form's label.
-RESET = (
-    "<style>.nbkit-live .widget-html-content{line-height:normal;min-width:0}"
-    ".nbkit-live pre{margin:0;white-space:pre-wrap;font:var(--jp-code-font-size,13px)/1.3 "
-    "var(--jp-code-font-family,monospace)}</style>"
-)
 
 
 class Remote(Protocol):
@@ -22,47 +14,56 @@ class Remote(Protocol):
     @property
     def running(self) -> bool: ...
     @property
+    def pausing(self) -> bool: ...
+    @property
     def paused(self) -> bool: ...
     def stop(self) -> None: ...
     def pause(self) -> None: ...
     def resume(self) -> None: ...
 
 
+class Part(NamedTuple):
+    """A piece of a live view, which is sent to the page as a whole when it changes."""
+
+    html: str
+    #: Whether the part works only with a kernel, so that a still leaves it out.
+    is_control: bool = False
+    #: The id of a widget that a live page shows in place of the HTML.
+    widget: str | None = None
+
+
 class Panel:
-    """The widget and the still of one view. This base class has no controls, and draws the view at once."""
+    """Keeps one view for an output. This base class has no controls, and draws the view at once."""
 
     def __init__(self) -> None:
-        self.wake: Callable[[], None] = lambda: None
-        """A control calls this when it changes, so that ``draw`` runs."""
         self._bundle: dict[str, Any] = {}
-        self._html = self._drawn = ""
-
-    @functools.cached_property
-    def widget(self) -> Any:
-        return html_widget()
+        self._part = Part("")
 
     @property
-    def following(self) -> bool:
-        """Whether ``draw`` must be called again, even if ``show`` brings no new view."""
+    def is_running(self) -> bool:
+        """Whether the view follows a run by itself, and so changes although ``show`` brings no new one."""
+        return False
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the last ``draw`` has put off something costly."""
         return False
 
     def show(self, view: View) -> None:
         self._bundle = view.bundle()
-        self._html = self._bundle.get("text/html") or (view.html() if any(self._bundle.values()) else "")
+        html = self._bundle.get("text/html") or (view.html() if any(self._bundle.values()) else "")
+        self._part = Part(html, widget=view.widget.model_id if isinstance(view, WithStill) else None)
 
-    def draw(self, *, final: bool) -> bool:
-        """Bring the widget up to date, and return whether that changed the still too."""
-        if self._drawn is not self._html:
-            self._drawn, self.widget.value = self._html, self._html and RESET + self._html
-        return False
+    def draw(self, *, final: bool) -> list[Part]:
+        """Return the view's parts from top to bottom. With ``final``, nothing is put off."""
+        return [self._part]
 
-    def still(self) -> tuple[dict[str, Any], str]:
-        """Return what a saved notebook keeps: a MIME bundle, and the same as HTML."""
-        return self._bundle, self._html
+    def act(self, action: str, value: Any) -> None:
+        """Carry out what the user has done with a control."""
 
-    def close(self) -> None:
-        if "widget" in vars(self):
-            self.widget.close()
+    def bundle(self) -> dict[str, Any]:
+        """Return the view's MIME bundle. It may lack the HTML, which ``draw`` gives."""
+        return self._bundle
 
 
 class Interactive(View):
@@ -96,44 +97,7 @@ class WithStill(Interactive):
         return self._still.bundle()
 
     def panel(self) -> Panel:
-        return _GivenWidget(self.widget)
-
-
-class _GivenWidget(Panel):
-    """The panel of a widget that keeps itself up to date."""
-
-    def __init__(self, widget: Any) -> None:
-        super().__init__()
-        self.widget = widget
-
-    def draw(self, *, final: bool) -> bool:
-        return False
-
-    def close(self) -> None:
-        """Leave the widget open, since the code that made it owns it."""
-
-
-def html_widget() -> Any:
-    import ipywidgets
-
-    return ipywidgets.HTML(**_shared_looks())
-
-
-@functools.lru_cache(1)
-def _looks() -> dict[str, Any]:
-    import ipywidgets
-
-    return {"layout": ipywidgets.Layout(margin="0"), "style": ipywidgets.HTML.style.klass()}
-
-
-def _shared_looks() -> dict[str, Any]:
-    """Return a layout and a style for all HTML widgets, which would else make two more widgets each.
-
-    They are made again if ``Widget.close_all()`` has closed them.
-    """
-    if _looks()["layout"].comm is None:
-        _looks.cache_clear()
-    return _looks()
+        return Panel()
 
 
 def widget_view(widget: Any) -> dict[str, Any]:

@@ -1,146 +1,142 @@
-"""The replay buffer: a running cell's later output, for a page that was reloaded and would never get it.
+"""Recording a running cell's outputs, for a page that was reloaded and so no longer receives them.
 
-The output is kept in numbered pieces, in a widget under the cell's first live output. That output's still
-hides the pieces that there were when it was sent. So a page that gets every still shows none of them, and a
-reloaded page shows those that its saved notebook lacks.
+The recording begins under the cell's first live output. That output's widget hands it to a page that asks,
+and ``widget.js`` adds it to the cell there, as ordinary outputs that a save keeps.
 """
 
-import functools
 import re
-import sys
 import threading
-from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
-from nbkit.display import page_messages
-from nbkit.display.panels import html_widget
-from nbkit.display.view import BundleView
+_MOST_OUTPUTS = 400
+_TEXT_AT_EACH_END = 100_000
+_MOST_DISPLAY_BYTES = 4_000_000
+_LEFT_OUT = "\n[Some output is left out here, as the page was reloaded.]\n"
+_OVERWRITTEN = re.compile(r"^[^\n]*\r(?=[^\n])", re.MULTILINE)
+_OUTPUT_FIELDS = {
+    "stream": ("name", "text"),
+    "display_data": ("data", "metadata"),
+    "execute_result": ("data", "metadata", "execution_count"),
+    "error": ("ename", "evalue", "traceback"),
+}
 
-_MOST_PIECES = 100
-_MOST_CHARACTERS = 20_000
-_MOST_PICTURE_BYTES = 1_000_000
-_INVISIBLE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|^[^\n]*\r(?=[^\n])", re.MULTILINE)
-_PRE = "margin:0;white-space:pre-wrap;font:13px/1.3 var(--jp-code-font-family,monospace)"
-_ALERT = "background:var(--jp-rendermime-error-background,rgba(229,83,75,.2))"
-_LEFT_OUT = "[Some output is left out here.]\n"
+_recordings: dict[str, "CellRecording"] = {}
+"""The recordings under way, by the id of their cell's request."""
 
 
 @dataclass
-class _Piece:
-    """One piece of output: text from one stream, or a function that draws HTML."""
+class _Recorded:
+    """One output in the notebook's format. ``display_id`` is set if the kernel may update it."""
 
-    number: int
-    stream: str = ""
-    text: str = ""
-    draw: Callable[[], str] | None = None
-
-    def html(self) -> str:
-        if self.draw:
-            return self.draw()
-        style = f"{_PRE};{_ALERT}" if self.stream == "stderr" else _PRE
-        return f'<pre style="{style}">{escape(_INVISIBLE.sub("", self.text))}</pre>'
+    output: dict[str, Any]
+    display_id: str | None = None
 
 
-class PageReplayBuffer:
-    """Records what its creating thread prints and displays until ``stop``, and calls ``changed`` for each."""
+class CellRecording:
+    """The outputs that a cell sends after the display called ``anchor``, until the cell ends."""
 
-    def __init__(self, shell: Any, name: str, changed: Callable[[], None]) -> None:
-        self._shell, self._class, self._changed = shell, f"nbkit-{name[:6]}", changed
-        self._pieces: deque[_Piece] = deque(maxlen=_MOST_PIECES)
-        self._count = self._sent = self._picture_bytes = 0
-        self._connections = page_messages.connections
-        self._thread: int | None = threading.get_ident()
-        self._lock = threading.RLock()
-        self._taps = [self._tap(name) for name in ("stdout", "stderr")]
-        shell.display_pub.register_hook(self._displayed)
+    def __init__(self, request: dict[str, Any], anchor: str) -> None:
+        self.origin = {"client": request["header"]["session"], "cell": request["metadata"].get("cellId")}
+        """The ids of the page that ran the cell, which needs no replay, and of the cell in its notebook."""
+        self.is_complete = False
+        self._anchor = anchor
+        self._outputs: list[_Recorded] = []
+        self._display_bytes = 0
+        # Streams are sent by ipykernel's own thread, for which others wait. So no other lock is taken there.
+        self._lock = threading.Lock()
 
-    @functools.cached_property
-    def widget(self) -> Any:
-        return html_widget()
+    @classmethod
+    def unless_begun(cls, kernel: Any, anchor: str) -> "CellRecording | None":
+        """Begin to record the running cell. Return None if it is being recorded, or if no cell is running."""
+        request = kernel.get_parent("shell")
+        if request.get("msg_type") != "execute_request" or request["msg_id"] in _recordings:
+            return None
+        if threading.current_thread() is not threading.main_thread():  # the cell may be over
+            return None
+        _tap(kernel.session)
+        recording = _recordings[request["msg_id"]] = cls(request, anchor)
+        return recording
 
-    @property
-    def has_new_page(self) -> bool:
-        """Whether a page has connected since the recording began."""
-        return page_messages.connections != self._connections
-
-    def write(self, stream: str, text: str) -> None:
+    def state(self) -> dict[str, Any]:
+        """Return the recording as the page reads it."""
         with self._lock:
-            if not (self._count > self._sent and self._pieces[-1].stream == stream):
-                self._add(stream=stream)
-            piece = self._pieces[-1]
-            piece.text += text
-            if len(piece.text) > 2 * _MOST_CHARACTERS:
-                piece.text = _LEFT_OUT + piece.text[-_MOST_CHARACTERS:]
-        self._changed()
+            outputs = [
+                {"output": each.output, "may_change": "text" in each.output or bool(each.display_id)}
+                for each in self._outputs
+            ]
+            return {"outputs": outputs, "is_complete": self.is_complete}
 
-    def follow(self, draw: Callable[[], str]) -> None:
-        """Add a piece that is drawn anew each time."""
+    def add(self, kind: str, content: dict[str, Any]) -> None:
+        """Take one of the cell's messages."""
+        display_id = (content.get("transient") or {}).get("display_id")
         with self._lock:
-            self._add(draw=draw)
-        self._changed()
+            if kind == "clear_output" or display_id == self._anchor:
+                self._outputs.clear()
+                self._display_bytes = 0
+            elif (
+                kind == "stream" and self._outputs and self._outputs[-1].output.get("name") == content["name"]
+            ):
+                last = self._outputs[-1]
+                last.output = last.output | {"text": _capped(last.output["text"] + content["text"])}
+            elif kind in _OUTPUT_FIELDS:
+                output = {"output_type": kind} | {name: content[name] for name in _OUTPUT_FIELDS[kind]}
+                self._append(_Recorded(output, None if _is_a_live_view(content) else display_id))
 
-    def style(self) -> str:
-        """Return the CSS that hides all pieces so far, for the still that is about to be sent."""
+    def update(self, content: dict[str, Any]) -> None:
+        """Take an update of a display, which any cell or thread may send."""
         with self._lock:
-            self._sent = self._count
-            numbers = range(max(self._count - _MOST_PIECES, 1), self._count + 1)
-        return (
-            ",".join(f".{self._class}-{number}" for number in numbers) + "{display:none}" if numbers else ""
-        )
+            for each in self._outputs:
+                if each.display_id and each.display_id == content["transient"].get("display_id"):
+                    each.output = each.output | {"data": content["data"], "metadata": content["metadata"]}
 
-    def draw(self, *, final: bool) -> None:
-        """Put the pieces in the widget, once a new page has connected or the cell has ended."""
-        if final or self.has_new_page:
-            with self._lock:
-                pieces = [piece for piece in self._pieces if piece.number <= self._sent]
-            if pieces and pieces[0].number > 1:
-                pieces.insert(0, _Piece(pieces[0].number - 1, text=_LEFT_OUT))
-            self.widget.value = "".join(
-                f'<div class="{self._class}-{piece.number}">{piece.html()}</div>' for piece in pieces
-            )
+    def _append(self, new: _Recorded) -> None:
+        if "text" in new.output:
+            new.output["text"] = _capped(new.output["text"])
+        elif "data" in new.output and not _is_a_live_view(new.output):
+            self._display_bytes += sum(len(each) for each in new.output["data"].values() if type(each) is str)
+            if self._display_bytes > _MOST_DISPLAY_BYTES:
+                new.output["data"] = {"text/plain": _LEFT_OUT.strip()}
+        self._outputs.append(new)
+        if len(self._outputs) > _MOST_OUTPUTS:
+            note = {"output_type": "display_data", "data": {"text/plain": _LEFT_OUT.strip()}, "metadata": {}}
+            self._outputs[_MOST_OUTPUTS // 2 : _MOST_OUTPUTS * 3 // 4] = [_Recorded(note)]
 
-    def stop(self) -> None:
-        self._thread = None
-        self._shell.display_pub.unregister_hook(self._displayed)
-        for stream, tap, before in self._taps:
-            if stream.write is tap:  # else IPython has already put back the one from before the cell
-                stream.write = before
 
-    def close(self) -> None:
-        self.widget.close()
+def _is_a_live_view(content: dict[str, Any]) -> bool:
+    """Whether an output is a widget or its still. That widget keeps both up to date in any page."""
+    return not {"nbkit/widget", "nbkit/still"}.isdisjoint(content.get("metadata") or ())
 
-    def _add(self, **fields: Any) -> None:
-        self._count += 1
-        self._pieces.append(_Piece(self._count, **fields))
 
-    def _is_the_cells(self) -> bool:
-        return threading.get_ident() == self._thread and not page_messages.is_answering
+def _capped(text: str) -> str:
+    text = _OVERWRITTEN.sub("", text) if "\r" in text else text
+    if len(text) <= 3 * _TEXT_AT_EACH_END:
+        return text
+    return text[:_TEXT_AT_EACH_END] + _LEFT_OUT + text[-_TEXT_AT_EACH_END:]
 
-    def _tap(self, name: str) -> tuple[Any, Any, Any]:
-        stream = getattr(sys, name)
-        before = stream.write
 
-        def tap(text: str) -> Any:
-            written = before(text)
-            if text and self._is_the_cells():
-                self.write(name, text)
-            return written
+def _tap(session: Any) -> None:
+    """Have the recordings see all that the kernel sends. ipykernel's own hooks miss errors and threads."""
+    if "send" in vars(session):
+        return
+    send = session.send
 
-        if hasattr(stream, "__dict__"):
-            stream.write = tap
-        return stream, tap, before
-
-    def _displayed(self, message: dict[str, Any]) -> dict[str, Any]:
-        content = message["content"]
-        if message["msg_type"] == "display_data" and not content.get("transient") and self._is_the_cells():
-            view = BundleView(content["data"])
-            html = view.html()
-            self._picture_bytes += len(html)
-            if self._picture_bytes <= _MOST_PICTURE_BYTES:
-                self.follow(lambda: html)
-            else:
-                self.write("stdout", view.text() + "\n")
+    def send_and_record(*args: Any, **options: Any) -> Any:
+        message = send(*args, **options)
+        if _recordings and message:
+            _record(message)
         return message
+
+    session.send = send_and_record
+
+
+def _record(message: dict[str, Any]) -> None:
+    kind, request = message["header"]["msg_type"], message["parent_header"].get("msg_id")
+    if kind == "update_display_data":
+        for each in list(_recordings.values()):
+            each.update(message["content"])
+    elif recording := _recordings.get(request):
+        if kind == "status" and message["content"]["execution_state"] == "idle":
+            _recordings.pop(request).is_complete = True
+        else:
+            recording.add(kind, message["content"])

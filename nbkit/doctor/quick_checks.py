@@ -68,7 +68,8 @@ def _encoder() -> str:
 
 def _widgets() -> str:
     return ", ".join(
-        f"{name} {metadata.version(name)}" for name in ("ipywidgets", "jupyterlab_widgets", "ipykernel")
+        f"{name} {metadata.version(name)}"
+        for name in ("anywidget", "ipywidgets", "jupyterlab_widgets", "ipykernel")
     )
 
 
@@ -97,7 +98,7 @@ def checks(*, full: bool) -> list[Check]:
     gpus = Check("GPUs", _gpus, "Run pip install nvidia-ml-py, and check that nvidia-smi works.")
     encoder = Check("encoder", _encoder, "Run pip install --force-reinstall av: its wheels include H.264.")
     widgets = Check(
-        "widgets", _widgets, "Run pip install ipywidgets ipykernel here, and where JupyterLab is installed."
+        "widgets", _widgets, "Run pip install anywidget ipykernel here, and where JupyterLab is installed."
     )
     found = [
         Check("versions", _versions, "Reinstall torch."),

@@ -20,6 +20,8 @@ from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.controller import events
 from nbkit.group.controller.driver import TICK_S
 from nbkit.group.controller.events import Finished, Mailbox, Request
+from nbkit.group.controller.state import GroupState
+from nbkit.group.output.background import DONE, FAILED, STOPPED
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
 from nbkit.group.output.mirrors import Mirrors
@@ -125,8 +127,8 @@ def follow(
 
 def _last_state(error: BaseException | None) -> str:
     if isinstance(error, KeyboardInterrupt | CancelledError):
-        return "Stopped."
-    return "Done." if error is None else "Failed."
+        return STOPPED
+    return DONE if error is None else FAILED
 
 
 def _relay(
@@ -224,6 +226,11 @@ class CallControls:
         return self._call is not None
 
     @property
+    def pausing(self) -> bool:
+        state = call[0].state() if (call := self._call) else None
+        return bool(state and state.wants_pause and not state.paused)
+
+    @property
     def paused(self) -> bool:
         return bool((call := self._call) and call[0].state().paused)
 
@@ -234,7 +241,7 @@ class CallControls:
     def pause(self) -> None:
         if call := self._call:
             self.was_paused = True
-            call[0].handle(events.PauseRequested())
+            call[0].handle(events.PauseRequested(run=call[1].number))
 
     def resume(self) -> None:
         if call := self._call:
@@ -242,6 +249,42 @@ class CallControls:
 
     def end(self) -> None:
         self._call = None
+
+
+class GroupControls:
+    """The buttons of a view of all runs. They act on whichever call is running, until none is left."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner: Owner | None = owner
+
+    @property
+    def running(self) -> bool:
+        if (state := self._state()) and not (state.followed or state.waiting):
+            self._owner = None
+        return self._owner is not None
+
+    @property
+    def pausing(self) -> bool:
+        return bool((state := self._state()) and state.wants_pause and not state.paused)
+
+    @property
+    def paused(self) -> bool:
+        return bool((state := self._state()) and state.paused)
+
+    def stop(self) -> None:
+        if owner := self._owner:
+            owner.handle(events.Interrupt())
+
+    def pause(self) -> None:
+        if (owner := self._owner) and (followed := owner.state().followed):
+            owner.handle(events.PauseRequested(run=followed[-1]))
+
+    def resume(self) -> None:
+        if owner := self._owner:
+            owner.handle(events.ResumeRequested())
+
+    def _state(self) -> GroupState | None:
+        return owner.state() if (owner := self._owner) else None
 
 
 def mirrors_of(owner: Owner) -> Mirrors:

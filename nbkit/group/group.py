@@ -1,6 +1,7 @@
 """The handle on a group of ranks."""
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -27,6 +28,7 @@ from nbkit.group.controller.machine import STUCK_S
 from nbkit.group.controller.state import Phase
 from nbkit.group.daemon.attach import show_missed
 from nbkit.group.daemon.client import DaemonClient
+from nbkit.group.following import GroupControls
 from nbkit.group.options import StartOptions
 from nbkit.group.owner import LocalOwner
 from nbkit.group.protocol import jobs
@@ -111,6 +113,7 @@ class Group(Caller):
         with self._metrics_lock:
             if self._metrics is None:
                 self._metrics = MetricHistory()
+            self._metrics._controls = functools.partial(GroupControls, self._owner)
             return self._metrics
 
     @property

@@ -20,16 +20,17 @@ def test_installing_upgrades_nothing_that_colab_or_kaggle_has():
 def test_the_memory_widget_is_live_has_a_still_and_obeys_its_buttons(kernel):
     cell = kernel.run("dashboard = nbkit.watch_memory(group)\ndashboard")
     (shown,), (widget,) = cell.displays, cell.widgets
-    assert kernel.models[widget]["_model_name"] == "VBoxModel"
+    assert kernel.models[widget]["_model_name"] == "AnyModel"
     assert "rank 1" in shown["text/html"]
-    assert "stopped" in str(kernel.click("Stop").messages)
+    kernel.act("stop")
+    assert "stopped" in cell.text
     assert kernel.run("dashboard.running").text.strip() == "False"
 
 
 def test_the_scrubber_is_live_has_a_still_and_follows_its_slider(kernel):
     cell = kernel.run("nbkit.media.scrub_video(torch.rand(1, 3, 5, 16, 16))")
     (shown,), (widget,) = cell.displays, cell.widgets
-    assert kernel.models[widget]["_model_name"] == "VBoxModel"
+    assert kernel.models[kernel.models[widget]["part 0.0"]["widget"]]["_model_name"] == "VBoxModel"
     assert "base64" in shown["text/html"]
     assert cell.stderr == ""
     assert "frame 3" in str(kernel.set(kernel.model(description="frame"), value=3).messages)

@@ -73,12 +73,54 @@ def test_a_callback_that_fails_or_uses_the_busy_group_does_not_cost_the_run(kern
 def test_the_controls_of_a_chart_change_what_is_saved_and_stop_ends_the_run(kernel, flag):
     cell = kernel.send("%%ranks" + TRAIN)
     kernel.until(lambda: "widgets" in cell.text)
-    kernel.set(kernel.model(description="log scale"), value=True)
-    kernel.until(lambda: any("by step, log scale" in str(m.get("value")) for m in kernel.models.values()))
-    kernel.click("Stop")
+    kernel.until(lambda: "log scale" in kernel.live_html(cell))
+    kernel.act("log", ["log scale", True])
+    assert "by step, log scale" in kernel.live_html(cell)
+    kernel.act("stop", near="pause")
     assert kernel.finish(cell).error["ename"] == "KeyboardInterrupt"
     assert "by step, log scale" in cell.displays[0]["text/html"]
-    assert re.search(r"fault at step \d+: stopped", kernel.run("group.metrics[-1]").displays[0]["text/html"])
+    later = kernel.run("group.metrics[-1]").displays[0]["text/html"]
+    assert re.search(r"stopped at step \d+", later)
+    assert "fault" not in later
+
+
+def test_a_frame_is_never_sent_as_the_answer_to_a_request_for_the_whole_widget(kernel, flag):
+    """A reloaded page that is slow asks each widget for its state, and believes the first answer."""
+    cell = kernel.send("%%ranks --background" + TRAIN)
+    kernel.until(lambda: cell.done and "widgets" in kernel.live_html(cell))
+    request = kernel.tell(cell.widgets[-1], {"method": "request_state"})
+    for _ in range(2):
+        before = kernel.live_html(cell)
+        kernel.until(lambda: kernel.live_html(cell) != before)  # noqa: B023
+    (answer,) = [each["content"]["data"]["state"] for each in request.messages if "data" in each["content"]]
+    assert {"_model_name", "_esm", "order", *answer["order"]} <= answer.keys()
+
+
+def test_the_history_is_live_while_a_run_is_and_has_its_buttons(kernel, flag):
+    run = kernel.run("%%ranks --background" + TRAIN)
+    kernel.until(lambda: "widgets" in kernel.live_html(run))
+    cell, seen = kernel.run("group.metrics"), set()
+    kernel.until(lambda: seen.update(re.findall(r"\d+/1,000,000", kernel.live_html(cell))) or len(seen) > 1)
+    kernel.act("stop", near="pause")
+    kernel.until(lambda: "Not live" not in cell.displays[0]["text/html"])
+    assert cell.text == kernel.run("print(group.metrics)").stdout
+    assert not re.search("ETA|<button", kernel.live_html(cell))
+
+
+def test_pause_says_so_at_once_and_spares_the_next_run(kernel, flag):
+    cell = kernel.run("""%%ranks --background
+import os, time
+log = nbkit.MetricLogger()
+for step in log.log_every(range(1), header="short"):
+    log.update(loss=1)
+open(f"past {rank}", "w").close()
+while not os.path.exists("enough"): time.sleep(0.02)""")
+    kernel.run("later = group.submit(lambda: len(list(nbkit.MetricLogger().log_every(range(50)))))")
+    kernel.until(lambda: len(list(kernel.cwd.glob("past *"))) == 2 and ">Pause<" in kernel.live_html(cell))
+    kernel.act("pause")
+    assert "disabled>Pausing<" in kernel.live_html(cell)
+    flag.touch()
+    assert kernel.run("later.result(60)").text.strip() == "[50, 50]"
 
 
 def test_ranks_that_show_a_widget_alike_share_one(kernel):

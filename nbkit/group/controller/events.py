@@ -80,6 +80,8 @@ class PauseRequested(Record):
     waiter: Request | None = None
     brief: bool = False
     """Whether the pause is for one block or cell, and so must end if the kernel goes away."""
+    run: int | None = None
+    """The number of the only request that may be paused, so that a late click spares the next one."""
 
 
 class ResumeRequested(Record):

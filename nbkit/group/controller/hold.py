@@ -36,10 +36,18 @@ class PauseWaiters:
         self.wanted = False
         self.waiters: dict[Request, str] = {}
         """Each waiting request, with what it was last told of where the ranks are."""
+        self._only_for: int | None = None
 
-    def want(self, waiter: Request | None) -> None:
+    def want(self, waiter: Request | None, only_for: int | None = None) -> None:
+        """Ask for a pause of the request with the number ``only_for``, or else of whichever is running."""
+        if only_for is None or not self.wanted:
+            self._only_for = only_for
         self.wanted = True
         self.waiters |= {waiter: ""} if waiter else {}
+
+    def run_ended(self, number: int) -> None:
+        if number == self._only_for:
+            self.wanted, self._only_for = False, None
 
     def landed(self, error: BaseException | None = None) -> list[Notify]:
         waiters, self.waiters = self.waiters, {}

@@ -139,8 +139,9 @@ class Controller:
                     self._skip(request, CancelledError())
             case events.Interrupt(request, transferring):
                 self._interrupt(request, transferring)
-            case events.PauseRequested(waiter):
-                self._pause.want(waiter)
+            case events.PauseRequested(waiter, _, run):
+                if run is None or run in self.state().followed:
+                    self._pause.want(waiter, run)
             case events.ResumeRequested() if self.held and (obstacle := reports.drifted_apart(self.held)):
                 self._out.append(Notify(self.held.request, Note(f"nbkit: {obstacle}")))
             case events.ResumeRequested(keep):
@@ -711,6 +712,7 @@ class Controller:
             self._notify(Finished(values, error))
         elif not (self.health.closed or execution.is_own):
             self._notify(Note(f"nbkit: the call that you left has ended. {error}"))
+        self._pause.run_ended(execution.request.number)
         self.phase, self.execution, self._stop, self._repair = Phase.IDLE, None, None, None
         self._pending, self._done, self._hold, self._saving = set(), {}, None, None
 

@@ -15,6 +15,7 @@ from nbkit.group.output.console import Console, PlainText
 _SMALL_BYTES = 50_000
 _MOST_BYTES = 8_000_000
 _STATE = object()
+ENDINGS = DONE, STOPPED, FAILED = "Done.", "Stopped.", "Failed."
 
 
 class _Part(View):
@@ -29,6 +30,15 @@ class _Part(View):
 
     def html(self) -> str:
         return self._html
+
+
+class _State(PlainText):
+    """How the call stands. Unless it has ended, that is true only while the view is live."""
+
+    def bundle(self) -> dict[str, Any]:
+        has_ended = self.text() in ENDINGS
+        html = self.html() if has_ended else f'<div class="nbkit-while-live">{self.html()}</div>'
+        return {"text/plain": self.text(), "text/html": html}
 
 
 _DROPPED = _Part(PlainText("[An earlier output was dropped here, to keep the notebook small.]"))
@@ -47,7 +57,7 @@ class BackgroundConsole(Console):
         self._with_controls: dict[str, View] = {}
 
     def state(self, words: str) -> None:
-        self._log.put(_STATE, _Part(PlainText(words)))
+        self._log.put(_STATE, _State(words))
 
     def write(self, stream: str, text: str) -> None:
         if self._job:

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-import ipywidgets
-
 from nbkit.display import is_live, notebook_shell, show
+from nbkit.display.controls import button, control_row
 from nbkit.display.outputs import LiveOutput
-from nbkit.display.panels import RESET, WithStill, widget_bundle
+from nbkit.display.panels import Part, WithStill, widget_bundle
+from nbkit.display.widget import ViewWidget
 from nbkit.errors import GroupClosedError, GroupError
 from nbkit.monitor.memory import gauges
 from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable
@@ -18,7 +18,7 @@ from nbkit.monitor.memory.gauges import Gauge, MemoryView, Watchable
 _running: dict[int, "MemoryDashboard"] = {}
 
 
-class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
+class MemoryDashboard(ViewWidget):
     """The widget that ``watch_memory`` returns. A thread takes a reading every ``interval`` seconds."""
 
     def __init__(self, group: Watchable | None, interval: float) -> None:
@@ -29,13 +29,7 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
         self._shell = notebook_shell()
         self._stopped = threading.Event()
         self._reading = threading.RLock()
-        self._table = ipywidgets.HTML()
-        self._buttons = [
-            self._button("Reset peaks", self.reset_peaks),
-            self._button("Empty cache", self.empty_cache),
-            self._button("Stop", self.stop),
-        ]
-        super().__init__([self._table, ipywidgets.HBox(self._buttons)])
+        super().__init__(self._pressed, {})
         self._draw(self._sample())
         if earlier := _running.get(id(group)):
             with earlier._reading:
@@ -102,7 +96,7 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         return self.snapshot().text()
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+    def _repr_mimebundle_(self, **options: Any) -> Any:
         return widget_bundle(self, self.snapshot()) if self.running else self.snapshot().bundle()
 
     def _ipython_display_(self) -> None:
@@ -113,10 +107,8 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
             self._outputs.append(LiveOutput(self._shell, widgets=is_live() and self.running))
             self._redraw()
 
-    def _button(self, label: str, action: Callable[[], None]) -> ipywidgets.Button:
-        button = ipywidgets.Button(description=label, layout={"width": "auto"})
-        button.on_click(lambda _: action())
-        return button
+    def _pressed(self, part: str, action: str, value: object) -> None:
+        {"reset peaks": self.reset_peaks, "empty cache": self.empty_cache, "stop": self.stop}[action]()
 
     def _everywhere(self, action: Callable[[], None]) -> None:
         if self._group is None:
@@ -158,13 +150,12 @@ class MemoryDashboard(ipywidgets.VBox):  # type: ignore[misc]
     def _finish(self, status: str) -> None:
         self._halt()
         self._status = status
-        for button in self._buttons:
-            button.disabled = True
         self._redraw()
 
     def _redraw(self) -> None:
         still = self.snapshot()
-        self._table.value = RESET + still.html()
+        buttons = [button(label, enabled=self.running) for label in ("Reset peaks", "Empty cache", "Stop")]
+        self.show({"table": Part(still.html()), "buttons": control_row(*buttons)})
         for output in self._outputs:
             output.put(None, WithStill(self, still) if self.running else still)
             if not self.running:

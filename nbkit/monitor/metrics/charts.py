@@ -1,31 +1,38 @@
-"""Turns some runs into charts: which metrics share a chart, and its lines, colours and marks."""
+"""Turns some runs into charts: which metrics share a chart, and its lines, scale and marks."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
-import numpy as np
-
-from nbkit.display import Cell, Line
-from nbkit.display.chart import COLOURS, Mark, Trace, chart, charts_html
-from nbkit.monitor.metrics.headers import is_held_out, quantity
-from nbkit.monitor.metrics.records import RunRecords, StatsByRank, by_metric
-from nbkit.monitor.metrics.tracker import Curve
+from nbkit.display.cells import ALERT
+from nbkit.display.chart import Mark, Span, chart, charts_html
+from nbkit.display.table import Sentence
+from nbkit.display.traces import DASHES, Trace
+from nbkit.errors import STOPPED
+from nbkit.monitor.metrics.colours import run_colours
+from nbkit.monitor.metrics.headers import better_direction, is_held_out, is_rate, quantity
+from nbkit.monitor.metrics.points import points_of
+from nbkit.monitor.metrics.records import RunMark, RunRecords, StatsByRank, by_metric
 
 CHARTS_SHOWN = 12
 _FEW_POINTS = 24
-_FAULTS_SHOWN = 3
+_MARKS_LISTED, _NAMES_LISTED = 3, 12
 _EXPLODED = 1e6
+# How many times higher than the other runs one must go to be an outlier: for a loss, and for other metrics.
+_OUTLYING = {"lower": 3.0, None: 100.0}
 
 
 class ChartOptions(NamedTuple):
-    """What the chart controls have set. ``span`` is the part of the steps that is shown, in percent."""
+    """What the chart controls have set."""
 
     runs: tuple[str, ...]
     metrics: tuple[str, ...] | None = None
     log: bool = False
     smoothing: float = 0.6
-    span: tuple[float, float] = (0, 100)
+    #: The steps that all charts are zoomed to, and by title the values that one is zoomed to.
+    steps: Span | None = None
+    values: Mapping[str, Span] = MappingProxyType({})
+    ignores_outliers: bool = True
 
 
 class _Source(NamedTuple):
@@ -41,71 +48,113 @@ class _Source(NamedTuple):
         return quantity(held_out[1] if held_out else self.metric)
 
     @property
-    def kind(self) -> tuple[str, str]:
-        """The run and the data split. Lines of one kind have the same colour in all charts."""
-        held_out = next(iter(self.stats.values())).held_out
-        return self.run.name, held_out[0] if held_out else "val" * is_held_out(self.metric)
+    def is_validation(self) -> bool:
+        return bool(next(iter(self.stats.values())).held_out) or is_held_out(self.metric)
 
 
-def _sources(runs: Sequence[RunRecords]) -> list[_Source]:
-    return [_Source(run, *each) for run in runs for each in by_metric(run.records, validation=True).items()]
+def _sources_by_title(runs: Sequence[RunRecords]) -> dict[str, list[_Source]]:
+    """Return what each chart shows. Its title is the first spelling of its quantity."""
+    titles: dict[str, str] = {}
+    found: dict[str, list[_Source]] = {}
+    for run in runs:
+        for each in by_metric(run.records, validation=True).items():
+            name = (source := _Source(run, *each)).quantity
+            found.setdefault(titles.setdefault(name.casefold(), name), []).append(source)
+    return found
 
 
 def quantities(runs: Sequence[RunRecords]) -> list[str]:
     """Return the titles of the charts that these runs can have."""
-    return list(dict.fromkeys(source.quantity for source in _sources(runs)))
+    return list(_sources_by_title(runs))
 
 
-def draw_charts(runs: Sequence[RunRecords], options: ChartOptions, *, saved: bool = True) -> str:
-    """Return HTML with a chart for each chosen quantity, in which the chosen runs share one scale."""
+def draw_charts(runs: Sequence[RunRecords], options: ChartOptions, left_out: Sequence[str] = ()) -> str:
+    """Return HTML with a chart for each chosen quantity, in which the chosen runs share one scale.
+
+    ``left_out`` names the runs that a reader would expect in the charts, and that are not chosen.
+    """
+    colours = run_colours(runs)
     runs = [run for run in runs if run.name in options.runs]
-    sources, known = _sources(runs), quantities(runs)
-    titles = known[:CHARTS_SHOWN] if options.metrics is None else [m for m in known if m in options.metrics]
-    colours = dict(zip(dict.fromkeys(source.kind for source in sources), itertools.cycle(COLOURS)))
-    last = max((run.steps for run in runs), default=0)
-    steps = last * options.span[0] / 100, last * options.span[1] / 100
-    charts, crowded = [], 0
-    for title in titles:
-        own = [source for source in sources if source.quantity == title]
-        crowded += len(own[len(COLOURS) :])
-        traces: list[Trace] = []
-        marks: list[Mark] = []
-        for source in own[: len(COLOURS)]:
-            label = source.metric
-            if len(runs) > 1:
-                label = source.run.name if label == title else f"{source.run.name}, {label}"
-            taken = {trace.colour for trace in traces}
-            colour = next(each for each in (colours[source.kind], *COLOURS) if each not in taken)
-            traces.append(_trace(source, label, colour, options.smoothing))
-            if bad := sorted({step for stat in source.stats.values() for step in stat.bad_steps}):
-                marks.append(Mark(bad, f"NaN or inf in {label}"))
-        faults = {step for source in own for step, kind, _ in source.run.marks if kind == "fault"}
-        marks.append(Mark(sorted(faults), "fault", is_fault=True))
-        log = options.log or _has_exploded(traces)
-        charts.append(chart(title, traces, marks, steps, log=log, saved=saved))
-    hidden = [f"{len(known) - len(titles)} of {len(known)} metrics"] * (len(titles) < len(known))
-    hidden += [f"{crowded} lines, as a chart has at most {len(COLOURS)}"] * bool(crowded)
-    notes = [line for run in runs for line in _faults(run, f" of {run.name}" * (len(runs) > 1))]
-    notes += [f"not charted: {'; '.join(hidden)}"] * bool(hidden)
-    return charts_html(charts) + "".join(Line(Cell(note, "muted")).html() for note in notes)
+    known = _sources_by_title(runs)
+    chosen = list(known)[:CHARTS_SHOWN] if options.metrics is None else options.metrics
+    steps = options.steps or (0, max((run.steps for run in runs), default=0))
+    charts, lacks_detail = [], False
+    for title, sources in known.items():
+        if title in chosen:
+            traces, is_coarse = _traces(title, sources, colours, options, has_run_names=len(runs) > 1)
+            lacks_detail |= is_coarse
+            marks = _marks(sources, traces, has_run_names=len(runs) > 1)
+            log = options.log or _has_exploded([trace for trace in traces if not trace.is_outlier])
+            charts.append(chart(title, traces, marks, steps, options.values.get(title), log=log))
+    notes = [line for run in runs for line in _listed_marks(run, f" of {run.name}" * (len(runs) > 1))]
+    if hidden := [title for title in known if title not in chosen]:
+        notes.append(f"not charted: {len(hidden)} of {len(known)} metrics ({named(hidden)})")
+    if left_out:
+        notes.append(f"runs not charted: {named(left_out)}")
+    if lacks_detail:
+        notes.append("Not all single steps of this range were kept, so some points are means of several.")
+    return charts_html(charts) + "".join(Sentence(note).html() for note in notes)
 
 
-def _trace(source: _Source, label: str, colour: str, smoothing: float) -> Trace:
-    curves = [stat.curve for stat in source.stats.values()]
-    curve = Curve.pooled(curves)
-    spread = Curve.spread(curves) if len(curves) > 1 else ()
-    with np.errstate(all="ignore"):
-        rows = np.array([*curve.points(), *curve.extremes(), *spread])
-    rows[1:] = np.nan_to_num(rows[1:])  # a sum of huge values can overflow
-    rows[1], rows[4:] = rows[1].clip(rows[2], rows[3]), rows[4:].clip(rows[2], rows[3])
-    steps, values, low, high, *ranks = rows[:, rows[0].argsort(kind="stable")]
-    dots = len(steps) <= _FEW_POINTS or any(stat.by_loop for stat in source.stats.values())
-    band = (ranks[0], ranks[1]) if ranks else None
-    return Trace(label, colour, steps, values, (low, high), band, 0 if dots else smoothing, dots)
+def named(names: Sequence[str]) -> str:
+    """List the first few names, and count the rest."""
+    more = len(names) - _NAMES_LISTED
+    return "; ".join(names[:_NAMES_LISTED]) + f"; and {more} more" * (more > 0)
+
+
+def _traces(
+    title: str,
+    sources: Sequence[_Source],
+    colours: Mapping[str, str],
+    options: ChartOptions,
+    *,
+    has_run_names: bool,
+) -> tuple[list[Trace], bool]:
+    """Return a line for each source, and whether any lacks detail. A run's lines differ in their dashes."""
+    traces: list[Trace] = []
+    taken: dict[str, set[str]] = {}
+    lacks_detail = False
+    for source in sources:
+        label, name = source.metric, source.run.name
+        if has_run_names:
+            label = name if label == title else f"{name}, {label}"
+        used = taken.setdefault(name, set())
+        dashes = next((each for each in DASHES[source.is_validation :] if each not in used), DASHES[-1])
+        used.add(dashes)
+        (steps, values, low, high, *ranks), is_coarse = points_of(source.stats, options.steps)
+        lacks_detail |= is_coarse
+        dots = len(steps) <= _FEW_POINTS or any(stat.by_loop for stat in source.stats.values())
+        smoothing = 0 if dots or is_rate(title) else options.smoothing
+        spread = ranks[0], ranks[1]
+        traces.append(
+            Trace(label, colours[name], steps, values, (low, high), spread, smoothing, dots, dashes)
+        )
+    if options.ignores_outliers:
+        outliers = _outliers(title, sources, traces)
+        traces = [t._replace(is_outlier=s.run.name in outliers) for s, t in zip(sources, traces, strict=True)]
+    return traces, lacks_detail
+
+
+def _outliers(title: str, sources: Sequence[_Source], traces: Sequence[Trace]) -> set[str]:
+    """Return the runs that climb far above where any run began, and above all that the others reach."""
+    lines = [(s.run.name, trace) for s, trace in zip(sources, traces, strict=True) if len(trace.steps)]
+    factor = _OUTLYING.get(better_direction(title))
+    if factor is None or is_rate(title) or not lines:
+        return set()
+    peaks: dict[str, float] = {}
+    starts: dict[str, float] = {}
+    for name, trace in lines:
+        peaks[name] = max(peaks.get(name, 0.0), float(trace.reach[1].max()))
+        starts.setdefault(name, abs(float(trace.reach[0][0])))
+    ceiling = max(*starts.values(), min(peaks.values()))
+    for peak in sorted(peaks.values()):
+        if peak / factor <= ceiling or not ceiling:
+            ceiling = max(ceiling, peak)
+    return {name for name, peak in peaks.items() if peak > ceiling}
 
 
 def _has_exploded(traces: Sequence[Trace]) -> bool:
-    """Whether a line has grown so much that, on a linear scale, it would flatten all others."""
+    """Whether a line has grown so much that, on a linear scale, its start would be flat."""
     lines = [trace for trace in traces if len(trace.steps)]
     if not lines or min(trace.reach[0].min() for trace in lines) <= 0:
         return False
@@ -113,8 +162,32 @@ def _has_exploded(traces: Sequence[Trace]) -> bool:
     return bool(max(trace.reach[1].max() for trace in lines) / _EXPLODED > first)
 
 
-def _faults(run: RunRecords, whose: str) -> list[str]:
-    faults = [mark for mark in run.marks if mark.kind == "fault"]
-    earlier = len(faults[:-_FAULTS_SHOWN])
-    lines = [f"fault at step {step:,}{whose}: {text}" for step, _, text in faults[-_FAULTS_SHOWN:]]
-    return [f"{earlier} earlier fault{'s' * (earlier > 1)}{whose}"] * bool(earlier) + lines
+def _marks(sources: Sequence[_Source], traces: Sequence[Trace], *, has_run_names: bool) -> list[Mark]:
+    marks: dict[Mark, None] = {}
+    for source, trace in zip(sources, traces, strict=True):
+        for step in sorted({step for stat in source.stats.values() for step in stat.bad_steps}):
+            marks[Mark(step, f"NaN or inf in {trace.label}", "nan")] = None
+        for mark in source.run.marks:
+            colour = ALERT if mark.kind == "fault" and mark.text != STOPPED else trace.colour
+            marks[Mark(mark.step, _words(mark, f" of {source.run.name}" * has_run_names), colour=colour)] = (
+                None
+            )
+    return list(marks)
+
+
+def _words(mark: RunMark, whose: str) -> str:
+    where = f"at step {mark.step:,}{whose}"
+    if mark.kind == "fault" and mark.text == STOPPED:
+        return f"stopped {where}"
+    gap = "\n" if "\n" in mark.text.strip() else " "
+    return f"{mark.kind} {where}:{gap}{mark.text.strip()}".removesuffix(": ")
+
+
+def _listed_marks(run: RunRecords, whose: str) -> list[str]:
+    """Return a line for each of a run's last marks. Code of several lines is whole only on hover."""
+    earlier = len(run.marks[:-_MARKS_LISTED])
+    lines = []
+    for mark in run.marks[-_MARKS_LISTED:]:
+        first, _, rest = mark.text.strip().partition("\n")
+        lines.append(_words(mark._replace(text=first + " …" * bool(rest)), whose))
+    return [f"{earlier} earlier mark{'s' * (earlier > 1)}{whose}"] * bool(earlier) + lines

@@ -20,6 +20,7 @@ _SPLIT = re.compile(
     rf"^(?:train|training|{_HELD_OUT})[\W_]+(?=\w)|(?<=\w)[\W_]+(?:train|{_HELD_OUT})$", re.IGNORECASE
 )
 _LOWER = _words(r"\w*loss|err|error|ppl|perplexity|r?mse|mae|nll|wer|cer|fid|bpb|bpd")
+_RATE = _words(r"lrs?|learning.?rates?|wd|weight.?decay|momentum")
 _HIGHER = _words(
     r"acc|accuracy|top|f1|auc|auroc|m?ap|m?iou|dice|psnr|ssim|bleu|rouge\w?|reward|return|precision|recall"
 )
@@ -79,6 +80,26 @@ def quantity(metric: str) -> str:
     ['loss', 'loss', 'loss', 'value']
     """
     return _SPLIT.sub("", metric, count=1)
+
+
+def meaning(metric: str) -> tuple[str, str]:
+    """Return a metric's data split and quantity, which are the same however its name is spelled.
+
+    >>> {meaning(name) for name in ("val loss", "val_loss", "Loss/validation")}, meaning("train/loss")
+    ({('val', 'loss')}, ('', 'loss'))
+    """
+    split = word[0] if (word := _SPLIT.search(metric)) else ""
+    split = "" if _SAYS_TRAINING.search(split) else re.sub(r"[\W_]", "", split).casefold()
+    return "val" if is_validation(split) else split, quantity(metric).casefold()
+
+
+def is_rate(metric: str) -> bool:
+    """Whether a metric is a learning rate or another setting of an optimizer, which has no noise to smooth.
+
+    >>> [is_rate(name) for name in ("lr", "train/learning_rate", "lr-AdamW", "error_rate")]
+    [True, True, True, False]
+    """
+    return bool(_RATE.search(metric)) and not better_direction(metric)
 
 
 def better_direction(metric: str) -> Literal["lower", "higher"] | None:

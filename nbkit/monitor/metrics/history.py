@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from nbkit import storage
 from nbkit._stored import Storable
 from nbkit.display import Block, Layout, View
 from nbkit.display.live import display_live
+from nbkit.display.panels import Remote
 from nbkit.monitor.metrics.comparison import Comparison
 from nbkit.monitor.metrics.log_branches import read_runs
 from nbkit.monitor.metrics.records import MARKS_KEPT, MetricRecord, RunMark, RunRecords
@@ -75,7 +76,7 @@ class MetricHistory(Storable, Layout):
 
     __module__ = "nbkit.monitor"
     _STORED_AS = "MetricHistory"
-    _INTERNAL = ("_max_runs", "_entries", "_name_counts", "_lock")
+    _INTERNAL = ("_max_runs", "_entries", "_name_counts", "_lock", "_controls")
 
     def __init__(self, *, max_runs: int = 100) -> None:
         if max_runs < 1:
@@ -93,6 +94,7 @@ class MetricHistory(Storable, Layout):
             view: The frame. It is ignored unless a ``MetricLogger`` made it.
         """
         if isinstance(view, MetricRecord):
+            view.keep_single_values()
             with self._lock:
                 title = view.title or view.run_name
                 entry = self._entries.get(view.run_id) or self._new_entry(view.run_id, title)
@@ -205,7 +207,7 @@ class MetricHistory(Storable, Layout):
         return Comparison(self._logged()).bundle()
 
     def _ipython_display_(self) -> None:
-        display_live(Comparison(self._logged()))
+        display_live(Comparison.following(self._logged, self._controls and self._controls()))
 
     def _plain_state(self) -> dict[str, Any]:
         with self._lock:
@@ -223,6 +225,8 @@ class MetricHistory(Storable, Layout):
     def _register(self) -> None:
         """Give this history its lock, and let ``history_with`` find it."""
         self._lock = threading.Lock()
+        #: A group sets this. It returns the buttons of the calls that are running, which a display follows.
+        self._controls: Callable[[], Remote | None] | None = None
         with _histories_lock:
             _histories.add(self)
 

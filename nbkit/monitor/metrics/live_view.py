@@ -18,6 +18,8 @@ in_this_kernel = MetricHistory()
 class _LiveRunView(ChartedView):
     """Draws some ranks' latest frames. The run's name, its faults and other runs come from its history."""
 
+    compares_runs = False
+
     @property
     def _records(self) -> Mapping[int, MetricRecord]:
         raise NotImplementedError

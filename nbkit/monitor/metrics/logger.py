@@ -468,6 +468,9 @@ class MetricLogger(Storable, Layout):
             compare_with=run.compare_with,
             marks=run.marks,
             first_step=run.first_step,
+            elapsed_s=run.elapsed_s
+            + (perf_counter() - (running.within or running).started if running else 0),
+            trained=run.trained if loop and loop.validation else None,
         )
 
     def _table(self, key: str) -> LiveTable:
@@ -581,6 +584,11 @@ class MetricLogger(Storable, Layout):
         self._last_loop = loop
         if loop in running_loops():
             running_loops().remove(loop)
+        progress, training = loop.progress(), TrainingLogger.of_this_cell()
+        run.elapsed_s += 0 if loop.within else progress.elapsed_s
+        run.trained = run.trained if loop.validation else progress
+        if run.is_validator and training and not running_loops():
+            training.run.elapsed_s += progress.elapsed_s
         if loop.validation and loop.trackers is not None:
             run.validations.setdefault(loop.validation, ValidationHistory()).add(loop.trackers, loop.at_step)
             run.turn_of(loop.validation, loop.at_step)
@@ -611,6 +619,7 @@ class MetricLogger(Storable, Layout):
     ) -> Iterator[T]:
         outer = self._loop
         loop, key = self._begin(header, total, validation)
+        loop.within = outer and (outer.within or outer)
         in_script, remote = isinstance(get_sink(), StreamSink), kernel_remote()
         # Under a launcher all ranks share one terminal, so only rank 0 prints progress.
         speaks = not in_script or get_rank() == 0

@@ -47,6 +47,8 @@ class Loop:
         self.epochs_left: int | None = None
         #: The time between the previous epoch and this one, such as for validation.
         self.between_s = 0.0
+        #: The outermost of its logger's loops that it runs in. Only that one's time adds to the run's.
+        self.within: Loop | None = None
         self.result: LoopSummary | None = None
         self._loop_sums: dict[MetricTracker, LoopSum] = {}
         self._marks = deque([(0, self.started, 0.0)], maxlen=20)
@@ -141,6 +143,11 @@ class KernelRemote:
 
     def __init__(self) -> None:
         self.running, self.paused, self._stopping = True, False, False
+
+    @property
+    def pausing(self) -> bool:
+        """False, since a click is read only between two steps, where the pause begins at once."""
+        return False
 
     def stop(self) -> None:
         self._stopping = True

@@ -1,24 +1,31 @@
 """Views with charts, and their controls in a page."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from time import monotonic, thread_time
 from typing import Any
 
-from nbkit.display import Block, Layout, Page, page_messages
+from nbkit.display import Block, Layout, Page
+from nbkit.display.controls import button, checkbox, control_row, folded, slider
 from nbkit.display.live import display_live
-from nbkit.display.panels import RESET, Interactive, Panel, html_widget
+from nbkit.display.panels import Interactive, Panel, Part, Remote
 from nbkit.display.table import framed
 from nbkit.monitor.metrics.charts import CHARTS_SHOWN, ChartOptions, draw_charts, quantities
+from nbkit.monitor.metrics.colours import run_colours
 from nbkit.monitor.metrics.records import RunRecords
 
 # Charts are drawn once a second, or less often if that would take more than this share of a core.
 _CHART_INTERVAL_S, _CHART_SHARE, _LONGEST_WAIT_S = 1.0, 0.0025, 5.0
+_FOLLOWING_INTERVAL_S = 1.0
+# A sweep has no call between two trials. Its buttons stay meanwhile, so that the view does not jump.
+_BUTTONS_LINGER_S = 2.0
+_HINT = '<span style="opacity:0.65">drag to zoom</span>'
 
 
 class ChartedView(Layout, Interactive):
     """A view of tables with charts between them. Its text form has only the tables."""
+
+    #: Whether the view is about all of its runs, and so names those that its charts leave out.
+    compares_runs = True
 
     @property
     def has_buttons(self) -> bool:
@@ -32,9 +39,13 @@ class ChartedView(Layout, Interactive):
         """Return the runs to choose from, and the names of those to show until the user chooses."""
         raise NotImplementedError
 
+    def refreshed(self) -> "ChartedView | None":
+        """Return the view as it is by now, if it follows a run by itself and is sent no frames."""
+        return None
+
     def html(self) -> str:
         (above, below), (runs, shown) = self.parts(), self.runs_to_chart()
-        return Page(*above).html() + framed(draw_charts(runs, ChartOptions(tuple(shown)))) + _html(below)
+        return _html(above) + _charts(self, runs, ChartOptions(tuple(shown))) + _html(below)
 
     def bundle(self) -> dict[str, Any]:
         return {"text/plain": self.text(), "text/html": self.html()}
@@ -50,149 +61,132 @@ def _html(blocks: Sequence[Block]) -> str:
     return Page(*blocks).html() if blocks else ""
 
 
+def _charts(view: ChartedView, runs: Sequence[RunRecords], options: ChartOptions) -> str:
+    left_out = [run.name for run in runs if view.compares_runs and run.name not in options.runs]
+    html = draw_charts(runs, options, left_out)
+    return html and framed(html)
+
+
 class ChartPanel(Panel):
-    """The widgets of a ``ChartedView``: the run's buttons, its tables, its charts and their controls."""
+    """The parts of a ``ChartedView``: the run's buttons, its tables, its charts and their controls."""
 
     def __init__(self) -> None:
         super().__init__()
         self._view: ChartedView
+        self._options = ChartOptions(())
+        #: The boxes of runs and metrics that the user has ticked or cleared. The view decides for the others.
+        self._ticked: dict[str, dict[str, bool]] = {"run": {}, "metric": {}}
+        #: The views that the tables and the charts were last drawn from, and what came of that.
         self._tabled: ChartedView | None = None
-        self._charted: tuple[ChartedView, ChartOptions] | None = None
-        self._charts_due = 0.0
-        self._is_syncing = False
-        self._own: list[Any] = []
-        #: What this panel last selected in each list. If the selection differs, the user has chosen.
-        self._defaults: dict[str, tuple[str, ...]] = {"metrics": (), "runs": ()}
-
-    @functools.cached_property
-    def widget(self) -> Any:
-        import ipywidgets as w
-
-        def button(label: str, icon: str) -> Any:
-            made = self._keep(
-                w.Button(description=label, icon=icon, layout={"width": "auto", "height": "26px"})
-            )
-            made.on_click(lambda _: self._press(label.lower()))
-            return made
-
-        def looks(width: str) -> dict[str, Any]:
-            return {"layout": {"width": width, "max_width": "98%"}, "style": {"description_width": "76px"}}
-
-        self._above, self._charts, self._below = html_widget(), html_widget(), html_widget()
-        self._buttons = button("Stop", "stop"), button("Pause", "pause"), button("Resume", "play")
-        self._metrics = self._keep(w.SelectMultiple(description="metrics", rows=4, **looks("210px")))
-        self._runs = self._keep(w.SelectMultiple(description="runs", rows=4, **looks("210px")))
-        self._log = self._keep(w.Checkbox(description="log scale", **looks("250px")))
-        slider = looks("280px") | {"continuous_update": False}
-        self._smoothing = self._keep(
-            w.FloatSlider(
-                value=ChartOptions(()).smoothing, max=0.99, step=0.01, description="smoothing", **slider
-            )
-        )
-        self._span = self._keep(w.IntRangeSlider(value=(0, 100), description="range, %", **slider))
-        for control in (self._metrics, self._runs, self._log, self._smoothing, self._span):
-            control.observe(self._changed, "value")
-        scales = self._keep(w.VBox([self._smoothing, self._span, self._log]))
-        self._remote = self._keep(w.HBox(self._buttons, layout={"display": "none", "margin": "0 6px"}))
-        self._controls = self._keep(w.Box([self._metrics, self._runs, scales], layout={"flex_flow": "wrap"}))
-        return self._keep(w.VBox([self._remote, self._above, self._charts, self._controls, self._below]))
+        self._charted: ChartedView | None = None
+        self._above = self._below = self._charts = self._controls = Part("")
+        self._charts_due = self._refresh_due = self._buttons_until = 0.0
+        self._is_following = self._has_new_choice = False
 
     @property
-    def following(self) -> bool:
-        is_behind = self._charted is not None and self._charted[0] is not self._view
-        return is_behind or bool(self._own and self._remote.layout.display != "none")
+    def is_running(self) -> bool:
+        return self._is_following or self._remote is not None
+
+    @property
+    def is_behind(self) -> bool:
+        return self._charted is not self._view or bool(self._buttons_until)
 
     def show(self, view: Any) -> None:
-        self._view = view
+        self._view, self._tabled, self._is_following = view, None, view.refreshed() is not None
+        if self._charted is view:  # its data may have changed
+            self._charted = None
 
-    def draw(self, *, final: bool) -> bool:
-        view, is_first = self._view, not self._own
-        self.widget  # noqa: B018  (makes the controls)
-        self._draw_buttons(final)
-        if final or view is not self._tabled:
-            self._tabled, (above, below) = view, view.parts()
-            self._above.value, self._below.value = RESET + _html(above), _html(below)
-        chosen = self._charted is not None and self._options() != self._charted[1]
-        is_behind = self._charted is None or self._charted[0] is not view
-        if final or is_first or chosen or (is_behind and monotonic() >= self._charts_due):
+    def draw(self, *, final: bool) -> list[Part]:
+        remote = self._remote
+        if self._is_following and (monotonic() >= self._refresh_due or not remote):
+            self._view, self._is_following = self._view.refreshed() or self._view, remote is not None
+            self._refresh_due = monotonic() + _FOLLOWING_INTERVAL_S
+        if self._tabled is not self._view:
+            self._tabled = self._view
+            self._above, self._below = (Part(_html(blocks)) for blocks in self._view.parts())
+        if self._has_new_choice or (
+            self._charted is not self._view and (final or monotonic() >= self._charts_due)
+        ):
             self._draw_charts()
-        return chosen
+        if remote and self._view.has_buttons:
+            self._buttons_until = monotonic() + _BUTTONS_LINGER_S
+        elif final or monotonic() >= self._buttons_until:
+            self._buttons_until = 0.0
+        return [
+            control_row(*_buttons(remote) if self._buttons_until else ()),
+            self._above,
+            self._controls,
+            self._charts,
+            self._below,
+        ]
 
-    def still(self) -> tuple[dict[str, Any], str]:
-        (above, below), (runs, shown) = self._view.parts(), self._view.runs_to_chart()
-        self._offer(runs, shown)
-        html = _html(above) + framed(draw_charts(runs, self._options())) + _html(below)
-        return {"text/plain": self._view.text(), "text/html": html}, html
+    def act(self, action: str, value: Any) -> None:
+        options = self._options
+        match action:
+            case "stop" | "pause" | "resume":
+                if remote := self._remote:
+                    getattr(remote, action)()
+                return
+            case "run" | "metric":
+                self._ticked[action][value[0]] = value[1]
+            case "log":
+                options = options._replace(log=value[1])
+            case "outliers":
+                options = options._replace(ignores_outliers=value[1])
+            case "smoothing":
+                options = options._replace(smoothing=value)
+            case "zoom":
+                values = {**options.values, value["chart"]: value["values"]} if value["values"] else {}
+                options = options._replace(steps=value["steps"] or options.steps, values=values)
+            case "reset zoom":
+                options = options._replace(steps=None, values={})
+        self._options, self._has_new_choice = options, True
 
-    def close(self) -> None:
-        for widget in self._own:
-            for part in (widget.layout, getattr(widget, "style", None), widget):
-                if part is not None:
-                    part.close()
-        for widget in (self._above, self._charts, self._below) if self._own else ():
-            widget.close()
+    def bundle(self) -> dict[str, Any]:
+        return {"text/plain": self._view.text()}
 
-    def _keep(self, widget: Any) -> Any:
-        self._own.append(widget)
-        page_messages.own_controls[widget.model_id] = widget
-        return widget
-
-    def _press(self, action: str) -> None:
-        if remote := self._view.remote:
-            press: Callable[[], None] = getattr(remote, action)
-            press()
-        self.wake()
-
-    def _changed(self, _: object) -> None:
-        if not self._is_syncing:
-            self.wake()
-
-    def _draw_buttons(self, final: bool) -> None:
+    @property
+    def _remote(self) -> Remote | None:
+        """The remote control of the view's run, while that is running."""
         remote = self._view.remote
-        running = bool(remote and remote.running and self._view.has_buttons and not final)
-        paused = bool(remote and remote.paused)
-        self._remote.layout.display = None if running else "none"
-        self._buttons[1].disabled, self._buttons[2].disabled = paused, not paused
-        self._buttons[2].button_style = "warning" if paused else ""
+        return remote if remote and remote.running else None
 
     def _draw_charts(self) -> None:
-        began, (runs, shown) = thread_time(), self._view.runs_to_chart()
-        self._offer(runs, shown)
-        self._charted = self._view, self._options()
-        html = draw_charts(runs, self._charted[1], saved=False)
-        self._charts.value = html and framed(html)
-        self._controls.layout.display = None if self._metrics.options or len(runs) > 1 else "none"
+        began, self._charted, self._has_new_choice = thread_time(), self._view, False
+        runs, shown = self._view.runs_to_chart()
+        chosen = [run for run in runs if self._ticked["run"].get(run.name, run.name in shown)]
+        known = quantities(chosen)
+        metrics = [
+            name for at, name in enumerate(known) if self._ticked["metric"].get(name, at < CHARTS_SHOWN)
+        ]
+        options = self._options._replace(runs=tuple(run.name for run in chosen), metrics=tuple(metrics))
+        self._charts = Part(_charts(self._view, runs, options))
+        self._controls = control_row(
+            *_controls(options, runs, known) if known or len(chosen) < len(runs) else ()
+        )
         wait = min(max((thread_time() - began) / _CHART_SHARE, _CHART_INTERVAL_S), _LONGEST_WAIT_S)
-        self._charts_due = monotonic() + wait if html else 0.0
+        self._charts_due = monotonic() + wait if known else 0.0
 
-    def _options(self) -> ChartOptions:
-        chosen = tuple(self._runs.value), tuple(self._metrics.value)
-        return ChartOptions(*chosen, self._log.value, self._smoothing.value, self._span.value)
 
-    def _offer(self, runs: Sequence[RunRecords], shown: Sequence[str]) -> None:
-        """Fill the lists of runs and metrics that the user chooses from."""
-        self.widget  # noqa: B018
-        with self._syncing():
-            self._set_options("runs", self._runs, [run.name for run in runs], shown)
-            known = quantities([run for run in runs if run.name in self._runs.value])
-            self._set_options("metrics", self._metrics, known, known[:CHARTS_SHOWN])
+def _buttons(remote: Remote | None) -> list[str]:
+    pause = "Paused" if remote and remote.paused else "Pausing" if remote and remote.pausing else "Pause"
+    return [
+        button("Stop", enabled=bool(remote)),
+        button(pause, enabled=bool(remote) and pause == "Pause", pressed="Pausing"),
+        button("Resume", enabled=pause != "Pause"),
+    ]
 
-    def _set_options(self, name: str, control: Any, options: Sequence[str], default: Sequence[str]) -> None:
-        """Give a list new options, and restore its selection, which ipywidgets would clear."""
-        untouched = set(control.value) == set(self._defaults[name])
-        kept = [each for each in control.value if each in options]
-        wanted = default if untouched or (control.value and not kept) else kept
-        self._defaults[name] = tuple(default) if wanted is default else self._defaults[name]
-        if tuple(options) != tuple(control.options):
-            control.options = options
-            control.layout.width = f"{130 + 7 * max([10, *map(len, options)])}px"
-        if set(wanted) != set(control.value):
-            control.value = tuple(each for each in options if each in wanted)
 
-    @contextlib.contextmanager
-    def _syncing(self) -> Iterator[None]:
-        self._is_syncing = True
-        try:
-            yield
-        finally:
-            self._is_syncing = False
+def _controls(options: ChartOptions, runs: Sequence[RunRecords], metrics: Sequence[str]) -> list[str]:
+    colours, charted = run_colours(runs), options.metrics or ()
+    run_boxes = [checkbox("run", run.name, run.name in options.runs, colours[run.name]) for run in runs]
+    metric_boxes = [checkbox("metric", name, name in charted) for name in metrics]
+    return [
+        slider("smoothing", options.smoothing, 0.99),
+        checkbox("log", "log scale", options.log),
+        checkbox("outliers", "ignore outliers", options.ignores_outliers) * (len(options.runs) > 1),
+        button("Reset zoom") if options.steps or options.values else _HINT,
+        folded(f"runs: {len(options.runs)} of {len(runs)}", *run_boxes) * (len(runs) > 1 or not options.runs),
+        folded(f"metrics: {len(charted)} of {len(metrics)}", *metric_boxes)
+        * (len(metrics) > 1 or not charted),
+    ]

@@ -88,6 +88,16 @@ class MetricRecord:
     marks: tuple[RunMark, ...] = ()
     #: The step at which this run branched from another. The curves before it are copies.
     first_step: int = 0
+    #: The time in all of the run's loops so far, and in those that validate it.
+    elapsed_s: float = 0.0
+    #: The last training loop, if ``progress`` describes a validation loop.
+    trained: LoopProgress | None = None
+
+    def keep_single_values(self) -> None:
+        """Keep the values that came with this record, for charts that are zoomed in. See ``detail.py``."""
+        for stat in self.stats.values():
+            if stat.tail:
+                stat.tail.keep()
 
     def plain_state(self) -> dict[str, Any]:
         """Return the fields by name, for a history's pickle. Those names are part of the stored format."""
@@ -95,6 +105,7 @@ class MetricRecord:
             "stats": {name: stat.plain_state() for name, stat in self.stats.items()},
             "validation": {name: stat.plain_state() for name, stat in self.validation.items()},
             "progress": self.progress and tuple(self.progress),
+            "trained": self.trained and tuple(self.trained),
             "summaries": [tuple(each) for each in self.summaries],
             "current": self.current and tuple(self.current),
             "marks": [tuple(each) for each in self.marks],
@@ -108,6 +119,7 @@ class MetricRecord:
                 name: MetricStats.from_plain_state(stat) for name, stat in state["validation"].items()
             },
             "progress": state["progress"] and LoopProgress(*state["progress"]),
+            "trained": (trained := state.get("trained")) and LoopProgress(*trained),
             "summaries": tuple(LoopSummary(*each) for each in state["summaries"]),
             "current": state["current"] and LoopSummary(*state["current"]),
             "marks": tuple(RunMark(*each) for each in state["marks"]),

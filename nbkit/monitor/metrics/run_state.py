@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.monitor.metrics.headers import is_held_out
-from nbkit.monitor.metrics.records import MARKS_KEPT, LoopSummary, RunMark
+from nbkit.monitor.metrics.records import MARKS_KEPT, LoopProgress, LoopSummary, RunMark
 from nbkit.monitor.metrics.run_ids import RunIds
 from nbkit.monitor.metrics.tracker import Curve, MetricStats, MetricTracker
 
@@ -90,6 +90,9 @@ class RunState:
     compare_with: tuple[str, ...] = ()
     marks: tuple[RunMark, ...] = ()
     first_step: int = 0
+    #: The time in the loops that have ended, and the last of those that trained.
+    elapsed_s: float = 0.0
+    trained: LoopProgress | None = None
     #: The id of the restore that this run follows.
     branch_id: str | None = None
 
@@ -219,6 +222,8 @@ class RunState:
             },
             "validations": {name: each.state_dict() for name, each in self.validations.items()},
             "summaries": [tuple(each) for each in self.summaries],
+            "elapsed_s": self.elapsed_s,
+            "trained": self.trained and tuple(self.trained),
             "earlier_loops": self.earlier_loops,
             "loops": dict(self.loops),
             "epochs": self.epochs,
@@ -243,6 +248,7 @@ class RunState:
                 name: ValidationHistory.from_state_dict(each) for name, each in state["validations"].items()
             },
             "summaries": deque((LoopSummary(*each) for each in state["summaries"]), SUMMARIES_KEPT),
+            "trained": (trained := state.get("trained")) and LoopProgress(*trained),
             "loops": Counter(state["loops"]),
             "validators": {key: cls.from_plain_state(each) for key, each in state["validators"].items()},
             "validated": (state["validated"][0], Counter(state["validated"][1])),

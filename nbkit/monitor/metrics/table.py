@@ -14,9 +14,10 @@ from nbkit.display import (
     rank_label,
     sparkline,
 )
+from nbkit.display.cells import while_live
 from nbkit.display.table import side_by_side
 from nbkit.display.units import column_format, needs_exponent
-from nbkit.monitor.metrics.headers import Header
+from nbkit.monitor.metrics.headers import Header, is_rate
 from nbkit.monitor.metrics.records import (
     LoopProgress,
     LoopSummary,
@@ -57,6 +58,12 @@ class MetricTable:
         self._name, self._records = run.name, run.records
         self._metrics = by_metric(run.records)
         self._slowest = min(run.records.values(), key=lambda record: (record.step, record.rank))
+        self._progress = progress = self._slowest.progress
+        self._loops = [self._slowest.current] if self._slowest.current else []
+        # A run that ends with a validation loop is summed up by its training.
+        if progress and progress.ended and not progress.stopped_early and self._slowest.trained:
+            last_of_each_kind = {each.validation: each for each in self._slowest.summaries}
+            self._progress, self._loops = self._slowest.trained, list(last_of_each_kind.values())
 
     def blocks(self) -> list[Block]:
         """Return the blocks for the text form, in which a sparkline takes the place of each chart."""
@@ -68,19 +75,25 @@ class MetricTable:
 
     def log_line(self) -> str:
         progress = self._slowest.progress
-        values = [f"{name}: {format_number(smoothed(stats))}" for name, stats in self._metrics.items()]
+        values = [
+            f"{name}: {format_number(latest(stats) if is_rate(name) else smoothed(stats))}"
+            for name, stats in self._metrics.items()
+        ]
         where = [progress.header, f"[{progress.position}]"] if progress else [f"step {self._slowest.step}"]
-        pace = [self._pace(progress)] if progress else []
+        pace = [self._pace(progress).text] if progress else []
         return "  ".join(filter(None, [*where, *values, *pace, *alerts(self._metrics)]))
+
+    def progress(self) -> list[Block]:
+        """Return the lines that say how far the run has come, and how fast."""
+        pace = [Line(self._pace(self._progress), name="pace")] if self._progress else []
+        return [self._heading(), *pace]
 
     def _alerts(self) -> list[Block]:
         return [Line(Cell(alert, "alert")) for alert in alerts(self._metrics)]
 
     def _now(self, *, trend: bool) -> list[Block]:
-        blocks: list[Block] = [self._heading()]
-        if self._slowest.progress:
-            blocks.append(Line(Cell(self._pace(self._slowest.progress), "muted"), name="pace"))
-        means = self._means(self._slowest.current) if self._slowest.current else None
+        blocks = self.progress()
+        means = {loop.validation: self._means(loop) for loop in self._loops}
         figures = {name: self._figures(name, means) for name in list(self._metrics)[:MAX_ROWS]}
         # A column has one number format. Metrics that need an exponent, such as a learning rate, get a table
         # of their own, so that the loss is not shown with one.
@@ -92,7 +105,7 @@ class MetricTable:
         return blocks
 
     def _heading(self) -> Line:
-        progress = self._slowest.progress
+        progress = self._progress
         ranks = Cell(_brief_rank_label(list(self._records)) if list(self._records) != [0] else "", "muted")
         if progress is None:
             return Line(Cell(self._name, "strong"), f"step {self._slowest.step:,}", ranks)
@@ -105,15 +118,17 @@ class MetricTable:
         stopped = Cell("stopped early" * progress.stopped_early, "muted")
         return Line(header, filled, progress.position, ranks, stopped, name)
 
-    def _pace(self, progress: LoopProgress) -> str:
-        parts = [f"elapsed {format_duration(progress.elapsed_s)}"]
+    def _pace(self, progress: LoopProgress) -> Cell:
+        total_s = max(self._slowest.elapsed_s, progress.elapsed_s)
+        has_others = bool(self._slowest.summaries[progress.ended :] or self._slowest.validators)
+        elapsed, eta, parts = f"elapsed {format_duration(total_s)}{' in all' * has_others}", "", [""]
         if not progress.ended and progress.total is not None:
             own = format_duration(progress.eta_s)
             if progress.later_s and progress.eta_s is not None:
-                parts.append(f"ETA {format_duration(progress.eta_s + progress.later_s)} (this epoch {own})")
+                eta = f" · ETA {format_duration(progress.eta_s + progress.later_s)} (this epoch {own})"
             else:
                 more_may_come = progress.later_s is None and Header.of(progress.header).epoch is not None
-                parts.append(f"ETA {own}{' for this epoch' * more_may_come}")
+                eta = f" · ETA {own}{' for this epoch' * more_may_come}"
         if progress.step_s:
             waits = [r.progress.data_s or 0.0 for r in self._records.values() if r.progress]
             parts.append(f"{format_number(1 / progress.step_s)} it/s")
@@ -122,7 +137,9 @@ class MetricTable:
         fullest = max(self._records.values(), key=lambda record: record.peak_bytes or 0)
         if fullest.peak_bytes is not None:
             parts.append(f"peak {fullest.memory_kind} {format_bytes(fullest.peak_bytes)}")
-        return " · ".join(parts)
+        rest = " · ".join(parts)
+        markup = f'<span style="opacity:0.65">{elapsed}{while_live(eta).html() if eta else ""}{rest}</span>'
+        return Cell(elapsed + eta + rest, "muted", markup)
 
     def _means(self, loop: LoopSummary) -> dict[str, float]:
         """Return each metric's mean in a loop, over the ranks that are in that loop or have finished it."""
@@ -136,19 +153,19 @@ class MetricTable:
                     break
         return {name: total / samples for name, (samples, total) in sums.items()}
 
-    def _figures(self, name: str, means: Mapping[str, float] | None) -> list[float | None]:
-        """Return a metric's value, smoothed value, current loop's average, and lowest and highest rank."""
-        stats, loop = self._metrics[name], self._slowest.current
+    def _figures(self, name: str, means: Mapping[str | None, Mapping[str, float]]) -> list[float | None]:
+        """Return a metric's value, smoothed value, loop's average, and lowest and highest rank.
+
+        ``means`` has the averages of the loops that are shown, by the validation's name or None for training.
+        """
+        stats = self._metrics[name]
         source, metric = next(iter(stats.values())).held_out or (None, name)
-        if means is None or loop is None:
-            mean: float | None = average(stats)
-        else:
-            mean = means.get(metric) if source == loop.validation else None
+        mean = means.get(source, {}).get(metric) if means else average(stats)
         medians = [stat.median for stat in stats.values()]
         differ = len(set(medians)) > 1 and all(median == median for median in medians)
         ends = [min(medians), max(medians)] if differ else [None, None]
-        is_mean = any(stat.by_loop for stat in stats.values())
-        return [latest(stats), None if is_mean else smoothed(stats), mean, *ends]
+        is_exact = is_rate(name) or any(stat.by_loop for stat in stats.values())
+        return [latest(stats), None if is_exact else smoothed(stats), mean, *ends]
 
     def _table(self, figures: Mapping[str, Sequence[float | None]], trend: bool) -> Table:
         exponent = needs_exponent(next(iter(figures.values())))

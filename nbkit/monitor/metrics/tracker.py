@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.display.axes import Floats
+from nbkit.monitor.metrics.detail import RecentValues, Tail
 
 MAX_POINTS = 512
 _MOST_MARKS = 64
@@ -155,6 +156,8 @@ class MetricStats(NamedTuple):
     weight: float = 1.0
     #: In a branch, the part of the curve that it has logged itself. Its best value comes from there.
     own: Curve | None = None
+    #: The latest single values, for a chart that is zoomed in. They are not stored.
+    tail: Tail | None = None
 
     def plain_state(self) -> tuple[Any, ...]:
         """Return the fields in order, for a history's pickle. That order is part of the stored format."""
@@ -194,7 +197,7 @@ class MetricTracker:
         for loop_sum in self.loop_sums:
             loop_sum.samples = loop_sum.total = 0.0
         self.samples = self.total = 0.0
-        self.curve = Curve()
+        self.curve, self._singles = Curve(), RecentValues()
         self.nonfinite: tuple[int, float, int] | None = None
         self.bad_steps: tuple[int, ...] = ()
         #: What has come since the run branched, and the slot from which its buckets count.
@@ -223,13 +226,22 @@ class MetricTracker:
             if self.own is not None:
                 own_slots = np.maximum((steps if slots is None else slots) - self.first_own_slot, 0)
                 self.own = self.own.extended(steps, values, weights, own_slots)
+        self._singles.add(steps, values, weights)
         return LoopSum(samples, total)
 
     def stats(self) -> MetricStats:
         latest = self.recent[-1] if self.recent else math.nan
         median = window_statistic(self.recent, statistics.median)
         return MetricStats(
-            latest, median, self.samples, self.total, self.curve, self.nonfinite, self.bad_steps, own=self.own
+            latest,
+            median,
+            self.samples,
+            self.total,
+            self.curve,
+            self.nonfinite,
+            self.bad_steps,
+            own=self.own,
+            tail=self._singles.tail(),
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -101,9 +101,9 @@ def test_without_a_group_it_watches_this_process_and_the_cards(driver, sink):
         touch(128)
         dashboard.refresh()
         peak = dashboard.samples[0].peak_bytes
-        dashboard.children[1].children[0].click()
+        dashboard._received(dashboard, {"action": "reset peaks"}, [])
         assert dashboard.samples[0].peak_bytes < peak - 64 * MIB
-        assert "Card &lt;1&gt;" in dashboard.children[0].value
+        assert "Card &lt;1&gt;" in dashboard.get_state()["table"]["html"]
     for thread in threading.enumerate():
         if thread.name == "nbkit-memory":
             thread.join()

@@ -140,7 +140,7 @@ def test_an_average_is_of_the_loop_in_the_heading_and_validation_is_kept_apart(s
         run_loop(log, "val", [100 + epoch] * 30)
     assert row(trained, "loss")[:3] == ["5", "2.500", "4"]
     assert row(trained, "val loss")[:3] == ["102", "-", "-"]
-    assert row(log, "loss")[2] == "-"
+    assert row(log, "loss")[2] == "4"  # a run that has ended shows its last loop of each kind
     assert row(log, "val loss")[2] == "103"
     assert log.history[0].averages == {"loss": 2.5, "val loss": 101.5}
     assert log.loss.count == 128  # the meter is DETR's, which has all of it
