@@ -23,7 +23,7 @@ _STYLE = (
     f"--height:{_HEIGHT}px;--plot:(100% - var(--left) - 14px)}}"
     ".nbkit-mark>b{position:absolute;z-index:1;top:-4px;width:14px;margin-left:-7px;text-align:center;"
     "line-height:16px;cursor:help;left:calc(var(--left) + var(--plot)*var(--x)/100)}"
-    ".nbkit-mark>span{display:none;position:absolute;z-index:2;top:14px;left:var(--left);right:14px;"
+    ".nbkit-mark>span{display:none;position:absolute;z-index:2;top:12px;left:var(--left);right:14px;"
     f"max-height:{_HEIGHT}px;overflow:auto;padding:2px 6px;white-space:pre-wrap;font-size:11.5px;"
     "line-height:16px;border:1px solid #888;border-radius:4px;background:var(--jp-layout-color0,Canvas)}"
     f".nbkit-mark:hover>span{{display:block}}{LEGEND_CSS}</style>"

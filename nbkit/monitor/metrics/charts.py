@@ -16,7 +16,8 @@ from nbkit.monitor.metrics.records import RunMark, RunRecords, StatsByRank, by_m
 
 CHARTS_SHOWN = 12
 _FEW_POINTS = 24
-_MARKS_LISTED, _NAMES_LISTED = 3, 12
+_MARKS_LISTED, _NAMES_LISTED = 5, 12
+_SHARED_MARK = "#888"
 _EXPLODED = 1e6
 # How many times higher than the other runs one must go to be an outlier: for a loss, and for other metrics.
 _OUTLYING = {"lower": 3.0, None: 100.0}
@@ -86,7 +87,7 @@ def draw_charts(runs: Sequence[RunRecords], options: ChartOptions, left_out: Seq
             marks = _marks(sources, traces, has_run_names=len(runs) > 1)
             log = options.log or _has_exploded([trace for trace in traces if not trace.is_outlier])
             charts.append(chart(title, traces, marks, steps, options.values.get(title), log=log))
-    notes = [line for run in runs for line in _listed_marks(run, f" of {run.name}" * (len(runs) > 1))]
+    notes = _listed_marks(runs)
     if hidden := [title for title in known if title not in chosen]:
         notes.append(f"not charted: {len(hidden)} of {len(known)} metrics ({named(hidden)})")
     if left_out:
@@ -163,31 +164,45 @@ def _has_exploded(traces: Sequence[Trace]) -> bool:
 
 
 def _marks(sources: Sequence[_Source], traces: Sequence[Trace], *, has_run_names: bool) -> list[Mark]:
-    marks: dict[Mark, None] = {}
-    for source, trace in zip(sources, traces, strict=True):
-        for step in sorted({step for stat in source.stats.values() for step in stat.bad_steps}):
-            marks[Mark(step, f"NaN or inf in {trace.label}", "nan")] = None
-        for mark in source.run.marks:
-            colour = ALERT if mark.kind == "fault" and mark.text != STOPPED else trace.colour
-            marks[Mark(mark.step, _words(mark, f" of {source.run.name}" * has_run_names), colour=colour)] = (
-                None
-            )
-    return list(marks)
+    marks = [
+        Mark(step, f"NaN or inf in {trace.label}", "nan")
+        for source, trace in zip(sources, traces, strict=True)
+        for step in sorted({step for stat in source.stats.values() for step in stat.bad_steps})
+    ]
+    colours = {source.run.name: trace.colour for source, trace in zip(sources, traces, strict=True)}
+    for mark, names in _runs_by_mark([source.run for source in sources]).items():
+        colour = colours[names[0]] if len(names) == 1 else _SHARED_MARK
+        is_error = mark.kind == "fault" and mark.text != STOPPED
+        marks.append(
+            Mark(mark.step, _words(mark, names * has_run_names), colour=ALERT if is_error else colour)
+        )
+    return marks
 
 
-def _words(mark: RunMark, whose: str) -> str:
-    where = f"at step {mark.step:,}{whose}"
-    if mark.kind == "fault" and mark.text == STOPPED:
+def _runs_by_mark(runs: Sequence[RunRecords]) -> dict[RunMark, list[str]]:
+    """Return the names of the runs that have each mark. All branches of one snapshot have the same."""
+    found: dict[RunMark, list[str]] = {}
+    for run in {run.name: run for run in runs}.values():
+        for mark in dict.fromkeys(run.marks):
+            found.setdefault(mark, []).append(run.name)
+    return found
+
+
+def _words(mark: RunMark, names: Sequence[str]) -> str:
+    whose = f" of {len(names)} runs" if len(names) > 2 else f" of {' and '.join(names)}" * bool(names)
+    where, text = f"at step {mark.step:,}{whose}", mark.text.strip()
+    if mark.kind == "fault" and text == STOPPED:
         return f"stopped {where}"
-    gap = "\n" if "\n" in mark.text.strip() else " "
-    return f"{mark.kind} {where}:{gap}{mark.text.strip()}".removesuffix(": ")
+    gap = "\n" if "\n" in text else " "
+    return f"{mark.kind} {where}:{gap}{text}".removesuffix(": ")
 
 
-def _listed_marks(run: RunRecords, whose: str) -> list[str]:
-    """Return a line for each of a run's last marks. Code of several lines is whole only on hover."""
-    earlier = len(run.marks[:-_MARKS_LISTED])
-    lines = []
-    for mark in run.marks[-_MARKS_LISTED:]:
+def _listed_marks(runs: Sequence[RunRecords]) -> list[str]:
+    """Return a line for each of the last marks. Code of several lines is whole only on hover."""
+    marks = sorted(_runs_by_mark(runs).items(), key=lambda item: item[0].step)
+    earlier = len(marks[:-_MARKS_LISTED])
+    lines = [f"{earlier} earlier mark{'s' * (earlier > 1)}: hover over ▼"] * bool(earlier)
+    for mark, names in marks[-_MARKS_LISTED:]:
         first, _, rest = mark.text.strip().partition("\n")
-        lines.append(_words(mark._replace(text=first + " …" * bool(rest)), whose))
-    return [f"{earlier} earlier mark{'s' * (earlier > 1)}{whose}"] * bool(earlier) + lines
+        lines.append(_words(mark._replace(text=first + " …" * bool(rest)), names * (len(runs) > 1)))
+    return lines

@@ -11,14 +11,14 @@ from nbkit.monitor.metrics.panel import ChartedView
 from nbkit.monitor.metrics.records import MetricRecord, RunRecords
 from nbkit.monitor.metrics.table import MetricTable
 
+_RUNS_COMPARED = 7
+
 in_this_kernel = MetricHistory()
 """The runs of the kernel's own loggers, so that their charts too can show earlier runs and faults."""
 
 
 class _LiveRunView(ChartedView):
     """Draws some ranks' latest frames. The run's name, its faults and other runs come from its history."""
-
-    compares_runs = False
 
     @property
     def _records(self) -> Mapping[int, MetricRecord]:
@@ -42,14 +42,15 @@ class _LiveRunView(ChartedView):
         records, own = self._records.values(), self._run()
         if not self.has_buttons:
             return [], []
-        history, compare_with = (
-            history_with(records),
-            {run_id for record in records for run_id in record.compare_with},
-        )
+        history = history_with(records)
         known = [] if history is None else experiments(history._logged())
         others = [run for run in reversed(known) if run.name != own.name]
-        shown = [run.name for run in others if any(r.run_id in compare_with for r in run.records.values())]
-        return [own, *others], [own.name, *shown]
+        shown = [run.name for run in others if self.is_about(run)]
+        return [own, *others], [own.name, *shown[:_RUNS_COMPARED]]
+
+    def is_about(self, run: RunRecords) -> bool:
+        run_id = next(iter(run.records.values())).run_id
+        return any(run_id in (own.run_id, *own.compare_with) for own in self._records.values())
 
     def call_ended(self, fault: str, *, latest: bool) -> None:
         records = self._records.values()

@@ -22,7 +22,7 @@ from nbkit.monitor.metrics.tracker import LoopSum, MetricTracker
 TABLE_PREFIX = "metrics:"
 HISTORY_ONLY = "history of metrics"
 """The key of a frame from a rank that no cell draws."""
-_RUNS_COMPARED = 7
+_RUNS_REMEMBERED = 100
 _LONGEST_INTERVAL_S = 1.0
 
 
@@ -200,7 +200,7 @@ class LiveTable:
         #: The last loop of each kind that began here, its run, and its logger's name.
         self.trained: tuple[Loop, RunState, str | None] | None = None
         self.validated: tuple[Loop, RunState, str | None] | None = None
-        self._run_ids: deque[str] = deque(maxlen=_RUNS_COMPARED + 1)
+        self._run_ids: deque[str] = deque(maxlen=_RUNS_REMEMBERED)
         self._remote = kernel_remote()
         self._opened = perf_counter()
 

@@ -24,9 +24,6 @@ _HINT = '<span style="opacity:0.65">drag to zoom</span>'
 class ChartedView(Layout, Interactive):
     """A view of tables with charts between them. Its text form has only the tables."""
 
-    #: Whether the view is about all of its runs, and so names those that its charts leave out.
-    compares_runs = True
-
     @property
     def has_buttons(self) -> bool:
         return True
@@ -38,6 +35,10 @@ class ChartedView(Layout, Interactive):
     def runs_to_chart(self) -> tuple[list[RunRecords], list[str]]:
         """Return the runs to choose from, and the names of those to show until the user chooses."""
         raise NotImplementedError
+
+    def is_about(self, run: RunRecords) -> bool:
+        """Whether a reader expects a run in the charts, so that it is named if it is left out."""
+        return True
 
     def refreshed(self) -> "ChartedView | None":
         """Return the view as it is by now, if it follows a run by itself and is sent no frames."""
@@ -62,7 +63,7 @@ def _html(blocks: Sequence[Block]) -> str:
 
 
 def _charts(view: ChartedView, runs: Sequence[RunRecords], options: ChartOptions) -> str:
-    left_out = [run.name for run in runs if view.compares_runs and run.name not in options.runs]
+    left_out = [run.name for run in runs if run.name not in options.runs and view.is_about(run)]
     html = draw_charts(runs, options, left_out)
     return html and framed(html)
 

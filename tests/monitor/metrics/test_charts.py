@@ -219,6 +219,25 @@ def test_a_run_has_one_colour_whatever_is_shown_and_those_left_out_are_named():
     assert {runs.plot("top1", runs=["run 7"]).axes[0].lines[0].get_color()} == everyone["run 7"]
 
 
+def test_a_cell_with_many_runs_names_those_that_its_table_does_not_chart():
+    runs = MetricHistory()
+    with using(Capture()) as sink:
+        for number in range(10):
+            log = MetricLogger(name=f"try {number}")
+            for _ in log.log_every(range(2), header="many"):
+                log.update(loss=number)
+    for _, each, _ in sink.frames:
+        runs.observe(0, each)
+    assert "runs not charted: try 1; try 0<" in sink.frames[-1][1].html()
+
+
+def test_a_mark_that_all_branches_have_is_given_once():
+    mark = RunMark(1, "restore", "back()")
+    runs = [run._replace(marks=(mark,)) for run in history(**dict.fromkeys("abc", HEALTHY))._logged()]
+    markup = draw_charts(runs, ChartOptions(tuple("abc")))
+    assert re.findall(r"restore at [^<]*", markup) == ["restore at step 1 of 3 runs: back()"] * 2
+
+
 def test_spellings_of_one_metric_share_a_column_and_a_chart():
     runs = MetricHistory()
     for names in (("loss", "val loss"), ("train/loss", "val_loss"), ("Loss/train", "Loss/validation")):
