@@ -47,7 +47,7 @@ def test_watching_waits_for_the_card_only_after_a_reading():
                 optimizer.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert (watch.nonfinite.step, watch.nonfinite.phase) == (5, "backward")
+    assert (watch.nonfinite.step, watch.nonfinite.phase) == (5, "forward")  # the loss itself
 
 
 def test_a_search_and_an_error_on_a_full_card():

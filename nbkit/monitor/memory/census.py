@@ -60,8 +60,10 @@ class KeptGraphs(NamedTuple):
     """The nodes of the autograd graphs that one name keeps alive. They outlast a backward pass."""
 
     nodes: int
-    passes: int
-    """How many results have a graph, or how often the graphs use one weight, if that is more."""
+    results: int
+    """How many of its tensors have a graph."""
+    uses: int
+    """How often the graphs use the weight that they use most."""
 
 
 class Census:
@@ -74,14 +76,13 @@ class Census:
         self._walk = Walk[Trail]()
         self._graphs: deque[tuple[Any, Trail]] = deque()  # these wait until all else has been walked
         self._nodes: Counter[str] = Counter()
-        self._passes: dict[str, Counter[int]] = defaultdict(
-            Counter
-        )  # by a weight's node's id, or 0 for results
+        self._results: dict[str, set[int]] = defaultdict(set)
+        self._uses: dict[str, Counter[int]] = defaultdict(Counter)  # by the id of a weight's node
 
     def kept_graphs(self) -> dict[str, KeptGraphs]:
         """By name, the graphs that the walks reached through it first."""
         return {
-            name: KeptGraphs(nodes, max(self._passes[name].values(), default=1))
+            name: KeptGraphs(nodes, len(self._results[name]), max(self._uses[name].values(), default=0))
             for name, nodes in self._nodes.items()
         }
 
@@ -143,7 +144,7 @@ class Census:
         if hasattr(cls, "next_functions"):
             following = [node for node, _ in value.next_functions if node is not None]
             self._nodes[trail.name] += 1
-            self._passes[trail.name].update(id(node) for node in following if hasattr(node, "variable"))
+            self._uses[trail.name].update(id(node) for node in following if hasattr(node, "variable"))
             held = [*saved_by(value), getattr(value, "variable", None), getattr(value, "__dict__", None)]
             self._graphs.extend((each, trail) for each in (*following, *held) if each is not None)
         else:
@@ -169,7 +170,8 @@ class Census:
                 self._claims.setdefault(allocation, []).append(trail)
         if (node := _node_of(tensor)) is not None:
             self._graphs.append((node, trail.ended(GRAPH)))
-            self._passes[trail.name][0] += trail.kind != GRAPH and not self._walk.has_seen(tensor)
+            if trail.kind != GRAPH:
+                self._results[trail.name].add(id(tensor))
         if (base := base_of(tensor)) is not None and (behind := _node_of(base)) is not None:
             self._graphs.append((behind, trail.ended(GRAPH)))
         if (node is None or tensor.retains_grad) and (gradient := tensor.grad) is not None:

@@ -66,7 +66,7 @@ class MemoryHolders(Layout):
     rows: list[Holder]
     resident_bytes: int = 0
     """The process's resident memory before the count."""
-    _passes: Mapping[str, int] = field(default_factory=dict)
+    _graphs: Mapping[str, census.KeptGraphs] = field(default_factory=dict)
 
     @property
     def unexplained_bytes(self) -> int:
@@ -127,7 +127,11 @@ class MemoryHolders(Layout):
 
     def _leak(self, row: Holder) -> str:
         holder = "Tensors that no name reaches keep" if row.name == NO_NAME else f"`{row.name}` keeps"
-        return f"{holder} the autograd graphs of {self._passes[row.name]:,} results, or uses of one weight."
+        if (kept := self._graphs[row.name]).results >= _LEAKING_PASSES:
+            return f"{holder} the autograd graphs of {kept.results:,} results."
+        return (
+            f"{holder} an autograd graph that uses one weight {kept.uses:,} times, as a sum of losses does."
+        )
 
     def _unexplained(self) -> str:
         resident = f"The process has {format_bytes(self.resident_bytes)} resident"
@@ -181,11 +185,15 @@ def holders_in(
     walker.walk((hidden.get(name), Trail(name, census.RESULT, 0)) for name in ("_", "__", "___"))
     walker.walk([(error, Trail("(traceback)", census.FAILED, 0))])
     walker.walk_the_rest(NO_NAME)
-    leaks = {name: kept for name, kept in walker.kept_graphs().items() if kept.passes >= _LEAKING_PASSES}
+    leaks = {
+        name: kept
+        for name, kept in walker.kept_graphs().items()
+        if max(kept.results, kept.uses) >= _LEAKING_PASSES
+    }
     rows = _rows(walker.claims().items())
     rows += [Holder(name, kept.nodes * _NODE_BYTES, census.NODES, "cpu") for name, kept in leaks.items()]
     rows.sort(key=lambda row: (-row.nbytes, row.name, row.kind))
-    return MemoryHolders(rows, resident, {name: kept.passes for name, kept in leaks.items()})
+    return MemoryHolders(rows, resident, leaks)
 
 
 def _rows(claims: Iterable[tuple[census.Allocation, list[Trail]]]) -> list[Holder]:

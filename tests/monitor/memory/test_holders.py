@@ -190,7 +190,11 @@ def test_graphs_that_are_kept_after_backward_are_named(name):
     (row,) = [row for row in holders.rows if row.kind == "graph nodes"]
     nodes = 300 * (4 if name == "losses" else 5) + 2  # t, addmm, tanh, sum, add, and one for each weight
     assert (row.name, row.nbytes) == (name, 700 * nodes)
-    assert f"`{name}` keeps the autograd graphs of 300 results" in holders.text()
+    kept = {
+        "losses": "the autograd graphs of 300 results",
+        "total": "an autograd graph that uses one weight 300",
+    }
+    assert f"`{name}` keeps {kept[name]}" in holders.text()
     assert "loss.item()" in holders.text()
 
 

@@ -175,7 +175,7 @@ class LayerReport(Layout):
         ]
         return [
             name,
-            Cell(shortened(row.kind, 18), "muted"),
+            Cell(shortened(row.kind, 14), "muted"),
             *cells,
             _figure(row.dead, courses[3], is_share=True),
         ]
