@@ -12,8 +12,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from nbkit.export.source import literal, replace_calls, split_statements
 from nbkit.export.statements import RUNTIME, Place, Statement, declared_global, dotted, names_bound
-from nbkit.group.magics import _options as parse_options
-from nbkit.group.selection import select_ranks
+from nbkit.group.selection import options_in, select_ranks
 
 _SHOWING_MAGICS = re.compile(
     r"aimport|autoreload|cat|config|debug|history|html|HTML|javascript|js|latex|ls|markdown|matplotlib|pdb|"
@@ -212,7 +211,7 @@ def _as_typed(call: ast.Call) -> str | None:
 
 def _ranks_code(line: str, cell: str | None) -> tuple[str, str | None] | None:
     """Return the code of a ``%ranks`` or ``%%ranks``, with its choice of ranks, or None if it has none."""
-    options, rest = parse_options(line if cell is None else line.partition("#")[0], anywhere=cell is not None)
+    options, rest = options_in(line if cell is None else line.partition("#")[0], anywhere=cell is not None)
     if "--now" in options:
         raise NotCarriedOver("It visited a run at a step that the notebook does not record.")
     choice = options.get("--ranks") or (rest if cell is not None else None) or None

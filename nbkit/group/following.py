@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Any, assert_never
 
+from nbkit.display import notebook_shell
 from nbkit.display.live import answer_page
 from nbkit.display.page_messages import is_overdue
 from nbkit.errors import briefly
@@ -31,7 +32,7 @@ from nbkit.group.protocol.widgets import WidgetEvent, deliver_to_rank
 
 _QUIET_S = 1.0
 _PATIENCE_S = 0.4
-_mirrors: "weakref.WeakKeyDictionary[Mailbox, Mirrors]" = weakref.WeakKeyDictionary()
+_mirrors: "weakref.WeakKeyDictionary[Owner, Mirrors]" = weakref.WeakKeyDictionary()
 _Mail = events.Notification | events.Interrupt | None
 
 
@@ -82,6 +83,14 @@ class MovedToBackground(BaseException):
             "do not run. group.resume() goes on, and group.futures has the result."
         )
         briefly(self)
+
+
+def end_cell_quietly(reason: BaseException) -> bool:
+    """Have the running cell fail without showing an error, so that Run All stops. Say if there is one."""
+    result = (shell := notebook_shell()) and shell.displayhook.exec_result
+    if result:
+        result.error_in_exec = reason
+    return bool(result)
 
 
 class PausePressed(Exception):
@@ -288,18 +297,15 @@ class GroupControls:
 
 
 def mirrors_of(owner: Owner) -> Mirrors:
-    """The kernel's copies of the current ranks' widgets. Each generation of ranks has its own mailbox."""
-    generation = owner.between_calls
-    return _mirrors.get(generation) or _mirrors.setdefault(
-        generation, Mirrors(functools.partial(_deliver, weakref.ref(owner), weakref.ref(generation)))
+    """The kernel's copies of the ranks' widgets."""
+    return _mirrors.get(owner) or _mirrors.setdefault(
+        owner, Mirrors(functools.partial(_deliver, weakref.ref(owner)))
     )
 
 
-def _deliver(
-    of: "weakref.ref[Owner]", generation: "weakref.ref[Mailbox]", by_rank: Mapping[int, WidgetEvent]
-) -> bool:
+def _deliver(of: "weakref.ref[Owner]", by_rank: Mapping[int, WidgetEvent]) -> bool:
     owner = of()
-    if owner is None or owner.between_calls is not generation() or (health := owner.state().health).closed:
+    if owner is None or (health := owner.state().health).closed:
         return False
     ranks = [rank for rank in by_rank if rank not in health.deaths]
     owner.ask(ranks, Probe(ValuePickler().pack((deliver_to_rank, (dict(by_rank),)))), _PATIENCE_S)

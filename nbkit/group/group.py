@@ -28,7 +28,7 @@ from nbkit.group.controller.machine import STUCK_S
 from nbkit.group.controller.state import Phase
 from nbkit.group.daemon.attach import show_missed
 from nbkit.group.daemon.client import DaemonClient
-from nbkit.group.following import GroupControls
+from nbkit.group.following import GroupControls, mirrors_of
 from nbkit.group.options import StartOptions
 from nbkit.group.owner import LocalOwner
 from nbkit.group.protocol import jobs
@@ -507,6 +507,7 @@ class Group(Caller):
 
     def _start(self) -> None:
         self._owner.start_ranks(self._options)
+        mirrors_of(self._owner).note_fresh_ranks()
         self._take_on_ranks()
         self._connect()
 

@@ -37,3 +37,17 @@ def _parse(text: str) -> list[tuple[int, ...]]:
             )
         spans.append((int(match[1]), int(match[2] or match[1])))
     return spans
+
+
+_OPTION = re.compile(
+    r"\s*(?:(--background|--now|--keep|--profile)(?!\S)|(--group|--ranks)[=\s]\s*(\[[^\]]*\]|\S+))"
+)
+
+
+def options_in(line: str, *, anywhere: bool) -> tuple[dict[str, str], str]:
+    """The options in the line of ``%%ranks`` or ``%ranks``, and the rest of it."""
+    options = {}
+    while match := (_OPTION.search if anywhere else _OPTION.match)(line):
+        options[match[1] or match[2]] = (match[3] or "").strip("'\"")
+        line = line[: match.start()] + line[match.end() :]
+    return options, line.strip()

@@ -50,19 +50,55 @@ def test_ipython_syntax_works_on_a_rank(kernel):
     assert [each for each in cell.displays if each["text/plain"]] == [{"text/plain": "42"}]
 
 
+def completed(kernel, code):
+    reply = kernel.client.complete(code, reply=True, timeout=60)["content"]
+    return [code[: reply["cursor_start"]] + match for match in reply["matches"]]
+
+
+RANKS_OWN = """%%ranks
+import torch
+only_on_ranks, table = torch.nn.Sequential(torch.nn.Linear(1, 1)), {"alpha": 1, "beta": 2}
+layers = list(only_on_ranks)
+def fit(data, learning_rate=0.1):
+    "Fits the ranks' way."
+if rank: only_on_1 = {"gamma": 3}"""
+
+
+@pytest.mark.parametrize("magic", ["%%ranks\nx = ", "%ranks --now "])
 @pytest.mark.parametrize(
-    ("typed", "wanted"), [("only_on_r", "only_on_ranks"), ("only_on_ranks.in_f", "in_features")]
+    ("typed", "rest"),
+    [
+        ("only_on_r", "anks"),
+        ("only_on_ranks.named_ch", "ildren"),
+        ("torch.randperm", ""),
+        ('table["al', "pha"),
+        ('only_on_1["ga', "mma"),
+        ("fit(1, learning_r", "ate="),
+        ("layers[0].in_f", "eatures"),
+        ("only_on_ranks[0].in_f", "eatures"),
+        ("fit(in_the_notebook.bit_l", "ength"),
+    ],
 )
-def test_completion_knows_the_ranks_names(kernel, typed, wanted):
-    kernel.run("%ranks only_on_ranks = torch.nn.Linear(1, 1)")
+def test_tab_offers_each_completion_once_and_nothing_else(kernel, magic, typed, rest):
+    kernel.run(RANKS_OWN)
+    kernel.run("in_the_notebook, table = 3, {'also stale': 1}")
+    assert [each.rstrip('"]') for each in completed(kernel, magic + typed)] == [magic + typed + rest]
 
-    def completed(code):
-        reply = kernel.client.complete(code, reply=True, timeout=60)["content"]
-        return [code[: reply["cursor_start"]] + match for match in reply["matches"]]
 
-    before = "%%ranks\nx = " + typed.rpartition(".")[0] + "." * ("." in typed)
-    assert before + wanted in completed(f"%%ranks\nx = {typed}")
-    assert not any(wanted in each for each in completed(f"x = {typed}"))
+def test_tab_and_shift_tab_answer_during_a_background_run(kernel):
+    kernel.run(RANKS_OWN)
+    kernel.run(
+        "%%ranks --background\nimport time\nmade_by_the_run = {'delta': 1}\nprint('go')\ntime.sleep(300)"
+    )
+    try:
+        code = '%%ranks --now\nmade_by_the_run["de'
+        kernel.until(lambda: [each.rstrip('"]') for each in completed(kernel, code)] == [code + "lta"])
+        shown = kernel.client.inspect("%%ranks --now\nfit(", reply=True, timeout=60)["content"]
+        assert "Fits the ranks' way." in shown["data"]["text/plain"]
+        assert not kernel.client.inspect("fit(", reply=True, timeout=60)["content"]["found"]
+        assert completed(kernel, "x = only_on_r") == []
+    finally:
+        kernel.run("group.interrupt()")
 
 
 @pytest.mark.parametrize(
@@ -122,6 +158,15 @@ def test_breakpoint_while_a_peer_waits(kernel):
     kernel.answer("continue")
     assert kernel.finish(cell).error is None
     assert "42" in cell.stdout
+
+
+def test_leaving_the_debugger_is_no_error(kernel):
+    cell = kernel.send("%%ranks\nif rank: breakpoint()\ndist.barrier()\nprint('went on')")
+    kernel.answer("q")
+    assert kernel.finish(cell).error is None
+    assert "you left the debugger" in cell.stdout
+    assert "went on" not in cell.stdout.rpartition("\n->")[2].partition("\n")[2]
+    assert kernel.run("%ranks nbkit.all_reduce_mean(rank)").text == "0.5\n"
 
 
 def test_debug_after_an_error(kernel):

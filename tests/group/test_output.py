@@ -241,3 +241,78 @@ assert len(plt.gca().lines) == 1""",
     )
     assert sum("image/png" in each for each in cell.displays) == 1
     assert re.search(r"epoch 0 +0.50*\nepoch 1 +10.50*\n", cell.text)
+
+
+TABLES = {
+    "print": "print(f'metric value\\nsamples 256\\nloss {rank}\\nend')",
+    "pandas": "import pandas; print(pandas.DataFrame({'value': [256, rank, 3]}, ['samples', 'loss', 'end']))",
+    "rich": """import rich.table
+table = rich.table.Table("metric", "value")
+table.add_row("samples", "256"); table.add_row("loss", str(rank)); rich.print(table)""",
+}
+
+
+@pytest.mark.parametrize("code", TABLES.values(), ids=TABLES)
+def test_a_printed_table_stays_whole_where_ranks_differ(kernel, code):
+    lines = ordered(kernel, f"%%ranks\nprint('same\\ntoo')\n{code}\nprint('after')").stdout.splitlines()
+    assert (lines[:2], lines[-1]) == (["same", "too"], "after")
+    half = len(table := lines[2:-1]) // 2
+    assert [line[:8] for line in table] == ["[rank 0]"] * half + ["[rank 1]"] * half
+    assert sum("samples" in line for line in table) == sum("loss" in line for line in table) == 2
+
+
+def test_a_program_that_redirects_its_descriptor_gets_its_own_text(group, tmp_path):
+    group.execute(
+        f"""import os
+kept = os.dup(1)
+with open({str(tmp_path / "out")!r}, "w") as file:
+    os.dup2(file.fileno(), 1); print("a\\nb"); os.dup2(kept, 1); os.close(kept)
+del file""",
+        ranks=0,
+    )
+    assert (tmp_path / "out").read_text() == "a\nb\n"
+
+
+@pytest.mark.parametrize(("postfix", "label"), [("1", ""), ("rank", "[rank 0, one of 2] ")])
+def test_nested_bars_leave_one_line_each_for_all_ranks(kernel, postfix, label):
+    cell = ordered(
+        kernel,
+        f"""%%ranks
+import time, tqdm.auto
+for epoch in tqdm.auto.trange(2, desc="outer"):
+    for _ in tqdm.auto.trange(3, desc=f"inner {{epoch}}", postfix={{"loss": {postfix}}}):
+        time.sleep(0.01 + 0.02 * rank)""",
+    )
+    titles = [line.partition(": 100%")[0] for line in cell.text.strip().splitlines()]
+    assert titles == [f"{label}inner 0", f"{label}inner 1", "outer"]
+
+
+def test_a_rank_clears_only_its_own_output(kernel):
+    cell = kernel.run("""%%ranks
+import time
+from IPython.display import clear_output
+for step in range(2 if rank else 4):
+    clear_output(wait=True); print("rank", rank, "step", step); display(f"shown {rank} {step}")
+    time.sleep(0 if rank else 0.3)""")
+    assert sorted(re.findall(r"step \d|shown \d \d", cell.text)) == [
+        "shown 0 3",
+        "shown 1 1",
+        "step 1",
+        "step 3",
+    ]
+
+
+def test_capture_gets_all_of_a_long_output(kernel):
+    cell = kernel.run(
+        "%%capture caught\n%%ranks\nfor line in range(900): print(line, end='\\n' * (line < 899))"
+    )
+    assert cell.text == ""
+    kernel.run("assert (caught.stdout.split(), caught.stderr) == (list(map(str, range(900))), '')")
+
+
+def test_the_last_result_is_the_ranks_own(kernel):
+    kernel.run("%%ranks\nfor _ in range(3): pass\n[rank + 40]")
+    kernel.run("'the notebook has one too'")
+    assert ordered(kernel, "%ranks print(_[0] - rank)").stdout == "40\n"
+    kernel.run("%ranks import weakref; big = torch.ones(3); gone = weakref.ref(big); big")
+    assert kernel.run("%ranks del big; gone() is None").text == "True\n"

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.kernel import Kernel
+
 TRAIN = """
 import os, time
 log = nbkit.MetricLogger()
@@ -173,3 +175,52 @@ def test_a_run_that_nobody_watches_makes_no_widget_and_prints_progress(kernel, f
         kernel.run("nbkit.display.progress.LOG_INTERVAL_S *= 100")
     assert not [message for message in cell.messages if message["msg_type"].startswith("comm")]
     assert "<svg" in cell.displays[0]["text/html"]
+
+
+def test_a_shared_output_widget_has_every_ranks_output_and_errors(kernel):
+    kernel.run("""%%ranks
+import ipywidgets
+box = ipywidgets.Output(); display(box)""")
+    kernel.run("%%ranks\nwith box: print('from', rank); 1 / (1 - rank)")
+
+    def texts():
+        shown = [own["outputs"] for own in kernel.models.values() if own.get("outputs")]
+        return "".join(each["text"] for each in shown[-1]) if shown else ""
+
+    kernel.until(lambda: re.match(r"\[rank 0]\nfrom 0\n\[rank 1]\nfrom 1\nZeroDivisionError", texts()))
+
+
+KNOB = """%%ranks
+import ipywidgets
+knob, heard = ipywidgets.IntSlider(5, description="lasting"), []
+knob.observe(lambda change: heard.append(change.new), "value")
+ipywidgets.HBox([knob])"""
+
+
+def test_a_ranks_widget_works_after_recover_and_after_attach(tmp_path):
+    def is_heard(value):
+        kernel.set(kernel.model(description="lasting"), value=value)
+        kernel.until(
+            lambda: kernel.run("group.pull('knob.value, heard[-1:]')").text == f"{[(value, [value])] * 2}\n"
+        )
+
+    with Kernel(tmp_path) as kernel:
+        kernel.run("import nbkit, os; group = nbkit.start(2, devices='cpu', linger=60, name='with widgets')")
+        try:
+            kernel.run(KNOB)
+            kernel.run("group.snapshot(); group.restart(); group.restore()")
+            is_heard(6)
+            kernel.run("os.kill(group.pids[1], 9); group.recover()")
+            assert kernel.run("%ranks knob").widgets
+            is_heard(7)
+            cell = kernel.send("%ranks import time; print('training'); time.sleep(300)")
+            kernel.until(lambda: "training" in cell.stdout)
+            kernel.manager.restart_kernel()
+            kernel.client.wait_for_ready(120)
+            kernel.models.clear()
+            attached = kernel.run("import nbkit; group = nbkit.attach('with widgets')")
+            assert "the last run was stopped" in attached.stderr
+            assert kernel.run("%ranks knob").widgets
+            is_heard(8)
+        finally:
+            kernel.run("group.close()")

@@ -79,6 +79,8 @@ def cell_needs(source: str, filename: str, namespace: dict[str, object]) -> Need
     needs = Needs()
     needs.assigned = _walk(tree.body, set(), needs.required)
     needs.required &= global_names(code)  # drops the locals of nested scopes
+    if "_" in needs.required and any(namespace.get("_") is each for each in _results_in(namespace)):
+        needs.required.remove("_")  # each rank has its own last result
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             needs.lasting |= global_names(constant)
@@ -87,6 +89,11 @@ def cell_needs(source: str, filename: str, namespace: dict[str, object]) -> Need
         needs.optional = set(re.findall(r"[^\W\d]\w*", " ".join(s for s in strings if isinstance(s, str))))
     needs.submodules = imported_submodules(code, [namespace.get(name) for name in needs.required])
     return needs
+
+
+def _results_in(namespace: dict[str, Any]) -> list[object]:
+    """What IPython may have put into ``_``."""
+    return ["", *getattr(namespace.get("_oh"), "values", list)()]
 
 
 def expression_needs(expression: str, namespace: dict[str, object]) -> Needs:

@@ -7,16 +7,22 @@ from concurrent.futures import wait
 from typing import Any
 
 from nbkit.display import format_bytes, notebook_shell
+from nbkit.group.codec.pickler import ValuePickler
 from nbkit.group.controller.events import Finished, Request
 from nbkit.group.daemon.client import DaemonClient
 from nbkit.group.daemon.replay import MOST_BYTES
 from nbkit.group.daemon.requests import AttachReply, MissedCall
-from nbkit.group.following import follow
+from nbkit.group.following import follow, mirrors_of
 from nbkit.group.future import BackgroundCall
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.cell import CellOutput
 from nbkit.group.output.console import Console
 from nbkit.group.protocol import jobs
+from nbkit.group.protocol.messages import Probe
+from nbkit.group.protocol.payload import Payload
+from nbkit.group.protocol.widgets import widget_states
+
+_PATIENCE_S = 2.0
 
 
 def show_missed(
@@ -29,11 +35,27 @@ def show_missed(
             f"only the last {format_bytes(MOST_BYTES)} are kept.",
             file=sys.stderr,
         )
+    _mirror_widgets(owner)
+    if reply.was_stopped:
+        print(
+            "nbkit: the last run was stopped just before its kernel ended. Jupyter interrupts a kernel to "
+            "restart it, which stops a cell that waits for the ranks. A run goes on through a restart if it "
+            "was started with %%ranks --background.",
+            file=sys.stderr,
+        )
     between, *calls = reply.missed
     futures = [(each.kind, _future(owner, each, results)) for each in calls]
     between.news.append(Finished({}))
     follow(owner, _request(between), CellOutput(Console(), owner.state().health.living))
     return [future for kind, future in futures if kind != "other"]
+
+
+def _mirror_widgets(owner: DaemonClient) -> None:
+    """Learn of the widgets that the ranks have made for earlier kernels, so that they can be shown again."""
+    asking = Probe(ValuePickler().pack((widget_states, ())))
+    for rank, answer in owner.ask(owner.state().health.living, asking, _PATIENCE_S).items():
+        for event in answer.load() if isinstance(answer, Payload) else ():
+            mirrors_of(owner).receive(rank, event)
 
 
 def _future(

@@ -53,6 +53,8 @@ class AttachReply(Record):
     """The highest number in a cell's file name so far. The next kernel must go on from there."""
     dropped: int
     """The bytes of output for which the replay buffer had no room."""
+    was_stopped: bool
+    """Whether an interrupt stopped a cell's call in the last moments of the kernel before."""
 
 
 class Notified(Record):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import math
 import os
 import pickle
 import queue
@@ -31,6 +32,7 @@ from nbkit.group.protocol.wire import Channel, encode
 from nbkit.monitor import MetricHistory
 
 _ROUND_S = 0.1
+_RESTART_S = 10.0  # Jupyter kills a kernel that has not ended 5 s after the interrupt
 _FAREWELL_S = 2.0  # for a kernel that is just ending, before its successor is refused
 
 
@@ -65,6 +67,7 @@ class Daemon(LocalOwner):
         self._options: StartOptions | None = None
         self._is_pause_brief = self._is_starting = False
         self._wanted_at = time.monotonic()
+        self._stopped_at, self._was_stopped = -math.inf, False  # as by the interrupt before a restart
 
     def serve(self, connection: socket.socket, pid: int) -> NoReturn:
         os.set_inheritable(connection.fileno(), False)
@@ -110,7 +113,14 @@ class Daemon(LocalOwner):
             (missed, serial), self._kernel.listens = self._replay.missed(), True
             metrics, replay = pickle.dumps(self._metrics), self._replay
             return AttachReply(
-                self._options, self.layout, metrics, missed, serial, replay.cells, replay.dropped
+                self._options,
+                self.layout,
+                metrics,
+                missed,
+                serial,
+                replay.cells,
+                replay.dropped,
+                self._was_stopped,
             )
 
     def mark_seen(self, serial: int, ended_only: bool) -> None:
@@ -126,8 +136,11 @@ class Daemon(LocalOwner):
 
     def handle(self, event: events.UserEvent) -> bool:
         if isinstance(event, events.Submitted):
+            self._stopped_at = -math.inf
             with self._lock:
                 self._replay.open(event.request)
+        elif isinstance(event, events.Interrupt) and event.request and self._started().controller.execution:
+            self._stopped_at = time.monotonic()
         elif isinstance(event, events.PauseRequested):
             self._is_pause_brief = event.brief
         return super().handle(event)
@@ -220,7 +233,8 @@ class Daemon(LocalOwner):
             if driver := self.driver:
                 driver.ask(driver.controller.health.living, SwitchNotebook(0), timeout=0)
             self._go_on_alone()
-            self._kernel = None
+            self._kernel, self._was_stopped = None, time.monotonic() < self._stopped_at + _RESTART_S
+            self._stopped_at = -math.inf
             kernel.gone.set()
 
     def _reply(self, kernel: _Kernel, envelope: Envelope) -> None:

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any, assert_never
@@ -11,23 +13,27 @@ from typing import Any, assert_never
 from nbkit.display import View, is_live, rank_label
 from nbkit.display.live import FRAME_INTERVAL_S
 from nbkit.display.panels import WIDGET_TYPE, Interactive, Remote, WithStill
-from nbkit.display.ranks import ranks_by_value
 from nbkit.display.view import BundleView
 from nbkit.errors import fault_of
 from nbkit.group.output.background import BackgroundConsole
 from nbkit.group.output.console import Console, PlainText
+from nbkit.group.output.lines import BarPosition, Blocks, bar_position
 from nbkit.group.output.merge import Merger
 from nbkit.group.output.mirrors import Mirrors
 from nbkit.group.output.screen import Bar, Screen
 from nbkit.group.output.transcript import Transcript
 from nbkit.group.protocol import messages
+from nbkit.group.protocol.messages import BLOCK_GOES_ON
 from nbkit.group.protocol.widgets import WidgetEvent
 from nbkit.monitor.metrics.loops import HISTORY_ONLY, TABLE_PREFIX
 
 _MOST_DISPLAYS = 300
 _MOST_BARS = 12
 _MOST_HELD = 20_000
+_TIMES = re.compile(r"\|.*\||\[[\d:]+[^,]*,[^,\]]*| +$")  # a bar's picture, its times and its rate
 _numbers = itertools.count()
+_Shown = tuple[str, Any, Mapping[int, Any]]
+"""A stream, and an item as the merger gives it."""
 
 
 def _harmless(method: Callable[..., None]) -> Callable[..., None]:
@@ -53,8 +59,11 @@ class CellOutput:
         self._console, self._ranks = console, ranks
         self._number = next(_numbers)
         self._screens: dict[tuple[int, str], Screen] = {}
+        self._blocks: defaultdict[tuple[int, str], Blocks] = defaultdict(Blocks)
         # The two streams race each other, so they are lined up apart. Displays keep their place in stdout.
         self._mergers: dict[str, Merger] = {}
+        #: What the cell shows, and whose it is, since one rank's ``clear_output`` spares the others'.
+        self._shown: list[_Shown] = []
         self._displays = 0
         self._widgets: dict[str, list[tuple[set[int], list[str]]]] = {}
         self._views: dict[str, dict[int, View]] = {}
@@ -71,7 +80,7 @@ class CellOutput:
 
     @functools.cached_property
     def _transcript(self) -> Transcript:
-        return Transcript()
+        return Transcript(has_limit=not self._console.is_captured)
 
     @_harmless
     def show(self, rank: int, output: messages.Output) -> None:
@@ -88,11 +97,19 @@ class CellOutput:
                     rich[WIDGET_TYPE] = self.mirrors.signature(data[WIDGET_TYPE]["model_id"])
                 self._add(rank, "stdout", ("display", repr(rich or data)), (data, metadata))
             case messages.Clear(wait):
-                self._add(rank, "stdout", ("clear", wait))
+                self._clear(rank, wait)
             case messages.Frame(key, _, final):
                 self._frame(rank, key, output.view, final)
             case _:
                 assert_never(output)
+
+    def _clear(self, rank: int, wait: bool) -> None:
+        for stream in ("stdout", "stderr"):
+            if screen := self._screens.get((rank, stream)):
+                self._add_lines(rank, stream, screen.finish(), now=math.inf)
+        if errors := self._mergers.get("stderr"):  # what it has written there so far goes too
+            self._emit("stderr", errors.take())
+        self._add(rank, "stdout", ("clear", wait))
 
     def _frame(self, rank: int, key: str, view: View, final: bool) -> None:
         if isinstance(view, WidgetEvent):
@@ -197,14 +214,17 @@ class CellOutput:
 
     def _drain(self) -> None:
         for (rank, stream), screen in self._screens.items():
-            self._add_lines(rank, stream, screen.finish())
+            self._add_lines(rank, stream, screen.finish(), now=math.inf)
         for stream, merger in sorted(self._mergers.items(), reverse=True):
             self._emit(stream, merger.take())
 
-    def _add_lines(self, rank: int, stream: str, lines: Iterable[str]) -> None:
-        for line in lines:
-            if not line.startswith("[Gloo] Rank "):  # torch 2.10 announces each connection, also in a repair
-                self._add(rank, stream, line)
+    def _add_lines(self, rank: int, stream: str, lines: Iterable[str], now: float | None = None) -> None:
+        blocks = self._blocks[rank, stream]
+        for block in blocks.add(lines, monotonic()) + (blocks.add([], now) if now else []):
+            if isinstance(block, Bar) and (position := bar_position(block)):
+                self._add(rank, stream, position, block)
+            elif not block.startswith("[Gloo] Rank "):  # torch 2.10 announces each connection
+                self._add(rank, stream, block)
 
     def _add(self, rank: int, stream: str, key: Any, payload: Any = None) -> None:
         if rank in self._ranks:
@@ -222,13 +242,17 @@ class CellOutput:
     def _emit(self, stream: str, items: Iterable[tuple[Any, Mapping[int, Any]]]) -> None:
         lines: list[str] = []
         for key, by_rank in items:
-            if isinstance(key, Bar) and stream == "stderr" and self._console.in_place:
+            if isinstance(key, Bar | BarPosition) and stream == "stderr" and self._console.in_place:
                 # tqdm writes to stderr, which a notebook paints as a warning.
                 self._write(stream, lines)
                 self._emit("stdout", [(key, by_rank)])
-            elif isinstance(key, str):
-                if self._transcript.admit(line := self._label(by_rank) + key):
-                    lines.append(line + "\n")
+            elif isinstance(key, str | BarPosition):
+                label = self._label(by_rank)
+                text = self._bar_row(by_rank) if isinstance(key, BarPosition) else label + key
+                rows = text.replace("\n", f"\n{label}").split("\n")
+                if admitted := [f"{row}\n" for row in rows if self._transcript.admit(row)]:
+                    self._shown.append((stream, key, by_rank))
+                    lines += admitted
             else:
                 self._write(stream, lines)
                 self._emit_other(*key, by_rank)
@@ -244,6 +268,7 @@ class CellOutput:
         if kind == "display":
             data, metadata = next(iter(by_rank.values()))
             label, self._displays = self._label(by_rank), self._displays + 1
+            self._shown += [("stdout", (kind, detail), by_rank)] * (self._displays <= _MOST_DISPLAYS)
             model_ids = [each[WIDGET_TYPE]["model_id"] for each, _ in by_rank.values() if WIDGET_TYPE in each]
             data = {kind: value for kind, value in data.items() if kind != WIDGET_TYPE}
             if self._displays > _MOST_DISPLAYS:
@@ -267,6 +292,10 @@ class CellOutput:
             self._displays = 0
             self._widgets.clear()
             self._changed |= self._opened
+            shown, self._shown = self._shown, []
+            for stream, key, owners in shown:
+                if others := {rank: each for rank, each in owners.items() if rank not in by_rank}:
+                    self._emit(stream, [(key, others)])
         elif kind == "final" or detail not in self._opened:
             self._opened.add(detail)
             self._draw(detail, by_rank if kind == "final" else {}, final=kind == "final")
@@ -306,9 +335,22 @@ class CellOutput:
         except Exception as error:  # a picture must not cost the run
             self._console.frame(key, PlainText(f"nbkit could not draw this view: {error!r}"), final=final)
 
+    def _bar_row(self, by_rank: Mapping[int, str]) -> str:
+        """One row for a bar that several ranks draw. If their figures differ, it says whose it is."""
+        first = min(by_rank)
+        if len({_TIMES.sub("", row) for row in by_rank.values()}) == 1:
+            return self._label(by_rank) + by_rank[first]
+        return f"[rank {first}, one of {len(by_rank)}] {by_rank[first]}"
+
     def _bars(self) -> str:
         screens = sorted(self._screens.items())
-        alike = ranks_by_value((rank, row[-500:]) for (rank, _), each in screens for row in each.unfinished())
-        rows = [self._label(ranks) + row for row, ranks in alike.items()]
+        alike: dict[object, dict[int, str]] = {}
+        for (rank, _), screen in screens:
+            for place, row in enumerate(
+                each[-500:].removesuffix(BLOCK_GOES_ON) for each in screen.unfinished()
+            ):
+                position = bar_position(row)
+                alike.setdefault((place, position.title, position.of) if position else row, {})[rank] = row
+        rows = list(map(self._bar_row, alike.values()))
         hidden = [f"... and {len(rows) - _MOST_BARS} more"] if len(rows) > _MOST_BARS else []
         return "\n".join(rows[:_MOST_BARS] + hidden)

@@ -1,5 +1,6 @@
 """Where merged output lands: the running cell or terminal, or one display for a background call."""
 
+import io
 import sys
 from typing import Any
 
@@ -35,7 +36,12 @@ class Console:
     @property
     def redraws(self) -> bool:
         """Whether output that is later taken back, such as a progress bar, makes sense here."""
-        return is_live() and (self._shell is not None or sys.stdout.isatty())
+        return is_live() and not self.is_captured and (self._shell is not None or sys.stdout.isatty())
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether what is written goes into a variable, as under ``%%capture``, and so floods no page."""
+        return type(self) is Console and isinstance(sys.stdout, io.StringIO)
 
     def write(self, stream: str, text: str) -> None:
         getattr(sys, stream).write(text)

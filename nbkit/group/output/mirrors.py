@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nbkit.display.ranks import rank_label, ranks_by_value
 from nbkit.group.protocol.widgets import WidgetEvent, portable
 
 _REFERENCE = "IPY_MODEL_"
@@ -25,10 +26,12 @@ class _Original:
     state: dict[str, Any]
     mirror: Any = None
     looks: str = ""
+    is_gone: bool = False
+    """Whether its rank has been replaced."""
 
 
 class Mirrors:
-    """All widgets of one generation of ranks. Any thread may call."""
+    """All widgets of a group's ranks. Any thread may call."""
 
     def __init__(self, deliver: Deliver) -> None:
         self._deliver = deliver
@@ -38,13 +41,21 @@ class Mirrors:
 
     def receive(self, rank: int, event: WidgetEvent) -> None:
         with self._lock:
-            if event.kind == "open":
+            if event.kind == "open" and event.model_id not in self._originals:
                 original = self._originals[event.model_id] = _Original(rank, event.model_id, event.content)
                 if original.state["_model_name"].endswith("LinkModel"):
                     self._links.append(original)
                     self._open_links()
             elif original := self._originals.get(event.model_id):  # type: ignore[assignment]
                 self._change(original, event)
+
+    def note_fresh_ranks(self) -> None:
+        """Forget the widgets that no page shows. The others wait for a restore to replace them."""
+        with self._lock:
+            self._originals = {key: each for key, each in self._originals.items() if each.mirror}
+            self._links.clear()
+            for each in self._originals.values():
+                each.is_gone = True
 
     def signature(self, model_id: str) -> str:
         """A key that is equal for widgets that look alike, whatever their ids."""
@@ -66,16 +77,30 @@ class Mirrors:
                 del mirror.originals[original.rank]
                 if not mirror.originals:
                     mirror.close()
+        elif event.kind == "replace":
+            self._replace(self._originals.get(event.content), original)
         elif event.kind == "update":
             original.state |= event.content
             for name in event.content if mirror else ():
                 self._mirror_parts(list(mirror.originals.values()), name)
                 # Ranks go at their own pace, so a value comes from the first of those that set it.
-                if mirror.setters.setdefault(name, original.rank) >= original.rank:
+                if name == "outputs":
+                    mirror.change(name, _merged_outputs(mirror.originals))
+                elif mirror.setters.setdefault(name, original.rank) >= original.rank:
                     mirror.setters[name] = original.rank
                     mirror.change(name, self._translated(original.state[name]))
-        elif mirror and original.rank == min(mirror.originals):
+        elif event.kind == "custom" and mirror and original.rank == min(mirror.originals):
             mirror.send(*event.content)
+
+    def _replace(self, earlier: _Original | None, new: _Original) -> None:
+        """Connect what the page shows of a widget that ended with its rank to the one that was restored."""
+        mirror = earlier and earlier.mirror
+        if mirror and (last := mirror.originals.get(new.rank)) and last.is_gone:
+            new.mirror, mirror.originals[new.rank] = mirror, new
+            for name in new.state.keys() & {"value", "index", "disabled"} - mirror.inputs.keys():
+                mirror.change(name, new.state[name])
+            if mirror.inputs:
+                mirror.give([new], mirror.inputs)
 
     def _mirror(self, originals: list[_Original]) -> Any:
         mirror = next((each.mirror for each in originals if each.mirror), None)
@@ -93,6 +118,8 @@ class Mirrors:
                 mirror.begin(self._translated(new[0].state))
             elif mirror.inputs:
                 mirror.give(new, mirror.inputs)
+            if "outputs" in new[0].state:
+                mirror.change("outputs", _merged_outputs(mirror.originals))
         return mirror
 
     def _mirror_parts(self, originals: list[_Original], name: str) -> None:
@@ -145,6 +172,18 @@ class Mirrors:
         )
 
 
+def _merged_outputs(originals: Mapping[int, _Original]) -> list[Any]:
+    """What an ``Output`` widget has on each rank: once if all are alike, and else under the ranks' labels."""
+    outputs = {rank: each.state["outputs"] for rank, each in sorted(originals.items())}
+    alike = ranks_by_value((rank, repr(own)) for rank, own in outputs.items())
+    merged = []
+    for ranks in alike.values():
+        if len(alike) > 1 and outputs[ranks[0]]:
+            merged.append({"output_type": "stream", "name": "stdout", "text": f"[{rank_label(ranks)}]\n"})
+        merged += outputs[ranks[0]]
+    return merged
+
+
 @functools.cache
 def _mirror_class() -> Any:
     import ipywidgets
@@ -187,7 +226,9 @@ def _mirror_class() -> Any:
             self._forward(list(self.originals.values()), "custom", portable([content, buffers]))
 
         def _forward(self, originals: list[_Original], kind: Any, content: Any) -> None:
-            events = {each.rank: WidgetEvent(kind, each.model_id, content) for each in originals}
+            events = {
+                each.rank: WidgetEvent(kind, each.model_id, content) for each in originals if not each.is_gone
+            }
             if not self._deliver(events) and "disabled" in self._state:
                 self.change("disabled", True)
 

@@ -16,7 +16,8 @@ _numbers = itertools.count(1)
 class Transcript:
     """The lines of one call. It opens a file only once the cell is full."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_limit: bool) -> None:
+        self._has_limit = has_limit
         self._head: list[str] = []
         self._characters = 0
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
@@ -27,6 +28,8 @@ class Transcript:
 
     def admit(self, line: str, *, fits: bool = True) -> bool:
         """Record a line, and return whether the cell has room for it."""
+        if fits and not self._has_limit:
+            return True
         if self._file is None:
             self._characters += len(line)
             if fits and len(self._head) < HEAD_LINES and self._characters <= HEAD_CHARACTERS:

@@ -151,10 +151,19 @@ class Probe(Record):
     payload: Payload
 
 
-class Attributes(Record):
-    """List the attributes of a dotted name."""
+class Complete(Record):
+    """Say what Tab offers at a place in a cell."""
 
-    path: list[str]
+    code: str
+    cursor: int
+    use_jedi: bool
+
+
+class Inspect(Record):
+    """Say what Shift+Tab shows for a dotted name."""
+
+    name: str
+    detail_level: int
 
 
 class StepCount(Record):
@@ -177,7 +186,7 @@ class ExportImage(Record):
     number: int
 
 
-Question = Probe | Attributes | StepCount | Stack | SwitchNotebook | ExportImage
+Question = Probe | Complete | Inspect | StepCount | Stack | SwitchNotebook | ExportImage
 
 
 class Query(Record):
@@ -185,6 +194,10 @@ class Query(Record):
 
     number: int
     about: Question
+
+
+BLOCK_GOES_ON = "\x1e"
+"""Ends a line that was written together with the next, as a table's are. The owner takes it out again."""
 
 
 class Text(Record):

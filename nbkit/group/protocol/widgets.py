@@ -15,9 +15,10 @@ class WidgetEvent(View):
     """Something that has happened to a widget.
 
     ``content`` is a widget's state or the changed part of it, or a custom message and its buffers.
+    For "replace", it is the id of the widget that this one was restored from.
     """
 
-    kind: Literal["open", "update", "custom", "close"]
+    kind: Literal["open", "update", "custom", "close", "replace"]
     model_id: str
     content: Any = None
 
@@ -26,6 +27,17 @@ class WidgetEvent(View):
 
 
 receivers: list[Callable[[WidgetEvent], None]] = []
+
+
+living_widgets: dict[str, Any] = {}
+"""A rank's open widgets, by their ids."""
+
+
+def widget_states() -> list[WidgetEvent]:
+    """Describe this rank's widgets to a kernel that has just attached. It runs beside the main thread."""
+    return [
+        WidgetEvent("open", key, portable(each.get_state())) for key, each in list(living_widgets.items())
+    ]
 
 
 def deliver_to_rank(by_rank: dict[int, WidgetEvent]) -> None:

@@ -42,6 +42,7 @@ class UnpickleContext:
         """By key, what stands for a saved object and is left as it is, or None if that must be built."""
         self.untouched: set[int] = set()
         self.met: set[Key] = set()
+        self.new_widgets: set[int] = set()
         self._written_elsewhere: dict[int, torch.UntypedStorage] = {}
         self._storages = {
             block: storage
@@ -186,11 +187,22 @@ def set_when_due(value: Any, setting: tuple[Callable[[Any, Any], object], Any]) 
         setter(value, state)
 
 
-def widget(key: int, cls: type, traits: dict[str, Any]) -> Any:
-    """A widget belongs to the page, so a living one stays as it is. Fresh ranks get one with its values."""
+def widget(key: int, cls: type, traits: dict[str, Any], model_id: str | None) -> Any:
+    """A widget belongs to the page, so a living one stays as it is. On fresh ranks, a new one takes over."""
     if (living := identities.find(key)) is None:
         identities.assign(key, living := cls(**traits))
+        _loading[-1].new_widgets.add(id(living))
+        _loading[-1].pending.append(functools.partial(living._nbkit_replace, model_id))
     return living
+
+
+def add_callbacks(widget: Any, callbacks: list[tuple[str | None, Any]]) -> None:
+    """Give a new widget its observers. They are listed by trait, with "" for all and None for clicks."""
+    for name, callback in callbacks if id(widget) in _loading[-1].new_widgets else ():
+        if name is None:
+            widget.on_click(callback)
+        else:
+            widget.observe(callback, *[name] * bool(name))
 
 
 def scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> Any:

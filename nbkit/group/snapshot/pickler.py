@@ -83,8 +83,16 @@ class SnapshotPickler(ValuePickler):
             return self._reduce_definition(value)
         if issubclass(kind, loaded_class("ipywidgets", "Widget")):
             traits = {name: getattr(value, name) for name in _WIDGET_TRAITS if value.has_trait(name)}
-            arguments = identities.key_of(value), kind, traits
-            return loading.make_or_placeholder, (unpicklable.described(value), loading.widget, arguments)
+            arguments = identities.key_of(value), kind, traits, value.comm and value.model_id
+            making = unpicklable.described(value), loading.widget, arguments
+            return (
+                loading.make_or_placeholder,
+                making,
+                _callbacks_of(value),
+                None,
+                None,
+                loading.add_callbacks,
+            )
         if reduction := _reduce_plumbing(value):
             return reduction
         if name := _shared_attributes(value):
@@ -304,6 +312,18 @@ def _shapes_only(notes: dict[str, Any]) -> dict[str, Any]:
         return None
 
     return {"val": shape_of(notes["val"])} if "val" in notes else {}
+
+
+def _callbacks_of(widget: Any) -> list[tuple[Any, Any]]:
+    """The notebook's functions that observe a widget, each with its trait, or with None for a click."""
+    observers = vars(widget).get("_trait_notifiers", {})
+    found = [(name, each) for name, kinds in observers.items() for each in kinds.get("change", ())]
+    found += [(None, each) for each in getattr(vars(widget).get("_click_handlers"), "callbacks", ())]
+    return [
+        ("" if name is not None and not isinstance(name, str) else name, each)
+        for name, each in found
+        if type(each) is types.FunctionType and each.__module__ == "__main__"
+    ]
 
 
 def _shared_attributes(value: Any) -> str | None:

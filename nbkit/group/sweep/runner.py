@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterable, Mapping
 from time import monotonic
 from typing import Any, Protocol
 
-from nbkit.display import Live, notebook_shell
+from nbkit.display import Live
 from nbkit.display.panels import Remote
 from nbkit.errors import GroupClosedError, GroupError, NoRoomForSnapshot, fault_of
+from nbkit.group.following import end_cell_quietly
 from nbkit.group.snapshot.history import host_bytes
 from nbkit.group.snapshot.record import Snapshot
 from nbkit.group.snapshots import Snapshots, branch_from
@@ -90,8 +91,9 @@ class SweepRunner:
             sweep._status = ("was stopped. " if stop else "has ended. ") + self._settle(may_train=not stop)
         finally:
             self._live.finish()
-        if stop:
-            _end_cell_as_stopped(stop)
+        if stop:  # the sweep is returned, so that it is assigned
+            print("nbkit: the sweep was stopped. It has the trials that had finished.", file=sys.stderr)
+            end_cell_quietly(stop)
         return sweep
 
     def _run_rounds(self) -> None:
@@ -250,10 +252,3 @@ def _brief(value: Any) -> str:
         number = value if isinstance(value, float) else value.item()
         return f"{number:.4g}" if isinstance(number, float) else str(number)
     return value[:40] if isinstance(value, str) else getattr(value, "__name__", None) or reprlib.repr(value)
-
-
-def _end_cell_as_stopped(stop: KeyboardInterrupt) -> None:
-    """The sweep is returned, so that it is assigned. But Run All must not go on as if it were whole."""
-    print("nbkit: the sweep was stopped. It has the trials that had finished.", file=sys.stderr)
-    if (shell := notebook_shell()) and (result := shell.displayhook.exec_result):
-        result.error_in_exec = stop

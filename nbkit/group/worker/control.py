@@ -1,7 +1,7 @@
 """A rank's control thread, which answers the owner even while the main thread is blocked."""
 
+import builtins
 import contextlib
-import functools
 import os
 import signal
 import socket
@@ -45,7 +45,7 @@ class Control:
         self._namespace, self._device = namespace, device
         self._replies = PendingReplies()
         self._groups = threading.Lock()  # held while backends are swapped, or used from a side thread
-        self._stopping = threading.Lock()
+        self._stopping, self._completing = threading.Lock(), threading.Lock()
         self._finished = 0  # the number of the last call that ended; a late request to stop it is ignored
         self._connected_by = 0  # likewise for the call that last connected, and a late request to release
         self._last_counts: list[int] = []
@@ -135,8 +135,8 @@ class Control:
                         torch.cuda.set_device(self._device)  # the current device is a setting of each thread
                     function, args = payload.load()
                     answer = pack_result(function(*args), "result", "alone")
-                case messages.Attributes(path):
-                    answer = dir(functools.reduce(getattr, path[1:], self._namespace.names[path[0]]))
+                case messages.Complete() | messages.Inspect():
+                    answer = self._ask_shell(query.about)
                 case messages.StepCount():
                     answer = self.steps.step_count()
                 case messages.Stack():
@@ -150,6 +150,15 @@ class Control:
         except Exception as error:
             answer = failure_of(error)
         self.channel.send(messages.Answer(query.number, answer))
+
+    def _ask_shell(self, about: messages.Complete | messages.Inspect) -> Any:
+        with self._completing:  # jedi cannot serve two threads
+            own = vars(builtins)["get_ipython"]()
+            from nbkit.group.worker import shell
+
+            if isinstance(about, messages.Inspect):
+                return shell.help_on(own, about.name, about.detail_level)
+            return shell.completions(own, about.code, about.cursor, use_jedi=about.use_jedi)
 
     def _status(self) -> Status | None:
         frames = _main_frames()

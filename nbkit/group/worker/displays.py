@@ -6,7 +6,9 @@ import datetime
 import numbers
 import os
 import pickle
+import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -35,6 +37,7 @@ class Displays:
     ) -> None:
         self._namespace, self._scripts, self._ask, self._tell = namespace, scripts, ask, tell
         self._shell: Any = None
+        self._last_result: Callable[[], Any] | None = None
         self._pid = os.getpid()
         self._keys: dict[str, str] = {}
         self._frames: set[str] = set()
@@ -94,7 +97,19 @@ class Displays:
 
         return display(*values, **options)
 
+    def offer_last_result(self, source: str) -> None:
+        """Let a cell that mentions ``_`` find the last result there. No other cell pays for that name."""
+        if self._last_result and re.search(r"\b_\b", source):
+            last, self._last_result = self._last_result, None
+            if (value := last()) is not None:
+                self._namespace.assign({"_": value})
+
     def display_result(self, value: Any) -> None:
+        if value is not None:
+            self._last_result = lambda: value
+            if any(each is value for each in list(self._namespace.names.values())):
+                with contextlib.suppress(TypeError):  # so that deleting the variable still frees it
+                    self._last_result = weakref.ref(value)
         if isinstance(value, View):
             self.show(value)
         elif type(value) in (bool, int, float, str):

@@ -240,6 +240,8 @@ class Worker:
         return self._closing(done, is_users=is_users)
 
     def _do(self, job: jobs.Job, call: int, *, everyone: bool) -> Any:
+        if isinstance(job, jobs.Execute | jobs.Pull):
+            self._displays.offer_last_result(jobs.code_of(job))
         match job:
             case jobs.CallFunction(payload, keywords):
                 function, *values = self._unpack_call(payload)

@@ -1,18 +1,25 @@
 """An IPython shell on a rank, so that ``display``, inline figures and magics work there."""
 
+import ast
 import base64
 import glob
 import os
+import re
 import shlex
 from typing import Any, NoReturn
 
+from IPython.core.completer import provisionalcompleter
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.path import get_py_filename
+from torch import nn
 from traitlets.config import Config
 
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker.scripts import Scripts
+
+_AFTER_INDEX = re.compile(r"(?<![\w.])([^\W\d]\w*(?:\.\w+|\[[^\[\]]+\])+)\.(\w*)$")
+_INDEXED = list, tuple, dict, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 
 
 class _Publisher(DisplayPublisher):
@@ -88,9 +95,44 @@ def make_shell(namespace: Namespace, scripts: Scripts, displays: Any) -> Any:
     config.HistoryManager.enabled = False
     before = set(vars(main))
     shell: Any = _RankShell.instance(user_module=main, config=config, display_pub_class=_Publisher)
-    for name in vars(main).keys() - before:
-        del vars(main)[name]
+    for name in {"_", "__", "___", "__builtin__"} - before:  # a cell may be running, and assign others
+        vars(main).pop(name, None)
     shell.display_pub.displays = displays
     shell.display_formatter.active_types = shell.display_formatter.format_types
     _replace_run(shell, scripts)
     return shell
+
+
+def completions(
+    shell: Any, code: str, cursor: int, *, use_jedi: bool
+) -> list[tuple[int, int, str, str, str]]:
+    """What Tab offers here: each with the span that it replaces, its text, its type and its signature."""
+    shell.Completer.use_jedi = use_jedi
+    with provisionalcompleter():
+        found = shell.Completer.completions(code, cursor)
+        offers = [(each.start, each.end, each.text, each.type or "", each.signature or "") for each in found]
+    if not offers and (typed := _AFTER_INDEX.search(code[:cursor].rpartition("\n")[2])):
+        names = dir(_layer_at(ast.parse(typed[1], mode="eval").body, shell.user_ns))
+        wanted = [name for name in names if name.startswith(typed[2]) and (typed[2] or name[0] != "_")]
+        return [(cursor - len(typed[2]), cursor, name, "", "") for name in wanted]
+    return offers
+
+
+def _layer_at(node: ast.expr, names: dict[str, Any]) -> Any:
+    """Evaluate a path such as ``model.blocks[0]``. IPython indexes only Python's own containers."""
+    match node:
+        case ast.Attribute(owner, name):
+            return getattr(_layer_at(owner, names), name)
+        case ast.Subscript(owner, index) if isinstance(container := _layer_at(owner, names), _INDEXED):
+            return container[ast.literal_eval(index)]
+        case ast.Name(name):
+            return names[name]
+    raise LookupError("Indexing this could run the user's code.")
+
+
+def help_on(shell: Any, name: str, detail_level: int) -> dict[str, Any]:
+    """What Shift+Tab shows for a name, or nothing if the rank lacks it."""
+    try:
+        return dict(shell.object_inspect_mime(name, detail_level=detail_level))
+    except KeyError:
+        return {}

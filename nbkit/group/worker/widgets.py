@@ -12,7 +12,7 @@ import torch
 
 from nbkit.distributed import get_device
 from nbkit.group.protocol import stack_frames
-from nbkit.group.protocol.widgets import WidgetEvent, portable, receivers
+from nbkit.group.protocol.widgets import WidgetEvent, living_widgets, portable, receivers
 from nbkit.group.worker.streams import capture
 
 # The kernel waits this long for a callback, so that the next cell sees what a quick one did.
@@ -22,7 +22,7 @@ _PATIENCE_S = 0.2
 def connect_widgets(tell: Callable[[WidgetEvent], None]) -> None:
     """Patch ipywidgets to send its messages to the kernel. Call it once ipywidgets is imported."""
     ipywidgets = sys.modules["ipywidgets"]
-    known: dict[str, Any] = {}
+    known = living_widgets
     base = ipywidgets.Widget
     open_, close, notify = base.open, base.close, base.notify_change
 
@@ -51,6 +51,7 @@ def connect_widgets(tell: Callable[[WidgetEvent], None]) -> None:
             self.send_state(name)
         notify(self, change)
 
+    base._nbkit_replace = lambda self, earlier: tell(WidgetEvent("replace", self.model_id, earlier))
     base.open, base.close, base.notify_change = opened, closed, notify_change
     base.send_state, base.send = send_state, send
     ipywidgets.Output.__enter__, ipywidgets.Output.__exit__ = _capture, _release
