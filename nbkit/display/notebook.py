@@ -55,6 +55,10 @@ class NotebookSink:
         if not final and not self._watched:
             cell.progress.offer(view.log_line)
 
+    def output_of(self, key: str) -> LiveOutput | None:
+        """Return the running cell's live output with this key, if it has been opened."""
+        return self._cell.outputs.get(key) if self._cell else None
+
     def cleared(self) -> None:
         """Note that the cell's outputs are about to be cleared, so that later frames get new ones."""
         if cell := self._cell:

@@ -316,3 +316,12 @@ def test_the_last_result_is_the_ranks_own(kernel):
     assert ordered(kernel, "%ranks print(_[0] - rank)").stdout == "40\n"
     kernel.run("%ranks import weakref; big = torch.ones(3); gone = weakref.ref(big); big")
     assert kernel.run("%ranks del big; gone() is None").text == "True\n"
+
+
+@pytest.mark.parametrize("option", ["", "--background"])
+def test_a_display_handle_is_updated_from_a_later_cell(kernel, option):
+    first = kernel.run(f"%%ranks {option}\nhandle = display('old', display_id=True)")
+    second = kernel.run("%%ranks\nhandle.update(f'new {rank}'); display('other', display_id=True);")
+    kernel.until(lambda: "new 0" in first.text and "new 1" in first.text)
+    assert "old" not in first.text
+    assert second.text == "'other'\n"

@@ -4,6 +4,8 @@ Which cell receives new output from a thread depends on the ipykernel version, b
 display. An update resends all that the display holds, so tables are kept apart from text and pictures.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from nbkit.display import View
@@ -86,6 +88,9 @@ class BackgroundConsole(Console):
             self._add_picture(key, part)
         else:
             self._tables.put(key, part)
+
+    def redrawer(self, key: str) -> Callable[[View], None]:
+        return functools.partial(self.frame, key, final=True)
 
     def clear(self, wait: bool) -> None:
         for output in (self._log, self._tables):

@@ -23,7 +23,7 @@ from nbkit.group.output.mirrors import Mirrors
 from nbkit.group.output.screen import Bar, Screen
 from nbkit.group.output.transcript import Transcript
 from nbkit.group.protocol import messages
-from nbkit.group.protocol.messages import BLOCK_GOES_ON
+from nbkit.group.protocol.messages import BLOCK_GOES_ON, HANDLE_PREFIX
 from nbkit.group.protocol.widgets import WidgetEvent
 from nbkit.monitor.metrics.loops import HISTORY_ONLY, TABLE_PREFIX
 
@@ -32,6 +32,8 @@ _MOST_BARS = 12
 _MOST_HELD = 20_000
 _TIMES = re.compile(r"\|.*\||\[[\d:]+[^,]*,[^,\]]*| +$")  # a bar's picture, its times and its rate
 _numbers = itertools.count()
+_handles: dict[str, tuple[dict[int, View], Callable[[View], None]]] = {}
+"""For each of the latest display handles, the ranks' views, and how a later call redraws its output."""
 _Shown = tuple[str, Any, Mapping[int, Any]]
 """A stream, and an item as the merger gives it."""
 
@@ -117,6 +119,10 @@ class CellOutput:
                 self.mirrors.receive(rank, view)
             return
         if key == HISTORY_ONLY or (self.in_place_of_tables and key.startswith(TABLE_PREFIX)):
+            return
+        if key not in self._views and (earlier := _handles.get(key)):
+            earlier[0][rank] = view
+            earlier[1](self._merged(dict(sorted(earlier[0].items()))))
             return
         views = self._views.setdefault(key, {})
         self._latest = key if isinstance(view, Interactive) else self._latest
@@ -332,6 +338,10 @@ class CellOutput:
             self._changed.add(key)
         try:
             self._console.frame(key, self._merged(views), final=final)
+            if key.startswith(HANDLE_PREFIX) and (redraw := self._console.redrawer(key)):
+                _handles[key] = latest, redraw
+                if len(_handles) > _MOST_DISPLAYS:
+                    del _handles[next(iter(_handles))]
         except Exception as error:  # a picture must not cost the run
             self._console.frame(key, PlainText(f"nbkit could not draw this view: {error!r}"), final=final)
 

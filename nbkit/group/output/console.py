@@ -1,7 +1,9 @@
 """Where merged output lands: the running cell or terminal, or one display for a background call."""
 
+import functools
 import io
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from nbkit.display import View, get_sink, is_live, notebook_shell
@@ -61,6 +63,11 @@ class Console:
         get_sink().frame(key, view, final=final)
         if self._job:
             self._job.frame(view, final=final)
+
+    def redrawer(self, key: str) -> Callable[[View], None] | None:
+        """A function that replaces a frame after this cell has ended, if that can be done."""
+        output = sink.output_of(key) if isinstance(sink := get_sink(), NotebookSink) else None
+        return functools.partial(output.put, None) if output else None
 
     def state(self, words: str) -> None:
         """Show how the call stands. This console shows nothing, since its cell is waiting for the call."""

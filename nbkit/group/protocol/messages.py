@@ -220,6 +220,10 @@ class Clear(Record):
     wait: bool
 
 
+HANDLE_PREFIX = "handle:"
+"""Begins the key of a frame from a display handle. That key holds in later calls too."""
+
+
 class Frame(Record):
     """A live view, pickled apart so that a failure to load it cannot break the stream."""
 

@@ -18,11 +18,12 @@ from nbkit.display.live import cell_set_aside, emptied
 from nbkit.display.panels import WIDGET_TYPE
 from nbkit.display.view import BundleView
 from nbkit.group.protocol import widgets
-from nbkit.group.protocol.messages import Clear, Display, Frame, Output
+from nbkit.group.protocol.messages import HANDLE_PREFIX, Clear, Display, Frame, Output
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker.scripts import Scripts
 from nbkit.group.worker.streams import capture
 from nbkit.group.worker.widgets import connect_widgets
+from nbkit.monitor.metrics.run_ids import RunIds
 
 
 class Displays:
@@ -39,7 +40,7 @@ class Displays:
         self._shell: Any = None
         self._last_result: Callable[[], Any] | None = None
         self._pid = os.getpid()
-        self._keys: dict[str, str] = {}
+        self._keys: dict[str, str] = {}  # by a display's id, the key of its frames
         self._frames: set[str] = set()
         set_sink(self)
         vars(builtins).update(display=self.display, get_ipython=self.shell)
@@ -59,7 +60,6 @@ class Displays:
             self._ask(message)  # waiting keeps later prints below the output that this opens
 
     def end_cell(self) -> None:
-        self._keys.clear()
         self._frames.clear()
 
     def end_call(self) -> None:
@@ -70,10 +70,16 @@ class Displays:
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """Send the call's latest frames, and keep its displays from a call that runs within this block."""
-        with cell_set_aside(), emptied(self._keys), emptied(self._frames):
+        with cell_set_aside(), emptied(self._frames):
             yield
 
-    def publish(self, data: dict[str, Any], metadata: Any = None, display_id: str | None = None) -> None:
+    def publish(
+        self,
+        data: dict[str, Any],
+        metadata: Any = None,
+        display_id: str | None = None,
+        is_update: bool = False,
+    ) -> None:
         # What Jupyter cannot send must fail here, as an error of the user's cell.
         data, metadata = _as_json([data, metadata or {}])
         if capture.targets:
@@ -83,8 +89,10 @@ class Displays:
             self._ask(Display(data, metadata))
         else:
             # Each rank makes up its own ids, so the outputs are matched by their order.
-            key = self._keys.setdefault(display_id, f"display-{len(self._keys)}")
-            self.frame(key, BundleView(data), final=False)
+            if display_id not in self._keys or not is_update:
+                ids = RunIds.of_this_call()
+                self._keys[display_id] = HANDLE_PREFIX + (ids.take("display") if ids else display_id)
+            self.frame(self._keys[display_id], BundleView(data), final=False)
 
     def clear(self, wait: bool) -> None:
         if capture.targets:

@@ -34,7 +34,9 @@ class _Publisher(DisplayPublisher):
             kind: base64.b64encode(value).decode() if isinstance(value, bytes) else value
             for kind, value in data.items()
         }
-        self.displays.publish(data, metadata, (transient or {}).get("display_id"))
+        self.displays.publish(
+            data, metadata, (transient or {}).get("display_id"), bool(options.get("update"))
+        )
 
     def clear_output(self, wait: bool = False) -> None:
         self.displays.clear(wait)
