@@ -195,6 +195,7 @@ class LiveOutput:
             stand_in = widget | {"text/plain": ""}
             publish(stand_in, {"nbkit/widget": True}, transient={"display_id": f"{self.id}-widget"})
         if not is_shown:
+            self._text = self._plain_text()
             data: dict[str, Any] = {"text/plain": self._text, "text/html": f"{self._head()}{html}</div>"}
             data |= {} if self._paired else widget
         elif len(self.panels) == 1:
