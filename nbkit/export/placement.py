@@ -317,7 +317,9 @@ class Placer:
         if after != ast.unparse(before):
             statement.text = "\n".join([*statement.text.split("\n")[: before.body[0].lineno - 1], after])
         if not writer.is_complete:
-            statement.problem = statement.problem or "Each rank needs it, and so writes its files again."
+            statement.problem = (
+                statement.problem or "Each rank needs it, and so repeats its writes or commands."
+            )
 
     def _find_undefined(self) -> None:
         """Name the statements that read what only a kernel or a rank provides, such as ``scope``."""

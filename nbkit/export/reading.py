@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.inputtransformer2 import TransformerManager
 
 from nbkit.export.source import literal, replace_calls, split_statements
-from nbkit.export.statements import RUNTIME, Place, Statement, declared_global, dotted, names_bound
+from nbkit.export.statements import OS, RUNTIME, Place, Statement, declared_global, dotted, names_bound
 from nbkit.group.selection import options_in, select_ranks
 
 _SHOWING_MAGICS = re.compile(
@@ -145,10 +145,10 @@ class CellReader:
             return f"{RUNTIME}.write_file({path!r}, {literal(cell)}{', append=True' * bool(flags)})"
         is_literal = not re.search(r"[${~]", line)
         if name == "cd" and is_literal and (words := [w for w in _words(line) if not w.startswith("-")]):
-            return f"__import__('os').chdir({' '.join(words)!r})"
+            return f"{OS}.chdir({' '.join(words)!r})"
         if name in ("env", "set_env") and is_literal:
             key, *value = re.split(r"\s*=\s*" if "=" in line else r"\s+", line.strip(), maxsplit=1)
-            return f"__import__('os').environ.update({{{key!r}: {value[0]!r}}})" if value else "None"
+            return f"{OS}.environ.update({{{key!r}: {value[0]!r}}})" if value else "None"
         raise NotCarriedOver(
             f"A script has no {'%' if cell is None else '%%'}{name} like this. Write it in Python."
         )

@@ -13,6 +13,8 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
 RUNTIME = "nbkit_notebook_"
 """What statements call the script's ``Notebook``, until ``writing`` has chosen a name that is free."""
+OS = "__import__('os')"
+"""What translated magics call the module ``os``, until ``writing`` has imported it."""
 
 
 class Place(enum.Enum):

@@ -8,7 +8,7 @@ import textwrap
 from itertools import dropwhile, groupby
 
 from nbkit.export.source import comment, indent
-from nbkit.export.statements import RUNTIME, Place, Statement, dotted, top_level
+from nbkit.export.statements import OS, RUNTIME, Place, Statement, dotted, top_level
 from nbkit.group.selection import select_ranks
 
 _IN_BLOCK = (Place.EVERY_RANK, Place.RANK_ZERO)
@@ -76,6 +76,8 @@ class ScriptWriter:
         body = "\n\n\n".join(filter(None, cells))
         futures = "".join(dict.fromkeys(line.rstrip() + "\n" for line in _FUTURE.findall(self._source)))
         imports = futures + "from IPython.display import display\n" * ("display" in self._reads - self._binds)
+        if OS in body:
+            imports, body = f"{imports}import os\n", body.replace(OS, "os")
         name = "notebook"
         while name in self._binds:
             name += "_"

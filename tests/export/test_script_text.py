@@ -89,7 +89,7 @@ def test_what_cannot_be_carried_over_is_named_and_left_out(tmp_path, cell, reaso
         (["w = torch.ones(1)", "%ranks w.add_(1)", "group.push(w=w)"], "no longer resets it"),
         (
             ["def get():\n    open('a', 'a').write('x')\nx = get()", "%ranks print(x)"],
-            "writes its files again",
+            "repeats its writes",
         ),
         ([{"source": "%ranks print()", "outputs": [{"ename": "KeyboardInterrupt"}]}], "KeyboardInterrupt"),
         ([{"source": "a = 1", "execution_count": 5}, {"source": "b = 1", "execution_count": 2}], "run after"),
@@ -104,6 +104,11 @@ def test_an_optimizers_group_is_not_the_notebooks(tmp_path):
     report, script = exported(tmp_path, [START, cell])
     assert "Not carried over" not in report
     assert "def rates" in code_of(script)
+
+
+def test_the_folder_and_variables_are_set_on_every_rank(tmp_path):
+    _, script = exported(tmp_path, ["%cd -q 'my runs'\n%env SEED=1"])
+    assert code_of(script) == "import os\nos.chdir('my runs')\nos.environ.update({'SEED': '1'})"
 
 
 def test_markdown_stays_a_comment(tmp_path):
