@@ -34,7 +34,7 @@ LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory
 	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
 	tests/training/test_checkpoint.py
 
-.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu gpu-coverage portable nbval compat colab lowest notebooks bench
+.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu gpu-coverage portable nbval compat colab lowest notebooks bench docs
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
@@ -57,7 +57,7 @@ unit-group: $(STAMP)
 	$(BIN)/pytest $(GROUP_TESTS) $(LABELLED)
 
 unit-rest: $(STAMP)
-	$(BIN)/pytest $(addprefix --ignore=,$(GROUP_TESTS) tests/gpu) $(LABELLED)
+	$(BIN)/pytest $(addprefix --ignore=,$(GROUP_TESTS) tests/gpu tests/test_guides.py) $(LABELLED)
 
 unit-quick: $(STAMP)
 	$(BIN)/pytest --quiet $(QUICK_TESTS)
@@ -100,6 +100,11 @@ $(VENV)/lowest/.installed: pyproject.toml
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml | grep -v '^torch' > $(@D)/floors.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[omegaconf]' ipykernel playwright $(TEST_TOOLS)
 	touch $@
+
+# To read the site, run `python -m http.server --bind 127.0.0.1 --directory site`.
+docs: $(STAMP)
+	$(BIN)/mkdocs build --strict
+	$(BIN)/pytest tests/test_guides.py
 
 # Refreshes the saved outputs, in the form that nbval compares.
 notebooks: $(STAMP)

@@ -1,7 +1,7 @@
 """The public API: each name that a subpackage exports and the docs show, with its signature.
 
-``python -m tests.public_api`` rewrites docs/api.md and tests/public_api.txt. It refuses to if that would
-hide an incompatible change. To make one on purpose, first delete its line from tests/public_api.txt.
+``python -m tests.public_api`` rewrites tests/public_api.txt. It refuses to if that would hide
+an incompatible change. To make one on purpose, first delete its line from tests/public_api.txt.
 """
 
 import functools
@@ -15,9 +15,6 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_suffix(".txt")
-REFERENCE = ROOT / "docs" / "api.md"
-# These two teach users nothing: one is made from the code, and the other is about its insides.
-NOT_FOR_USERS = {REFERENCE, ROOT / "docs" / "architecture.md"}
 SUBPACKAGES = [
     "errors",
     "group",
@@ -71,7 +68,7 @@ def as_markdown(path):
 @functools.cache
 def user_pages():
     paths = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.ipynb")]
-    return [Page.of(as_markdown(path)) for path in paths if path not in NOT_FOR_USERS]
+    return [Page.of(as_markdown(path)) for path in paths if path.name != "architecture.md"]
 
 
 def pages_showing(pages, part, name):
@@ -170,27 +167,6 @@ def current(pages):
     return sorted([*lines, *(f"nbkit.{name}" for name in top_level(listed))])
 
 
-def reference(pages):
-    """The text of docs/api.md."""
-    listed = by_subpackage(pages)
-    top = ", ".join(f"`{name}`" for name in top_level(listed))
-    lines = [
-        "# API reference",
-        "",
-        "Every name that the other pages and the notebooks show, made from the code by",
-        "`python -m tests.public_api`. `help(name)` has the rest. Other names may change in any release.",
-        "",
-        f"These are also at the top level, as `nbkit.NAME`: {top}.",
-    ]
-    for part, own in listed.items():
-        lines += ["", f"## `nbkit.{part}`", "", "| Name | Does |", "|---|---|"]
-        for line, value in own:
-            documented = callable(value) or inspect.isdatadescriptor(value)
-            summary = " ".join((value.__doc__ or "").split("\n\n")[0].split()) if documented else ""
-            lines.append(f"| `{line}` | {summary.replace('``', '`').replace('|', '&#124;')} |")
-    return "\n".join(lines) + "\n"
-
-
 def name_of(line):
     return line.partition("(")[0]
 
@@ -230,5 +206,4 @@ if __name__ == "__main__":
     if broken := list(filter(is_broken, PINNED.read_text().splitlines())):
         advice = f"Undo the change, or if it is meant, delete these lines from {PINNED} and run this again:"
         sys.exit("\n".join([f"The public API has changed incompatibly. {advice}", *broken]))
-    REFERENCE.write_text(reference(user_pages()))
     PINNED.write_text("\n".join(current(user_pages())) + "\n")

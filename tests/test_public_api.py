@@ -90,7 +90,3 @@ def test_every_class_is_documented():
         (path, node) for path, node in nodes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
     ]
     assert [f"{path.relative_to(root)}: {node.name}" for path, node in bare] == []
-
-
-def test_the_reference_is_up_to_date():
-    assert public_api.REFERENCE.read_text() == public_api.reference(public_api.user_pages())

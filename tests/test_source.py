@@ -30,7 +30,7 @@ def test_one_file_hooks_all_optimizers():
 
 
 def test_the_architecture_page_names_only_files_and_classes_that_exist():
-    page = (PACKAGE.parent / "docs/architecture.md").read_text()
+    page = (PACKAGE.parent / "docs/internals/architecture.md").read_text()
     paths = re.findall(r"`([\w/]+\.py)`", page)
     assert [path for path in paths if not {path, f"group/{path}"} & SOURCES.keys()] == []
     names = set(re.findall(r"`([A-Z][a-z]\w+)[`.]", page))

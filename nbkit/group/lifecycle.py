@@ -59,7 +59,7 @@ def start(
         start_method: ``"forkserver"`` imports torch once, which makes later starts nearly instant.
         launcher: A command such as ``["srun", "--ntasks=16"]`` that starts the ranks, or ``"manual"``.
         address: With a launcher, the IP address or interface at which the nodes can reach this process.
-        timeout: With a launcher, the seconds to wait for all ranks to join; see docs/clusters.md.
+        timeout: With a launcher, the seconds to wait for all ranks to join; see docs/reference/clusters.md.
         snapshot_every: How often training is saved unasked, for ``recover``. "auto" takes up to 2% of the
             time. A number is in seconds, with 0 for every step, and None turns it off.
         linger: Have the ranks outlive this process, for ``attach``, until they have been idle and

@@ -280,7 +280,7 @@ def test_a_sweep_leaves_a_background_run_alone(ranks):
 
 def test_optuna_drives_named_restores(ranks):
     names = {"group": warmed_up(ranks), "train": lambda lr: epoch(lr=lr)}
-    exec(example("experiments.md", "import optuna"), names)
+    exec(example("reference/experiments.md", "import optuna"), names)
     study = names["study"]
     best = ranks.metrics[f"trial {study.best_trial.number}"]
     assert math.isclose(best["loss"].values[-1], study.best_value, rel_tol=1e-6)

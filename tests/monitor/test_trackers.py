@@ -181,14 +181,16 @@ for epoch in range(2):
 
 
 def test_the_recipe_for_tensorboard(ranks, tmp_path):
-    ranks.execute(example("metrics.md", "from torch.utils.tensorboard") + LOOP + "writer and writer.close()")
+    ranks.execute(
+        example("reference/metrics.md", "from torch.utils.tensorboard") + LOOP + "writer and writer.close()"
+    )
     assert in_tensorboard(tmp_path / "runs/first", "loss") == [(0, 0), (1, 1), (2, 0), (3, 1)]
     assert {step for step, _ in in_tensorboard(tmp_path / "runs/first", "val_loss")} == {2, 4}
     assert list(charted(ranks)) == ["train"]
 
 
 def test_the_recipe_for_wandb(ranks, tmp_path):
-    ranks.execute(example("metrics.md", "import wandb") + LOOP + "wandb.teardown()")
+    ranks.execute(example("reference/metrics.md", "import wandb") + LOOP + "wandb.teardown()")
     rows, metrics = in_wandb(tmp_path)
     assert [(row["step"], row["loss"]) for row in rows if "loss" in row] == [(0, 0), (1, 1), (2, 0), (3, 1)]
     assert ("*", "step") in [(each.glob_name, each.step_metric) for each in metrics]

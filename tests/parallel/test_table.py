@@ -1,4 +1,4 @@
-"""Each cell of the table in docs/parallelism.md, against one plain process."""
+"""Each cell of the table in docs/reference/parallelism.md, against one plain process."""
 
 import re
 from pathlib import Path
@@ -36,7 +36,7 @@ close = {"atol": 1e-5, "rtol": 0}
 
 
 def test_the_table_in_the_docs_is_the_one_tested_here():
-    text = (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/parallelism.md").read_text()
     (table,) = re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE)
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     assert header[1:] == list(COLUMNS)

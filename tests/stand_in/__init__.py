@@ -1,7 +1,8 @@
 """A stand-in for four CUDA cards, NCCL and NVML, so that nbkit's GPU code runs where there is no GPU.
 
 It gives a CPU build of torch a real `cuda` device type, whose memory is the host's and whose kernels are the
-CPU's. `src` has that device, and `site` plugs it into each process. docs/testing.md says what it can show.
+CPU's. `src` has that device, and `site` plugs it into each process.
+docs/internals/testing.md says what it can show.
 """
 
 import hashlib

@@ -16,7 +16,7 @@ from nbkit.group.snapshot.index import SnapshotIndex
 
 
 class Phase(enum.Enum):
-    """What the group is doing. docs/architecture.md draws the transitions."""
+    """What the group is doing. docs/internals/architecture.md draws the transitions."""
 
     IDLE = enum.auto()
     CONNECTING = enum.auto()

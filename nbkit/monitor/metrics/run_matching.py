@@ -1,7 +1,7 @@
 """Run matching: which run a new loop belongs to.
 
 Scripts often make a new logger for each epoch and each validation. Such loggers are joined only on evidence,
-since two experiments must stay two runs. docs/metrics.md has the rules.
+since two experiments must stay two runs. docs/reference/metrics.md has the rules.
 """
 
 from collections.abc import Callable
