@@ -67,3 +67,12 @@ def referents(value: Any, opaque: Any = ()) -> list[Any]:
     """What an object holds, apart from numbers and strings. One of an ``opaque`` class counts as empty."""
     parts = [] if issubclass(type(value), opaque) else gc.get_referents(value)
     return [] if ATOMS.issuperset(map(type, parts)) else [part for part in parts if type(part) not in ATOMS]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return an object's own ``__dict__``. Some classes in C, such as asyncio's Future, hide theirs."""
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes

@@ -27,6 +27,7 @@ from nbkit._torch.instances import living
 from nbkit._torch.modules import children_of, own_parameters
 from nbkit._torch.storages import WeakStorage
 from nbkit.distributed.user_code import is_users
+from nbkit.object_graph import attributes_of
 from nbkit.parallel.models import is_spread
 from nbkit.parallel.optimizers import parameters_in
 
@@ -170,7 +171,7 @@ def _small_values(variables: Mapping[str, Any]) -> dict[Field, Any]:
         if kind in _SCALARS:
             values[name, ""] = value
         elif (keys := _keys_to_read(kind)) != () and not name.startswith("__"):
-            fields = value if issubclass(kind, dict) else object.__getattribute__(value, "__dict__")
+            fields = value if issubclass(kind, dict) else attributes_of(value)
             for key in keys or (list(fields) if len(fields) <= _MOST_FIELDS else ()):
                 if type(key) is str and key and type(each := fields.get(key)) in _SCALARS:
                     values[name, key] = each

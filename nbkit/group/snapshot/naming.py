@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from nbkit._torch.modules import own_buffers, own_parameters, tree
 from nbkit.group.snapshot.identities import identities
-from nbkit.object_graph import ATOMS, Walk
+from nbkit.object_graph import ATOMS, Walk, attributes_of
 from nbkit.parallel.optimizers import behind_proxy, inner_optimizers, parameters_in
 from nbkit.parallel.state import state_of, training_classes, training_objects
 
@@ -104,7 +104,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif cls in (list, tuple):
         yield from ((f"[{index}]", part) for index, part in enumerate(value))
     elif cls.__dictoffset__ and not issubclass(cls, _NOT_ENTERED):
-        attributes = object.__getattribute__(value, "__dict__")
+        attributes = attributes_of(value)
         yield from ((f".{name}", part) for name, part in list(attributes.items()))
 
 

@@ -34,6 +34,7 @@ from nbkit.group.codec.pickler import ValuePickler, same
 from nbkit.group.snapshot import loading, unpicklable
 from nbkit.group.snapshot.identities import identities
 from nbkit.group.snapshot.naming import is_stateful_loader
+from nbkit.object_graph import attributes_of
 from nbkit.parallel.adapter import Reduction, adapters_for
 from nbkit.parallel.state import state_of, training_classes
 from nbkit.tensors.dtypes import is_dtensor
@@ -125,7 +126,7 @@ class SnapshotPickler(ValuePickler):
         try:
             return reducer(value) if reducer else _guarded(value, value.__reduce_ex__(5))
         except pickle.PicklingError:
-            if "__wrapped__" not in vars(value):  # as around the forward of Accelerate's mixed precision
+            if "__wrapped__" not in getattr(value, "__dict__", ()):  # as in Accelerate's mixed precision
                 raise
             return object.__new__, (kind,), vars(value), None, None, loading.fill
 
@@ -329,7 +330,7 @@ def _callbacks_of(widget: Any) -> list[tuple[Any, Any]]:
 def _shared_attributes(value: Any) -> str | None:
     """The class attribute that is the ``__dict__`` of all instances, as with Accelerate's states."""
     if type(value).__dictoffset__ and not issubclass(type(value), types.ModuleType):
-        own = object.__getattribute__(value, "__dict__")
+        own = attributes_of(value)
         return next((name for name, each in vars(type(value)).items() if each is own), None)
     return None
 
@@ -349,6 +350,9 @@ def _guarded(value: Any, reduction: Any) -> Any:
     An object that fails to load must cost only itself, as that may show only once the rank is dead.
     """
     if isinstance(reduction, str):
+        # A name may lead elsewhere, as does that of the excepthook which each thread holds. The pickler would
+        # only find that out where it fails the whole variable.
+        pickle.dumps(value)
         return reduction
     make, args, state, items, pairs, set_state = (*reduction, None, None, None, None)[:6]
     if hasattr(type(value), "_snapshot_state"):

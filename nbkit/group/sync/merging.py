@@ -18,6 +18,7 @@ from nbkit.group.codec import definitions
 from nbkit.group.codec.hashing import Hasher, hash_long_containers
 from nbkit.group.codec.pickler import SCALARS, ValuePickler
 from nbkit.group.sync.journal import ABSENT, Journal
+from nbkit.object_graph import attributes_of
 
 Path = tuple[Hashable, ...]
 Marks = dict[Path, Hashable]
@@ -176,7 +177,7 @@ def fields_of(value: Any) -> Any:
         return value
     if issubclass(type(value), (list, *OPAQUE)) or id(value) in definitions.tokens:
         return None
-    return (type(value).__dictoffset__ and object.__getattribute__(value, "__dict__")) or None
+    return (type(value).__dictoffset__ and attributes_of(value)) or None
 
 
 def _is_mutable(kind: type) -> bool:

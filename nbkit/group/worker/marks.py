@@ -27,7 +27,7 @@ from nbkit.group.snapshot.taking import variables_of
 from nbkit.group.sync.namespace import Namespace
 from nbkit.group.worker.attempts import Attempts
 from nbkit.monitor.metrics import steering
-from nbkit.object_graph import ATOMS, Walk
+from nbkit.object_graph import ATOMS, Walk, attributes_of
 from nbkit.parallel.optimizers import parameters_in
 from nbkit.tensors.checksum import device_digest, fingerprint
 from nbkit.tensors.dtypes import to_local
@@ -144,7 +144,7 @@ def _fields(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(value[:_MOST_IN_ONE]))
     if not kind.__dictoffset__ or (kind.__module__.startswith("nbkit.") and kind.__name__ != "EMA"):
         return []
-    attributes = list(object.__getattribute__(value, "__dict__").items())
+    attributes = list(attributes_of(value).items())
     public = [(key, part) for key, part in attributes if key not in _SET_BY_LOOKING and key[:1] != "_"]
     is_module = issubclass(kind, nn.Module) and "_modules" in dict(attributes)
     return public + (list(children_of(value).items()) if is_module else [])
