@@ -133,6 +133,55 @@ wandb.teardown()
     assert {row["_step"]: row["loss"] for row in in_wandb(tmp_path)[0]} == loss
 
 
+def test_steps_that_a_restore_takes_back_are_charted_though_wandb_drops_them(ranks):
+    ranks.execute("import wandb; wandb.init(name='mine'); wandb.log({'loss': 1}, step=0)", ranks=0)
+    warm = ranks.snapshot()
+    for name in "ab":
+        ranks.restore(warm, name=name)
+        ranks.execute("for step in (1, 2, 3): wandb.log({'loss': step}, step=step)", ranks=0)
+    ranks.execute("wandb.finish(); wandb.teardown()", ranks=0)
+    assert charted(ranks)["a"] == charted(ranks)["b"] == {"loss": {1: 1, 2: 2, 3: 3}}
+
+
+def test_an_object_that_holds_a_writer_is_rewound_and_keeps_it(ranks):
+    ranks.execute("""
+import asyncio
+from torch.utils.tensorboard import SummaryWriter
+class Job:
+    def __init__(self):
+        self.step, self.writer = 0, SummaryWriter("job") if rank == 0 else None
+job = Job()
+future = asyncio.Future(loop=asyncio.new_event_loop())  # as in a run of W&B
+""")
+    start = ranks.snapshot()
+    ranks.execute("job.step = 5")
+    ranks.restore(start)
+    assert ranks.pull("job.step") == [0, 0]
+    assert start.skipped["job.writer"] == "a SummaryWriter, on rank 0"
+    ranks.execute("job.writer.add_scalar('loss', 1, 0); job.writer.close(); del job", ranks=0)
+
+
+def test_a_visit_is_marked_at_its_step_though_the_program_logs_rarely(ranks):
+    ranks.execute("""
+import time
+from torch.utils.tensorboard import SummaryWriter
+model = torch.nn.Linear(1, 1)
+sgd = torch.optim.SGD(model.parameters(), 0.1)
+def train():
+    with SummaryWriter("rare") as writer:
+        for step in range(1, 10**6):
+            model(torch.ones(1)).backward(); sgd.step(); time.sleep(0.005)
+            if step in (5, 10):
+                writer.add_scalar("loss", 1, step)
+""")
+    ranks.submit(lambda: __import__("__main__").train())
+    ranks.pause(step=20)
+    step = ranks.pull("scope.step", rank=0)
+    ranks.execute("nbkit.training.set_lr(sgd, 0.5)")
+    ranks.interrupt()
+    assert [mark.step for mark in ranks.metrics["rare"].marks if mark.kind == "visit"] == [step]
+
+
 def test_a_trainer_is_charted_once_though_it_reports_to_tensorboard(ranks, tmp_path):
     ranks.execute("""
 from transformers import Trainer, TrainingArguments

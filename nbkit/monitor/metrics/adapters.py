@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit._torch.late_import import when_imported
 from nbkit.display.muting import is_uncharted, uncharted
+from nbkit.monitor.metrics import steering
 from nbkit.monitor.metrics.tracked_runs import Scalars, chart
 
 Adapter = Callable[..., Scalars | None]
@@ -45,6 +46,9 @@ class _WandbSteps:
     """A W&B run's next step, the step metrics of ``define_metric`` by pattern, and their last values."""
 
     next: int | None = None
+    #: The restore that the last value followed, and the lowest step that is charted from now on.
+    branch: steering.Branch | None = None
+    lowest: int = 0
     axes: dict[str, str] = field(default_factory=dict)
     positions: dict[str, Any] = field(default_factory=dict)
 
@@ -66,11 +70,15 @@ def _wandb_log(run: Any, data: Any, step: Any = None, commit: bool | None = None
     steps, values = _steps_of(run), dict(_flattened(data))
     commits = bool(commit or (step is None and commit is None))
     if steps.next is None:  # asking for the step takes a round trip to another process, so it is done once
-        steps.next = run.step - commits if run.resumed else 0
-    if step is not None and step < steps.next:  # W&B drops these too
+        steps.lowest = steps.next = run.step - commits if run.resumed else 0
+    elif steps.branch != steering.present_branch():  # the program's own step has gone back with it
+        steps.lowest = 0
+    steps.branch = steering.present_branch()
+    if step is not None and step < steps.lowest:  # W&B drops these too
         return None
     at = steps.next if step is None else int(step)
-    steps.next = at + commits
+    steps.lowest = at + commits
+    steps.next = max(steps.next, steps.lowest)
     steps.positions |= {axis: values.pop(axis) for axis in steps.axes.values() if axis in values}
     axes = (axis for pattern, axis in reversed(steps.axes.items()) if fnmatch.filter(values, pattern))
     position = float(steps.positions.get(next(axes, ""), at))

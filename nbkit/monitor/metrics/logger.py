@@ -558,6 +558,8 @@ class MetricLogger(Storable, Layout):
             self._join(earlier)
         elif self._run_state.is_validator and len(self._run_state.summaries) > 1:
             self._join(RunState())
+        elif loop.is_loggers_first:
+            self._join(steering.run_for_new_logger(self._name, self._run_state))
         run = self._run_state
         if not self._is_named and self._last_loop and (name := run.title or self._name):
             was_validation = self._last_loop.validation and not run.epochs

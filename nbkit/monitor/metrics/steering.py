@@ -30,6 +30,10 @@ restored_loggers: "weakref.WeakValueDictionary[int, Logger]" = weakref.WeakValue
 """Those that a snapshot has loaded, until the restore has ended."""
 _branch: Branch | None = None
 _call_that_logged: str | None = None
+_MOST_BRANCHES = 100
+_last_runs: dict[str, dict[str | None, RunState]] = {}
+"""By a named branch's id and a logger's name, the run that a new logger last trained after its restore."""
+_earlier_round: dict[str | None, RunState] = {}
 
 
 def present_branch() -> Branch | None:
@@ -38,11 +42,12 @@ def present_branch() -> Branch | None:
 
 def enter_branch(branch: Branch | None) -> None:
     """End a restore between calls. Without a ``branch``, the restored loggers go on with their runs."""
-    global _branch, _call_that_logged
+    global _branch, _call_that_logged, _earlier_round
     loggers = list(restored_loggers.values())
     restored_loggers.clear()
     if branch:
         _branch, _call_that_logged = branch, None
+        _earlier_round = _last_runs.pop(branch.id, {})
         for logger in loggers:
             logger._enter_branch(branch)
 
@@ -54,6 +59,20 @@ def name_for_new_runs() -> str | None:
         return None
     _call_that_logged = _call_that_logged or ids.call
     return _branch.name if _call_that_logged == ids.call else None
+
+
+def run_for_new_logger(name: str | None, own: RunState) -> RunState:
+    """Return the run for a logger's first training loop. That is its ``own``, except in a later round.
+
+    A sweep enters a trial's branch again for each round. There, a new logger goes on with the run that the
+    last round's logger of that name left.
+    """
+    if not (_branch and name_for_new_runs()):
+        return own
+    run = _last_runs.setdefault(_branch.id, {})[name] = _earlier_round.pop(name, own)
+    if len(_last_runs) > _MOST_BRANCHES:
+        del _last_runs[next(iter(_last_runs))]
+    return run
 
 
 def active_loggers() -> dict[RunState, Logger]:

@@ -47,6 +47,7 @@ class _TrackedRun(MetricLogger):
         super().__init__()
         self._name, self._table_key = name, LiveTable.key_for(f"tracker {name}")
         self._last: dict[str, tuple[int, int]] = {}  # each metric's last step, and the id of its tracker
+        self._updates_then, self._steps_per_update = -1, 0.0
         self._run_state.compare_with = (earlier._run_state.run_id,) if earlier else ()
 
     def goes_back(self, scalars: Scalars) -> bool:
@@ -55,12 +56,23 @@ class _TrackedRun(MetricLogger):
         step = _LARGEST_STEP if scalars.step is None else scalars.step
         return any(step < last + (tracker != id(scalars.tracker)) for last, tracker in lasts)
 
+    def _next_step(self) -> int:
+        """Return where a mark belongs. A program may log rarely, so its steps go on at their last pace."""
+        since = round((_updates - self._updates_then) * self._steps_per_update)
+        return max(super()._next_step(), self._step_counter.step + since)
+
     def take(self, scalars: Scalars) -> None:
+        before = self._step_counter.step
         for name, value in scalars.values.items():
             step = self._last.get(name, (-1,))[0] + 1 if scalars.step is None else scalars.step
             self._meters.push(name, value, 1.0, step)
             self._last[name] = step, id(scalars.tracker)
             self._meters.last_step = self._step_counter.step = max(self._step_counter.step, step)
+        if self._updates_then < 0:
+            self._updates_then = _updates
+        elif self._step_counter.step > before and _updates > self._updates_then:
+            self._steps_per_update = (self._step_counter.step - before) / (_updates - self._updates_then)
+            self._updates_then = _updates
         table = self._table(str(self._table_key))
         table.stale = True
         table.live.touch()
@@ -68,6 +80,8 @@ class _TrackedRun(MetricLogger):
         table.live.tick()
 
 
+_updates = 0
+"""The optimizer steps since the first scalar."""
 _waiting: deque[Scalars] = deque(maxlen=100_000)
 _runs = WeakIdKeyDictionary()
 """By tracker, and then by the id of the restore that it follows, the run that it logs to."""
@@ -91,7 +105,13 @@ def chart(scalars: Scalars) -> None:
 @functools.cache
 def _redraw_at_steps() -> None:
     """The last scalars of a burst come too soon for a frame, and the next burst may be an epoch away."""
-    on_step(Stage.AFTER_UPDATE, lambda _: _catch_up())
+    on_step(Stage.AFTER_UPDATE, _after_update)
+
+
+def _after_update(_: object) -> None:
+    global _updates
+    _updates += 1
+    _catch_up()
 
 
 def _catch_up() -> None:
