@@ -174,6 +174,49 @@ def test_each_trial_equals_the_same_run_made_alone(ranks, kind, tmp_path):
         assert (swept == held) == (trial is sweep.best)
 
 
+def on_ranks(name):
+    return lambda **setting: getattr(__import__("__main__"), name)(**setting)
+
+
+def test_a_logger_for_each_epoch_draws_one_curve_over_a_trials_rounds(ranks, tmp_path):
+    warmed_up(ranks).metrics.clear()
+    ranks.execute(f"""
+def detr(lr):
+    own, held_out = (nbkit.MetricLogger(log_file={str(tmp_path / "log")!r}) for _ in range(2))
+    for _ in own.log_every(range(3), header="Epoch: [0]"):
+        own.update(loss=lr)
+    for _ in held_out.log_every(range(2), header="Test:"):
+        held_out.update(loss=lr)
+    return lr
+""")
+    ranks.sweep(on_ranks("detr"), {"lr": [1, 2, 3]}, rounds=3)
+    for history in (ranks.metrics, MetricHistory.read(tmp_path / "log")):
+        trials = {run.name: run.steps for run in history if run.name.startswith("lr")}
+        assert trials == {"lr=1": 9, "lr=2": 6, "lr=3": 3}
+    assert ranks.metrics["Test"]["loss"][0].tolist() == [3, 6, 9]
+
+
+def test_a_sweep_says_what_its_snapshots_cannot_hold(ranks):
+    warmed_up(ranks).execute("""
+import copy
+def train(lr, own=False):
+    net = copy.deepcopy(model.module) if own else model
+    sgd = torch.optim.SGD(net.parameters(), lr)
+    net(torch.ones(6)).sum().backward(); sgd.step()
+    return lr
+""")
+    usual = str(ranks.sweep(on_ranks("train"), {"lr": [1, 2]}))
+    assert "ranks hold the best" in usual
+    assert "No variable" not in usual
+    assert "`batches`" not in usual
+    ranks.execute("batches = (x for x in range(9))")
+    odd = str(ranks.sweep(on_ranks("train"), {"lr": [1, 2], "own": [True]}, rounds=2))
+    ranks.execute("del batches")
+    assert "its model was not kept" in odd
+    assert "each round begins it again" in odd
+    assert "Not put back between trials: `batches`" in odd
+
+
 def test_a_trial_that_fails_costs_only_itself(ranks):
     faults = ["{}['<typo>']", "pass", "torch.empty(1 << 46)", "os.kill(os.getpid(), 9)", "dist.barrier()"]
     settings = [{"lr": 0.02}, *({"lr": 0.02, "fault": each} for each in faults), {"lr": 0.02}, {"lr": 9.0}]

@@ -10,6 +10,9 @@ from nbkit.display import format_bytes
 SnapshotKey = tuple[int, int]
 """The identity of the index that a snapshot was taken for, and a number that counts up."""
 
+TRIALS_MODEL = "(the trial's model)"
+"""In ``Snapshot.skipped``, it stands for weights that a sweep's function trained and no variable holds."""
+
 
 class SnapshotFacts(NamedTuple):
     """What nbkit knows of a snapshot. Most of it is from the ranks' ``SnapshotPart`` messages."""

@@ -9,6 +9,7 @@ import os
 import pickle
 import re
 import sys
+import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -30,6 +31,7 @@ from nbkit.group.snapshot.header import SnapshotHeader
 from nbkit.group.snapshot.identities import identities
 from nbkit.group.snapshot.naming import Named, named_objects
 from nbkit.group.snapshot.pickler import SnapshotPickler, deep_and_quiet
+from nbkit.group.snapshot.record import TRIALS_MODEL
 from nbkit.group.snapshot.states import SavedObject, StateCapture
 from nbkit.group.sync.namespace import Namespace
 from nbkit.parallel.optimizers import parameters_in
@@ -74,6 +76,8 @@ class SnapshotTaker:
     ) -> None:
         self._namespace, self._steps_taken, self._ask, self._device = namespace, steps_taken, ask, device
         self._kept = kept
+        self.trial_weights: list[weakref.ref[Any]] = []
+        """If the last call was a trial of a sweep, one weight of each optimizer that it stepped."""
         self._node = os.environ["GROUP_RANK"]
         self._among = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         sealed.remember_sources(_MOST_SOURCE_FILES)
@@ -176,6 +180,9 @@ class SnapshotTaker:
         header.left_out = sorted(values.keys() & skipped.keys())
         self._kept.note_unsaved({name: values[name] for name in header.left_out}, pickler.met)
         skipped |= _writable_maps(variables, pickler.met.values())
+        alive = [weight for each in self.trial_weights if (weight := each()) is not None]
+        if self.trial_weights and not any(id(weight) in pickler.met for weight in alive):
+            skipped[TRIALS_MODEL] = "no variable holds it"
         unheld = {e.names[0]: e.value for e in named if e.kind != "loader" and id(e.value) not in pickler.met}
         try:
             SnapshotPickler(pickler.omitted).dump(unheld)

@@ -45,6 +45,7 @@ class Sweep(ChartedView):
         self._running: Trial | None = None
         self._status = ""
         self._notes: dict[str, None] = {}
+        self._warnings: dict[str, None] = {}
 
     @property
     def best(self) -> Trial | None:
@@ -85,6 +86,7 @@ class Sweep(ChartedView):
             Line(Cell("Sweep", "strong"), self._status),
             Table(["place", "trial", heading, "rounds", "state"], rows, "><>><"),
             *(Line(Cell(f"{each.name}: {fault_of(each.error)}", "alert")) for each in listed if each.error),
+            *(Line(warning) for warning in self._warnings),
             *(Line(Cell(note, "muted")) for note in (*notes, *self._notes)),
         ]
 

@@ -17,7 +17,7 @@ from nbkit.display.panels import Remote
 from nbkit.errors import GroupClosedError, GroupError, NoRoomForSnapshot, fault_of
 from nbkit.group.following import end_cell_quietly
 from nbkit.group.snapshot.history import host_bytes
-from nbkit.group.snapshot.record import Snapshot
+from nbkit.group.snapshot.record import TRIALS_MODEL, Snapshot
 from nbkit.group.snapshots import Snapshots, branch_from
 from nbkit.group.sweep.results import Sweep, Trial
 from nbkit.monitor import MetricHistory
@@ -27,6 +27,7 @@ from nbkit.monitor.metrics.steering import Branch
 Settings = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 
 MOST_TRIALS = 10_000
+_MOST_NAMED = 8
 _MEMORY_SHARE = 0.5
 """What the trials' snapshots may take of the memory that a host would have free without them."""
 _views = itertools.count(1)
@@ -73,12 +74,20 @@ class SweepRunner:
         self._name = next(name for n in itertools.count(1) if (name := f"sweep {n}") not in taken)
         self._branches: dict[Trial, Branch] = {}
         self._held: Trial | None = None  # the trial whose last finished round the ranks hold
+        self._without_model: set[Trial] = set()
         self._start: Snapshot
 
     def run(self, start: Snapshot | str | None) -> Sweep:
         group, sweep, stop = self._group, self._sweep, None
         own_start = group.snapshot(f"{self._name}: start") if start is None else None
         self._start = own_start or group.snapshots._chosen(start, None)
+        if unkept := [name for name in self._start.skipped if name != TRIALS_MODEL]:
+            names = ", ".join(f"`{name}`" for name in unkept[:_MOST_NAMED])
+            more = f" and {len(unkept) - _MOST_NAMED} more" if unkept[_MOST_NAMED:] else ""
+            sweep._warnings[
+                f"Not put back between trials: {names}{more}. If the function draws batches from one of "
+                "these, each trial gets other data. Then make that iterator inside the function."
+            ] = None
         try:
             try:
                 self._run_rounds()
@@ -165,6 +174,13 @@ class SweepRunner:
             except GroupError as error:
                 self._sweep._notes[f"{trial.name}: {error}"] = None
                 return
+        if TRIALS_MODEL in trial.snapshot.skipped:
+            self._without_model.add(trial)
+            self._sweep._warnings[
+                "No variable holds the model that the function trains, so it is not kept"
+                + ", and each round begins it again" * (self._rounds > 1)
+                + ". Build it on the ranks before the sweep, or assign it to a global variable."
+            ] = None
         room = _MEMORY_SHARE * (self._group.snapshots._index.headroom + self._held_bytes())
         for victim in worse[:-1]:
             if self._held_bytes() <= room:
@@ -204,6 +220,8 @@ class SweepRunner:
             if best.snapshot:  # taken again, it is the latest, which a bare restore() or recover() means
                 with contextlib.suppress(NoRoomForSnapshot):
                     best.snapshot = self._group.snapshot(best.snapshot.name)
+        if best in self._without_model:
+            return f"The best trial is {best.name}, but its model was not kept."
         return f"The ranks hold the best trial, {best.name}."
 
 

@@ -227,6 +227,8 @@ class Worker:
         done.positions = self._steps.end_call()
         if is_users:
             self._baseline = progress.baseline
+            is_trial = isinstance(work.job, jobs.CallFunction) and work.job.is_trial
+            self._snapshots.trial_weights = progress.weights if is_trial else []
             self._stepped = self._stepped if self._parked else progress.optimizers or self._stepped
         if not self._parked:
             self._rate_watch.end_run()
@@ -275,7 +277,7 @@ class Worker:
                 restorer = SnapshotRestorer(job, *parts, self._commit_restore)
                 notes = restorer.run(call, self._stepped_optimizers, is_paused=self._parked)
                 if not self._parked:
-                    self._stepped = {}
+                    self._stepped, self._snapshots.trial_weights = {}, []
                     steering.enter_branch(job.branch)
                 return notes
             case jobs.Resume():

@@ -10,6 +10,7 @@ messages.
 """
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -68,6 +69,8 @@ class CallProgress:
         self.positions: Positions = {}
         self.optimizers: dict[int, weakref.ref[Any]] = {}
         """Those that it has stepped, by their ids."""
+        self.weights: list[weakref.ref[Any]] = []
+        """One weight of each of those."""
         self.passes: dict[int, int] = {}
         """By site, how often a loop has begun."""
         self.steps_since_boundary: dict[int, int] = {}
@@ -205,7 +208,9 @@ class StepCoordinator:
             return
         site = _site(frames := _callers(step.frame.f_back))
         progress.steps += 1
-        progress.optimizers[id(step.optimizer)] = weakref.ref(step.optimizer)
+        if (known := progress.optimizers.get(id(step.optimizer))) is None or known() is None:
+            progress.optimizers[id(step.optimizer)] = weakref.ref(step.optimizer)
+            progress.weights += map(weakref.ref, itertools.islice(parameters_in(step.optimizer), 1))
         in_a_row = progress.steps_since_boundary[site] = progress.steps_since_boundary.get(site, 0) + 1
         position = progress.positions[site] = 0, progress.positions.get(site, (0, 0))[1] + 1
         if self._hold and not self._stop_tracing and (in_a_row > 1 or not progress.open_loops):
