@@ -53,3 +53,23 @@ def test_a_loop_trains_one_model_on_both_ranks_and_shows_its_bar(notebook, libra
         "zero, one = group.pull('model')\n"
         "assert torch.equal(zero.weight, one.weight) and (zero.weight - 1).abs().max() < 0.1"
     )
+
+
+def test_a_checkpoint_within_accelerates_accumulation_resumes_exactly(notebook):
+    notebook.run("group.restart()")
+    notebook.run("""%%ranks
+from accelerate import Accelerator
+def run(resume):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    torch.manual_seed(0)
+    model = Line()
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.1))
+    first = nbkit.load_checkpoint("open", model=model, optimizer=optimizer)["index"] if resume else 0
+    for index in range(first, 9):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**points[2 * index + rank])["loss"])
+            optimizer.step(); optimizer.zero_grad()
+        if index == 3:
+            nbkit.save_checkpoint("open", model=model, optimizer=optimizer, index=4)
+    return model.module.weight.tolist()
+assert run(resume=False) == run(resume=True)""")

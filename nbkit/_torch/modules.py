@@ -221,3 +221,9 @@ def stand_in(
 
     convert(model)
     return copies
+
+
+def transient_buffers(module: nn.Module) -> dict[str, Any]:
+    """A module's own buffers that were registered with ``persistent=False``."""
+    names = vars(module).get("_non_persistent_buffers_set", ())
+    return {name: each for name, each in own_buffers(module).items() if name in names}

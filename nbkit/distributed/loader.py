@@ -4,13 +4,14 @@ import contextlib
 import copy
 import random
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from nbkit._torch.instances import living
 from nbkit._torch.loaders import without_workers
 from nbkit.distributed.identity import get_rank, get_world_size
 from nbkit.distributed.step_hooks import loop_boundaries
@@ -246,6 +247,18 @@ class RankLoader(DataLoader[T]):
                 gap()
         if self._reached[0] == epoch:  # else the loop's body has chosen the next pass
             self._move(epoch + 1, 0)
+
+
+@contextlib.contextmanager
+def passes_undone(has_trained: Callable[[], object]) -> Iterator[None]:
+    """Span a call for some ranks. Unless it trains, its passes do not count, so all ranks shuffle alike."""
+    places = [(each, each._bookmark()) for each in living(RankLoader) if "batch_sampler" in vars(each)]
+    try:
+        yield
+    finally:
+        for loader, bookmark in [] if has_trained() else places:
+            if loader._begun != bookmark[0]:
+                loader._go_to(bookmark)
 
 
 def forget_unfinished_passes() -> None:

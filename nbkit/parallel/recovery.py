@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from nbkit._torch import c10d
-from nbkit._torch.instances import living, loaded_class
+from nbkit._torch.instances import living
 from nbkit._torch.optimizers import unfinished_steps
 from nbkit.display import rank_label
 from nbkit.display.ranks import joined
 from nbkit.parallel.baseline import Baseline, Change, Field
+from nbkit.parallel.open_steps import accelerators
 from nbkit.parallel.state import names_by_id, shared_modes, spread_objects, training_objects
 from nbkit.parallel.unknown import outermost_without_adapter
 from nbkit.tensors.checksum import fingerprint
@@ -73,7 +74,7 @@ def summarize_state(
     if models or baseline.has_voted:
         summary.changes = baseline.changes()
     if (reset and models) or summary.cleared:
-        for accelerator in living(loaded_class("accelerate.accelerator", "Accelerator")):
+        for accelerator in accelerators():
             accelerator.step = 0  # it counts the gradients accumulated, which are now none
     for stranger in outermost_without_adapter() if reset else ():
         name = f"{names[id(stranger)]}, " if id(stranger) in names else ""

@@ -15,6 +15,8 @@ from nbkit.doctor import quick_checks, runner
 PACKAGE = Path(nbkit.__file__).parent
 # Private names that are Python's, IPython's or transformers', or that nbkit sets in a way not seen here.
 NOT_TORCHS = {
+    "_batches_that_stepped",
+    "_nbkit_replace",
     "_allow_stdin",
     "_config",
     "_draw_called",

@@ -160,3 +160,11 @@ def test_refusals():
         data_loader([1], 0)
     with pytest.raises(TypeError, match="own sampler"):
         data_loader([1], sampler=[0])
+
+
+def test_a_look_at_the_data_on_one_rank_leaves_the_ranks_shuffling_alike(group):
+    group.execute("import nbkit; looked_at = nbkit.distributed.data_loader(list(range(40)), 4)")
+    group.execute("next(iter(looked_at)); list(looked_at);", ranks=0)
+    shares = group.pull("[each for batch in looked_at for each in batch.tolist()]")
+    assert sorted(shares[0] + shares[1]) == list(range(40))
+    group.execute("del looked_at")

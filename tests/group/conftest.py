@@ -1,3 +1,4 @@
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -32,8 +33,11 @@ def eventually(condition, timeout=30):
 def sealed_files():
     """The inodes of the sealed files that this process has mapped or open."""
     mapped = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    opened = [path for path in Path("/proc/self/fd").iterdir() if "memfd:nbkit" in str(path.resolve())]
-    return {int(words[4]) for words in mapped if "/memfd:nbkit" in words} | {p.stat().st_ino for p in opened}
+    inodes = {int(words[4]) for words in mapped if "/memfd:nbkit" in words}
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # a thread has just closed it
+            inodes |= {path.stat().st_ino} if "memfd:nbkit" in str(path.resolve()) else set()
+    return inodes
 
 
 def leaked_processes():

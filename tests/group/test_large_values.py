@@ -19,7 +19,7 @@ import nbkit
 from nbkit.errors import RankError
 from nbkit.group.codec import blame
 from nbkit.group.codec.pickler import ValuePickler
-from nbkit.group.protocol import sealed
+from nbkit.group.protocol import recycling, sealed
 from nbkit.group.snapshot.taking import _MOST_SOURCE_FILES
 from nbkit.group.sync import sender
 from nbkit.group.sync.outbound import survey
@@ -267,3 +267,19 @@ def test_the_search_for_what_cannot_be_sent_has_a_time_limit(group, monkeypatch)
     monkeypatch.setattr(blame, "_SEARCH_S", 0)
     with pytest.raises(TypeError, match=r"^held \(list\) cannot be sent .*lock"):
         group.push(held=[[threading.Lock()]])
+
+
+@pytest.mark.linux("memory files")
+def test_a_repeated_push_uses_memory_again_but_never_any_that_a_rank_still_sees(group, monkeypatch):
+    monkeypatch.setattr(recycling, "KEPT_S", 600.0)
+    tensor, before = torch.zeros(recycling.LEAST_BYTES // 4), sealed_files()
+    for number in range(10):
+        group.push(repeated=tensor.fill_(number))
+        if number == 4:
+            group.execute("earlier = repeated[1:]", ranks=1)
+        assert group.pull("repeated.min().item(), repeated.max().item()") == [(number, number)] * 2
+    assert group.pull("earlier.min().item(), earlier.max().item()", rank=1) == (4, 4)
+    assert 2 <= len(sealed_files() - before) <= 4
+    group.execute("del repeated; earlier = None")
+    monkeypatch.setattr(recycling, "KEPT_S", 0.0)
+    eventually(lambda: not sealed_files() - before)

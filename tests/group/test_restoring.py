@@ -469,3 +469,30 @@ report = nbkit.check_determinism(train)
             assert bool(group.snapshots) == (every == 0)
             seen.append(group.pull("report.operations"))
     assert seen[0] == seen[1]
+
+
+def test_weights_that_are_updated_by_hand_survive_a_death(ranks):
+    ranks.execute("""
+weight = torch.zeros(3, requires_grad=True)
+(weight - 1).square().sum().backward()
+with torch.no_grad(): weight -= 0.25 * weight.grad""")
+    eventually(lambda: ranks.snapshots)
+    kill(ranks, 1)
+    ranks.recover()
+    assert ranks.pull("weight.tolist()") == [[0.5] * 3] * 2
+
+
+def test_a_rewind_puts_back_buffers_that_are_not_persistent(ranks):
+    ranks.execute("""
+model = DDP(mlp()); optimizer = torch.optim.Adam(model.parameters())
+model.module.register_buffer("running", torch.ones(2), persistent=False)
+def train():
+    while True: one_step(model, optimizer)""")
+    ranks.submit(lambda: __import__("__main__").train())
+    with ranks.paused():
+        good = ranks.snapshot()
+    with ranks.paused(keep=True):
+        ranks.execute("model.module.running.fill_(float('nan'));")
+    with ranks.paused():
+        ranks.restore(good)
+        assert ranks.pull("model.module.running.tolist()") == [[1, 1]] * 2

@@ -560,3 +560,28 @@ def test_older_weights_that_are_written_again_count_even_if_one_number_changed(t
     shutil.copyfile(tmp_path / file.name, file)
     load_weights(back, file.parent)
     assert torch.equal(back.weight, model.weight)
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("clears_first", [False, True])
+def test_an_unused_parameter_resumes_with_zeros_or_none_as_the_loop_leaves_it(
+    tmp_path, to_none, clears_first
+):
+    def run(resume):
+        torch.manual_seed(0)
+        model = nn.ModuleList(nn.Linear(2, 1) for _ in range(2))
+        state = {"model": model, "optimizer": Adam(model.parameters(), 0.1)}
+        first = load_checkpoint(tmp_path, **state)["step"] if resume else 0
+        latest_checkpoint(tmp_path)
+        for step in range(first, 6):
+            if clears_first:
+                state["optimizer"].zero_grad(to_none)
+            model[1 - step % 2](torch.ones(2)).square().sum().backward()
+            state["optimizer"].step()
+            if step == 2:
+                save_checkpoint(tmp_path, step=3, **state)
+            if not clears_first:
+                state["optimizer"].zero_grad(to_none)
+        return model.state_dict()
+
+    torch.testing.assert_close(run(resume=False), run(resume=True), **exactly)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbkit.group.protocol import sealed
-from nbkit.group.protocol.sealed import SealedFile
+from nbkit.group.protocol import recycling, sealed
 
 SEALED_FROM = 1 << 21
 """The size from which tensors go in sealed memory. Below it, a socket is as quick."""
@@ -99,9 +98,14 @@ class Payload:
             layouts[-1].append((index, end))
             end += -(-len(self.regions[index]) // _ALIGNMENT) * _ALIGNMENT
         raw = list(self.regions)
-        for layout in layouts:
-            size = max(1, layout[-1][1] + len(raw[layout[-1][0]]))
-            file = SealedFile.of(((offset, raw[index]) for index, offset in layout), size)
+        contents = [
+            (
+                [(offset, raw[index]) for index, offset in layout],
+                max(1, layout[-1][1] + len(raw[layout[-1][0]])),
+            )
+            for layout in layouts
+        ]
+        for layout, file in zip(layouts, recycling.files_for(contents), strict=True):
             for index, offset in layout:
                 self.regions[index] = Extent(file, offset, len(raw[index]))
 

@@ -11,7 +11,13 @@ from nbkit._torch.exact_copies import has_numbers, is_leaf
 from nbkit.group.protocol.image import MappedImage
 from nbkit.group.snapshot.identities import identities
 from nbkit.group.snapshot.naming import Named
-from nbkit.group.snapshot.states import SavedObject, entries_of, parameter_names, parts_by_name
+from nbkit.group.snapshot.states import (
+    SavedObject,
+    entries_of,
+    parameter_names,
+    parts_by_name,
+    unlisted_buffers,
+)
 from nbkit.parallel.adapter import adapters_for, view_of
 from nbkit.parallel.optimizers import keeping_containers
 from nbkit.tensors import parse_dtype, to_local
@@ -82,6 +88,17 @@ class StateWrite(objects.Restoration):
                 if (piece.box, piece.offset, piece.stride) == layout:
                     found[piece.block] = view.untyped_storage()
         return found
+
+    def rewind_buffers(self, image: MappedImage) -> None:
+        """Write back the buffers that are not persistent, unless they have changed shape, as a cache does."""
+        for name, buffer in unlisted_buffers(self.target).items():
+            saved = self.saved.buffers.get(name)
+            if (
+                saved
+                and (saved.shape, parse_dtype(saved.dtype)) == (buffer.shape, buffer.dtype)
+                and _is_writable(buffer)
+            ):
+                saved.read_into(buffer.detach(), image)
 
     def write(self, image: MappedImage) -> None:
         with torch.no_grad():

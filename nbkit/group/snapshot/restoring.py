@@ -126,6 +126,8 @@ class SnapshotRestorer:
                 )
             self._commit()
             self._write(writes)
+            for each in writes:
+                each.rewind_buffers(self._image)
 
     def _write(self, writes: list[StateWrite]) -> None:
         for each in writes:

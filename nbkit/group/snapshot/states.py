@@ -15,6 +15,7 @@ from torch import nn
 from nbkit._torch.boxes import Box, local_boxes
 from nbkit._torch.exact_copies import dtensor_parts, has_own_storage
 from nbkit._torch.loaders import has_no_place_yet
+from nbkit._torch.modules import transient_buffers
 from nbkit.group.protocol.image import MappedImage
 from nbkit.group.snapshot.draft import ImageDraft
 from nbkit.group.snapshot.identities import Key, identities
@@ -84,6 +85,8 @@ class SavedObject:
     """For an optimizer of which this rank has a share, the ranks that have the others."""
     parts: dict[str, Key] = field(default_factory=dict)
     """A model's layers and parameters, by their names."""
+    buffers: dict[str, SavedTensor] = field(default_factory=dict)
+    """A model's buffers that its ``state_dict`` leaves out, by their names."""
     steps: int = 0
     """The steps that an optimizer has taken."""
     problem: str = ""
@@ -114,6 +117,18 @@ def parts_by_name(model: Any) -> dict[str, Any]:
     return {clean_name(model, name): part for name, part in named} | {"": model}
 
 
+def unlisted_buffers(model: Any) -> dict[str, torch.Tensor]:
+    """A model's plain buffers that are not persistent, under names that wrappers do not change."""
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        return {}
+    return {
+        clean_name(model, f"{prefix}.{name}".lstrip(".")): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in transient_buffers(module).items()
+        if type(buffer) is torch.Tensor and has_own_storage(buffer) and buffer.numel()
+    }
+
+
 class StateCapture:
     """Reads the state of training objects. It must come before pickling, as it makes models reshard."""
 
@@ -121,6 +136,7 @@ class StateCapture:
         self._names = parameter_names({each.names[0]: each.value for each in named if each.kind == "model"})
         self._tensors: dict[str, dict[str, torch.Tensor]] = {}
         self._shardings: dict[Any, _Sharding] = {}
+        self._buffers = [unlisted_buffers(each.value) for each in named]
         self.saved = [self._read(each) for each in named]
         for each, saved in zip(named, self.saved, strict=True):
             saved.steps = steps_taken.get(each.value, 0) if each.kind == "optimizer" else 0
@@ -148,20 +164,24 @@ class StateCapture:
 
     def locate(self, draft: ImageDraft, trained: Iterable[torch.Tensor]) -> None:
         """Find each tensor in the image, and tell that which of its blocks training changes."""
-        for saved in self.saved:
-            for key, tensor in self._tensors[saved.names[0]].items():
-                sharding, pieces = self._sharding(tensor), []
-                for box, view in zip(sharding.boxes, _views(tensor), strict=False):
-                    storage, changes = view.untyped_storage(), saved.kind != "model"
-                    block, start = draft.add(storage, changes=changes, is_shard=sharding.is_unique)
-                    start += int(view.storage_offset()) * view.element_size()
-                    pieces.append(Piece(box, block, start, view.stride()))
-                dtype = str(tensor.dtype).removeprefix("torch.")
-                saved.tensors[key] = SavedTensor(tuple(tensor.shape), dtype, sharding.holders, pieces)
+        for saved, buffers in zip(self.saved, self._buffers, strict=True):
+            changes, tensors = saved.kind != "model", self._tensors[saved.names[0]]
+            saved.tensors = {key: self._located(each, draft, changes) for key, each in tensors.items()}
+            saved.buffers = {key: self._located(each, draft, changes) for key, each in buffers.items()}
         for tensor in trained:
             for view in filter(has_own_storage, _views(tensor)):
                 if draft.find(storage := view.untyped_storage()):
                     draft.add(storage, changes=True, is_shard=self._sharding(tensor).is_unique)
+
+    def _located(self, tensor: torch.Tensor, draft: ImageDraft, changes: bool) -> SavedTensor:
+        sharding, pieces = self._sharding(tensor), []
+        for box, view in zip(sharding.boxes, _views(tensor), strict=False):
+            block, start = draft.add(view.untyped_storage(), changes=changes, is_shard=sharding.is_unique)
+            start += int(view.storage_offset()) * view.element_size()
+            pieces.append(Piece(box, block, start, view.stride()))
+        return SavedTensor(
+            tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), sharding.holders, pieces
+        )
 
     def _sharding(self, tensor: Any) -> "_Sharding":
         """It is slow to work out for a DTensor, and most have it in common with others."""

@@ -12,6 +12,7 @@ import threading
 import types
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, assert_never
 
 import numpy as np
@@ -197,10 +198,7 @@ class Worker:
                 if not isinstance(work.job, jobs.TakeSnapshot | jobs.Restore):
                     self._attempts.lend(code)
                 interrupts.check()
-                if self._marker:
-                    with self._marker.visit(work.job):
-                        done.value = self._do(work.job, work.call, everyone=not work.absent)
-                else:
+                with self._around(work):
                     done.value = self._do(work.job, work.call, everyone=not work.absent)
                 self._namespace.note_edited_classes()
             finally:
@@ -240,6 +238,14 @@ class Worker:
         except Exception as error:
             done.failure = done.failure or failure_of(error)
         return self._closing(done, is_users=is_users)
+
+    def _around(self, work: Work) -> AbstractContextManager[None]:
+        """What spans a visit to a paused run, or a call for only some of the ranks."""
+        if self._marker:
+            return self._marker.visit(work.job)
+        if work.absent and (progress := self._steps.progress):
+            return loader.passes_undone(lambda: progress.steps)
+        return contextlib.nullcontext()
 
     def _do(self, job: jobs.Job, call: int, *, everyone: bool) -> Any:
         if isinstance(job, jobs.Execute | jobs.Pull):

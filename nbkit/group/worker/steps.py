@@ -24,8 +24,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbkit._torch.autograd import unseen
+from nbkit._torch.backward_calls import BackwardPatch
 from nbkit._torch.exact_copies import is_leaf
-from nbkit._torch.instances import living
+from nbkit._torch.instances import living, on_new
 from nbkit._torch.kineto import is_profiling
 from nbkit._torch.optimizers import is_in_backward
 from nbkit._torch.stacks import TORCH
@@ -93,6 +94,7 @@ class StepCoordinator:
         self.steps_taken = WeakIdKeyDictionary()
         """By optimizer, over all calls."""
         self.total = 0
+        """The rank's steps. Until it makes an optimizer, backward passes count, for updates by hand."""
         self.is_waiting = False
         self._send, self._comm_logger, self._interrupts, self._park = send, comm_logger, interrupts, park
         self._hold: holds.HoldMessage | None = None
@@ -103,6 +105,8 @@ class StepCoordinator:
         on_step(Stage.COMMIT, lambda _: self.fence.note_step())  # runs only if _commit lets the step pass
         on_step(Stage.COUNT, self._count)
         coordinate(self._loop, self._note_compiled_step)
+        by_hand = BackwardPatch(self._counting_backward)
+        on_new(torch.optim.Optimizer, lambda _: by_hand.remove())
 
     # Calls, and the owner's messages
 
@@ -193,6 +197,11 @@ class StepCoordinator:
             self.votes.warn_cannot_vote("an optimizer steps within the backward pass, or on another thread")
         if not is_within:
             progress.positions[STEPS_BEGUN] = 0, begun + 1
+
+    @contextlib.contextmanager
+    def _counting_backward(self, _: object) -> Iterator[None]:
+        yield
+        self.total += 1
 
     def _note_compiled_step(self) -> None:
         if int(os.environ["WORLD_SIZE"]) > 1:

@@ -2,6 +2,7 @@
 
 The entry ``"<name> gradients"`` has a record for each of that optimizer's parameters. A record's ``slots``
 hold the gradient under "grad", and what an adapter keeps back until the next reduction under other names.
+Its ``batches``, if it has that, is Accelerate's count of the batches so far.
 Under the same layout each rank gets its own back. Under another, all get the mean over the ranks that saved,
 which is what the reduction would have made of them.
 """
@@ -19,7 +20,7 @@ from nbkit._torch.instances import living
 from nbkit._torch.tensors import sparse_parts
 from nbkit.parallel import identity, is_piece
 from nbkit.parallel.adapter import GradientSlot, adapters_for
-from nbkit.parallel.open_steps import were_stepped
+from nbkit.parallel.open_steps import accelerators, are_kept, were_stepped
 from nbkit.parallel.optimizers import all_parameters
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_local
@@ -61,6 +62,15 @@ class Gradients:
         for module in living(nn.Module) if is_sharded else ():
             for slot in (each for adapter in adapters_for(module) for each in adapter.gradient_slots(module)):
                 self._slots.get(id(slot.parameter), {})[slot.name] = slot
+        self._accelerators = [
+            each
+            for each in accelerators()
+            if any(
+                optimizer is own or optimizer is getattr(own, "optimizer", None)
+                for own in vars(each).get("_optimizers", ())
+            )
+        ]
+        self._batches = 0
         self._terms: list[tuple[GradientSlot, list[_Term]]] = []
         self._sparse: list[tuple[GradientSlot, dict[str, _Term]]] = []
         self._zeros: list[GradientSlot] = []
@@ -77,15 +87,18 @@ class Gradients:
         if any(name != "grad" for name, _ in held):
             return OPEN
         if not held or were_stepped(value for _, value in held):
-            return NONE
+            # To an optimizer with momentum, an unused parameter's zeros are not the same as no gradient.
+            return ZEROS if are_kept(value for _, value in held) else NONE
         return OPEN if any(value.is_sparse or to_local(value).any() for _, value in held) else ZEROS
 
     def records(self, status: int) -> SavedGradients:
         def stored(value: torch.Tensor) -> Any:
             return "zeros" if status == ZEROS else sparse_parts(value) if value.is_sparse else value
 
+        counts = [each.step for each in self._accelerators] if status == OPEN else []
         return SavedGradients(
             {
+                **({"batches": counts[0]} if counts else {}),
                 "name": label,
                 "layout": _layout(parameter),
                 "is_local": not any(is_distributed(v) for name, v in held.items() if name != "grad"),
@@ -118,6 +131,7 @@ class Gradients:
     def _matched(self, node: Any) -> list[Any] | None:
         """One rank's records in the order of these parameters: by name if all have one, else by position."""
         records = decode(node, lambda key: _Term(key, 1.0))
+        self._batches = max((record.get("batches", 0) for record in records), default=0)
         by_name = {record["name"]: record for record in records}
         if None in by_name or None in self._labels:
             return records if len(records) == len(self._parameters) else None
@@ -176,6 +190,8 @@ class Gradients:
     @torch.no_grad()
     def apply(self) -> None:
         """Put in the gradients that were read."""
+        for each in self._accelerators:
+            each.step = self._batches if self._values else 0
         for slot in self._zeros:
             slot.set(torch.zeros_like(slot.parameter))
         for slot, value in self._values:
