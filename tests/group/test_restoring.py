@@ -496,3 +496,12 @@ def train():
     with ranks.paused():
         ranks.restore(good)
         assert ranks.pull("model.module.running.tolist()") == [[1, 1]] * 2
+
+
+def test_ranks_that_had_different_names_from_the_notebook_each_get_the_rest_after_a_restore(
+    ranks, monkeypatch
+):
+    monkeypatch.setattr(__import__("__main__"), "seen_by_one", 7, raising=False)
+    ranks.execute("seen_by_one;", ranks=0)
+    ranks.restore(ranks.snapshot())
+    assert ranks.pull("seen_by_one") == [7, 7]

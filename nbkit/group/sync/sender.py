@@ -3,6 +3,7 @@
 import gc
 import linecache
 import os
+import pickle
 import sys
 import time
 import types
@@ -252,7 +253,7 @@ class NamespaceSender:
 
     def settle(self, receipts: Mapping[int, Receipt]) -> None:
         """Take in what the ranks report after a call."""
-        for ranks in ranks_by_value((rank, str(vars(each))) for rank, each in receipts.items()).values():
+        for ranks in ranks_by_value((rank, pickle.dumps(each)) for rank, each in receipts.items()).values():
             receipt = receipts[ranks[0]]
             for rank in ranks:
                 kept = set() if receipt.anew else self.owned[rank]
