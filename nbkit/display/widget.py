@@ -45,6 +45,8 @@ class ViewWidget(anywidget.AnyWidget):
             self._update({key: value for key, value in state.items() if self._shared.get(key) != value})
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
+        if isinstance(key, dict):  # the changes from ``_update``
+            return key
         state: dict[str, Any] = super().get_state(key, drop_defaults)
         return state | self._shared if key is None else state
 
@@ -57,12 +59,12 @@ class ViewWidget(anywidget.AnyWidget):
         self._shared = {key: value for key, value in (self._shared | changes).items() if value is not None}
         if not changes or self.comm is None:
             return
-        data = {"method": "update", "state": changes, "buffer_paths": []}
-        if self._kernel is None:
-            self.comm.send(data)
+        if self._kernel is None:  # on a rank, which passes the changes on to the kernel's copy
+            self.send_state(changes)
             return
-        # comm.send() would name the kernel's latest request as the parent. If that is a reloaded page's
+        # send_state() would name the kernel's latest request as the parent. If that is a reloaded page's
         # request for this widget, the page takes these changes for the whole state, and loses the widget.
+        data = {"method": "update", "state": changes, "buffer_paths": []}
         content = {"comm_id": self.model_id, "data": data}
         self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content, self._cell, self.comm.topic)
 

@@ -27,6 +27,12 @@ def test_the_memory_widget_is_live_has_a_still_and_obeys_its_buttons(kernel):
     assert kernel.run("dashboard.running").text.strip() == "False"
 
 
+def test_a_ranks_own_memory_widget_works_inside_another_widget(kernel):
+    kernel.run("%%ranks 1\nimport ipywidgets\nown = nbkit.watch_memory()\nipywidgets.HBox([own])")
+    kernel.act("stop", near="empty cache")
+    kernel.until(lambda: kernel.run("group.pull('own.running', rank=1)").text.strip() == "False")
+
+
 def test_the_scrubber_is_live_has_a_still_and_follows_its_slider(kernel):
     cell = kernel.run("nbkit.media.scrub_video(torch.rand(1, 3, 5, 16, 16))")
     (shown,), (widget,) = cell.displays, cell.widgets
