@@ -1,6 +1,7 @@
 """The README's example, from an installed wheel, and the links between the docs."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,11 +30,14 @@ def test_the_example_runs_from_a_wheel_outside_the_checkout(tmp_path):
     ]
     subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)
     assert (tmp_path / "site/nbkit/py.typed").exists()
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     with Kernel(tmp_path, {"PYTHONPATH": str(tmp_path / "site")}) as kernel:
         cells = [kernel.run(code) for code in example_cells()]
-        assert "200/200" in cells[1].text
+        assert "training state is back at step" in cells[2].text
         assert str(tmp_path) in kernel.run("%ranks nbkit.__file__").text
-        kernel.run("assert type(trained) is torch.nn.Linear and (trained.weight - 1).abs().max() < 1e-3")
+        kernel.run("""import torch
+assert [mark.kind for mark in group.metrics["train"].marks][:2] == ["restore", "visit"]
+assert type(trained) is torch.nn.Sequential and all(p.abs().max() < 10 for p in trained.parameters())""")
 
 
 @pytest.mark.parametrize(
