@@ -150,13 +150,16 @@ from torch.utils.tensorboard import SummaryWriter
 class Job:
     def __init__(self):
         self.step, self.writer = 0, SummaryWriter("job") if rank == 0 else None
-job = Job()
+from tqdm.notebook import tqdm
+job, bar = Job(), tqdm(total=1)  # its class now has a thread too
+bar.close(); del bar
 future = asyncio.Future(loop=asyncio.new_event_loop())  # as in a run of W&B
 """)
     start = ranks.snapshot()
     ranks.execute("job.step = 5")
     ranks.restore(start)
     assert ranks.pull("job.step") == [0, 0]
+    assert "tqdm" not in start.skipped
     assert start.skipped["job.writer"] == "a SummaryWriter, on rank 0"
     ranks.execute("job.writer.add_scalar('loss', 1, 0); job.writer.close(); del job", ranks=0)
 

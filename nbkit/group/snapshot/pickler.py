@@ -12,6 +12,7 @@ import inspect
 import io
 import pickle
 import sys
+import threading
 import types
 import warnings
 import weakref
@@ -294,6 +295,8 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
             if value is getattr(sys, name):
                 return getattr, (sys, name)
         raise TypeError("cannot pickle a file")  # cloudpickle would read it, and bring back a StringIO
+    if issubclass(kind, threading.Thread):  # its parts, which other threads share, are not to blame
+        raise TypeError("cannot pickle a thread")
     if kind.__module__ == "itertools" and any(map(inspect.isgenerator, gc.get_referents(value))):
         raise TypeError("cannot pickle what a generator feeds")  # a copy would outlive the generator
     if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
@@ -350,9 +353,7 @@ def _guarded(value: Any, reduction: Any) -> Any:
     An object that fails to load must cost only itself, as that may show only once the rank is dead.
     """
     if isinstance(reduction, str):
-        # A name may lead elsewhere, as does that of the excepthook which each thread holds. The pickler would
-        # only find that out where it fails the whole variable.
-        pickle.dumps(value)
+        pickle.dumps(value)  # a name that leads elsewhere would later fail the whole variable
         return reduction
     make, args, state, items, pairs, set_state = (*reduction, None, None, None, None)[:6]
     if hasattr(type(value), "_snapshot_state"):

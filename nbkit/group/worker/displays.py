@@ -167,4 +167,5 @@ def _draw_bars_as_text() -> None:
         def __init__(self, *args: Any, display: bool = True, **options: Any) -> None:
             super().__init__(*args, **options)
 
+    tqdm_notebook.__module__, tqdm_notebook.__qualname__ = "tqdm.notebook", "tqdm_notebook"  # for pickle
     vars(sys.modules["tqdm.notebook"]).update(tqdm=tqdm_notebook, tqdm_notebook=tqdm_notebook)
