@@ -330,6 +330,10 @@ class Placer:
             at_once = {node.id for node in top_level(statement.tree) if isinstance(node, ast.Name)}
             if "*" not in defined and (missing := sorted((statement.reads & at_once) - defined)):
                 statement.problem = statement.problem or f"It needs `{missing[0]}`, which no cell assigns."
+            elif "_" in statement.reads & at_once and "_" not in facts.binds | facts.rank_binds:
+                statement.problem = statement.problem or (
+                    "It needs `_`, which in a notebook is the last result. Assign that to a variable."
+                )
 
 
 def _loops_over(statement: ast.stmt, node: ast.AST) -> bool:

@@ -85,6 +85,7 @@ def test_what_cannot_be_carried_over_is_named_and_left_out(tmp_path, cell, reaso
     [
         (["best = group.sweep(print, []).best", "%%ranks\nprint(best)"], "It needs `best`, from cell 2"),
         (["%%ranks\nprint(scope.loss)"], "`scope`, which no cell assigns"),
+        (["%%ranks\nfor _ in range(2): pass\n5", "%ranks lr = _ / 100"], "`_`, which in a notebook"),
         (["group = nbkit.start(4)"], "started other ranks"),
         (["w = torch.ones(1)", "%ranks w.add_(1)", "group.push(w=w)"], "no longer resets it"),
         (
