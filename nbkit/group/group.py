@@ -214,6 +214,7 @@ class Group(Caller):
                 return
             time.sleep(0.02)
             answer_page()
+        print(f"nbkit: no run is under way, so nothing is paused at step {step:,}.", file=sys.stderr)
 
     def resume(self, *, keep: bool = False) -> None:
         """Let a paused run go on.

@@ -310,12 +310,13 @@ def test_a_rate_holds_under_a_scheduler_or_one_line_says_that_it_did_not(ranks, 
     assert capsys.readouterr().err.count("the run has changed the rate") == (not holds)
 
 
-def test_a_pause_can_wait_for_a_step(ranks):
+def test_a_pause_can_wait_for_a_step(ranks, capsys):
     run = begin(ranks)
     for step in (10, 25):
         ranks.pause(step=step)
         assert ranks.snapshot("there").step >= step
     ranks.push(last=steps(ranks)[0] + 3)
     ranks.pause(step=10**6)  # the run ends first
+    assert "nothing is paused at step 1,000,000" in capsys.readouterr().err
     assert run.done()
     del ranks.snapshots["there"]
