@@ -27,6 +27,7 @@ def set_up(kind, log_file=None):
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
     loader = nbkit.distributed.data_loader(torch.randn(48, 6), 4)
     log, config, done = nbkit.MetricLogger(log_file=log_file), types.SimpleNamespace(noise=1.0), False
+    config.temperature = torch.tensor(1.0)
 
 def step(x):
     loss = (model(x + config.noise * random.random()) - 1).square().mean()
@@ -110,6 +111,9 @@ CHANGES = [
     "config.noise = 0.5",
     "scope.scale = 2.0",
     "model.module[1].p = 0.5",
+    "model.module[2] = nn.ReLU()",
+    "config.temperature.fill_(2);",
+    "for state in optimizer.state.values(): state['exp_avg'].fill_(1e-3)",
     "model.module[0].weight.data.mul_(0.5);",
     "optimizer.param_groups[0]['betas'] = (0.8, 0.9); 1 / 0",
 ]
@@ -140,6 +144,20 @@ def test_each_visit_that_changes_the_run_is_a_mark_and_no_other(ranks, tmp_path)
     stored = pickle.loads(pickle.dumps(ranks.metrics))
     for history in (ranks.metrics, stored, MetricHistory.read(tmp_path / "log")):
         assert (len(history), marks(history["train"])) == (1, expected)
+
+
+def test_a_look_that_borrows_a_name_of_the_loop_is_no_mark(ranks):
+    warmed_up(ranks)
+    code = (
+        "for _ in log.log_every(iter(lambda: done, True)): loss = step(torch.ones(4, 6)); time.sleep(0.005)"
+    )
+    run = ranks._execute(code, None, "the run", background=True)
+    ranks.pause(step=10)
+    ranks.execute("loss = model(torch.zeros(4, 6)).sum()")
+    ranks.push(done=True)
+    ranks.resume()
+    run.result(60)
+    assert marks(ranks.metrics["train"]) == [("visit", "group.push(done=True)")]
 
 
 def test_a_rewind_with_a_name_branches_the_running_loop(ranks, tmp_path):

@@ -146,7 +146,7 @@ class Worker:
             Done(self._call, positions=self._steps.end_call(), parked=True),
             Visits(self._namespace, self._rate_watch, sys._getframe(1)),
         )
-        self._marker = RunMarker(self._namespace, self._attempts)
+        self._marker = RunMarker(self._namespace, self._attempts, visits.own_names)
         with (
             self._displays.set_aside(),
             loader.passes_set_aside(),

@@ -9,7 +9,7 @@ import inspect
 import reprlib
 import textwrap
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -42,11 +42,11 @@ _Path = tuple[Any, ...]
 class RunMarker:
     """Spans one pause. It must be made while the run's cell is still the current one."""
 
-    def __init__(self, namespace: Namespace, attempts: Attempts) -> None:
+    def __init__(self, namespace: Namespace, attempts: Attempts, visits_names: Container[str]) -> None:
         self._loggers = [log for run, log in steering.active_loggers().items() if not run.is_validator]
         self._namespace, self._attempts = namespace, attempts
         self._runs_names = set(variables_of(namespace))  # not those that visits make for themselves
-        self._code = ""
+        self._visits_names, self._code = visits_names, ""
 
     @contextlib.contextmanager
     def visit(self, job: jobs.Job) -> Iterator[None]:
@@ -97,7 +97,11 @@ class RunMarker:
                 logger._add_mark("restore", branch.code)
 
     def _state(self) -> dict[_Path, Any]:
-        variables = {n: v for n, v in variables_of(self._namespace).items() if n in self._runs_names}
+        variables = {
+            name: value
+            for name, value in variables_of(self._namespace).items()
+            if name in self._runs_names and name not in self._visits_names
+        }
         optimizers = [each for each in living(Optimizer) if "param_groups" in vars(each)]
         roots = [*self._attempts.paused_locals(), *variables.items()]
         state = _settings([*((id(each), each.param_groups) for each in optimizers), *roots])
@@ -105,8 +109,15 @@ class RunMarker:
             for each in optimizers:
                 weights = [p for p in parameters_in(each) if not nn.parameter.is_lazy(p)]
                 state[id(each), "weights"] = [(_checksum(p), p.requires_grad) for p in weights]
-                state[id(each), "state"] = len(vars(each).get("state", ()))
+                state[id(each), "state"] = _glimpse(vars(each).get("state", {}))
         return state
+
+
+def _glimpse(state: Mapping[Any, Any]) -> object:
+    """An optimizer's state is large, and is reset as a whole, so the first weight's stands for it."""
+    first = next(iter(state.values()), None)
+    parts = first.values() if isinstance(first, dict) else ()
+    return len(state), [_checksum(each) for each in parts if isinstance(each, torch.Tensor)]
 
 
 def _checksum(weight: torch.Tensor) -> object:
@@ -128,9 +139,12 @@ def _settings(roots: Sequence[tuple[Any, Any]]) -> dict[_Path, Any]:
             found[path] = repr(value)
         elif kind is types.FunctionType:
             found[path] = value.__code__
-        elif kind is torch.Tensor and not value.ndim and path[-1] == "lr":
-            found[path] = float(value)
+        elif kind is torch.Tensor and not value.ndim:
+            with contextlib.suppress(RuntimeError):  # it has no data, or the visit has lost the card
+                found[path] = repr(value.item())
         elif not issubclass(kind, _NOT_ENTERED) and walk.enter(value):
+            if issubclass(kind, nn.Module):  # a layer without weights may be replaced too
+                found[path] = kind
             walk.add((part, (*path, key)) for key, part in islice(_fields(value), _MOST_IN_ONE))
     return found
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -81,6 +81,11 @@ class Visits:
             yield
         if keeps:
             self.end(keep=True)
+
+    @property
+    def own_names(self) -> Container[str]:
+        """The variables that visits have assigned, and whose old values the run gets back."""
+        return self._runs_values.keys()
 
     def drift_after(self, job: jobs.Job) -> Drift | None:
         """What the visits have changed so far, or None if this job changes nothing."""
