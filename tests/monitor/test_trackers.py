@@ -143,13 +143,14 @@ def test_steps_that_a_restore_takes_back_are_charted_though_wandb_drops_them(ran
     assert charted(ranks)["a"] == charted(ranks)["b"] == {"loss": {1: 1, 2: 2, 3: 3}}
 
 
-def test_an_object_that_holds_a_writer_is_rewound_and_keeps_it(ranks):
+def test_an_object_that_holds_a_writer_is_rewound_and_writes_on_after_a_recovery(ranks, tmp_path):
     ranks.execute("""
-import asyncio
+import asyncio, threading
 from torch.utils.tensorboard import SummaryWriter
 class Job:
     def __init__(self):
-        self.step, self.writer = 0, SummaryWriter("job") if rank == 0 else None
+        self.step, self.writer = 0, SummaryWriter(os.path.abspath("job")) if rank == 0 else None
+        self.thread = threading.Thread()
 from tqdm.notebook import tqdm
 job, bar = Job(), tqdm(total=1)  # its class now has a thread too
 bar.close(); del bar
@@ -160,8 +161,11 @@ future = asyncio.Future(loop=asyncio.new_event_loop())  # as in a run of W&B
     ranks.restore(start)
     assert ranks.pull("job.step") == [0, 0]
     assert "tqdm" not in start.skipped
-    assert start.skipped["job.writer"] == "a SummaryWriter, on rank 0"
-    ranks.execute("job.writer.add_scalar('loss', 1, 0); job.writer.close(); del job", ranks=0)
+    assert start.skipped["job.thread"] == "a Thread"
+    ranks.execute("job.writer.add_scalar('loss', 1, 0); job.writer.close()", ranks=0)
+    ranks.recover()
+    ranks.execute("job.writer.add_scalar('loss', 2, 1); job.writer.close()", ranks=0)
+    assert sorted(in_tensorboard(tmp_path / "job", "loss")) == [(0, 1), (1, 2)]
 
 
 def test_a_visit_is_marked_at_its_step_though_the_program_logs_rarely(ranks):

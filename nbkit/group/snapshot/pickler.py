@@ -295,6 +295,8 @@ def _reduce_plumbing(value: Any) -> Reduction | None:
             if value is getattr(sys, name):
                 return getattr, (sys, name)
         raise TypeError("cannot pickle a file")  # cloudpickle would read it, and bring back a StringIO
+    if kind is loaded_class("torch.utils.tensorboard.writer", "SummaryWriter"):
+        return unpicklable.reopening_writer(value)
     if issubclass(kind, threading.Thread):  # its parts, which other threads share, are not to blame
         raise TypeError("cannot pickle a thread")
     if kind.__module__ == "itertools" and any(map(inspect.isgenerator, gc.get_referents(value))):

@@ -69,6 +69,22 @@ def _found(key: str, label: str) -> Any:
     return _living.get(key, MissingObject(label))
 
 
+def reopening_writer(writer: Any) -> tuple[Any, ...]:
+    """A reduction for torch's ``SummaryWriter``. It loads as the writer while that lives.
+
+    On fresh ranks it loads as a closed one, which opens a new file in the same folder when it is next used.
+    """
+    closed = vars(writer) | {"file_writer": None, "all_writers": None}
+    return _found_or_made, (stand_in(writer)[1][0], type(writer), closed)
+
+
+def _found_or_made(key: str, kind: Any, attributes: dict[str, Any]) -> Any:
+    if (value := _living.get(key)) is None:
+        value = _living[key] = object.__new__(kind)
+        vars(value).update(attributes)
+    return value
+
+
 def described(value: Any) -> str:
     if isinstance(value, io.IOBase):
         return "a closed file" if value.closed else "an open file"
