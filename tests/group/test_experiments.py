@@ -286,6 +286,7 @@ def test_stop_keeps_what_has_finished(ranks, tmp_path):
     ranks.restore(sweep.trials[0].snapshot)
     assert weights(ranks) == held
     assert "was stopped" in sweep.text()
+    assert sweep.text().count("not run") == 1
     assert any(name.endswith("(stopped)") for name in ranks.snapshots)
 
 

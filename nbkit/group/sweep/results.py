@@ -43,6 +43,7 @@ class Sweep(ChartedView):
         """The trials, in the order of their settings."""
         self._sign, self._rounds, self._history = 1 if mode == "min" else -1, rounds, history
         self._running: Trial | None = None
+        self._stopped: Trial | None = None
         self._status = ""
         self._notes: dict[str, None] = {}
         self._warnings: dict[str, None] = {}
@@ -95,6 +96,8 @@ class Sweep(ChartedView):
             return Cell("running", "strong")
         if trial.error:
             return Cell("failed", "alert")
+        if trial is self._stopped:
+            return Cell("stopped", "muted")
         return Cell("done" if trial.rounds else "waiting" if self._running else "not run", "muted")
 
     def parts(self) -> tuple[Sequence[Block], Sequence[Block]]:

@@ -93,6 +93,7 @@ class SweepRunner:
                 self._run_rounds()
             except KeyboardInterrupt as interrupt:
                 stop = interrupt
+                sweep._stopped = None if sweep._running is self._held else sweep._running
                 self._keep_stopped_trial()
             finally:
                 sweep._running = sweep.remote = None
