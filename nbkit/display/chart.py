@@ -18,7 +18,7 @@ _HEIGHT, _STILL_WIDTH, _CHARACTER = 170, 290, 6.7
 _STYLE = (
     "<style>.nbkit-plot{display:block!important;position:relative}.nbkit-picture{display:none!important}"
     ".nbkit-charts{display:grid;column-gap:12px;"
-    "grid-template-columns:repeat(auto-fit,minmax(min(380px,100%),1fr))}"
+    "grid-template-columns:repeat(auto-fit,minmax(min(340px,100%),1fr))}"
     ".nbkit-chart{display:flex!important;flex-direction:column;max-width:720px!important;min-width:0;"
     f"--height:{_HEIGHT}px;--plot:(100% - var(--left) - 14px)}}"
     ".nbkit-mark>b{position:absolute;z-index:1;top:-4px;width:14px;margin-left:-7px;text-align:center;"
