@@ -310,6 +310,18 @@ def test_a_rate_holds_under_a_scheduler_or_one_line_says_that_it_did_not(ranks, 
     assert capsys.readouterr().err.count("the run has changed the rate") == (not holds)
 
 
+def test_a_rate_that_a_restore_takes_back_is_not_blamed_on_the_run(ranks, capsys):
+    ranks.execute(f"set_up('ddp')\n{SCHEDULED}")
+    run = ranks.submit(lambda: __import__("__main__").scheduled())
+    with ranks.paused():
+        before = ranks.snapshot()
+        ranks.execute("nbkit.training.set_lr(optimizer, 1e-6)")
+        ranks.restore(before)
+        ranks.execute("last = len(used) + 3")
+    run.result(60)
+    assert "the run has changed the rate" not in capsys.readouterr().err
+
+
 def test_a_pause_can_wait_for_a_step(ranks, capsys):
     run = begin(ranks)
     for step in (10, 25):

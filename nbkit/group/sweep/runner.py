@@ -125,7 +125,7 @@ class SweepRunner:
             score = _score_of(self._call(trial))
         except GroupClosedError:
             raise
-        except (GroupError, _NoScore) as error:
+        except (GroupError, NoScoreError) as error:
             trial.score, trial.error = None, error
             return
         trial.score, trial.rounds, self._held = score, trial.rounds + 1, trial
@@ -226,7 +226,7 @@ class SweepRunner:
         return f"The ranks hold the best trial, {best.name}."
 
 
-class _NoScore(ValueError):
+class NoScoreError(ValueError):
     """What a trial has returned is not a finite number."""
 
 
@@ -236,7 +236,7 @@ def _score_of(results: list[Any]) -> float:
     except (TypeError, ValueError):
         scores = []
     if not (scores and all(map(math.isfinite, scores))):
-        raise _NoScore(f"The ranks returned {reprlib.repr(results)}, but a score is one finite number.")
+        raise NoScoreError(f"The ranks returned {reprlib.repr(results)}, but a score is one finite number.")
     return statistics.fmean(scores)
 
 

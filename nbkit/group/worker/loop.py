@@ -282,6 +282,7 @@ class Worker:
                 parts = self._namespace, self._attempts, self._steps.steps_taken, self._device
                 restorer = SnapshotRestorer(job, *parts, self._commit_restore)
                 notes = restorer.run(call, self._stepped_optimizers, is_paused=self._parked)
+                self._rate_watch.end_run()
                 if not self._parked:
                     self._stepped, self._snapshots.trial_weights = {}, []
                     steering.enter_branch(job.branch)

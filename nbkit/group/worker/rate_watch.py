@@ -31,6 +31,7 @@ class RateWatch:
         self._before.clear()
 
     def end_run(self) -> None:
+        """Stop following. A restore does so too, since it sets the rates itself."""
         self._watched.clear()
 
     def _check(self, step: Step) -> None:

@@ -53,7 +53,9 @@ class Comparison(ChartedView):
     def blocks(self) -> Sequence[Block]:
         runs = self._runs[-_RUNS_LISTED:]
         if not runs:
-            return [Line(Cell("No metrics yet: they appear once a MetricLogger has shown a table.", "muted"))]
+            return [
+                Line(Cell("No metrics yet: they come from a MetricLogger's table or a tracker.", "muted"))
+            ]
         metrics = _under_one_spelling([by_metric(run.records, validation=True) for run in runs])
         names = list(dict.fromkeys(name for each in metrics for name in each))
         measured = [meaning(name)[1] for name in names]
