@@ -79,6 +79,36 @@ def motion():
     return _crops(lambda generator, room, count: _bounce(generator, room, count, 20), 4)
 
 
+def plasma():
+    """Smooth blobs that circle, in a colormap."""
+    from matplotlib import colormaps
+
+    generator, clips = np.random.default_rng(11), []
+    table = (colormaps["magma"](np.arange(256))[:, :3].T * 255).round().astype(np.uint8)
+    t, y, x = (axis.astype(np.float32) for axis in np.ogrid[:FRAMES, :SIDE, :SIDE])
+    for _ in range(CLIPS):
+        blobs = zip(
+            *(generator.uniform(*ends, 5) for ends in ((0.05, 0.25),) * 2 + ((0, 6), (100, 600))), strict=True
+        )
+        height = sum(
+            np.exp(-((x - 64 - 40 * np.sin(a * t + p)) ** 2 + (y - 64 - 40 * np.cos(b * t + p)) ** 2) / size)
+            for a, b, p, size in blobs
+        )
+        clips.append(table[:, (height * 130).clip(0, 255).astype(np.uint8)])
+    return np.stack(clips)
+
+
+def turning():
+    """Stills of the real clips that rotate, with a cut every 20 frames."""
+    from PIL import Image
+
+    stills, clips = natural()[:, :, 0], np.empty((CLIPS, 3, FRAMES, SIDE, SIDE), np.uint8)
+    for number, time in np.ndindex(CLIPS, FRAMES):
+        still = Image.fromarray(stills[(number + time // 20) % CLIPS].transpose(1, 2, 0))
+        clips[number, :, time] = np.asarray(still.rotate(1.5 * time, Image.BICUBIC)).transpose(2, 0, 1)
+    return clips
+
+
 def fields():
     """Interfering waves in a colormap, as a solver's output is shown."""
     from matplotlib import colormaps
@@ -109,6 +139,7 @@ def photos():
     return clips
 
 
-TUNED_ON = (natural, noisy, rendered, digits, motion)
+TUNED_ON = (natural, noisy, rendered, digits, motion, plasma, turning)
 #: No setting may be chosen by looking at these.
 HELD_OUT = (fields, photos)
+FEW_COLOURS = (rendered, digits, plasma, fields)

@@ -12,8 +12,8 @@ from tests.lab import open_lab
 
 CELLS = [
     "import nbkit\ngroup = nbkit.start(2)",
-    "%%ranks --background\n%run examples/train.py --lr 3   # a plain torchrun script",
-    "group.pause(step=1300)    # the loss has spiked\ngroup.restore(step=800)   # rewind the running script",
+    "%%ranks --background\n%run examples/train.py --lr 20  # a plain torchrun script",
+    "group.pause(step=1200)    # the loss has spiked\ngroup.restore(step=600)   # rewind the running script",
     "%ranks nbkit.training.set_lr(optimizer, 2e-3)   # main()'s own optimizer\ngroup.resume()",
 ]
 SECONDS_AFTER = {1: 0, 2: 2.5, 3: 7}
@@ -23,7 +23,7 @@ HIDDEN = ".jp-cell-toolbar, .jp-Notebook-footer, .jp-Cell:nth-child(1 of .jp-Cel
 def record(lab):
     lab.run(0)
     lab.page.add_style_tag(content=HIDDEN)
-    box = lab.page.locator(".jp-CodeCell").nth(1).bounding_box() | {"height": 800}
+    box = lab.page.locator(".jp-CodeCell").nth(1).bounding_box() | {"height": 740}
     for index, seconds in SECONDS_AFTER.items():
         lab.start(index)
         until = None

@@ -17,9 +17,9 @@ from nbkit.media.grid import FrameSource
 # Each encoder thread holds frames of its own, so more would cost memory for little speed.
 _MAX_THREADS = 2
 _X264_PARAMS = [
-    "psy=0:aq-mode=0",  # favour exact pixels over a pleasing picture
-    "me=dia:weightp=0:partitions=i8x8,p8x8",  # narrower searches, which cost about 0.1 dB
-    "subme=4:rc-lookahead=16",  # finer searches, which gain more than 0.1 dB where things move
+    "psy=0:aq-strength=0.2",  # favour exact pixels over a pleasing picture, but spare bits on dense texture
+    "me=dia:subme=2:chroma-me=0:weightp=0:weightb=0:partitions=i8x8,p8x8",  # narrower searches, for speed
+    "rc-lookahead=16",
     "chromaloc=1",  # colour is averaged over each 2x2 block, so it sits at the centre
 ]
 _CHROMA_OFFSET = 4
@@ -50,7 +50,7 @@ def _x264_options(source: FrameSource, quality: float) -> dict[str, str]:
     easing = np.interp(_edge_loss(source), [2, 6], [0, 2 * _CHROMA_OFFSET]) * min((100 - quality) / 25, 1)
     return {
         "preset": "veryfast",
-        "crf": f"{np.interp(quality, [0, 75, 100], [51, 24.9, 14.6]):.1f}",
+        "crf": f"{np.interp(quality, [0, 75, 100], [51, 26.7, 14.6]):.1f}",
         "x264-params": ":".join([*_X264_PARAMS, f"chroma-qp-offset={int(easing) - _CHROMA_OFFSET}"]),
     }
 

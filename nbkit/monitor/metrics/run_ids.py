@@ -1,7 +1,5 @@
 """The ids by which the ranks' frames join into runs. Ranks agree on them without a collective."""
 
-from collections import Counter
-
 from nbkit.display.live import cell_state
 
 _KEY = "metrics/run ids"
@@ -15,10 +13,10 @@ class RunIds:
 
     def __init__(self, call: str) -> None:
         self.call = call
-        self._taken: Counter[str] = Counter()
+        self._taken: dict[str, int] = {}
 
     def take(self, name: str) -> str:
-        self._taken[name] += 1
+        self._taken[name] = self._taken.get(name, 0) + 1
         return f"{self.call}/{name}/{self._taken[name]}"
 
     @staticmethod
