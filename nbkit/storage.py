@@ -56,29 +56,42 @@ def resolve(path: PathLike) -> tuple[Any, str]:
 
 
 def join(path: PathLike, *names: str) -> str:
-    """Add names to a path or URL. ``pathlib`` would fold the ``//`` of a URL.
+    """Return a path or URL with names added to it. ``pathlib`` would fold the ``//`` of a URL.
 
-    >>> join("s3://bucket/runs/", "first", "log.txt")
-    's3://bucket/runs/first/log.txt'
+    Args:
+        path: A local path or an fsspec URL.
+        *names: The folders and the file to add.
+
+    Examples:
+        >>> join("s3://bucket/runs/", "first", "log.txt")
+        's3://bucket/runs/first/log.txt'
     """
     return posixpath.join(os.fspath(path), *names)
 
 
 def exists(path: PathLike) -> bool:
-    """Whether a file or folder is there.
+    """Return whether a file or folder is there.
 
-    >>> exists("memory://docs/nothing")
-    False
+    Args:
+        path: A local path or an fsspec URL.
+
+    Examples:
+        >>> exists("memory://docs/nothing")
+        False
     """
     filesystem, inner = resolve(path)
     return os.path.exists(inner) if filesystem is None else bool(filesystem.exists(inner))
 
 
 def is_dir(path: PathLike) -> bool:
-    """Whether a folder is there.
+    """Return whether a folder is there.
 
-    >>> is_dir(".")
-    True
+    Args:
+        path: A local path or an fsspec URL.
+
+    Examples:
+        >>> is_dir(".")
+        True
     """
     filesystem, inner = resolve(path)
     return os.path.isdir(inner) if filesystem is None else bool(filesystem.isdir(inner))
@@ -96,11 +109,18 @@ def modified_at(path: PathLike) -> float:
 
 
 def listdir(path: PathLike) -> list[str]:
-    """The sorted names in a folder, without the folder's own path.
+    """Return the sorted names in a folder, without the folder's own path.
 
-    >>> makedirs("memory://docs/listed/inner")
-    >>> listdir("memory://docs/listed")
-    ['inner']
+    Args:
+        path: A local path or an fsspec URL.
+
+    Raises:
+        NotADirectoryError: ``path`` is a file.
+
+    Examples:
+        >>> makedirs("memory://docs/listed/inner")
+        >>> listdir("memory://docs/listed")
+        ['inner']
     """
     filesystem, inner = resolve(path)
     if filesystem is None:
@@ -114,9 +134,13 @@ def listdir(path: PathLike) -> list[str]:
 def makedirs(path: PathLike) -> None:
     """Make a folder and its parents, unless they are there.
 
-    >>> makedirs("memory://docs/a/b")
-    >>> exists("memory://docs/a")
-    True
+    Args:
+        path: A local path or an fsspec URL.
+
+    Examples:
+        >>> makedirs("memory://docs/a/b")
+        >>> exists("memory://docs/a")
+        True
     """
     filesystem, inner = resolve(path)
     (os if filesystem is None else filesystem).makedirs(inner, exist_ok=True)
@@ -125,10 +149,14 @@ def makedirs(path: PathLike) -> None:
 def remove(path: PathLike) -> None:
     """Delete a file, or a folder with all in it. A missing path is not an error, and links are not followed.
 
-    >>> makedirs("memory://docs/old")
-    >>> remove("memory://docs/old")
-    >>> exists("memory://docs/old")
-    False
+    Args:
+        path: A local path or an fsspec URL.
+
+    Examples:
+        >>> makedirs("memory://docs/old")
+        >>> remove("memory://docs/old")
+        >>> exists("memory://docs/old")
+        False
     """
     filesystem, inner = resolve(path)
     with suppress(FileNotFoundError):
@@ -141,14 +169,22 @@ def remove(path: PathLike) -> None:
 
 
 def open_file(path: PathLike, mode: str = "rb", **options: Any) -> IO[Any]:
-    """Open a file like ``open``. Writing makes missing folders, and text is UTF-8 unless told otherwise.
+    """Open a file as ``open`` does. Writing makes missing folders, and text is UTF-8 by default.
 
-    Appending to a URL keeps what is there, also in a store that cannot append. It happens on closing.
+    Args:
+        path: A local path or an fsspec URL. Appending to a URL keeps what is there, also in a store that
+            cannot append, and happens on closing.
+        mode: As for ``open``.
+        **options: Further options of ``open``.
 
-    >>> with open_file("memory://docs/new/note.txt", "w") as file:
-    ...     _ = file.write("hello")
-    >>> open_file("memory://docs/new/note.txt").read()
-    b'hello'
+    Returns:
+        The open file.
+
+    Examples:
+        >>> with open_file("memory://docs/new/note.txt", "w") as file:
+        ...     _ = file.write("hello")
+        >>> open_file("memory://docs/new/note.txt").read()
+        b'hello'
     """
     filesystem, inner = resolve(path)
     if "b" not in mode:
@@ -225,14 +261,24 @@ def explaining_no_room(path: PathLike) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: PathLike, mode: str = "wb") -> Iterator[IO[Any]]:
-    """A seekable file that replaces ``path`` only if the block ends well. Missing folders are made.
+    """Write a file so that a reader sees the old content or the new, even if this process is killed.
 
-    A reader sees the old content or the new, even if this process is killed.
+    Args:
+        path: A local path or an fsspec URL. Missing folders are made.
+        mode: "wb" or "w".
 
-    >>> with atomic_write("memory://docs/result.txt", "w") as file:
-    ...     _ = file.write("whole")
-    >>> open_file("memory://docs/result.txt", "r").read()
-    'whole'
+    Returns:
+        A context manager that gives a seekable file. That replaces ``path`` only if the block ends well.
+
+    Raises:
+        ValueError: The mode is another.
+        IsADirectoryError: ``path`` is a folder.
+
+    Examples:
+        >>> with atomic_write("memory://docs/result.txt", "w") as file:
+        ...     _ = file.write("whole")
+        >>> open_file("memory://docs/result.txt", "r").read()
+        'whole'
     """
     if mode not in ("w", "wt", "wb"):
         raise ValueError(f"mode={mode!r} cannot replace a whole file. Use 'wb' or 'w'.")
@@ -305,14 +351,16 @@ class Roots(Mapping[str, str]):
     """Names for the places where a team keeps data, so that code need not spell them out.
 
     Args:
-        roots: Paths or URLs by name. They may also be given as keywords.
+        roots: Paths or URLs by name.
         user: The folder name that ``user_path`` uses. By default it is the login name.
+        **named: Further paths or URLs by name.
 
-    >>> roots = Roots(scratch="/scratch", archive="s3://lab/archive", user="ada")
-    >>> roots.path("archive", "run-1")
-    's3://lab/archive/run-1'
-    >>> roots.user_path("scratch", "run-1")
-    '/scratch/ada/run-1'
+    Examples:
+        >>> roots = Roots(scratch="/scratch", archive="s3://lab/archive", user="ada")
+        >>> roots.path("archive", "run-1")
+        's3://lab/archive/run-1'
+        >>> roots.user_path("scratch", "run-1")
+        '/scratch/ada/run-1'
     """
 
     def __init__(
@@ -336,11 +384,24 @@ class Roots(Mapping[str, str]):
         return f"Roots({self._roots!r})"
 
     def path(self, root: str, *names: str) -> str:
-        """A path under the root called ``root``."""
+        """Return a path under one of the roots.
+
+        Args:
+            root: The root's name.
+            *names: The folders and the file below it.
+
+        Raises:
+            ValueError: A name begins with a slash, and so would leave the root.
+        """
         if absolute := [name for name in names if name.startswith("/")]:
             raise ValueError(f"{absolute[0]!r} would leave the root {root!r}. Drop its leading slash.")
         return join(self[root], *names)
 
     def user_path(self, root: str, *names: str) -> str:
-        """A path in this user's folder under the root called ``root``."""
+        """Return a path in this user's folder under one of the roots.
+
+        Args:
+            root: The root's name.
+            *names: The folders and the file below the user's folder.
+        """
         return self.path(root, self._user or getpass.getuser(), *names)

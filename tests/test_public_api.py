@@ -1,4 +1,6 @@
 import ast
+import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -90,3 +92,30 @@ def test_every_class_is_documented():
         (path, node) for path, node in nodes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
     ]
     assert [f"{path.relative_to(root)}: {node.name}" for path, node in bare] == []
+
+
+def public_functions():
+    """Each exported function, constructor and method, with its name and its docstring."""
+    for part in set(public_api.SUBPACKAGES) - {"display", "parallel", "export", "errors"}:
+        module = importlib.import_module(f"nbkit.{part}")
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not inspect.isclass(value):
+                yield name, value, value.__doc__
+                continue
+            if "__init__" in vars(value) and name not in ("Group", "Profile", "Summary", "Sweep", "Trial"):
+                yield name, value.__init__, value.__doc__
+            for member in public_api.member_names(value):
+                if member in vars(value) and inspect.isroutine(method := getattr(value, member)):
+                    yield f"{name}.{member}", method, method.__doc__
+
+
+def test_each_public_parameter_is_explained_where_a_notebook_shows_it():
+    unexplained = [
+        f"{name}: {parameter}"
+        for name, function, doc in public_functions()
+        if callable(function)
+        for parameter in inspect.signature(function).parameters
+        if parameter != "self" and not re.search(rf"^ +\**{parameter}: ", doc or "", re.MULTILINE)
+    ]
+    assert unexplained == []

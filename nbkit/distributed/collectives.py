@@ -28,9 +28,13 @@ def wire_device(device: torch.device, group: dist.ProcessGroup | None = None) ->
 
 
 def barrier(group: dist.ProcessGroup | None = None) -> None:
-    """Wait for all ranks. Returns at once without a process group.
+    """Wait for all ranks. Without a process group, it returns at once.
 
-    >>> barrier()
+    Args:
+        group: The process group. By default, all ranks.
+
+    Examples:
+        >>> barrier()
     """
     if group_size(group) > 1:
         on_gpu = dist.get_backend(group) == "nccl"
@@ -44,12 +48,22 @@ def all_reduce_mean(value: float, *, group: dist.ProcessGroup | None = None) -> 
 def all_reduce_mean(
     value: torch.Tensor | float, *, group: dist.ProcessGroup | None = None
 ) -> torch.Tensor | float:
-    """The mean over ranks: a float for a number, and a new, detached tensor for a tensor.
+    """Average a number or a tensor over the ranks. All ranks must call it.
 
-    The sum is taken in float64, so 16-bit values do not overflow. Integer tensors give float64.
+    Args:
+        value: This rank's value, which is left as it is. The sum is taken in float64, so 16-bit values do not
+            overflow.
+        group: The process group. By default, all ranks.
 
-    >>> all_reduce_mean(3)
-    3.0
+    Returns:
+        A float for a number, and a new, detached tensor for a tensor. Integer tensors give float64.
+
+    Raises:
+        TypeError: The value is neither. For a dict, use ``reduce_losses``.
+
+    Examples:
+        >>> all_reduce_mean(3)
+        3.0
     """
     if isinstance(value, torch.Tensor):
         tensor = to_full(value.detach())
@@ -76,13 +90,19 @@ def all_reduce_mean(
 
 
 def all_gather(value: T, *, group: dist.ProcessGroup | None = None) -> list[T]:
-    """Every rank's value, in rank order: a number, a tensor or anything else that pickles.
+    """Collect a value from every rank. All ranks must call it.
 
-    Tensors may differ in shape. They arrive detached, on the device of the tensor that this rank passed.
-    Those inside a list, dict or dataclass arrive on the CPU.
+    Args:
+        value: A number, a tensor or anything else that pickles. Tensors may differ in shape.
+        group: The process group. By default, all ranks.
 
-    >>> all_gather(7)
-    [7]
+    Returns:
+        Every rank's value, in the order of the ranks. Tensors arrive detached, on the device of the tensor
+        that this rank passed. Those inside a list, dict or dataclass arrive on the CPU.
+
+    Examples:
+        >>> all_gather(7)
+        [7]
     """
     device = value.device if isinstance(value, torch.Tensor) else None
     # The tensor is copied, since pickling a view would send all of the storage behind it.

@@ -26,13 +26,23 @@ def record_errors(function: F, /) -> F: ...
 @overload
 def record_errors() -> Any: ...
 def record_errors(function: Callable[..., Any] | None = None, /) -> Any:
-    """Write an exception to torchrun's error file, so that its summary shows the traceback, and re-raise it.
+    """Write an exception to torchrun's error file and raise it again, so that torchrun's summary shows it.
 
-    A decorator, with or without parentheses, and a context manager. Without torchrun it does nothing.
+    It is a decorator, with or without parentheses, and a context manager. Without torchrun it does nothing.
 
-    >>> with record_errors():
-    ...     print("training")
-    training
+    Args:
+        function: The function to decorate, if it is used without parentheses.
+
+    Returns:
+        The decorated function, or else the decorator and context manager.
+
+    Raises:
+        TypeError: ``function`` cannot be called.
+
+    Examples:
+        >>> with record_errors():
+        ...     print("training")
+        training
     """
     if function is not None and not callable(function):
         raise TypeError(f"record_errors decorates a function, not {function!r}.")

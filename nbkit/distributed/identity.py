@@ -24,46 +24,51 @@ def _from_launcher(names: tuple[str, ...], default: int) -> int:
 
 
 def is_initialized() -> bool:
-    """Whether this process belongs to a process group.
+    """Return whether this process belongs to a process group.
 
-    >>> is_initialized()
-    False
+    Examples:
+        >>> is_initialized()
+        False
     """
     return dist.is_available() and dist.is_initialized()
 
 
 def get_rank() -> int:
-    """This process's rank; 0 when it runs alone.
+    """Return this process's rank, which is 0 when it runs alone.
 
-    >>> get_rank()
-    0
+    Examples:
+        >>> get_rank()
+        0
     """
     return dist.get_rank() if is_initialized() else _from_launcher(_RANK, 0)
 
 
 def get_local_rank() -> int:
-    """This process's rank on its host.
+    """Return this process's rank among those on its host.
 
-    >>> get_local_rank()
-    0
+    Examples:
+        >>> get_local_rank()
+        0
     """
     return _from_launcher(_LOCAL_RANK, 0)
 
 
 def get_world_size() -> int:
-    """The number of ranks; 1 when this process runs alone.
+    """Return the number of ranks, which is 1 when this process runs alone.
 
-    >>> get_world_size()
-    1
+    Examples:
+        >>> get_world_size()
+        1
     """
     return dist.get_world_size() if is_initialized() else _from_launcher(_WORLD_SIZE, 1)
 
 
 def get_device() -> torch.device:
-    """The device this process should compute on. On an nbkit rank, the one that ``start`` gave it.
+    """Return the device that this process should compute on. On an nbkit rank, ``start`` has chosen it.
 
-    >>> get_device().type in ("cpu", "cuda")
-    True
+    Examples:
+        >>> get_device().type in ("cpu", "cuda")
+        True
     """
     if assigned := os.environ.get("NBKIT_DEVICE"):
         return torch.device(assigned)

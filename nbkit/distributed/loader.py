@@ -35,20 +35,31 @@ def data_loader(
     seed: int = 0,
     **options: Any,
 ) -> "RankLoader[T]":
-    """A ``DataLoader`` over this rank's share of ``dataset``, with ``batch_size`` samples per rank.
+    """Make a ``DataLoader`` over this rank's share of a dataset.
 
-    With ``shuffle=True``, for training, each pass takes a new order that depends only on ``seed`` and the
-    epoch. All ranks get equal shares: a few samples are repeated, or with ``drop_last`` left out.
+    After an error or a stop, a new loop is a whole pass, unless you call ``loader.resume()`` first. Workers
+    are seeded for each batch.
 
-    With ``shuffle=False``, for evaluation, every sample appears exactly once across the ranks. All ranks
-    still take the same number of steps, which FSDP needs, unless that would take an empty batch.
+    Args:
+        dataset: A dataset with ``__len__`` and ``__getitem__``.
+        batch_size: The samples in one rank's batch.
+        shuffle: If True, for training, each pass takes a new order, and a few samples are repeated so that
+            all ranks get equal shares. If False, for evaluation, each sample appears exactly once, and all
+            ranks still take the same number of steps unless that would take an empty batch.
+        drop_last: When shuffling, leave the last few samples out in place of repeating some.
+        seed: Together with the epoch, it decides the order.
+        **options: Further options of ``DataLoader``, such as ``num_workers``.
 
-    The loader has ``set_epoch``, and a ``state_dict`` that lets a checkpoint resume within an epoch. After an
-    error or a stop, a new loop is a whole pass, unless you call ``loader.resume()`` first. Workers are seeded
-    for each batch. Other options go to ``DataLoader``.
+    Returns:
+        The loader. It has ``set_epoch``, and a ``state_dict`` that lets a checkpoint resume within an epoch.
 
-    >>> [batch.tolist() for batch in data_loader(range(5), 2, shuffle=False)]
-    [[0, 1], [2, 3], [4]]
+    Raises:
+        TypeError: The dataset cannot be indexed, or a sampler was passed.
+        ValueError: ``batch_size`` is less than 1, or ``seed`` is negative.
+
+    Examples:
+        >>> [batch.tolist() for batch in data_loader(range(5), 2, shuffle=False)]
+        [[0, 1], [2, 3], [4]]
     """
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise TypeError(

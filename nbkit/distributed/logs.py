@@ -93,11 +93,15 @@ def log_to_files(
         timestamps: Start each line of the files with the time.
         quiet_others: On ranks other than 0, send stdout to the file only. The result's ``print`` still shows.
 
-    >>> with log_to_files("memory://docs/logs") as logs:
-    ...     print("step 1")
-    step 1
-    >>> storage.open_file(logs.stdout_path, "r").read()
-    'step 1\n'
+    Returns:
+        An object whose ``close`` ends the copying. It is a context manager too.
+
+    Examples:
+        >>> with log_to_files("memory://docs/logs") as logs:
+        ...     print("step 1")
+        step 1
+        >>> storage.open_file(logs.stdout_path, "r").read()
+        'step 1\n'
     """
     global _current
     storage.makedirs(folder)

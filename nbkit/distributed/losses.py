@@ -24,13 +24,21 @@ _HEADER = struct.Struct("<qq")
 
 
 def reduce_losses(losses: Losses, *, dst: int | None = None) -> dict[str, float]:
-    """The mean over ranks of each loss, matched by name, in one collective and one device sync.
+    """Average a dict of losses over the ranks. All ranks must call it, and it waits for the GPU once.
 
-    A name that some ranks lack is averaged over those that have it. With ``dst``, only that rank gets the
-    result and the others get an empty dict.
+    Args:
+        losses: This rank's losses by name. A name that some ranks lack is averaged over those that have it.
+        dst: The only rank that gets the result. The others then get an empty dict.
 
-    >>> reduce_losses({"mse": torch.tensor(0.5), "kl": 2})
-    {'mse': 0.5, 'kl': 2.0}
+    Returns:
+        Each loss's mean, as a float.
+
+    Raises:
+        ValueError: ``dst`` is not one of the ranks.
+
+    Examples:
+        >>> reduce_losses({"mse": torch.tensor(0.5), "kl": 2})
+        {'mse': 0.5, 'kl': 2.0}
     """
     if dst is not None and not 0 <= dst < get_world_size():
         raise ValueError(f"dst={dst!r} is not a rank of this group of {get_world_size()}.")
@@ -57,10 +65,20 @@ def reduce_losses(losses: Losses, *, dst: int | None = None) -> dict[str, float]
 
 
 def average_losses(steps: Iterable[Losses]) -> dict[str, float]:
-    """The mean of each loss over the dicts that have it, with one device sync and no collective.
+    """Average losses over several steps on this rank. It waits for the GPU once, and makes no collective.
 
-    >>> average_losses([{"mse": 1.0}, {"kl": 4.0, "mse": torch.tensor(2.0)}])
-    {'mse': 1.5, 'kl': 4.0}
+    Args:
+        steps: A dict of losses for each step.
+
+    Returns:
+        Each loss's mean over the dicts that have it.
+
+    Raises:
+        TypeError: One dict was passed in place of a list.
+
+    Examples:
+        >>> average_losses([{"mse": 1.0}, {"kl": 4.0, "mse": torch.tensor(2.0)}])
+        {'mse': 1.5, 'kl': 4.0}
     """
     if isinstance(steps, Mapping):
         raise TypeError(f"average_losses takes a list of dicts, not one dict with keys {list(steps)}.")

@@ -16,22 +16,33 @@ R = TypeVar("R")
 
 
 def is_main_process() -> bool:
-    """Whether this is rank 0, or a process that runs alone.
+    """Return whether this is rank 0, or a process that runs alone.
 
-    >>> is_main_process()
-    True
+    Examples:
+        >>> is_main_process()
+        True
     """
     return get_rank() == 0
 
 
 def rank_zero_only(function: Callable[P, R]) -> Callable[P, R | None]:
-    """Make a function do nothing, and return None, on all ranks but 0. The rank is read at each call.
+    """Decorate a function so that it runs only on rank 0. The rank is read at each call.
 
-    >>> @rank_zero_only
-    ... def announce(text):
-    ...     print(text)
-    >>> announce("once")
-    once
+    Args:
+        function: The function.
+
+    Returns:
+        A function that does nothing, and returns None, on the other ranks.
+
+    Raises:
+        TypeError: ``function`` cannot be called.
+
+    Examples:
+        >>> @rank_zero_only
+        ... def announce(text):
+        ...     print(text)
+        >>> announce("once")
+        once
     """
     if not callable(function):
         raise TypeError(f"rank_zero_only decorates a function, not {function!r}.")
@@ -44,23 +55,35 @@ def rank_zero_only(function: Callable[P, R]) -> Callable[P, R | None]:
 
 
 def rank_zero_print(*values: object, **options: Any) -> None:
-    """``print``, on rank 0 only.
+    """Print on rank 0 only.
 
-    >>> rank_zero_print("epoch", 3)
-    epoch 3
+    Args:
+        *values: What to print.
+        **options: The options of ``print``.
+
+    Examples:
+        >>> rank_zero_print("epoch", 3)
+        epoch 3
     """
     if is_main_process():
         print(*values, **options)
 
 
 def save_on_master(value: object, path: storage.PathLike, **options: Any) -> None:
-    """``torch.save`` on rank 0 only, atomically, to a path or URL. Other ranks do not wait for it.
+    """Call ``torch.save`` on rank 0 only, and atomically. The other ranks do not wait for it.
 
-    A sharded model is refused, since rank 0 holds only a part: save ``full_state_dict(model)`` instead.
+    Args:
+        value: What to save.
+        path: A local path or an fsspec URL.
+        **options: The options of ``torch.save``.
 
-    >>> save_on_master({"step": 3}, "memory://docs/state.pt")
-    >>> torch.load(storage.open_file("memory://docs/state.pt"))
-    {'step': 3}
+    Raises:
+        ValueError: The value is sharded, so rank 0 has only a part. Save ``full_state_dict(model)`` instead.
+
+    Examples:
+        >>> save_on_master({"step": 3}, "memory://docs/state.pt")
+        >>> torch.load(storage.open_file("memory://docs/state.pt"))
+        {'step': 3}
     """
     for name, tensor in leaves(value):
         if shard_groups(tensor):

@@ -45,9 +45,13 @@ def init_distributed(backend: str | None = None, *, timeout: float | timedelta |
     Returns:
         A named tuple of ``rank``, ``world_size``, ``local_rank``, ``device`` and ``backend``.
 
-    >>> rank, world_size, local_rank, device, backend = init_distributed()
-    >>> rank, world_size, backend
-    (0, 1, None)
+    Raises:
+        ValueError: ``timeout`` is not positive, or the launcher's variables contradict each other.
+
+    Examples:
+        >>> rank, world_size, local_rank, device, backend = init_distributed()
+        >>> rank, world_size, backend
+        (0, 1, None)
     """
     if timeout is not None and not isinstance(timeout, timedelta):
         timeout = timedelta(seconds=timeout)

@@ -29,9 +29,13 @@ class Watchdog:
         on_timeout: Replaces the stacks and the exception. It is called with the report on another thread,
             once per stall, and may end the process.
 
-    >>> with Watchdog(60) as watchdog:
-    ...     for batch in range(3):
-    ...         watchdog.step()
+    Raises:
+        ValueError: ``timeout_s`` is not a positive, finite number.
+
+    Examples:
+        >>> with Watchdog(60) as watchdog:
+        ...     for batch in range(3):
+        ...         watchdog.step()
     """
 
     def __init__(self, timeout_s: float, on_timeout: Callable[[str], object] | None = None) -> None:
@@ -46,7 +50,11 @@ class Watchdog:
         self._outer_handler: Any = None
 
     def start(self) -> Self:
-        """Begin watching. Entering a ``with`` block calls this."""
+        """Begin watching. Entering a ``with`` block calls this.
+
+        Returns:
+            This watchdog.
+        """
         self._last_step = monotonic()
         if self._thread is None:
             self._stopping.clear()
@@ -64,7 +72,11 @@ class Watchdog:
         self._raise_if_stalled()
 
     def stop(self) -> None:
-        """Stop watching. Leaving a ``with`` block calls this."""
+        """Stop watching. Leaving a ``with`` block calls this.
+
+        Raises:
+            TimeoutError: A step was late, and the exception had not been delivered yet.
+        """
         report, self._report = self._report, None
         self._stopping.set()
         if self._thread is not None and self._thread is not threading.current_thread():

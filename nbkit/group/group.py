@@ -122,23 +122,62 @@ class Group(Caller):
         return Snapshots(self._owner)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call ``fn(*args, **kwargs)`` on every rank, and return the results by rank."""
+        """Call ``fn(*args, **kwargs)`` on every rank, and wait for the results.
+
+        Args:
+            fn: Any function, also one from the notebook. It sees the ranks' variables.
+            *args: Its positional arguments. Each rank gets a copy.
+            **kwargs: Its keyword arguments, likewise.
+
+        Returns:
+            Each rank's result, in the order of the ranks. Tensors arrive on the CPU.
+
+        Raises:
+            RankError: The function raised on a rank. The group has been repaired.
+            DeadlockError: The ranks' collectives did not pair up. The group has been repaired.
+            RankDiedError: A rank's process ended. Call ``recover``.
+            GroupError: The group is busy with a background call.
+        """
         return results(self._call(None, *self._function(fn, args, kwargs), convert=results))
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[list[Any]]":
-        """As ``run``, but leave the kernel free. Output goes to the cell that submitted.
+        """Call ``fn(*args, **kwargs)`` on every rank in the background, and leave the kernel free.
 
-        Values are taken as they are now, and the call waits its turn behind earlier ones. Until then the
-        future's ``cancel()`` withdraws it, and from then on interrupts it.
+        The call waits its turn behind earlier ones. Its output goes to the cell that submitted it.
+
+        Args:
+            fn: Any function, also one from the notebook. It sees the ranks' variables.
+            *args: Its positional arguments, which are copied now.
+            **kwargs: Its keyword arguments, likewise.
+
+        Returns:
+            A future of what ``run`` would return or raise. Its ``cancel()`` withdraws a call that is waiting,
+            and interrupts one that is running.
         """
         return self._call_later(None, *self._function(fn, args, kwargs), results)
 
     def execute(self, code: str, *, ranks: Ranks = None) -> None:
-        """Run source code on all ranks or some, and display its last expression. ``%%ranks`` calls this."""
+        """Run source code on the ranks, and display its last expression, as ``%%ranks`` does.
+
+        Args:
+            code: Python source.
+            ranks: A rank, a list of ranks, or text such as "0,2" or "1-3". By default, all.
+
+        Raises:
+            GroupError: The call failed, in any of the ways that ``run`` lists.
+        """
         self._execute(code, ranks, "the executed code", background=False)
 
     def push(self, **values: Any) -> None:
-        """Assign copies of values on every rank, replacing any that the ranks assigned."""
+        """Assign copies of values on every rank, also to names that the ranks have assigned themselves.
+
+        Args:
+            **values: The values, by the names that they get on the ranks.
+
+        Raises:
+            ValueError: A name is ``rank``, ``world_size`` or ``device``, which are predefined.
+            TypeError: A value cannot be pickled. The message gives the path to the part that is to blame.
+        """
         if reserved := PREDEFINED & values.keys():
             raise ValueError(f"`{min(reserved)}` is predefined on each rank. Push it under another name.")
         payload, needs = self._sender.pack_arguments(values)
@@ -146,9 +185,19 @@ class Group(Caller):
         self._call(None, jobs.Push(payload, list(values), parameters), needs)
 
     def pull(self, name: str, *, rank: int | None = None) -> Any:
-        """A copy of a variable, or of any expression's value, from one rank, or a list of them by rank.
+        """Copy a variable, or the value of any expression, from the ranks into this process.
 
-        Tensors arrive on the CPU, sharded ones whole, and a model that is spread as the plain model.
+        Args:
+            name: The variable's name, or an expression such as "model.head.weight".
+            rank: The one rank to copy from. By default, all.
+
+        Returns:
+            That rank's value, or without ``rank`` a list of every rank's. Tensors arrive on the CPU, sharded
+            ones whole, and a DDP, FSDP or compiled model as the plain model.
+
+        Raises:
+            RankError: The name is not defined there, or the expression raised.
+            GroupError: The value is sharded, and a rank that had a part of it has died.
         """
         needs, senders = expression_needs(name, self._sender.namespace), self._ranks(rank)
         if rank is not None and len(senders) > 1:
@@ -166,9 +215,18 @@ class Group(Caller):
         return values if rank is None else values[0]
 
     def probe(self, fn: Callable[..., Any], /, *args: Any, timeout: float = 2.0) -> list[Any]:
-        """Call an importable function on a side thread of each rank, even while a cell runs there.
+        """Call a function on a side thread of each rank, even while a cell is running there.
 
-        It must be quick and make no collective. A rank that is dead, or too slow, gives None.
+        Args:
+            fn: A function that the ranks can import. It must be quick, and make no collective.
+            *args: Its arguments.
+            timeout: The seconds to wait for the answers.
+
+        Returns:
+            Each rank's result, with None for a rank that is dead or too slow.
+
+        Raises:
+            RankError: The function raised. Nothing else is affected.
         """
         self._check_open()
         owner = self._owner
@@ -196,6 +254,9 @@ class Group(Caller):
         Args:
             step: First let the run go on until its optimizer has taken at least this many steps in all. The
                 pause lands a moment after that, and so may be some steps later.
+
+        Raises:
+            KeyboardInterrupt: You interrupted the wait. The run goes on.
         """
         if step is not None:
             if isinstance(step, bool) or not hasattr(step, "__index__"):
@@ -222,6 +283,10 @@ class Group(Caller):
         Args:
             keep: Leave the modes, gradients, buffers, random states and loop variables as the visits have
                 left them. By default they are put back.
+
+        Raises:
+            GroupError: A visit changed the weights or the rate on only some ranks. Repeat it on the others,
+                or call ``align``.
         """
         self._check_open()
         if (state := self._owner.state()).paused and state.obstacle:
@@ -230,7 +295,16 @@ class Group(Caller):
 
     @contextlib.contextmanager
     def paused(self, *, keep: bool = False) -> Iterator[Self]:
-        """``pause`` for a block, and ``resume`` after it whatever happens, unless it was paused already."""
+        """Pause the background run for a ``with`` block, and resume it afterwards, even after an error.
+
+        A run that was paused already stays paused.
+
+        Args:
+            keep: As for ``resume``.
+
+        Returns:
+            A context manager that gives this group.
+        """
         state = self._owner.state()
         was_paused = state.wants_pause
         try:
@@ -245,6 +319,16 @@ class Group(Caller):
         """Keep every rank's variables and random states in host memory, outside the ranks' processes.
 
         It stays until it is deleted from ``snapshots``, or another is given its name.
+
+        Args:
+            name: Its name in ``snapshots``. By default it is numbered.
+
+        Returns:
+            The snapshot, for ``restore``. Its ``skipped`` names whatever could not be kept.
+
+        Raises:
+            ValueError: The name is one that nbkit gives to its own snapshots.
+            GroupError: The snapshot does not fit the free host memory, or the group is busy.
         """
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name={name!r:.80} is not a name. Pass a string, or nothing.")
@@ -281,7 +365,13 @@ class Group(Caller):
             print(f"nbkit: an earlier run or branch has one of step {nearest.step}, as {nearest.name!r}.")
 
     def recover(self) -> None:
-        """After a death or the loss of a GPU's context: start fresh ranks from the latest snapshot."""
+        """Start fresh ranks from the latest snapshot, after a rank has died or lost its GPU's context.
+
+        It brings back variables, and does not start your code again.
+
+        Raises:
+            GroupError: There is no snapshot, or it was taken on other devices and needs ``restore``.
+        """
         self._check_open()
         if needs_resharding(self.snapshots._latest(), self._owner.layout.devices) and self.alive:
             raise GroupError(
@@ -325,10 +415,16 @@ class Group(Caller):
         return notes
 
     def align(self, rank: int = 0) -> None:
-        """After a fault has left the ranks apart, make them like one of them.
+        """Make all ranks like one of them, after a fault has left them with different training state.
 
         That covers replicated models, their optimizers, schedulers, scalers, averages and loaders, and the
         counters, flags and modes that the fault's message has named.
+
+        Args:
+            rank: The rank to copy from.
+
+        Raises:
+            ValueError: ``rank`` is not one of the group's ranks.
         """
         if len(chosen := self._ranks(rank)) > 1:
             raise ValueError(f"rank={rank!r} names several ranks. Give the one to copy from.")
@@ -342,10 +438,23 @@ class Group(Caller):
     def find_batch_size(
         self, step: Callable[[int], object], *, start: int = 1, limit: int | None = None
     ) -> int:
-        """The largest size, up to ``limit``, at which ``step(size)`` fits the memory of every rank.
+        """Find the largest batch size at which a training step fits the memory of every rank.
 
-        It doubles from ``start``, bisects, and displays each size's speed and peak. Afterwards the ranks'
-        variables and random states are what they were.
+        It doubles the size, then bisects, and displays each size's speed and peak memory. Afterwards the
+        ranks' variables and random states are what they were.
+
+        Args:
+            step: A function that takes one rank's batch size, and trains for one step.
+            start: The first size to try.
+            limit: The largest size to try.
+
+        Returns:
+            The largest size that fits, for one rank.
+
+        Raises:
+            RankError: ``step`` raised another error than running out of memory, or even a size of 1 does not
+                fit.
+            GroupError: A run is paused.
         """
         if self._owner.state().paused:
             raise GroupError(
@@ -402,12 +511,23 @@ class Group(Caller):
         return results(self._call(None, job, needs, in_place_of_tables=redraw))
 
     def stacks(self) -> Stacks:
-        """Where each rank is right now: a mapping from rank to text, which displays itself."""
+        """Find out where each rank is right now, also during a background call.
+
+        Returns:
+            A mapping from each rank to its stack as text. It displays itself.
+        """
         self._check_open()
         return Stacks(self._owner)
 
     def debug(self, rank: int | None = None) -> None:
-        """Open pdb where the last call failed, by default on the rank that caused it."""
+        """Open pdb in the frame where the last call failed.
+
+        Args:
+            rank: The rank to debug. By default, the one that caused the failure.
+
+        Raises:
+            GroupError: That rank did not fail in the last call.
+        """
         self._check_open()
         failed = self._owner.state().health.failed
         if rank is None and failed:

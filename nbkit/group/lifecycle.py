@@ -59,11 +59,19 @@ def start(
         start_method: ``"forkserver"`` imports torch once, which makes later starts nearly instant.
         launcher: A command such as ``["srun", "--ntasks=16"]`` that starts the ranks, or ``"manual"``.
         address: With a launcher, the IP address or interface at which the nodes can reach this process.
-        timeout: With a launcher, the seconds to wait for all ranks to join; see docs/reference/clusters.md.
+        timeout: With a launcher, the seconds to wait for all ranks to join. By default, a job may queue for
+            ever.
         snapshot_every: How often training is saved unasked, for ``recover``. "auto" takes up to 2% of the
             time. A number is in seconds, with 0 for every step, and None turns it off.
-        linger: Have the ranks outlive this process, for ``attach``, until they have been idle and
-            unattached for this many seconds.
+        linger: Have the ranks outlive this process, for ``attach``, until they have been idle and unattached
+            for this many seconds.
+
+    Returns:
+        The group. ``%%ranks`` cells run on it from now on.
+
+    Raises:
+        GroupError: The ranks did not start or connect, or a group of this name has a run under way.
+        ValueError: An option is not understood, or does not fit the others.
     """
     places = nprocs, devices, backend, checked_env(env), start_method, launcher, address, timeout
     options = StartOptions(*places, snapshot_every, linger)
@@ -82,7 +90,16 @@ def start(
 def attach(name: str = "default") -> Group:
     """Get back a group that was started with ``linger``, from a new kernel or a terminal.
 
-    It shows the output that no kernel has shown. ``group.futures`` has the calls that it found.
+    It shows the output that no kernel has shown yet.
+
+    Args:
+        name: The name that the group was started with.
+
+    Returns:
+        The group, with its variables, metrics and snapshots. Its ``futures`` has the calls that it found.
+
+    Raises:
+        GroupError: There is no such group, another kernel has it, or it runs other versions.
     """
     if (own := groups.get(name)) and not own.closed:
         if own._lingers or not records(name):
@@ -156,9 +173,19 @@ def _opened(name: str, options: StartOptions | None) -> Group:
 def launch(
     fn: Callable[..., Any], args: Sequence[Any] = (), nprocs: int | None = None, **start_options: Any
 ) -> list[Any]:
-    """Start a group, run ``fn(*args)`` on every rank, close the group, and return the results by rank.
+    """Start a group, run one function on every rank, and close the group again.
 
-    Unless it is given a ``name``, it leaves running groups alone.
+    Args:
+        fn: The function.
+        args: Its arguments, as a tuple.
+        nprocs: The number of ranks, as for ``start``.
+        **start_options: Further options of ``start``. Without a ``name``, running groups are left alone.
+
+    Returns:
+        Each rank's result, in the order of the ranks.
+
+    Raises:
+        GroupError: The ranks did not start, or the call failed in one of the ways that ``Group.run`` lists.
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {args!r:.80}. For the number of ranks, write nprocs=.")

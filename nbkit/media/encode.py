@@ -134,9 +134,17 @@ def save_video(
         quality: From 0 (smallest) to 100 (best).
         **grid_options: The options of ``video_grid``.
 
-    >>> import torch
-    >>> save_video(torch.rand(4, 3, 8, 16, 16), "memory://docs/clips.gif", fps=12.5)
-    'memory://docs/clips.gif'
+    Returns:
+        The path.
+
+    Raises:
+        ValueError: The suffix is unknown, or the clips do not fit the layout.
+        OSError: The file could not be written, as on a full disk.
+
+    Examples:
+        >>> import torch
+        >>> save_video(torch.rand(4, 3, 8, 16, 16), "memory://docs/clips.gif", fps=12.5)
+        'memory://docs/clips.gif'
     """
     try:
         name = os.fsdecode(path)

@@ -213,8 +213,8 @@ def video_grid(
     Args:
         videos: A tensor or array, a list of them, or a dict of either, which gives labelled rows.
         layout: The axes, in einops style. Any name but c, t, h and w is a batch axis. One clip may lack it.
-        value_range: The values that become black and white, or ``"auto"`` for the batch's extremes.
-            By default 0..255 for integers and 0..1 for floats, unless these are plainly in another range.
+        value_range: The values that become black and white, or ``"auto"`` for the batch's extremes. By
+            default 0..255 for integers and 0..1 for floats, unless these are plainly in another range.
         rows: Rows of clips; for a dict, of each entry's clips.
         columns: Clips side by side.
         padding: Pixels between clips.
@@ -223,8 +223,15 @@ def video_grid(
         background: The grey level or RGB colour around the clips.
         sizes: Lengths of the axes in a group, such as ``{"t": 8}`` for ``"(b t) c h w"``.
 
-    >>> video_grid(torch.rand(4, 3, 10, 16, 16), columns=2).shape
-    torch.Size([10, 34, 34, 3])
+    Returns:
+        The grid's frames, as a uint8 tensor.
+
+    Raises:
+        ValueError: The clips do not fit the layout. The message suggests the likely one.
+
+    Examples:
+        >>> video_grid(torch.rand(4, 3, 10, 16, 16), columns=2).shape
+        torch.Size([10, 34, 34, 3])
     """
     grid = Grid(
         videos,

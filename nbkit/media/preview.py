@@ -198,13 +198,17 @@ def show_video(
     """Play clips as a grid in the running cell, from the kernel or from a rank.
 
     Args:
-        videos: As for ``video_grid``, whose options apply too.
+        videos: The clips, as for ``video_grid``.
         fps: Frames per second.
         format: One of gif, mp4, webp, apng and png. By default a GIF if it fits, else MP4.
         title: A line above the picture.
         key: Calls in one cell with the same key replace each other's picture.
         quality: From 0 to 100.
         max_bytes: The most that the picture may take. A larger one is reduced, and says so. None: no limit.
+        **grid_options: The options of ``video_grid``.
+
+    Raises:
+        ValueError: The clips do not fit the layout. The message suggests the likely one.
     """
     format = None if format is None else as_format(format, f"format={format!r}")
     max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes, 1)

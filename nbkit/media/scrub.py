@@ -19,9 +19,10 @@ def scrub_video(
     In a saved notebook the widget displays as ``show_video`` would.
 
     Args:
-        videos: As for ``video_grid``, whose options apply too.
+        videos: The clips, as for ``video_grid``.
         fps: Frames per second, when it plays.
         title: A line above the picture.
+        **grid_options: The options of ``video_grid``.
     """
     import ipywidgets
     from PIL import Image

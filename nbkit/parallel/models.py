@@ -27,11 +27,18 @@ def _modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside any DDP, ``torch.compile`` and checkpoint wrappers. A sharded model is its own.
+    """Find the model inside any DDP, ``torch.compile`` and checkpoint wrappers.
 
-    >>> model = nn.Linear(2, 2)
-    >>> unwrap(nn.DataParallel(model)) is model
-    True
+    Args:
+        model: The model, wrapped or not.
+
+    Returns:
+        The innermost module. A model that was sharded in place is returned as it is.
+
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> unwrap(nn.DataParallel(model)) is model
+        True
     """
     _modules(model)
     while name := _inner_name(model):

@@ -25,10 +25,20 @@ class Affinity(NamedTuple):
 
 
 def set_numa_affinity(device: torch.device | str | int | None = None) -> Affinity:
-    """Pin this process's threads to the allowed cores that are near its GPU. If it cannot, it says why.
+    """Pin this process's threads to the allowed cores that are near its GPU.
 
-    >>> set_numa_affinity("cpu")
-    Not pinned: the device is cpu, not a CUDA GPU.
+    Args:
+        device: The GPU. By default, this process's own.
+
+    Returns:
+        A named tuple of the ``cores``, or the ``reason`` for none. It is true if the process was pinned.
+
+    Raises:
+        ValueError: This process sees no such GPU.
+
+    Examples:
+        >>> set_numa_affinity("cpu")
+        Not pinned: the device is cpu, not a CUDA GPU.
     """
     if device is None:
         device = get_device()

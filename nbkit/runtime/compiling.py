@@ -37,10 +37,21 @@ def compile_model(
         model: The module to compile.
         blocks: True compiles each repeated block by itself, and classes choose the blocks. That is quicker,
             since like blocks share their code, and it suits ``wrap_fsdp``.
-        **options: Passed to ``torch.compile``, as are ``mode``, ``fullgraph`` and ``dynamic``.
+        mode: As for ``torch.compile``.
+        fullgraph: As for ``torch.compile``.
+        dynamic: As for ``torch.compile``.
+        **options: Further options of ``torch.compile``.
 
-    >>> list(compile_model(nn.Linear(2, 2), backend="eager").state_dict())
-    ['weight', 'bias']
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: ``model`` is not a module.
+        ValueError: The mode is unknown, or ``blocks`` is True and the model has no repeated blocks.
+
+    Examples:
+        >>> list(compile_model(nn.Linear(2, 2), backend="eager").state_dict())
+        ['weight', 'bias']
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a module, not {model!r:.80}. For a function, use torch.compile.")
@@ -69,8 +80,15 @@ def compile_options(
         duck_shapes: False stops the compiler from assuming that dimensions of equal size stay equal.
         preset: "conv" tunes inductor for convolution-heavy models, at the price of a longer compile.
 
-    >>> with compile_options(recompile_limit=32, duck_shapes=False):
-    ...     model = compile_model(nn.Linear(2, 2), backend="eager")
+    Returns:
+        A context manager for the block.
+
+    Raises:
+        ValueError: The limit is less than 1, or the preset is unknown.
+
+    Examples:
+        >>> with compile_options(recompile_limit=32, duck_shapes=False):
+        ...     model = compile_model(nn.Linear(2, 2), backend="eager")
     """
     if recompile_limit is not None and (not isinstance(recompile_limit, int) or recompile_limit < 1):
         raise ValueError(f"recompile_limit={recompile_limit!r} must be a whole number, 1 or more.")

@@ -76,9 +76,7 @@ class ConfigTree(Layout):
 
 
 def show_config(config: Any, *, title: str = "config", save_to: storage.PathLike | None = None) -> ConfigTree:
-    """A tree of a dict, dataclass, Namespace or OmegaConf config, with tokens and passwords masked.
-
-    The result displays as a cell's last line, or with ``print``.
+    """Show a dict, dataclass, Namespace or OmegaConf config as a tree, with tokens and passwords masked.
 
     Args:
         config: The config to show.
@@ -86,11 +84,18 @@ def show_config(config: Any, *, title: str = "config", save_to: storage.PathLike
         save_to: A path to which rank 0 also writes the masked config: as JSON for ``.json``, else as the
             tree.
 
-    >>> show_config({"optimizer": {"lr": 0.001}, "hf_token": "hf_abc"})
-    config
-    ├─ optimizer
-    │  └─ lr  0.001
-    └─ hf_token  '********'
+    Returns:
+        The tree, which displays as a cell's last line, or with ``print``.
+
+    Raises:
+        TypeError: ``config`` is none of those.
+
+    Examples:
+        >>> show_config({"optimizer": {"lr": 0.001}, "hf_token": "hf_abc"})
+        config
+        ├─ optimizer
+        │  └─ lr  0.001
+        └─ hf_token  '********'
     """
     values = _masked(serialize(config))
     if not isinstance(values, dict | list):
@@ -117,13 +122,22 @@ class ValueTable(Layout):
 
 
 def show_environment(*names: str) -> ValueTable:
-    """A table of environment variables, chosen by name or pattern, with tokens and passwords masked.
+    """Show environment variables as a table, with tokens and passwords masked.
 
-    With no names, it lists those that affect torch, CUDA, NCCL and the launcher.
+    Args:
+        *names: Names, or patterns such as "NCCL_*". By default, those that affect torch, CUDA, NCCL and the
+            launcher.
 
-    >>> show_environment("NO_SUCH_VARIABLE")
-    variable          value
-    NO_SUCH_VARIABLE  not set
+    Returns:
+        The table, which displays itself.
+
+    Raises:
+        TypeError: A name is not a string.
+
+    Examples:
+        >>> show_environment("NO_SUCH_VARIABLE")
+        variable          value
+        NO_SUCH_VARIABLE  not set
     """
     if others := [name for name in names if not isinstance(name, str)]:
         raise TypeError(

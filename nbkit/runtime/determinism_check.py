@@ -86,16 +86,28 @@ class DeterminismReport(Layout):
 
 
 def check_determinism(fn: Callable[[], object], *, runs: int = 2) -> DeterminismReport:
-    """Run ``fn`` several times from one random state, and name the first operation whose output differs.
+    """Run a function several times from one random state, and name the first operation whose output differs.
 
-    Every tensor operation, forward and backward, is compared bit for bit, and so is the return value.
-    ``fn`` should build whatever it changes, such as its model. On ranks, each checks its own operations.
+    Every tensor operation, forward and backward, is compared bit for bit, and so is the return value. On
+    ranks, each checks its own operations.
 
-    >>> check_determinism(lambda: torch.randn(3).sum()).ok
-    True
-    >>> fresh = np.random.default_rng
-    >>> check_determinism(lambda: torch.ones(3) * fresh().random()).difference.operation
-    'aten.mul.Tensor'
+    Args:
+        fn: A function of no arguments. It should build whatever it changes, such as its model.
+        runs: How often to run it.
+
+    Returns:
+        A report that displays itself. It has ``ok``, and the first ``difference``.
+
+    Raises:
+        TypeError: ``fn`` cannot be called.
+        ValueError: ``runs`` is less than 2.
+
+    Examples:
+        >>> check_determinism(lambda: torch.randn(3).sum()).ok
+        True
+        >>> fresh = np.random.default_rng
+        >>> check_determinism(lambda: torch.ones(3) * fresh().random()).difference.operation
+        'aten.mul.Tensor'
     """
     if not callable(fn):
         raise TypeError(f"check_determinism takes a function of no arguments, not {fn!r:.80}.")

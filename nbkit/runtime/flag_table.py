@@ -11,12 +11,14 @@ from nbkit.runtime.config import ValueTable
 
 
 def flags() -> ValueTable:
-    """A table of the flags that affect speed and repeatability. Its ``values`` holds them as a dict.
+    """List the flags that affect speed and repeatability. Each rank reports its own.
 
-    Each rank reports its own: under ``%%ranks`` they are shown once if alike, and by rank if not.
+    Returns:
+        A table that displays itself. Its ``values`` has the flags as a dict.
 
-    >>> flags().values["deterministic algorithms"]
-    False
+    Examples:
+        >>> flags().values["deterministic algorithms"]
+        False
     """
     backends = torch.backends
     cudnn: Any = backends.cudnn

@@ -42,13 +42,19 @@ class ReplicaReport(Layout):
 
 
 def check_replicas(model: nn.Module, *, buffers: bool = False) -> ReplicaReport:
-    """Name the parameters on which ranks have drifted apart. All ranks must call it.
+    """Name the parameters on which the ranks have drifted apart. All ranks must call it.
 
-    A shard is compared with the other copies of that shard. Buffers are left out unless asked for, since
-    BatchNorm's statistics differ by design.
+    Args:
+        model: The model. A shard is compared with the other copies of that shard.
+        buffers: Compare buffers too. They are left out by default, since BatchNorm's statistics differ by
+            design.
 
-    >>> check_replicas(nn.Linear(2, 2)).ok
-    True
+    Returns:
+        A report that displays itself. It has ``ok``, and in ``drifted`` the ranks that hold each version.
+
+    Examples:
+        >>> check_replicas(nn.Linear(2, 2)).ok
+        True
     """
     reshard(model)
     model = readable(model)

@@ -37,10 +37,17 @@ def register_resolvers(hosts: Mapping[str, Mapping[str, Any]] | None = None) -> 
     - ``${by_host:partition}``: from the first pattern in ``hosts`` that matches this host's name and has
       that entry, as in ``hosts={"gpu-*": {"partition": "a100"}, "*": {"partition": "debug"}}``.
 
-    >>> from omegaconf import OmegaConf
-    >>> register_resolvers()
-    >>> OmegaConf.create({"steps": "${ceil_div:1000,64}"}).steps
-    16
+    Args:
+        hosts: For ``by_host``: a table of values for each pattern of host names.
+
+    Raises:
+        ImportError: OmegaConf is not installed.
+
+    Examples:
+        >>> from omegaconf import OmegaConf
+        >>> register_resolvers()
+        >>> OmegaConf.create({"steps": "${ceil_div:1000,64}"}).steps
+        16
     """
     try:
         import omegaconf

@@ -35,12 +35,15 @@ def unseeded_ranks() -> str:
 def seed_everything(seed: int = 0, *, by_rank: bool = False) -> None:
     """Seed Python, numpy and torch, on every device.
 
-    With ``by_rank``, each rank gets a stream that no other pair of seed and rank has, where the usual
-    ``seed + rank`` gives rank 1 of seed 0 the stream of rank 0 of seed 1.
+    Args:
+        seed: A whole number from 0 to 2**32 - 1.
+        by_rank: Give each pair of seed and rank a stream of its own. The usual ``seed + rank`` does not,
+            since it gives rank 1 of seed 0 the stream of rank 0 of seed 1.
 
-    >>> seed_everything(0)
-    >>> torch.rand(1)
-    tensor([0.4963])
+    Examples:
+        >>> seed_everything(0)
+        >>> torch.rand(1)
+        tensor([0.4963])
     """
     seed = _checked(seed)
     if words := unseeded_ranks():
@@ -63,12 +66,23 @@ def seed_everything(seed: int = 0, *, by_rank: bool = False) -> None:
 def portable_randn(
     *shape: int, seed: int, dtype: torch.dtype | str | None = None, device: torch.device | str | None = None
 ) -> torch.Tensor:
-    """Normal noise that is the same on every device: ``numpy.random.RandomState(seed).standard_normal``.
+    """Draw normal noise that is the same on every device. No global random state is used or changed.
 
-    No global random state is used or changed.
+    Args:
+        *shape: The noise's shape.
+        seed: The seed, as for ``numpy.random.RandomState``, whose ``standard_normal`` gives the same numbers.
+        dtype: A floating-point dtype. By default, torch's default.
+        device: Where to put the noise.
 
-    >>> portable_randn(2, seed=0)
-    tensor([1.7641, 0.4002])
+    Returns:
+        The noise.
+
+    Raises:
+        ValueError: The dtype is not floating point.
+
+    Examples:
+        >>> portable_randn(2, seed=0)
+        tensor([1.7641, 0.4002])
     """
     kind = torch.get_default_dtype() if dtype is None else parse_dtype(dtype)
     if not kind.is_floating_point:

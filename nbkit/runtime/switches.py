@@ -97,11 +97,18 @@ def _on(value: object) -> str:
 
 
 def tf32(enabled: bool = True) -> Settings:
-    """Allow or forbid TF32 in matrix products and convolutions. A call, or a context manager.
+    """Allow or forbid TF32, in matrix products and convolutions together.
 
-    >>> with tf32():
-    ...     torch.get_float32_matmul_precision()
-    'high'
+    Args:
+        enabled: Whether to allow it.
+
+    Returns:
+        A context manager that puts the earlier setting back. You can ignore it.
+
+    Examples:
+        >>> with tf32():
+        ...     torch.get_float32_matmul_precision()
+        'high'
     """
     _check_flags(enabled=enabled)
     undo = ExitStack()
@@ -110,11 +117,15 @@ def tf32(enabled: bool = True) -> Settings:
 
 
 def set_fast_defaults() -> Settings:
-    """Prefer speed: TF32 and cuDNN's benchmark on, determinism off. A call, or a context manager.
+    """Prefer speed: turn TF32 and cuDNN's benchmark on, and determinism off.
 
-    >>> with set_fast_defaults():
-    ...     torch.backends.cudnn.benchmark
-    True
+    Returns:
+        A context manager that puts the earlier settings back. You can ignore it.
+
+    Examples:
+        >>> with set_fast_defaults():
+        ...     torch.backends.cudnn.benchmark
+        True
     """
     return set_determinism(False, tf32=True, benchmark=True)
 
@@ -134,9 +145,13 @@ def set_determinism(
             otherwise leaves it alone.
         warn_only: Warn, and do not raise, at an operation that has no repeatable form.
 
-    >>> with set_determinism(tf32=False) as settings:
-    ...     settings
-    Deterministic algorithms on, cuDNN benchmark off, TF32 off
+    Returns:
+        A context manager that puts the earlier settings back. You can ignore it.
+
+    Examples:
+        >>> with set_determinism(tf32=False) as settings:
+        ...     settings
+        Deterministic algorithms on, cuDNN benchmark off, TF32 off
     """
     _check_flags(enabled=enabled, tf32=tf32, benchmark=benchmark, warn_only=warn_only)
     enabled = bool(enabled)
@@ -193,10 +208,11 @@ def set_determinism(
 
 
 def determinism_settings() -> dict[str, Any] | None:
-    """The arguments of the ``set_determinism`` call in force in this process, or None if there is none.
+    """Return the arguments of the ``set_determinism`` call that is in force here, or None if there is none.
 
-    >>> with set_determinism(tf32=False):
-    ...     determinism_settings()
-    {'enabled': True, 'tf32': False, 'benchmark': None}
+    Examples:
+        >>> with set_determinism(tf32=False):
+        ...     determinism_settings()
+        {'enabled': True, 'tf32': False, 'benchmark': None}
     """
     return None if _in_force is None else dict(_in_force)

@@ -4,12 +4,22 @@ from importlib import metadata
 
 
 def require_version(requirement: str, specifier: str = "") -> str:
-    """Return a package's installed version, or raise ``ImportError`` if it is absent or out of range.
+    """Check that a package is installed in a range of versions. Pre-releases such as nightly builds count.
 
-    Pre-releases such as torch's nightly builds count. The range may also be a second argument.
+    Args:
+        requirement: A requirement such as "torch>=2.11,<3", or only the package's name.
+        specifier: The range, if ``requirement`` has none.
 
-    >>> require_version("torch>=2.10,<99").startswith("2.")
-    True
+    Returns:
+        The installed version.
+
+    Raises:
+        ImportError: The package is absent, or its version is out of range.
+        ValueError: The requirement cannot be read.
+
+    Examples:
+        >>> require_version("torch>=2.10,<99").startswith("2.")
+        True
     """
     from packaging.requirements import InvalidRequirement, Requirement
 

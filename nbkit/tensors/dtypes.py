@@ -20,10 +20,17 @@ _SHORT_NAMES = {
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
-    """The dtype that a config means: a short name, any of torch's own names, or a dtype.
+    """Return the dtype that a config means.
 
-    >>> parse_dtype("bf16"), parse_dtype("torch.float32")
-    (torch.bfloat16, torch.float32)
+    Args:
+        dtype: A short name such as "bf16", any of torch's own names, or a dtype.
+
+    Raises:
+        ValueError: There is no dtype of that name.
+
+    Examples:
+        >>> parse_dtype("bf16"), parse_dtype("torch.float32")
+        (torch.bfloat16, torch.float32)
     """
     if isinstance(dtype, torch.dtype):
         return dtype
@@ -37,10 +44,14 @@ def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def is_half(value: torch.Tensor | torch.dtype | str) -> bool:
-    """Whether a tensor or dtype is 16-bit floating point.
+    """Return whether a tensor or dtype is 16-bit floating point.
 
-    >>> is_half("bf16"), is_half(torch.zeros(1, dtype=torch.int16))
-    (True, False)
+    Args:
+        value: A tensor, a dtype or a dtype's name.
+
+    Examples:
+        >>> is_half("bf16"), is_half(torch.zeros(1, dtype=torch.int16))
+        (True, False)
     """
     dtype = value.dtype if isinstance(value, torch.Tensor) else parse_dtype(value)
     return dtype in (torch.float16, torch.bfloat16)
@@ -58,10 +69,14 @@ def is_distributed(value: object) -> bool:
 
 
 def to_local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, or the tensor itself. A collective that is still filling it is awaited.
+    """Return this rank's shard of a DTensor, or a plain tensor as it is.
 
-    >>> to_local(torch.ones(2))
-    tensor([1., 1.])
+    Args:
+        tensor: The tensor. If a collective is still filling it, that is waited for.
+
+    Examples:
+        >>> to_local(torch.ones(2))
+        tensor([1., 1.])
     """
     if isinstance(tensor, FlatShard):
         return tensor.local

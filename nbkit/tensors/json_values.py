@@ -47,13 +47,19 @@ def _resolved(config: Any, omegaconf: Any) -> Any:
 
 
 def serialize(data: Any) -> Any:
-    """Nested data, dataclasses, tensors and arrays as strict JSON values.
+    """Convert nested data to values that strict JSON can hold.
 
-    NaN and the infinities become the strings that ``float`` reads back. Keys become strings. A container
-    met again inside itself becomes "<cycle>". Classes and functions give their names, all else its ``str``.
+    Args:
+        data: Containers, dataclasses, configs, tensors, arrays and anything else.
 
-    >>> serialize({(0, 1): np.float32(0.5), "loss": torch.tensor([1.0, math.nan])})
-    {'[0, 1]': 0.5, 'loss': [1.0, 'NaN']}
+    Returns:
+        Dicts, lists, strings and numbers. NaN and the infinities become the strings that ``float`` reads
+        back, and keys become strings. A container that is met again inside itself becomes "<cycle>". Classes
+        and functions give their names, and anything else its ``str``.
+
+    Examples:
+        >>> serialize({(0, 1): np.float32(0.5), "loss": torch.tensor([1.0, math.nan])})
+        {'[0, 1]': 0.5, 'loss': [1.0, 'NaN']}
     """
     return _serialize(data, ())
 

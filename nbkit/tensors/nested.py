@@ -96,8 +96,15 @@ def to(
         memory_format: A channels-last format applies only to tensors with its number of dimensions.
         non_blocking: Whether copies may be asynchronous. Those to the CPU are still complete on return.
 
-    >>> to({"pixels": torch.zeros(1), "ids": torch.tensor([7])}, "cpu", "bf16")
-    {'pixels': tensor([0.], dtype=torch.bfloat16), 'ids': tensor([7])}
+    Returns:
+        Data of the same structure, with the moved tensors.
+
+    Raises:
+        ValueError: ``dtype`` is not floating point.
+
+    Examples:
+        >>> to({"pixels": torch.zeros(1), "ids": torch.tensor([7])}, "cpu", "bf16")
+        {'pixels': tensor([0.], dtype=torch.bfloat16), 'ids': tensor([7])}
     """
     if isinstance(device, torch.dtype):
         device, dtype = None, device
@@ -128,15 +135,23 @@ def to(
 
 
 def batch_size(batch: Any) -> int:
-    """The number of samples in a batch: the length of its first tensor, array or list of samples.
+    """Count the samples in a batch.
 
-    At the top, a list or tuple holds fields, as in ``(x, y)``. Within it, or within a dict or dataclass, a
-    list holds one item per sample, such as images of different sizes.
+    Args:
+        batch: A tensor, an array or nested data. At the top, a list or tuple holds fields, as in ``(x, y)``.
+            Within it, or within a dict or dataclass, a list holds one item for each sample.
 
-    >>> batch_size((torch.zeros(8, 3), torch.zeros(8)))
-    8
-    >>> batch_size({"tokens": [torch.zeros(5), torch.zeros(9)]})
-    2
+    Returns:
+        The length of its first tensor, array or list of samples.
+
+    Raises:
+        ValueError: It has none of those.
+
+    Examples:
+        >>> batch_size((torch.zeros(8, 3), torch.zeros(8)))
+        8
+        >>> batch_size({"tokens": [torch.zeros(5), torch.zeros(9)]})
+        2
     """
     size = _first_length(batch, top=True)
     if size is None:

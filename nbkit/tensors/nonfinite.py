@@ -10,12 +10,17 @@ from nbkit.tensors.shards import combine_shards, local_values
 
 
 def find_nonfinite(data: Any) -> dict[str, dict[str, int]]:
-    """Count NaN and inf by name, in a tensor, nested data, or a model's weights, buffers and gradients.
+    """Count NaN and inf. Sharded tensors are counted whole, so all ranks must then call it.
 
-    The result is empty if all is finite. Sharded tensors are counted whole, so all ranks must call it.
+    Args:
+        data: A tensor, nested data, or a model, whose weights, buffers and gradients are checked.
 
-    >>> find_nonfinite({"loss": torch.tensor(1.0), "logits": [torch.tensor([0, 1, -1]) / 0]})
-    {'logits.0': {'nan': 1, 'inf': 2}}
+    Returns:
+        The counts for each tensor that has any, by its name. It is empty if all is finite.
+
+    Examples:
+        >>> find_nonfinite({"loss": torch.tensor(1.0), "logits": [torch.tensor([0, 1, -1]) / 0]})
+        {'logits.0': {'nan': 1, 'inf': 2}}
     """
     found: list[tuple[str, torch.Tensor]] = []
     for name, leaf in leaves(data):

@@ -39,12 +39,21 @@ def sample_gumbel(
     dim: int = -1,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """A one-hot sample of ``softmax(logits)``, with the gradient of the Gumbel-softmax at ``temperature``.
+    """Draw a one-hot sample of ``softmax(logits)``, in a way that has a gradient.
 
-    ``hard=False`` gives that soft sample itself.
+    Args:
+        logits: The scores.
+        temperature: The temperature of the Gumbel-softmax sample, whose gradient the result has.
+        hard: If False, return that soft sample itself.
+        dim: The dimension to choose along.
+        generator: The source of the noise. By default it is torch's global generator.
 
-    >>> sample_gumbel(torch.tensor([0.0, 50.0, 0.0]))
-    tensor([0., 1., 0.])
+    Returns:
+        The sample, shaped like ``logits``.
+
+    Examples:
+        >>> sample_gumbel(torch.tensor([0.0, 50.0, 0.0]))
+        tensor([0., 1., 0.])
     """
     scores = _widened(logits, temperature)
     scores = scores - (-_uniform(scores, generator).log()).log()
@@ -64,9 +73,7 @@ def sample_topk(
     dim: int = -1,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """A vector with exactly ``k`` ones, at the largest logits after sum-of-gamma noise times ``temperature``.
-
-    Its gradient is that of the noisy logits, centred and scaled to length 1.
+    """Choose exactly ``k`` entries: the largest logits after sum-of-gamma noise times ``temperature``.
 
     Args:
         logits: The scores. One of -inf is masked, and takes no part in the gradient.
@@ -77,8 +84,16 @@ def sample_topk(
         dim: The dimension to choose along.
         generator: The source of the noise. By default it is torch's global generator.
 
-    >>> sample_topk(torch.tensor([3.0, 1.0, 2.0, 0.0]), 2, noise=False)
-    tensor([1., 0., 1., 0.])
+    Returns:
+        Ones and zeros, shaped like ``logits``. Their gradient is that of the noisy logits, centred and scaled
+        to length 1.
+
+    Raises:
+        ValueError: ``k`` is not between 1 and the number of logits.
+
+    Examples:
+        >>> sample_topk(torch.tensor([3.0, 1.0, 2.0, 0.0]), 2, noise=False)
+        tensor([1., 0., 1., 0.])
     """
     scores = _widened(logits, temperature)
     if not isinstance(k, int) or not 1 <= k <= logits.size(dim):
@@ -108,12 +123,20 @@ def sample_binary(
     hard: bool = True,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """Zeros and ones with probability ``sigmoid(logits)``, and the gradient of the relaxed Bernoulli.
+    """Draw zeros and ones with probability ``sigmoid(logits)``, in a way that has a gradient.
 
-    ``hard=False`` gives that relaxed sample itself.
+    Args:
+        logits: The log-odds of a one.
+        temperature: The temperature of the relaxed Bernoulli sample, whose gradient the result has.
+        hard: If False, return that relaxed sample itself.
+        generator: The source of the noise. By default it is torch's global generator.
 
-    >>> sample_binary(torch.tensor([-100.0, 100.0]))
-    tensor([0., 1.])
+    Returns:
+        The sample, shaped like ``logits``.
+
+    Examples:
+        >>> sample_binary(torch.tensor([-100.0, 100.0]))
+        tensor([0., 1.])
     """
     scores = _widened(logits, temperature)
     scores = scores + _uniform(scores, generator).logit()
@@ -124,10 +147,22 @@ def sample_binary(
 def sample_gaussian(
     parameters: torch.Tensor, *, dim: int = -1, generator: torch.Generator | None = None
 ) -> torch.Tensor:
-    """A reparameterised normal sample. ``dim`` holds the means, then the variances before softplus.
+    """Draw a normal sample that has a gradient, by reparameterisation.
 
-    >>> sample_gaussian(torch.tensor([5.0, 7.0, -99.0, -99.0]))
-    tensor([5., 7.])
+    Args:
+        parameters: The means, followed along ``dim`` by the variances before softplus.
+        dim: The dimension that holds those two halves.
+        generator: The source of the noise. By default it is torch's global generator.
+
+    Returns:
+        The sample, which is half as long in ``dim``.
+
+    Raises:
+        ValueError: The length of ``dim`` is odd.
+
+    Examples:
+        >>> sample_gaussian(torch.tensor([5.0, 7.0, -99.0, -99.0]))
+        tensor([5., 7.])
     """
     if parameters.size(dim) % 2:
         raise ValueError(

@@ -15,20 +15,43 @@ def _dim(tensor: torch.Tensor, name: str, dim: int) -> int:
 def shift_dim(
     tensor: torch.Tensor, source: int = -1, destination: int = -1, *, contiguous: bool = True
 ) -> torch.Tensor:
-    """Move one dimension and keep the others in order. ``contiguous=False`` gives a view.
+    """Move one dimension of a tensor, and keep the others in order.
 
-    >>> shift_dim(torch.zeros(2, 3, 4), 1, -1).shape
-    torch.Size([2, 4, 3])
+    Args:
+        tensor: The tensor.
+        source: The dimension to move.
+        destination: Where to move it.
+        contiguous: If False, return a view.
+
+    Returns:
+        The tensor with its dimensions in the new order.
+
+    Examples:
+        >>> shift_dim(torch.zeros(2, 3, 4), 1, -1).shape
+        torch.Size([2, 4, 3])
     """
     moved = tensor.movedim(_dim(tensor, "source", source), _dim(tensor, "destination", destination))
     return moved.contiguous() if contiguous else moved
 
 
 def view_range(tensor: torch.Tensor, start: int, stop: int | None, shape: Sequence[int]) -> torch.Tensor:
-    """Reshape dimensions ``start:stop``, counted as in a slice. It is a view unless the strides forbid one.
+    """Reshape a range of a tensor's dimensions.
 
-    >>> view_range(torch.zeros(2, 12, 5), 1, 2, (3, -1)).shape
-    torch.Size([2, 3, 4, 5])
+    Args:
+        tensor: The tensor.
+        start: The first dimension of the range.
+        stop: The dimension after the range, as in a slice. None means to the end.
+        shape: What those dimensions become.
+
+    Returns:
+        A view, unless the strides forbid one.
+
+    Raises:
+        ValueError: The range is not the tensor's, or its elements do not fit the shape.
+
+    Examples:
+        >>> view_range(torch.zeros(2, 12, 5), 1, 2, (3, -1)).shape
+        torch.Size([2, 3, 4, 5])
     """
     first = _dim(tensor, "start", start)
     end = tensor.ndim if stop is None else stop + tensor.ndim if stop < 0 else stop
@@ -45,11 +68,23 @@ def view_range(tensor: torch.Tensor, start: int, stop: int | None, shape: Sequen
 
 
 def tensor_slice(tensor: torch.Tensor, begin: Sequence[int], size: Sequence[int]) -> torch.Tensor:
-    """A view of the leading dimensions from ``begin``, each of length ``size``, where -1 means the rest.
+    """Slice the leading dimensions of a tensor by their starts and lengths.
 
-    >>> tensor_slice(torch.arange(12).view(3, 4), [1, -2], [-1, 2])
-    tensor([[ 6,  7],
-            [10, 11]])
+    Args:
+        tensor: The tensor.
+        begin: Where the slice starts in each of those dimensions.
+        size: Its length in each, where -1 means the rest.
+
+    Returns:
+        A view of the tensor.
+
+    Raises:
+        ValueError: The slice overruns the tensor, or ``begin`` and ``size`` differ in length.
+
+    Examples:
+        >>> tensor_slice(torch.arange(12).view(3, 4), [1, -2], [-1, 2])
+        tensor([[ 6,  7],
+                [10, 11]])
     """
     if len(begin) != len(size) or len(begin) > tensor.ndim:
         raise ValueError(
@@ -69,10 +104,22 @@ def tensor_slice(tensor: torch.Tensor, begin: Sequence[int], size: Sequence[int]
 def apply_channels_last(
     tensor: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor], *, dim: int = 1
 ) -> torch.Tensor:
-    """Call ``function`` with the channels moved last, as Linear and LayerNorm want, and move them back.
+    """Call a function with the channels moved last, as Linear and LayerNorm want, and move them back.
 
-    >>> apply_channels_last(torch.zeros(2, 3, 8, 8), torch.nn.Linear(3, 5)).shape
-    torch.Size([2, 5, 8, 8])
+    Args:
+        tensor: The input.
+        function: The function, which must keep the number of dimensions.
+        dim: The dimension that has the channels.
+
+    Returns:
+        The function's result, with its channels in ``dim``.
+
+    Raises:
+        ValueError: The function changed the number of dimensions.
+
+    Examples:
+        >>> apply_channels_last(torch.zeros(2, 3, 8, 8), torch.nn.Linear(3, 5)).shape
+        torch.Size([2, 5, 8, 8])
     """
     dim = _dim(tensor, "dim", dim)
     result = function(tensor.movedim(dim, -1))

@@ -39,15 +39,19 @@ class EMA(Storable):
             each.
         trainable_only: Leave out the parameters that are frozen now, to save their memory.
 
-    >>> from torch import nn
-    >>> model = nn.Linear(1, 1, bias=False)
-    >>> _ = nn.init.zeros_(model.weight)
-    >>> ema = EMA(model, decay=0.75)
-    >>> _ = nn.init.ones_(model.weight)
-    >>> ema.update()
-    >>> with ema.applied():
-    ...     model.weight.item()
-    0.25
+    Raises:
+        ValueError: A decay is outside 0 to 1, or the model has no weights to average.
+
+    Examples:
+        >>> from torch import nn
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> ema = EMA(model, decay=0.75)
+        >>> _ = nn.init.ones_(model.weight)
+        >>> ema.update()
+        >>> with ema.applied():
+        ...     model.weight.item()
+        0.25
     """
 
     __module__ = "nbkit.training"
@@ -124,6 +128,9 @@ class EMA(Storable):
 
         Returns:
             A context manager that yields the model.
+
+        Raises:
+            ValueError: There is no average with that decay.
         """
         if decay is not None and decay not in self._averages:
             raise ValueError(f"There is no average with decay={decay!r}. The decays are {self.decays}.")
@@ -175,6 +182,9 @@ class EMA(Storable):
 
         Args:
             state: What ``state_dict`` returned. It must have this EMA's decays, names and shapes.
+
+        Raises:
+            ValueError: The state does not fit. Nothing was changed.
         """
         own, saved = self.state_dict()["averages"], state["averages"]
         if own.keys() != saved.keys():

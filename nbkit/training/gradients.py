@@ -18,14 +18,25 @@ class GradNorm(NamedTuple):
 
 
 def grad_norm(model: nn.Module | Iterable[torch.Tensor], p: float | str = 2.0) -> GradNorm:
-    """The p-norm of all gradients together and of each, with one device sync. ``p`` may be ``"inf"``.
+    """Work out the norm of all gradients together, and of each. It waits for the GPU once.
 
-    Under FSDP these are the norms of the whole gradients, so all ranks must call it: it makes one collective.
+    Under FSDP these are the norms of the whole gradients, so all ranks must call it.
 
-    >>> model = nn.Linear(2, 1, bias=False)
-    >>> model(torch.tensor([3.0, 4.0])).backward()
-    >>> grad_norm(model)
-    GradNorm(total=5.0, by_name={'weight': 5.0})
+    Args:
+        model: A model, or its parameters.
+        p: The order of the norm: a positive number, or "inf".
+
+    Returns:
+        A named tuple of floats: the ``total``, and each parameter's norm in ``by_name``.
+
+    Raises:
+        ValueError: ``p`` is not a norm, or the parameters are an FSDP1 model's. Pass that model itself.
+
+    Examples:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> grad_norm(model)
+        GradNorm(total=5.0, by_name={'weight': 5.0})
     """
     order = float(p)
     if not order > 0:

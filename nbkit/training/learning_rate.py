@@ -31,12 +31,17 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
         optimizer: The optimizer, or a wrapper around it such as Accelerate's.
         lr: The new rate. After a rate of 0, another call brings the ratios and the schedule back.
 
-    >>> import torch
-    >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    >>> schedule = LambdaLR(optimizer, lambda step: 0.5**step)
-    >>> set_lr(optimizer, 0.2)
-    >>> optimizer.step(), schedule.step(), schedule.get_last_lr()
-    (None, None, [0.1])
+    Raises:
+        TypeError: ``optimizer`` has no parameter groups.
+        ValueError: ``lr`` is negative or not finite.
+
+    Examples:
+        >>> import torch
+        >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        >>> schedule = LambdaLR(optimizer, lambda step: 0.5**step)
+        >>> set_lr(optimizer, 0.2)
+        >>> optimizer.step(), schedule.step(), schedule.get_last_lr()
+        (None, None, [0.1])
     """
     if not (groups := getattr(optimizer, "param_groups", None)):
         raise TypeError(f"{optimizer!r:.80} has no param_groups. Pass the optimizer, and not its scheduler.")

@@ -19,10 +19,17 @@ class ParameterCount(NamedTuple):
 
 
 def count_parameters(model: nn.Module) -> ParameterCount:
-    """The number of elements in all parameters and in the trainable ones. Ties count once, shards as whole.
+    """Count the elements of a model's parameters. Tied weights count once, and sharded ones in full.
 
-    >>> count_parameters(nn.Linear(3, 2))
-    ParameterCount(total=8, trainable=8)
+    Args:
+        model: The model, which may be wrapped or sharded.
+
+    Returns:
+        A named tuple of ``total`` and ``trainable``.
+
+    Examples:
+        >>> count_parameters(nn.Linear(3, 2))
+        ParameterCount(total=8, trainable=8)
     """
     parameters = list(named_parameters(model).values())
     return ParameterCount(
@@ -33,7 +40,7 @@ def count_parameters(model: nn.Module) -> ParameterCount:
 def add_weight_decay(
     model: nn.Module, weight_decay: float = 1e-5, skip: str | Iterable[str] = ()
 ) -> list[dict[str, Any]]:
-    """Two optimizer groups: first the parameters without decay, then the rest. Frozen ones are left out.
+    """Divide a model's parameters into those that get weight decay and those that do not.
 
     Args:
         model: The model. Its biases and its 0-d and 1-d parameters get no decay.
@@ -41,8 +48,17 @@ def add_weight_decay(
         skip: Further parameters without decay: whole dotted parts of names, such as "pos_embed" or
             "blocks.0", or patterns such as "*.embed*". The prefixes that wrappers add to names are ignored.
 
-    >>> [(len(group["params"]), group["weight_decay"]) for group in add_weight_decay(nn.Linear(3, 2), 0.1)]
-    [(1, 0.0), (1, 0.1)]
+    Returns:
+        Two groups for an optimizer: first the parameters without decay, and then the rest. Frozen ones are
+        left out.
+
+    Raises:
+        ValueError: ``weight_decay`` is negative, or an entry of ``skip`` matches no parameter.
+
+    Examples:
+        >>> groups = add_weight_decay(nn.Linear(3, 2), 0.1)
+        >>> [(len(group["params"]), group["weight_decay"]) for group in groups]
+        [(1, 0.0), (1, 0.1)]
     """
     if not weight_decay >= 0:
         raise ValueError(f"weight_decay={weight_decay!r} must be 0 or more.")
@@ -64,12 +80,18 @@ def add_weight_decay(
 
 
 def requires_grad(model: M, flag: bool = True) -> M:
-    """Unfreeze or freeze a model, and return it. Integer parameters stay frozen.
+    """Unfreeze or freeze a model. Integer parameters stay frozen.
 
-    Freezing also drops the gradients, which an optimizer would otherwise go on applying.
+    Args:
+        model: The model.
+        flag: False freezes it. That also drops its gradients, which an optimizer would go on applying.
 
-    >>> count_parameters(requires_grad(nn.Linear(3, 2), False))
-    ParameterCount(total=8, trainable=0)
+    Returns:
+        The same model.
+
+    Examples:
+        >>> count_parameters(requires_grad(nn.Linear(3, 2), False))
+        ParameterCount(total=8, trainable=0)
     """
     reshard(model)
     for parameter in model.parameters():
@@ -80,12 +102,21 @@ def requires_grad(model: M, flag: bool = True) -> M:
 
 
 def parameters_to_buffers(model: M, *, persistent: bool = True) -> M:
-    """Turn all parameters into buffers, which no optimizer or wrapper will touch, and return the model.
+    """Turn all of a model's parameters into buffers, which no optimizer or wrapper will touch.
 
-    Tied parameters stay tied. ``persistent=False`` also leaves them out of the state dict.
+    Args:
+        model: The model. Tied parameters stay tied.
+        persistent: If False, also leave them out of the state dict.
 
-    >>> [name for name, _ in parameters_to_buffers(nn.Linear(3, 2)).named_buffers()]
-    ['weight', 'bias']
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: The model is already wrapped in DDP or sharded.
+
+    Examples:
+        >>> [name for name, _ in parameters_to_buffers(nn.Linear(3, 2)).named_buffers()]
+        ['weight', 'bias']
     """
     reshard(model)
     if any(map(is_spread, model.modules())):

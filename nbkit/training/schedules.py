@@ -26,14 +26,19 @@ class CosineWarmup(Storable, LRScheduler):
         restart_decay: Each cosine's peak is this many times as high as the one before.
         last_epoch: The last step taken, when resuming, as for torch's schedulers.
 
-    >>> import torch
-    >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    >>> schedule = CosineWarmup(optimizer, warmup_steps=2, total_steps=4)
-    >>> for _ in range(5):
-    ...     print(schedule.get_last_lr(), end=" ")
-    ...     optimizer.step()
-    ...     schedule.step()
-    [0.0] [0.5] [1.0] [0.5] [0.0]
+    Raises:
+        ValueError: ``warmup_steps`` is not a whole number below ``total_steps``, or ``min_lr`` is above the
+            peak.
+
+    Examples:
+        >>> import torch
+        >>> optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        >>> schedule = CosineWarmup(optimizer, warmup_steps=2, total_steps=4)
+        >>> for _ in range(5):
+        ...     print(schedule.get_last_lr(), end=" ")
+        ...     optimizer.step()
+        ...     schedule.step()
+        [0.0] [0.5] [1.0] [0.5] [0.0]
     """
 
     __module__ = "nbkit.training"
@@ -96,6 +101,9 @@ class CosineWarmup(Storable, LRScheduler):
 
         Args:
             state_dict: What ``state_dict`` returned, for as many parameter groups as the optimizer has.
+
+        Raises:
+            ValueError: The state is for another number of groups.
         """
         if (saved := len(state_dict["base_lrs"])) != len(self.optimizer.param_groups):
             raise ValueError(

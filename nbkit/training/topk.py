@@ -8,13 +8,26 @@ import torch
 def accuracy(
     logits: torch.Tensor, targets: torch.Tensor, topk: int | Sequence[int] = (1,)
 ) -> list[torch.Tensor]:
-    """For each k, the percentage of samples whose class is among the k largest logits, as a 0-d tensor.
+    """Work out the percentage of samples whose class is among the k largest logits.
 
-    Classes are the last dimension. A sample with a NaN logit never scores, and ties go to the lower class,
-    as in ``argmax``. Checking that the targets are classes takes the one device sync.
+    A sample with a NaN logit never scores, and ties go to the lower class, as in ``argmax``. Checking that
+    the targets are classes waits for the GPU once.
 
-    >>> accuracy(torch.tensor([[0.9, 0.1, 0.0], [0.5, 0.3, 0.2]]), torch.tensor([0, 1]), topk=(1, 2))
-    [tensor(50.), tensor(100.)]
+    Args:
+        logits: The scores, with the classes in the last dimension.
+        targets: Each sample's class, as an integer.
+        topk: One value of k, or several.
+
+    Returns:
+        For each k, the percentage as a 0-d tensor.
+
+    Raises:
+        ValueError: The shapes do not fit, the batch is empty, or a target is not a class.
+        TypeError: The targets are not integers.
+
+    Examples:
+        >>> accuracy(torch.tensor([[0.9, 0.1, 0.0], [0.5, 0.3, 0.2]]), torch.tensor([0, 1]), topk=(1, 2))
+        [tensor(50.), tensor(100.)]
     """
     ks = [topk] if isinstance(topk, int) else list(topk)
     if not ks or not all(isinstance(k, int) and k >= 1 for k in ks):

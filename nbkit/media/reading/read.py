@@ -122,10 +122,18 @@ def read_video(
         step: Read every nth frame, as ``[start:stop:step]`` would.
         fps: Read what is on screen this many times a second, which drops or repeats frames.
 
-    >>> from nbkit import save_video
-    >>> path = save_video(torch.rand(3, 8, 20, 40), "memory://docs/clip.mp4", fps=16)
-    >>> read_video(path, start=2, size=10).shape, read_video(path, fps=4).shape
-    (torch.Size([3, 6, 10, 20]), torch.Size([3, 2, 20, 40]))
+    Returns:
+        The frames, as a float tensor on the CPU.
+
+    Raises:
+        ValueError: The file is cut short, is no video or is too large, or both ``step`` and ``fps`` were
+            given.
+
+    Examples:
+        >>> from nbkit import save_video
+        >>> path = save_video(torch.rand(3, 8, 20, 40), "memory://docs/clip.mp4", fps=16)
+        >>> read_video(path, start=2, size=10).shape, read_video(path, fps=4).shape
+        (torch.Size([3, 6, 10, 20]), torch.Size([3, 2, 20, 40]))
     """
     start, step = whole_number("start", start, 0), whole_number("step", step, 1)
     stop = None if stop is None else whole_number("stop", stop, start + 1)
@@ -150,11 +158,21 @@ def read_video(
 
 
 def video_info(path: str | os.PathLike[str]) -> VideoInfo:
-    """The ``frames``, ``fps``, ``height``, ``width`` and ``seconds`` of a file, as ``read_video`` sees it.
+    """Describe a video file as ``read_video`` would read it.
 
-    >>> from nbkit import save_video
-    >>> video_info(save_video(torch.rand(3, 8, 20, 40), "memory://docs/clip.gif", fps=16))
-    VideoInfo(frames=8, fps=16.0, height=20, width=40, seconds=0.5)
+    Args:
+        path: A local path or an fsspec URL.
+
+    Returns:
+        Its ``frames``, ``fps``, ``height``, ``width`` and ``seconds``, as attributes.
+
+    Raises:
+        ValueError: The file is cut short, or is no video.
+
+    Examples:
+        >>> from nbkit import save_video
+        >>> video_info(save_video(torch.rand(3, 8, 20, 40), "memory://docs/clip.gif", fps=16))
+        VideoInfo(frames=8, fps=16.0, height=20, width=40, seconds=0.5)
     """
     with _opened(_ReadRequest(os.fspath(path))) as decoder:
         decoder.probe()

@@ -150,9 +150,10 @@ def memory_holders() -> MemoryHolders:
         A view whose ``rows`` has each holder's ``name``, ``nbytes``, ``kind``, ``device`` and
         ``shared_with``, the largest first. ``unexplained_bytes`` is the part of ``resident_bytes`` in no row.
 
-    >>> weights = torch.zeros(2**24); half = weights[::2]
-    >>> [row for row in memory_holders().rows if row.name in ("weights", "half")]
-    [Holder(name='weights', nbytes=67108864, kind='tensors', device='cpu', shared_with=('half',))]
+    Examples:
+        >>> weights = torch.zeros(2**24); half = weights[::2]
+        >>> [row for row in memory_holders().rows if row.name in ("weights", "half")]
+        [Holder(name='weights', nbytes=67108864, kind='tensors', device='cpu', shared_with=('half',))]
     """
     caller, main = sys._getframe(1), vars(sys.modules["__main__"])
     is_users = not str(caller.f_globals.get("__name__")).startswith("nbkit.group")

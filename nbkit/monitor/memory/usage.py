@@ -87,9 +87,10 @@ def memory_stats(device: Device = None) -> MemoryStats:
         A view with ``allocated_bytes``, ``reserved_bytes``, ``peak_bytes``, ``free_bytes`` and
         ``total_bytes``.
 
-    >>> stats = memory_stats("cpu")
-    >>> stats.kind, 0 < stats.allocated_bytes <= stats.peak_bytes
-    ('resident', True)
+    Examples:
+        >>> stats = memory_stats("cpu")
+        >>> stats.kind, 0 < stats.allocated_bytes <= stats.peak_bytes
+        ('resident', True)
     """
     device = resolve(device)
     used = _in_use(device)
@@ -155,10 +156,14 @@ class track_memory(Layout):
         device: A CUDA device, or "cpu" for resident memory. By default, ``nbkit.get_device()``.
         quiet: Display nothing, even with a name.
 
-    >>> with track_memory(device="cpu") as used:
-    ...     _ = torch.ones(2**24).sum()
-    >>> used.extra_bytes > 2**25
-    True
+    Raises:
+        TypeError: It was used as a decorator without parentheses.
+
+    Examples:
+        >>> with track_memory(device="cpu") as used:
+        ...     _ = torch.ones(2**24).sum()
+        >>> used.extra_bytes > 2**25
+        True
     """
 
     def __init__(self, name: str | None = None, *, device: Device = None, quiet: bool = False) -> None:

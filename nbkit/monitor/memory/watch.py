@@ -18,6 +18,10 @@ def watch_memory(group: Watchable | None = None, *, interval: float = 1.0) -> "M
     Returns:
         The widget. It ends with ``stop()``, with a ``with`` block, or when the group closes, and leaves a
         static view in its place.
+
+    Raises:
+        TypeError: ``group`` is not a group.
+        ValueError: ``interval`` is not above 0.
     """
     if group is not None and not hasattr(group, "probe"):
         raise TypeError(f"{group!r} is not a group. Pass what nbkit.start() returned, or nothing.")

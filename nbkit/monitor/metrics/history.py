@@ -72,6 +72,9 @@ class MetricHistory(Storable, Layout):
 
     Args:
         max_runs: How many runs to keep. The one that has been idle longest is dropped first.
+
+    Raises:
+        ValueError: ``max_runs`` is less than 1.
     """
 
     __module__ = "nbkit.monitor"
@@ -156,6 +159,10 @@ class MetricHistory(Storable, Layout):
 
         Returns:
             A matplotlib figure.
+
+        Raises:
+            ValueError: Nothing has been logged yet.
+            KeyError: There is no such run or metric.
         """
         from nbkit.monitor.metrics.plots import plot_runs
 
@@ -185,6 +192,12 @@ class MetricHistory(Storable, Layout):
 
         Args:
             path: A local path or an fsspec URL. Its suffix chooses the format.
+
+        Returns:
+            The path.
+
+        Raises:
+            ValueError: The path has another suffix.
         """
         suffix = os.path.splitext(path)[1].lower()
         if suffix == ".csv":

@@ -62,11 +62,15 @@ class MetricLogger(Storable, Layout):
         name: The run's name in ``group.metrics``. By default, the loops' header without its epoch.
         epochs: The number of epochs, for the ETA. A header such as "epoch 3/10" gives it too.
 
-    >>> log = MetricLogger(delimiter="  ")
-    >>> log.update(loss=0.5, lr=1e-7)
-    >>> log.add("accuracy", 1.0, n=30); log.add("accuracy", 0.0, n=10)
-    >>> print(log)
-    loss: 0.5000 (0.5000)  lr: 1.0000e-07 (1.0000e-07)  accuracy: 0.5000 (0.7500)
+    Raises:
+        ValueError: ``window`` or ``epochs`` is not a count.
+
+    Examples:
+        >>> log = MetricLogger(delimiter="  ")
+        >>> log.update(loss=0.5, lr=1e-7)
+        >>> log.add("accuracy", 1.0, n=30); log.add("accuracy", 0.0, n=10)
+        >>> print(log)
+        loss: 0.5000 (0.5000)  lr: 1.0000e-07 (1.0000e-07)  accuracy: 0.5000 (0.7500)
     """
 
     __module__ = "nbkit.monitor"
@@ -197,6 +201,10 @@ class MetricLogger(Storable, Layout):
 
         Returns:
             An iterator over the same items.
+
+        Raises:
+            ValueError: ``print_freq`` or ``total`` is not a count.
+            TypeError: ``validation`` is not a flag.
         """
         if print_freq is not None and (isinstance(print_freq, str) or print_freq < 1):
             raise ValueError(

@@ -70,11 +70,15 @@ class SmoothedValue(Storable):
         fmt: The template for ``str()``. It may use ``median``, ``avg``, ``global_avg``, ``max``, ``value``,
             ``count`` and ``total``.
 
-    >>> loss = SmoothedValue(window_size=2)
-    >>> for value in (9, 2, 1):
-    ...     loss.update(value)
-    >>> loss.median, loss.global_avg, str(loss)
-    (1.5, 4.0, '1.5000 (4.0000)')
+    Raises:
+        ValueError: ``window_size`` is less than 1.
+
+    Examples:
+        >>> loss = SmoothedValue(window_size=2)
+        >>> for value in (9, 2, 1):
+        ...     loss.update(value)
+        >>> loss.median, loss.global_avg, str(loss)
+        (1.5, 4.0, '1.5000 (4.0000)')
     """
 
     __module__ = "nbkit.monitor"

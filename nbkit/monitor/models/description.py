@@ -82,11 +82,15 @@ def describe(data: Any, *, depth: int = 6, max_items: int = 20) -> Description:
     Returns:
         A view whose ``rows`` has the figures.
 
-    >>> describe({"x": torch.tensor([1.0, 2.0, float("nan")]), "label": "cat"})
-    name      type    shape  dtype    device  range   mean  not finite
-    data      dict                                                      2 items
-    ├─ x      Tensor  [3]    float32  cpu     1 … 2  1.500  1 NaN
-    └─ label  str                                                       'cat'
+    Raises:
+        ValueError: ``depth`` is negative, or ``max_items`` is less than 1.
+
+    Examples:
+        >>> describe({"x": torch.tensor([1.0, 2.0, float("nan")]), "label": "cat"})
+        name      type    shape  dtype    device  range   mean  not finite
+        data      dict                                                      2 items
+        ├─ x      Tensor  [3]    float32  cpu     1 … 2  1.500  1 NaN
+        └─ label  str                                                       'cat'
     """
     if depth < 0 or max_items < 1:
         raise ValueError(f"depth={depth!r} must be 0 or more, and max_items={max_items!r} 1 or more.")

@@ -141,13 +141,17 @@ def summarize(
     Returns:
         A ``Summary``, which displays as a table.
 
-    >>> import torch
-    >>> summarize(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.ones(2, 4))
-    module  type        output  parameters  subtotal  share       dtype     size
-    model   Sequential  [2, 8]                    40
-    ├─ 0    Linear      [2, 8]          40            ██████████  float32  160 B
-    └─ 1    ReLU        [2, 8]
-    40 parameters  40 trainable (100%)  160 B
+    Raises:
+        ValueError: ``depth`` is negative.
+
+    Examples:
+        >>> import torch
+        >>> summarize(nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.ones(2, 4))
+        module  type        output  parameters  subtotal  share       dtype     size
+        model   Sequential  [2, 8]                    40
+        ├─ 0    Linear      [2, 8]          40            ██████████  float32  160 B
+        └─ 1    ReLU        [2, 8]
+        40 parameters  40 trainable (100%)  160 B
     """
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise ValueError(f"depth={depth!r} is not a number of levels. Pass 0 or more, or None for all.")

@@ -33,9 +33,13 @@ class Streak:
         length: How many in a row make a streak.
         callback: Called without arguments, once for each streak, when it reaches that length.
 
-    >>> streak = Streak(2)
-    >>> [streak.update(value) for value in ([3], 0, "slow", 1.5, True)]
-    [False, False, False, True, True]
+    Raises:
+        ValueError: ``length`` is less than 1.
+
+    Examples:
+        >>> streak = Streak(2)
+        >>> [streak.update(value) for value in ([3], 0, "slow", 1.5, True)]
+        [False, False, False, True, True]
     """
 
     def __init__(self, length: int, callback: Callable[[], object] | None = None) -> None:
@@ -46,10 +50,13 @@ class Streak:
         self._callback = callback
 
     def update(self, value: object) -> bool:
-        """Take the next value, and return whether the streak has reached its length.
+        """Take the next value.
 
         Args:
             value: A truthy value adds to the streak, and a falsy one ends it.
+
+        Returns:
+            Whether the streak has reached its length.
         """
         self.count = self.count + 1 if value else 0
         if self.count == self.length and self._callback is not None:
@@ -147,6 +154,9 @@ class StragglerDetector:
         raises: Raise ``StragglerError`` on every rank.
         sync: Wait for the GPU at the edges of sections, in the 20 steps before each report.
         quiet: Do not display the reports.
+
+    Raises:
+        ValueError: ``every`` or ``patience`` is less than 1, or ``threshold`` is not above 1.
     """
 
     def __init__(
@@ -187,6 +197,9 @@ class StragglerDetector:
 
         Args:
             name: The section's name. Use the same few names in every step and on every rank.
+
+        Returns:
+            A context manager for the block.
         """
         if name not in self._names:
             check_section(name, len(self._names))
@@ -215,13 +228,21 @@ class StragglerDetector:
             self._log.keep_up(collectives, wanted=reported and self._saw_collective)
 
     def step(self) -> StragglerReport | None:
-        """Mark the end of a step. Every ``every`` steps it makes a report and returns it."""
+        """Mark the end of a step. All ranks must call it equally often.
+
+        Returns:
+            A report once in ``every`` steps, and otherwise None.
+        """
         self._step += 1
         self._close_step()
         return None if self._step % self._every else self.report()
 
     def report(self) -> StragglerReport:
-        """Compare the latest steps now. Every rank must call it."""
+        """Compare the latest steps now. Every rank must call it.
+
+        Returns:
+            The report, whose ``stragglers`` lists each slow rank and section.
+        """
         self._close_step()
         steps = list(self._steps)
         self._steps.clear()

@@ -42,8 +42,12 @@ def profile_range(name: str) -> Iterator[None]:
     Args:
         name: The range's name in the trace.
 
-    >>> with profile_range("forward"):
-    ...     _ = torch.ones(2) + 1
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Examples:
+        >>> with profile_range("forward"):
+        ...     _ = torch.ones(2) + 1
     """
     with torch.profiler.record_function(name):
         if not torch.cuda.is_available():
@@ -64,9 +68,13 @@ class timer(Layout):
         sync: Wait for the GPU before and after. Without that, only the launching of kernels is timed.
         quiet: Display nothing, even with a name.
 
-    >>> with timer("sum"):
-    ...     _ = sum(range(1000))
-    sum ...s
+    Raises:
+        TypeError: It was used as a decorator without parentheses.
+
+    Examples:
+        >>> with timer("sum"):
+        ...     _ = sum(range(1000))
+        sum ...s
     """
 
     def __init__(self, name: str | None = None, *, sync: bool = False, quiet: bool = False) -> None:
@@ -125,13 +133,14 @@ class StepTimer(Layout):
     Args:
         sync: Wait for the GPU at each section's edges, so that kernels are charged to their section.
 
-    >>> steps = StepTimer()
-    >>> for _ in range(3):
-    ...     with steps.section("forward"), steps.section("attention"):
-    ...         pass
-    ...     steps.step()
-    >>> list(steps.averages), steps.steps
-    (['forward', 'forward/attention'], 3)
+    Examples:
+        >>> steps = StepTimer()
+        >>> for _ in range(3):
+        ...     with steps.section("forward"), steps.section("attention"):
+        ...         pass
+        ...     steps.step()
+        >>> list(steps.averages), steps.steps
+        (['forward', 'forward/attention'], 3)
     """
 
     def __init__(self, *, sync: bool = False) -> None:
@@ -150,6 +159,9 @@ class StepTimer(Layout):
 
         Args:
             name: The section's name. Use the same few names in every step.
+
+        Returns:
+            A context manager for the block.
         """
         outer = self._path
         path = (*outer, name)

@@ -30,20 +30,31 @@ _NUMBERED_CHECKPOINT = re.compile(r"(checkpoint|ckpt)[=_-]?\d+$", re.IGNORECASE)
 
 
 def latest_checkpoint(folder: storage.PathLike) -> str | None:
-    """The path of the newest complete checkpoint in a folder, or None if there is none or no such folder.
+    """Find the newest complete checkpoint in a folder.
 
-    That is the one saved last, by the time in its manifest, as for ``keep=``. A name with a step or an epoch,
-    one like "checkpoint-200", or "last" or "latest", goes before one with only some other number, and that
-    before one such as "best".
+    That is the one saved last, by the time in its manifest. A name with a step or an epoch, one like
+    "checkpoint-200", or "last" or "latest", goes before one with only some other number, and that before one
+    such as "best".
 
-    In a folder with none of nbkit's, it looks at ``.ckpt``, ``.pth`` and ``.pt`` files. A copy changes their
-    times, so their names decide: "last" or "latest" wins, and then the highest epoch, step or other number.
+    In a folder with none of nbkit's checkpoints, it looks at ``.ckpt``, ``.pth`` and ``.pt`` files. A copy
+    changes their times, so their names decide: "last" or "latest" wins, and then the highest epoch, step or
+    other number.
 
-    >>> from nbkit.training import save_checkpoint
-    >>> for step in (9, 10):
-    ...     save_checkpoint(f"memory://docs/series/step-{step}", step=step)
-    >>> latest_checkpoint("memory://docs/series")
-    'memory://docs/series/step-10'
+    Args:
+        folder: A local path or an fsspec URL.
+
+    Returns:
+        The checkpoint's path, or None if there is none or the folder does not exist.
+
+    Raises:
+        NotADirectoryError: ``folder`` is a file.
+
+    Examples:
+        >>> from nbkit.training import save_checkpoint
+        >>> for step in (9, 10):
+        ...     save_checkpoint(f"memory://docs/series/step-{step}", step=step)
+        >>> latest_checkpoint("memory://docs/series")
+        'memory://docs/series/step-10'
     """
     finish_background_save()
     watch_steps()  # A run begins here, so its first save can then tell whether a step is open.

@@ -32,18 +32,29 @@ from nbkit.training.weights.folders import note_newest
 def load_checkpoint(
     path: storage.PathLike, *, restore_rng: bool = True, timeout: float | None = None, **state: Any
 ) -> dict[str, Any]:
-    """Load the named objects in place, and return all the checkpoint's plain values.
+    """Load a checkpoint into the named objects, in place.
 
-    It loads at any world size and under any strategy, or into a plain model, and warns of what could not be
-    restored. At the saved world size each rank also gets its random state back, unless ``restore_rng`` is
-    false. A ``CheckpointError`` means that nothing was changed. If any of the state is sharded, or is one
-    rank's part of a model, all ranks must call it, within ``timeout`` as for ``save_checkpoint``. Loading
-    runs no code from the checkpoint. A schedule takes the saved position, and keeps its own arguments.
+    It loads at any world size and under any strategy, or into a plain model, and warns of what it could not
+    restore. If any of the state is sharded, or is one rank's part of a model, all ranks must call it. It runs
+    no code from the checkpoint. A schedule takes the saved position, and keeps its own arguments.
 
-    >>> from nbkit.training import save_checkpoint
-    >>> save_checkpoint("memory://docs/saved", model=torch.nn.Linear(2, 2), step=10)
-    >>> load_checkpoint("memory://docs/saved", model=torch.nn.Linear(2, 2))
-    {'step': 10}
+    Args:
+        path: The checkpoint's folder or URL.
+        restore_rng: At the saved world size, give each rank its random state back.
+        timeout: The seconds to wait for the other ranks to call, as for ``save_checkpoint``.
+        **state: The objects, under the names that they were saved with. You may leave some out.
+
+    Returns:
+        All of the checkpoint's plain values, such as a step, by name.
+
+    Raises:
+        CheckpointError: The checkpoint is missing, is damaged or does not fit. Nothing was changed.
+
+    Examples:
+        >>> from nbkit.training import save_checkpoint
+        >>> save_checkpoint("memory://docs/saved", model=torch.nn.Linear(2, 2), step=10)
+        >>> load_checkpoint("memory://docs/saved", model=torch.nn.Linear(2, 2))
+        {'step': 10}
     """
     if path is None:
         raise CheckpointError(
@@ -233,17 +244,26 @@ def _whole_states(folder: Folder, names: list[str]) -> dict[str, Any]:
 
 
 def export_checkpoint(path: storage.PathLike, file: storage.PathLike, *, name: str | None = None) -> None:
-    """Write a checkpoint as one file that a default ``torch.load`` reads, with whole tensors.
+    """Write a checkpoint as one file with whole tensors, which ``torch.load`` reads.
 
-    The file holds a dict of all the names, or just the state called ``name``. It needs no ranks and no
-    model, and on ranks only rank 0 writes. A model's stages or parts are put together.
-    A ``file`` that ends in ".safetensors" gets that format, and needs ``name`` to be a model's.
+    It needs neither ranks nor the model, and on ranks only rank 0 writes. A model's stages or parts are put
+    together.
 
-    >>> from nbkit.training import save_checkpoint
-    >>> save_checkpoint("memory://docs/exported", model=torch.nn.Linear(2, 2))
-    >>> export_checkpoint("memory://docs/exported", "memory://docs/model.pt", name="model")
-    >>> list(torch.load(storage.open_file("memory://docs/model.pt")))
-    ['weight', 'bias']
+    Args:
+        path: The checkpoint's folder or URL.
+        file: The file to write. If it ends in ".safetensors" it gets that format, and ``name`` must be a
+            model's.
+        name: Write only the state that was saved under this name. By default, the file holds a dict of all.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, or has no such name.
+
+    Examples:
+        >>> from nbkit.training import save_checkpoint
+        >>> save_checkpoint("memory://docs/exported", model=torch.nn.Linear(2, 2))
+        >>> export_checkpoint("memory://docs/exported", "memory://docs/model.pt", name="model")
+        >>> list(torch.load(storage.open_file("memory://docs/model.pt")))
+        ['weight', 'bias']
     """
     from nbkit.training.checkpoint.tensor_io import read_tensors
 

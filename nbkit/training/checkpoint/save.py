@@ -61,21 +61,33 @@ def save_checkpoint(
     timeout: float | None = None,
     **state: Any,
 ) -> Future[str] | None:
-    """Save named state, and each rank's random state, to a folder or URL. All ranks must call it.
+    """Save the named state, and each rank's random state. All ranks must call it.
 
-    State is models, optimizers, anything else with ``state_dict`` and ``load_state_dict``, and plain values
-    or configs. An optimizer brings the gradients of a step that is open.
-    Whenever a rank is killed, ``path`` holds either the old checkpoint or the new, complete.
+    Whenever a rank is killed, ``path`` holds either the old checkpoint or the new one, complete.
 
-    With ``background``, it copies the state to the CPU and returns a future of the path; the next save or
-    load waits for that. ``keep=3`` then deletes all but the three newest checkpoints beside this one whose
-    names differ only in their numbers. Numbers before "epoch", "step" or "iter", as in "seed1-step-100", name
-    the run and must be equal. ``timeout`` is how many seconds to wait for the other ranks to call: 30 in a
-    script, and on nbkit ranks for as long as they are busy.
+    Args:
+        path: A folder that all ranks can see, or an fsspec URL.
+        background: Copy the state to the CPU, and write it while training goes on. The next save or load
+            waits for that.
+        keep: Afterwards, delete all but this many of the newest checkpoints beside this one whose names
+            differ only in their numbers. Numbers before "epoch", "step" or "iter", as in "seed1-step-100",
+            name the run and must be equal.
+        timeout: The seconds to wait for the other ranks to call. By default it is 30 in a script, and on
+            nbkit's ranks it is as long as they are busy.
+        **state: Models, optimizers, anything else with ``state_dict`` and ``load_state_dict``, and plain
+            values or configs. An optimizer brings the gradients of a step that is open.
 
-    >>> save_checkpoint("memory://docs/run/step-10", model=torch.nn.Linear(2, 2), step=10, keep=3)
-    >>> storage.listdir("memory://docs/run")
-    ['step-10']
+    Returns:
+        With ``background``, a future of the path. Otherwise None.
+
+    Raises:
+        CheckpointError: The save failed on a rank. An earlier checkpoint at that path is still whole.
+        ValueError: No state was named, or ``keep`` or ``timeout`` is not positive.
+
+    Examples:
+        >>> save_checkpoint("memory://docs/run/step-10", model=torch.nn.Linear(2, 2), step=10, keep=3)
+        >>> storage.listdir("memory://docs/run")
+        ['step-10']
     """
     path = folder.normalized(path)
     if not state:

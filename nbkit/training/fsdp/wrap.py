@@ -67,10 +67,18 @@ def wrap_fsdp(
         methods: Further methods or submodules that must gather weights as ``forward`` does. Common ones, such
             as ``encode``, ``decode`` and ``generate``, need no naming.
 
-    >>> import warnings
-    >>> with warnings.catch_warnings(action="ignore"):  # Alone, it warns that nothing is sharded.
-    ...     wrap_fsdp(nn.Linear(2, 2), strategy="grad_op")
-    Linear(in_features=2, out_features=2, bias=True)
+    Returns:
+        The same model, whose parameters are now DTensors.
+
+    Raises:
+        TypeError: ``model`` is not a module.
+        ValueError: An option is unknown or does not fit the others, or the ranks have built different models.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore"):  # Alone, it warns that nothing is sharded.
+        ...     wrap_fsdp(nn.Linear(2, 2), strategy="grad_op")
+        Linear(in_features=2, out_features=2, bias=True)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"wrap_fsdp takes a module, such as Net(), not {model!r:.80}.")

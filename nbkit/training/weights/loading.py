@@ -39,21 +39,30 @@ class UnmatchedKeys(NamedTuple):
 
 
 def load_weights(model: nn.Module, source: Source, *, strict: bool = True) -> UnmatchedKeys:
-    """Fill a model in place, be it plain, sharded or on the meta device. Each rank reads only its part.
+    """Load weights into a model in place. Each rank reads only its own part.
 
-    ``source`` is a state dict, a safetensors or torch file, or a folder of them with an index, as
-    transformers saves it. A model from transformers reads it as ``from_pretrained`` does, and float8 weights
-    get their scales. A tied weight need be there under one name only. ``strict=False`` allows keys that
-    only one side has, and they are returned. What is on the meta device and not in the source is initialised
-    by its module. A source that does not fit raises ``CheckpointError`` and changes nothing. All ranks of a
-    sharded or replicated model must call it.
+    A model from transformers reads them as ``from_pretrained`` does, and float8 weights get their scales. A
+    tied weight need be there under one name only. What is on the meta device and not in the source is
+    initialised by its module. All ranks of a sharded or replicated model must call it.
 
-    >>> with torch.device("meta"):
-    ...     model = nn.Linear(2, 1)
-    >>> load_weights(model, {"weight": torch.ones(1, 2)}, strict=False)
-    UnmatchedKeys(missing_keys=['bias'], unexpected_keys=[])
-    >>> model.weight.tolist(), model.bias.is_meta
-    ([[1.0, 1.0]], False)
+    Args:
+        model: The model, which may be plain, sharded or on the meta device.
+        source: A state dict, a safetensors or torch file, or a folder of those as transformers saves it.
+        strict: If False, allow keys that only the model or only the source has.
+
+    Returns:
+        A named tuple of those ``missing_keys`` and ``unexpected_keys``.
+
+    Raises:
+        CheckpointError: The source is damaged or does not fit. Nothing was changed.
+
+    Examples:
+        >>> with torch.device("meta"):
+        ...     model = nn.Linear(2, 1)
+        >>> load_weights(model, {"weight": torch.ones(1, 2)}, strict=False)
+        UnmatchedKeys(missing_keys=['bias'], unexpected_keys=[])
+        >>> model.weight.tolist(), model.bias.is_meta
+        ([[1.0, 1.0]], False)
     """
     with ExitStack() as open_files:
         load = _WeightsLoad(as_module(model), lambda: open_weights(source, open_files), strict)

@@ -26,16 +26,24 @@ _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 def save_weights(model: nn.Module, path: storage.PathLike, *, trainable_only: bool = False) -> None:
     """Write a model's whole weights to one file, atomically, under keys that the plain model loads.
 
-    The suffix chooses the format: ".safetensors", or ".pt", ".pth", ".bin" or ".ckpt" for ``torch.save``.
-    ``trainable_only`` leaves out frozen parameters, but keeps the buffers that training may have changed.
-    All ranks must call it, and the file is there
-    when it returns. Rank 0 writes, and only it holds the whole model meanwhile.
+    All ranks must call it, and the file is there when it returns. Only rank 0 holds the whole model
+    meanwhile.
 
-    >>> model = nn.Linear(2, 2)
-    >>> model.weight.requires_grad = False
-    >>> save_weights(model, "memory://docs/bias.pt", trainable_only=True)
-    >>> list(torch.load(storage.open_file("memory://docs/bias.pt")))
-    ['bias']
+    Args:
+        model: The model, which may be wrapped or sharded.
+        path: The file. Its suffix chooses the format: ".safetensors", or ".pt", ".pth", ".bin" or ".ckpt" for
+            ``torch.save``.
+        trainable_only: Leave out frozen parameters, but keep the buffers that training may have changed.
+
+    Raises:
+        ValueError: The path has another suffix.
+
+    Examples:
+        >>> model = nn.Linear(2, 2)
+        >>> model.weight.requires_grad = False
+        >>> save_weights(model, "memory://docs/bias.pt", trainable_only=True)
+        >>> list(torch.load(storage.open_file("memory://docs/bias.pt")))
+        ['bias']
     """
     state = ModelState(model).read()
     storage.resolve(path)

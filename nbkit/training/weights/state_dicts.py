@@ -19,13 +19,23 @@ def rename_keys(
     state: Mapping[str, T],
     rules: Mapping[Any, str | None] | Iterable[Rule] | Callable[[str], str | None],
 ) -> dict[str, T]:
-    r"""A copy of a state dict with its keys rewritten by each rule in turn, or by a function.
+    r"""Rewrite the keys of a state dict.
 
-    A rule replaces plain text, or a pattern from ``re.compile``. A replacement of None drops the keys that
-    match. Two keys that would end up alike are refused.
+    Args:
+        state: The state dict, which is left as it is.
+        rules: A function from an old key to its new one, or replacements that are applied in turn, as a dict
+            or as pairs. Each replaces plain text, or a pattern from ``re.compile``. None drops the key.
 
-    >>> rename_keys({"module.fc1.weight": 1, "head.bias": 2}, {re.compile(r"^module\."): "", "head": None})
-    {'fc1.weight': 1}
+    Returns:
+        A new dict with the same values.
+
+    Raises:
+        ValueError: Two keys would become the same.
+
+    Examples:
+        >>> rules = {re.compile(r"^module\."): "", "head": None}
+        >>> rename_keys({"module.fc1.weight": 1, "head.bias": 2}, rules)
+        {'fc1.weight': 1}
     """
     steps = [] if callable(rules) else list(rules.items() if isinstance(rules, Mapping) else rules)
 
@@ -48,13 +58,18 @@ def rename_keys(
 
 
 def full_state_dict(model: nn.Module, *, rank_zero_only: bool = False) -> dict[str, Any]:
-    """Copies of the whole weights on the CPU, under keys that the plain model loads. Ties stay tied.
+    """Copy a model's whole weights to the CPU. All ranks of a sharded model must call it.
 
-    All ranks of a sharded model must call it. With ``rank_zero_only``, the others get an empty dict, which
-    spares the host's memory.
+    Args:
+        model: The model, which may be wrapped or sharded.
+        rank_zero_only: Give the other ranks an empty dict, which spares the host's memory.
 
-    >>> list(full_state_dict(nn.DataParallel(nn.Linear(2, 2))))
-    ['weight', 'bias']
+    Returns:
+        A state dict that the plain model loads. Tied weights stay tied.
+
+    Examples:
+        >>> list(full_state_dict(nn.DataParallel(nn.Linear(2, 2))))
+        ['weight', 'bias']
     """
     state = ModelState(model).read()
     keep = is_main_process() or not rank_zero_only

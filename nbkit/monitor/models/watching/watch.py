@@ -18,16 +18,26 @@ from nbkit.monitor.models.watching.session import Session
 
 
 def watch_layers(model: nn.Module, *, every: int = 10) -> "LayerWatch":
-    """A context manager that shows each layer's figures live, and names the source of the first NaN or inf.
+    """Show each layer's figures live, and name the source of the first NaN or inf. It changes no result.
 
-    Figures are taken at one step in ``every``, and every step is checked. It changes no result.
+    Args:
+        model: The model to watch. It may be wrapped or sharded.
+        every: The steps between two readings of the figures. Every step is checked for NaN and inf.
 
-    >>> import torch
-    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Threshold(9.0, float("nan")), nn.Linear(2, 2))
-    >>> with watch_layers(model) as watch:
-    ...     _ = model(torch.ones(1, 2))
-    The first NaN arose on rank 0 at step 0, in the forward pass of layer 1 (Threshold).
-    ...
+    Returns:
+        A context manager for the training. What it gives has ``rows``, ``nonfinite`` and ``finding``.
+
+    Raises:
+        TypeError: ``model`` is not a module.
+        ValueError: ``every`` is less than 1.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Linear(2, 2), nn.Threshold(9.0, float("nan")), nn.Linear(2, 2))
+        >>> with watch_layers(model) as watch:
+        ...     _ = model(torch.ones(1, 2))
+        The first NaN arose on rank 0 at step 0, in the forward pass of layer 1 (Threshold).
+        ...
     """
     model = parallel.as_module(model)
     if not isinstance(model, nn.Module):

@@ -31,12 +31,16 @@ def profile() -> "Profile":
 
     All ranks should enter it together. Of a long block, the operations are sampled.
 
-    >>> import torch
-    >>> with profile() as result:
-    ...     _ = torch.linalg.svd(torch.rand(300, 300))
-    Nothing waits long for data: ...
-    >>> "linalg_svd" in [operation.name for operation in result.operations]
-    True
+    Returns:
+        A context manager, which gives the ``Profile``. That has its figures once the block has ended.
+
+    Examples:
+        >>> import torch
+        >>> with profile() as result:
+        ...     _ = torch.linalg.svd(torch.rand(300, 300))
+        Nothing waits long for data: ...
+        >>> "linalg_svd" in [operation.name for operation in result.operations]
+        True
     """
     return Profile()
 
@@ -68,7 +72,11 @@ class Profile(Layout):
         return self._breakdown.operations
 
     def export(self, path: PathLike) -> None:
-        """Write all ranks' events as one trace for Perfetto, compressed if the name ends in ``.gz``."""
+        """Write all ranks' events as one trace, in the format that Perfetto opens.
+
+        Args:
+            path: A local path or an fsspec URL. If it ends in ``.gz``, the file is compressed.
+        """
         write_trace(self._breakdown, self.finding, path)
 
     def __enter__(self) -> Self:
@@ -94,6 +102,14 @@ class Profile(Layout):
 
     @classmethod
     def merge(cls, by_rank: Mapping[int, Self]) -> "Profile":
+        """Combine the profiles that ranks have made of one block.
+
+        Args:
+            by_rank: Each rank's profile.
+
+        Returns:
+            One profile of them all.
+        """
         return cls(
             {timeline.rank: timeline for each in by_rank.values() for timeline in each._timelines}.values()
         )
