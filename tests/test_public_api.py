@@ -94,6 +94,9 @@ def test_every_class_is_documented():
     assert [f"{path.relative_to(root)}: {node.name}" for path, node in bare] == []
 
 
+RESULTS = "Group", "Profile", "Summary", "Sweep", "Trial", "VideoInfo"  # users never construct these
+
+
 def public_functions():
     """Each exported function, constructor and method, with its name and its docstring."""
     for part in set(public_api.SUBPACKAGES) - {"display", "parallel", "export", "errors"}:
@@ -103,7 +106,7 @@ def public_functions():
             if not inspect.isclass(value):
                 yield name, value, value.__doc__
                 continue
-            if "__init__" in vars(value) and name not in ("Group", "Profile", "Summary", "Sweep", "Trial"):
+            if "__init__" in vars(value) and name not in RESULTS:
                 yield name, value.__init__, value.__doc__
             for member in public_api.member_names(value):
                 if member in vars(value) and inspect.isroutine(method := getattr(value, member)):
