@@ -134,7 +134,7 @@ def test_srun_with_a_crash(network, slurm, notebook, single_host):
 
 
 def test_the_manuals_sbatch_line_runs_a_notebook(network, slurm, tmp_path):
-    manual = Path(__file__).parents[3].joinpath("docs/reference/steering.md").read_text()
+    manual = Path(__file__).parents[3].joinpath("docs/guides/hand-it-on.md").read_text()
     line = re.search(r"^sbatch .*?$(?=\n```)", manual, re.MULTILINE | re.DOTALL)[0]
     run = """%%ranks --background
 log = nbkit.MetricLogger()
