@@ -20,8 +20,11 @@ _CONFIGS = {
     )
 }
 _DISPATCH = needs(
-    "torch.utils._python_dispatch", "TorchDispatchMode", lost="check_determinism cannot watch operations"
+    "torch.utils._python_dispatch",
+    "TorchDispatchMode",
+    lost="check_determinism cannot watch operations, and summarize cannot run a large model with its values",
 )
+_SCHEMA = needs("torch._ops", "OpOverload._schema", lost="summarize cannot run a large model with its values")
 
 
 def is_compiled_function(value: object) -> bool:
@@ -51,3 +54,13 @@ def watching_operations(call: Callable[[Any, tuple[Any, ...], dict[str, Any]], A
             return call(func, args, kwargs or {})
 
     return Mode()  # type: ignore[no-untyped-call]
+
+
+def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a watched operation is about to change in place."""
+    _SCHEMA.require()
+    declared = operation._schema.arguments if hasattr(operation, "_schema") else []
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    values = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in flat if isinstance(item, torch.Tensor)]

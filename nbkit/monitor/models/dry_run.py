@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from nbkit._torch.compiler import watching_operations, written_by
 from nbkit._torch.modules import stand_in
 from nbkit.parallel import own_class, unwrap
 from nbkit.tensors import to_local
 
 _SHAPES_SHOWN = 3
 # A run with real values copies the weights of a model up to this size, in case forward writes to them. It
-# shares those of a larger model.
+# shares those of a larger model, and undoes the writes.
 _COPY_LIMIT_BYTES = 2**30
 
 
@@ -160,10 +161,36 @@ def _run(
     result.saved_bytes = 0
     with (
         torch.device("meta") if meta else contextlib.nullcontext(),
+        _writes_undone(weights) if kind is Weights.SHARED else contextlib.nullcontext(),
         torch.autograd.graph.saved_tensors_hooks(count, _never_unpacked),
     ):
         copy(*args, **kwargs)
     return result
+
+
+@contextlib.contextmanager
+def _writes_undone(weights: list[torch.Tensor]) -> Iterator[None]:
+    """Copy a weight to the host only when it is about to be written, and put it back afterwards."""
+    originals = [(each, each.data) for each in weights if each.layout is torch.strided]
+    untouched = {id(storage := data.untyped_storage()): storage for _, data in originals}
+    backups = []
+
+    def call(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in written_by(operation, args, kwargs):
+            if tensor.layout is torch.strided and id(storage := tensor.untyped_storage()) in untouched:
+                backups.append(
+                    (untouched.pop(id(storage)), torch.UntypedStorage(len(storage)).copy_(storage))
+                )
+        return operation(*args, **kwargs)
+
+    try:
+        with watching_operations(call):
+            yield
+    finally:
+        for storage, backup in backups:
+            storage.copy_(backup)
+        for weight, data in originals:
+            weight.data = data
 
 
 def _never_unpacked(_: object) -> torch.Tensor:

@@ -115,6 +115,25 @@ def test_nothing_changes():
     assert [len(module._forward_hooks) for module in model.modules()] == [0, 0, 1]
 
 
+def test_a_large_model_that_writes_to_its_weights_keeps_them(monkeypatch):
+    class Writer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(4, 8, max_norm=0.1), nn.Linear(8, 3)
+
+        def forward(self, x):
+            assert x.max() < 4  # this needs real values
+            self.head.weight.data[0].zero_()
+            self.head.bias.data = self.head.bias.data + 1
+            return self.head(self.embed(x))
+
+    monkeypatch.setattr("nbkit.monitor.models.dry_run._COPY_LIMIT_BYTES", 0)
+    model = Writer()
+    state = copy.deepcopy(model.state_dict())
+    assert summarize(model, torch.arange(4)).rows[0].output == "[4, 3]"
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
 def test_a_lazy_model_is_counted_and_stays_lazy():
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
     assert (summarize(model).total, summarize(model).rows[1].dtypes) == (0, ("lazy",))
