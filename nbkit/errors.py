@@ -4,7 +4,15 @@ import functools
 import re
 from typing import TypeVar
 
-__all__ = ["CheckpointError", "DeadlockError", "GroupClosedError", "GroupError", "RankDiedError", "RankError"]
+__all__ = [
+    "CheckpointError",
+    "DeadlockError",
+    "GroupClosedError",
+    "GroupError",
+    "NoRoomForSnapshot",
+    "RankDiedError",
+    "RankError",
+]
 
 _Error = TypeVar("_Error", bound=BaseException)
 
