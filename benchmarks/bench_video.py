@@ -4,6 +4,7 @@ The contenders take turns, and CPU time includes that of the ffmpeg that others 
 """
 
 import io
+import itertools
 import os
 import resource
 import statistics
@@ -17,6 +18,7 @@ import torch
 import nbkit
 from benchmarks.footage import FEW_COLOURS, HELD_OUT, SIDE, TUNED_ON, natural
 from benchmarks.report import report
+from nbkit.media.gif import _changes
 
 FPS = 16
 TARGETS = {"mp4": 3, "gif": 20}
@@ -102,15 +104,18 @@ def report_memory(folder, suffix):
 
 
 def report_gif_floor(name, videos, folder):
-    """For few colours: what converting the floats to bytes and LZW alone take, which any writer must do."""
+    """For few colours: the time to read each float once, and to compress what changed with Pillow's LZW."""
     from PIL import Image
 
     def floor(videos, _):
-        videos.mul(255).round_().to(torch.uint8)
-        for frame in indexed:
-            frame.save(io.BytesIO(), "GIF", optimize=False, interlace=False)
+        videos.sum()
+        for patch in patches:
+            patch.save(io.BytesIO(), "GIF", optimize=False, interlace=False)
 
-    indexed = [Image.fromarray(frame).quantize(256, dither=Image.Dither.NONE) for frame in usual_grid(videos)]
+    colours = usual_grid(videos) @ np.array([1, 1 << 8, 1 << 16])
+    frames = np.searchsorted(np.unique(colours), colours).astype(np.uint8)
+    changes = (_changes(frame, shown)[1] for shown, frame in itertools.pairwise(frames))
+    patches = [Image.fromarray(each) for each in (frames[0], *changes)]
     least, ours, theirs = (
         min(seconds_of(write, videos, f"{folder}/floor.gif") for _ in range(3))
         for write in (floor, with_nbkit, recipe)

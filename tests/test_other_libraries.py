@@ -73,3 +73,24 @@ def run(resume):
             nbkit.save_checkpoint("open", model=model, optimizer=optimizer, index=4)
     return model.module.weight.tolist()
 assert run(resume=False) == run(resume=True)""")
+
+
+def test_accelerates_loader_resumes_if_it_keeps_its_place_and_is_refused_if_not(notebook):
+    notebook.run("group.restart()")
+    notebook.run("""%%ranks
+import pytest
+from accelerate import Accelerator, DataLoaderConfiguration
+def prepared(is_stateful):
+    config = DataLoaderConfiguration(use_stateful_dataloader=is_stateful)
+    return Accelerator(cpu=True, dataloader_config=config).prepare(torch.utils.data.DataLoader(range(24), 2))
+loader, seen = prepared(True), []
+for index, batch in enumerate(loader):
+    seen.append(batch.tolist())
+    if index == 1:
+        nbkit.save_checkpoint("place", loader=loader)
+nbkit.load_checkpoint("place", loader=(loader := prepared(True)))
+rest = [batch.tolist() for batch in loader]
+assert rest == seen[2:], (rest, seen)
+for function in nbkit.save_checkpoint, nbkit.load_checkpoint:
+    with pytest.raises(nbkit.errors.CheckpointError, match="use_stateful_dataloader=True"):
+        function("place", loader=prepared(False))""")

@@ -1,6 +1,6 @@
 """Objects pickled by earlier releases load, hold their values and go on working.
 
-The files in each pickles_COMMIT folder were made by that commit, and those in pickles_layout_3 by the first
+The files in each pickles_COMMIT folder were made by that commit, and those in pickles_layout_N by the first
 code with that layout. Never make them again.
 stored_objects.py shows how most were built. This module imports nbkit only within tests, as it also runs
 as the process that has not imported it.
@@ -24,7 +24,7 @@ import torch
 
 TESTS = Path(__file__).parent
 PICKLES = sorted(str(path.relative_to(TESTS)) for path in TESTS.glob("pickles_*/*.p*"))
-LAYOUTS = {"pickles_0dfc33e": 1, "pickles_af545f1": 2, "pickles_layout_3": 3}
+LAYOUTS = {"pickles_0dfc33e": 1, "pickles_af545f1": 2, "pickles_layout_3": 3, "pickles_layout_4": 4}
 PUBLIC = {
     "nbkit.monitor.MetricHistory",
     "nbkit.monitor.MetricLogger",

@@ -18,7 +18,7 @@ from nbkit.group.protocol.leftovers import ScopeSummary
 from nbkit.group.protocol.payload import Payload
 from nbkit.group.protocol.records import Record
 
-VERSION = 6
+VERSION = 7
 
 
 class Failure(Record):

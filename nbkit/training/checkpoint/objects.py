@@ -12,8 +12,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from nbkit._torch.load_hooks import report_load
+from nbkit.errors import CheckpointError
 from nbkit.parallel import (
     ModelState,
     OwnStages,
@@ -99,6 +101,11 @@ def wrapped_optimizers(name: str, value: Any) -> dict[str, Optimizer]:
 
 def to_save(value: Any) -> Any:
     """An object's state, or a plain value itself."""
+    if isinstance(value, DataLoader) and not getattr(value, "use_stateful_dataloader", True):
+        raise CheckpointError(
+            "This loader from accelerator.prepare does not keep its place. Leave it out, or make the "
+            "Accelerator with dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)."
+        )
     return _state_of(value).read() if has_state(value) else value
 
 
