@@ -207,3 +207,11 @@ def test_a_line_with_other_fields_keeps_its_numbers(tmp_path):
 
 def test_a_version_1_log_with_a_resume_always_opens():
     assert curves(Path(__file__).with_name("log_v1_resumed.jsonl")) == {"train": [1, 9], "train (2)": [1, 2]}
+
+
+def test_a_version_1_log_with_a_named_branch_always_opens():
+    first, branch = MetricHistory.read(Path(__file__).with_name("log_v1_branched.jsonl"))
+    assert [(run.name, run.ranks) for run in (first, branch)] == [("train", [0, 1]), ("slow", [0, 1])]
+    assert [run["loss"].values.tolist() for run in (first, branch)] == [[1.5, 1.5, x, x] for x in (9.5, 2.5)]
+    assert [run["val loss"].values.tolist() for run in (first, branch)] == [[10, 90], [10, 20]]
+    assert branch.marks == [(2, "restore", "group.restore('warm', name='slow')  # back to step 2")]
