@@ -14,6 +14,7 @@ from benchmarks.report import report
 
 RATES = [1e-5 * 2**power for power in range(8)]
 TRIAL_S = 10
+STATE_BYTES = 256 << 20  # the weights, their gradients and AdamW's two moments
 PROGRAM = """
 import sys, time, torch, torch.distributed as dist
 from torch import nn
@@ -62,6 +63,16 @@ def timed(work):
     return time.perf_counter() - began, seconds_in_trials()
 
 
+def seconds_for_new_memory(size):
+    """What one process takes to fill that much new shared memory, as each trial's snapshot must."""
+    data, descriptor = b"1" * size, os.memfd_create("new")
+    began = time.perf_counter()
+    os.write(descriptor, data)
+    seconds = time.perf_counter() - began
+    os.close(descriptor)
+    return seconds
+
+
 def launches(steps):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     for lr in RATES:
@@ -82,9 +93,11 @@ if __name__ == "__main__":
             ours, training = timed(
                 lambda: group.sweep(lambda lr: __import__("__main__").train(lr, steps), {"lr": RATES})
             )
+            filling = seconds_for_new_memory(STATE_BYTES)
         theirs, their_training = timed(lambda: launches(steps))
     each, their_each = ((a - b) / len(RATES) for a, b in ((ours, training), (theirs, their_training)))
-    detail = f"{each:.2f} s for 192 MiB of state; a trial took {training / len(RATES):.1f} s"
+    detail = f"{each:.2f} s for {STATE_BYTES >> 20} MiB of state; a trial took {training / len(RATES):.1f} s"
     report("changing trials, as a share of a trial", each * len(RATES) / training, detail, at_most=0.05)
+    report("changing trials, against filling as much new memory", each / filling, f"{filling:.2f} s")
     report("a launch, against changing trials", their_each / each, f"{their_each:.2f} s")
     report("eight launches, against the sweep", theirs / ours, f"{theirs:.0f} s, {ours:.0f} s")
