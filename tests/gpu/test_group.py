@@ -125,6 +125,7 @@ def test_a_split_group_works(cards):
     assert group.pull("x.item()") == [group.size] * group.size
 
 
+@pytest.mark.timeout(900)  # It starts many groups, while the suite's other parts use the cores.
 def test_the_full_examination_passes():
     result = doctor("--full")
     verdicts = {name: verdict for name, (verdict, _) in rows(result.stdout).items()}

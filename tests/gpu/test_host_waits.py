@@ -11,6 +11,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 
 import nbkit
+from nbkit.display import progress
 from tests.gpu.conftest import TORCHRUN_PAIR
 from tests.stand_in import host_waits
 
@@ -162,6 +163,7 @@ def test_a_write_to_the_weights_is_reported_a_pass_later_without_a_wait(cards):
 
 
 if __name__ == "__main__":
+    progress.LOG_INTERVAL_S = 600  # A script's line of progress reads the meters, which is a wait.
     nbkit.init_distributed()
     print(f"waits: {waits_in_training('wrap_fsdp', 8)} {waits_in_generating('wrap_fsdp')}", flush=True)
     dist.destroy_process_group()

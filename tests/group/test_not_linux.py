@@ -1,6 +1,7 @@
 """What goes another way outside Linux. `make portable` runs this, and more, with Linux's facilities off."""
 
 import os
+import shutil
 import sys
 import threading
 
@@ -13,17 +14,19 @@ from nbkit.errors import RankDiedError, RankError
 from tests.conftest import IS_LINUX
 from tests.group import training
 from tests.kernel import Kernel
-from tests.test_readme import example_cells
+from tests.test_readme import ROOT, example_cells
 
 
 def test_the_readmes_example_runs_and_rewinds(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     with Kernel(tmp_path) as kernel:
-        for code in example_cells():
-            kernel.run(code)
+        cells = [kernel.run(code) for code in example_cells()]
+        assert "training state is back at step" in cells[2].text
+        kernel.run("import torch; group.snapshot(); rates = group.pull('optimizer.param_groups[0][\"lr\"]')")
         kernel.run("%ranks optimizer.param_groups[0]['lr'] = 7")
         kernel.run("group.recover()")
-        kernel.run("assert group.pull('optimizer.param_groups[0][\"lr\"]') == [0.1, 0.1]")
-        kernel.run("assert torch.equal(group.pull('model', rank=0).weight, trained.weight)")
+        kernel.run("assert group.pull('optimizer.param_groups[0][\"lr\"]') == rates != [7, 7]")
+        kernel.run("assert torch.equal(group.pull('model', rank=0)[0].weight, trained[0].weight)")
 
 
 def threads_left_waiting():

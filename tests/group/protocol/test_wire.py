@@ -116,7 +116,7 @@ def test_the_version_goes_with_the_messages():
         f"{kind.__name__}{len(kind.__match_args__)}" for kind in typing.get_args(messages.Message)
     )
     assert (messages.VERSION, layout) == (
-        6,
+        7,
         "Work6 AskStatus1 InterruptJob1 Release1 AskPosition3 RunUntil5 GoOn1 Park1 Query2 Answer2 "
         "Shutdown0 Kill0 KeepOnly2 Done11 StatusReply2 AtPosition2 Reached4 Text2 Display2 Clear1 Frame3 "
         "RankRequest2 Exit2 Start5 Forward2 Attached0 Heartbeat0 BoardUpdate3 LateRows1 Envelope2",
