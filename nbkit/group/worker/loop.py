@@ -199,7 +199,11 @@ class Worker:
                     self._attempts.lend(code)
                 interrupts.check()
                 with self._around(work):
-                    done.value = self._do(work.job, work.call, everyone=not work.absent)
+                    try:
+                        done.value = self._do(work.job, work.call, everyone=not work.absent)
+                    except BaseException:
+                        self._control.reserve.release()  # leaving the `with` needs memory
+                        raise
                 self._namespace.note_edited_classes()
             finally:
                 interrupts.armed = False
