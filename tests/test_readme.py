@@ -36,7 +36,8 @@ def test_the_example_runs_from_a_wheel_outside_the_checkout(tmp_path):
         assert "training state is back at step" in cells[2].text
         assert str(tmp_path) in kernel.run("%ranks nbkit.__file__").text
         kernel.run("""import torch
-assert [mark.kind for mark in group.metrics["train"].marks][:2] == ["restore", "visit"]
+marks = group.metrics["train"].marks  # the stop may come before another step is logged
+assert [mark.kind for mark in marks if mark.text != "stopped"] == ["restore", "visit"]
 assert type(trained) is torch.nn.Sequential and all(p.abs().max() < 10 for p in trained.parameters())""")
 
 
