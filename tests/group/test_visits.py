@@ -197,7 +197,7 @@ def test_pause_moves_a_foreground_run_to_the_background_with_its_table(notebook)
         notebook.models.clear()
         cell = notebook.send(code, stop_on_error=True)
         behind = notebook.send("group.close()")
-        notebook.click("Pause")
+        notebook.act("pause")
         notebook.finish(cell), notebook.finish(behind)
         assert "moved the run to the background" in (cell.traceback if ending else cell.stdout)
         assert bool(cell.error) == bool(ending)
@@ -216,10 +216,10 @@ def test_pause_leaves_a_run_in_its_cell_if_ending_that_would_close_the_group(not
     for _ in log.log_every(until_told()): log.update(loss=1); time.sleep(0.01)
     return "trained"
 print(nbkit.launch(train, devices="cpu", start_method="forkserver")); os.remove("finish")""")
-    notebook.click("Pause")
-    notebook.model(description="Resume", disabled=False)
+    notebook.act("pause")
+    notebook.until(lambda: ">Paused<" in notebook.live_html(cell))
     (notebook.cwd / "finish").touch()
-    notebook.click("Resume")
+    notebook.act("resume")
     assert "['trained', 'trained']" in notebook.finish(cell).stdout
 
 
