@@ -29,6 +29,7 @@ def leak_graphs(ranks):
 
 @pytest.mark.parametrize(("kind", "wrapper"), [(resource.RLIMIT_DATA, "ddp"), (resource.RLIMIT_AS, "fsdp")])
 def test_the_group_is_repaired_and_trains_on(victim, kind, wrapper):
+    victim.restart()  # The report covers every model on the ranks, also those that other tests have left.
     victim.run(training.set_up, wrapper)
     victim.run(training.step, 0)
     victim.run(limit_memory, kind)
