@@ -71,12 +71,16 @@ class MemoryDashboard(ViewWidget):
 
     def stop(self) -> None:
         """Take a last reading and leave it as a static view. Outside a notebook, this displays it."""
+        if self._stop_reading() and self._shell is None:
+            show(self.snapshot())
+
+    def _stop_reading(self) -> bool:
+        """What the Stop button does, since its widget is on show already. Says whether it was running."""
         with self._reading:
             self.refresh()
-            if self.running:
+            if was_running := self.running:
                 self._finish("stopped")
-                if self._shell is None:
-                    show(self.snapshot())
+            return was_running
 
     def close(self) -> None:
         if hasattr(self, "_stopped"):
@@ -108,7 +112,12 @@ class MemoryDashboard(ViewWidget):
             self._redraw()
 
     def _pressed(self, part: str, action: str, value: object) -> None:
-        {"reset peaks": self.reset_peaks, "empty cache": self.empty_cache, "stop": self.stop}[action]()
+        actions: dict[str, Callable[[], object]] = {
+            "reset peaks": self.reset_peaks,
+            "empty cache": self.empty_cache,
+            "stop": self._stop_reading,
+        }
+        actions[action]()
 
     def _everywhere(self, action: Callable[[], None]) -> None:
         if self._group is None:
