@@ -2,10 +2,14 @@
 
 import contextlib
 import copy
+import functools
 import random
+import sys
+import traceback
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from nbkit._torch.instances import living
 from nbkit._torch.loaders import without_workers
 from nbkit.distributed.identity import get_rank, get_world_size
-from nbkit.distributed.step_hooks import loop_boundaries
+from nbkit.distributed.step_hooks import Stage, Step, loop_boundaries, on_step
 
 T = TypeVar("T")
 Place = tuple[tuple[int, ...], int]
@@ -22,8 +26,10 @@ Place = tuple[tuple[int, ...], int]
 
 _iterated: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
 """The training loaders that the running call has begun a pass of."""
-_paused_at: "weakref.WeakKeyDictionary[RankLoader[Any], tuple[Any, ...]]" = weakref.WeakKeyDictionary()
-"""During a pause, each loader's bookmark from before it."""
+_paused_at: "weakref.WeakKeyDictionary[RankLoader[Any], tuple[int, _Bookmark]]" = weakref.WeakKeyDictionary()
+"""During a pause, how many passes each loader had begun before it, and its bookmark."""
+_awaiting_step: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
+"""The loaders whose latest pass no optimizer step has followed yet."""
 
 
 def data_loader(
@@ -37,8 +43,9 @@ def data_loader(
 ) -> "RankLoader[T]":
     """Make a ``DataLoader`` over this rank's share of a dataset.
 
-    After an error or a stop, a new loop is a whole pass, unless you call ``loader.resume()`` first. Workers
-    are seeded for each batch.
+    A look at the data, such as ``next(iter(loader))``, does not change the batches that training gets. After
+    an error or a stop, a new loop is a whole pass, unless you call ``loader.resume()`` first. Workers are
+    seeded for each batch.
 
     Args:
         dataset: A dataset with ``__len__`` and ``__getitem__``.
@@ -153,6 +160,16 @@ def _seed_worker(indices: list[int], key: tuple[int, ...]) -> list[int]:
     return indices
 
 
+class _Bookmark(NamedTuple):
+    """A loader's exact place. Unlike ``state_dict``, it tells a pass that was abandoned from one to go on."""
+
+    reached: tuple[int, int]
+    next_pass: tuple[int, int]
+    cut: tuple[int, int] | None
+    is_unfinished: bool
+    before_look: "_Bookmark | None"
+
+
 class RankLoader(DataLoader[T]):
     """What ``data_loader`` returns. Its ``len`` is always that of a whole epoch."""
 
@@ -161,10 +178,15 @@ class RankLoader(DataLoader[T]):
     _cut: tuple[int, int] | None = None
     """Where the last fault ended a pass, as all ranks agreed."""
     _begun = _open = 0  # passes
-    _is_unfinished = False
+    _is_unfinished = _has_trained = False
+    _before_look: _Bookmark | None = None
+    """Where the loader was before passes that no optimizer step has followed. Such a pass is a look."""
+    _looking_sites: frozenset[int] = frozenset()
+    """The places in the code whose last pass had no step between its batches."""
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A position just restored within that epoch is kept."""
+        self._undo_look()
         if epoch != self.batch_sampler.epoch:
             self._move(epoch, 0)
 
@@ -175,8 +197,10 @@ class RankLoader(DataLoader[T]):
 
     def state_dict(self) -> dict[str, int]:
         """The epoch, and how many of its samples all ranks together have been given."""
-        reached = _paused_at[self][1] if self._was_looked_at() else self._reached
-        return dict(zip(("epoch", "samples"), reached, strict=True))
+        place = _paused_at[self][1] if self._was_looked_at() else self._bookmark()
+        if place.before_look and self._has_trained and not self._open:
+            place = place.before_look
+        return dict(zip(("epoch", "samples"), place.reached, strict=True))
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass start where ``state`` was taken, at any world size."""
@@ -185,13 +209,20 @@ class RankLoader(DataLoader[T]):
 
     def _move(self, epoch: int, samples: int) -> None:
         self._reached = self.batch_sampler.epoch, self.batch_sampler.skip = epoch, samples
-        self._is_unfinished = False
+        self._is_unfinished, self._before_look, self._looking_sites = False, None, frozenset()
+
+    def _undo_look(self) -> None:
+        if self._before_look:
+            self._go_to(self._before_look)
 
     def __iter__(self) -> Iterator[T]:  # type: ignore[override]
+        # Code that looks again and again, as a loop around next(iter(loader)) does, wants new batches.
+        if (site := _site()) not in self._looking_sites:
+            self._undo_look()
         while True:
             self._begun, self._open, plan = self._begun + 1, self._open + 1, self.batch_sampler
             try:
-                for batch in self._one_pass():
+                for batch in self._one_pass(site):
                     yield batch
                     if self.batch_sampler is not plan:  # a snapshot was restored, and this pass goes back too
                         break
@@ -215,61 +246,104 @@ class RankLoader(DataLoader[T]):
         plan = copy.copy(self.batch_sampler)
         if self._open and plan.shuffle:
             plan.epoch, plan.skip = self._reached
-        return without_workers(self) | {"batch_sampler": plan, "_open": 0}
+        look = None if self._open else self._before_look
+        return without_workers(self) | {"batch_sampler": plan, "_open": 0, "_before_look": look}
 
-    def _bookmark(self) -> tuple[Any, ...]:
-        """The exact place. Unlike ``state_dict``, it tells a pass that was abandoned from one to go on."""
-        plan = self.batch_sampler
-        return self._begun, self._reached, plan.epoch, plan.skip, self._cut, self._is_unfinished
+    def _next_epoch(self) -> int:
+        return (self._before_look or self._bookmark()).next_pass[0]
 
-    def _go_to(self, bookmark: tuple[Any, ...]) -> None:
+    def _bookmark(self) -> _Bookmark:
+        next_pass = self.batch_sampler.epoch, self.batch_sampler.skip
+        return _Bookmark(self._reached, next_pass, self._cut, self._is_unfinished, self._before_look)
+
+    def _go_to(self, bookmark: _Bookmark) -> None:
         plan = self.batch_sampler
-        self._begun, self._reached, plan.epoch, plan.skip, self._cut, self._is_unfinished = bookmark
+        self._reached, (plan.epoch, plan.skip), self._cut, self._is_unfinished, self._before_look = bookmark
 
     def _begin_pause(self) -> None:
-        _paused_at[self] = self._bookmark()
+        _paused_at[self] = self._begun, self._bookmark()
 
     def _was_looked_at(self) -> bool:
         return self in _paused_at and self._begun != _paused_at[self][0]
 
     def _end_pause(self, *, keep: bool) -> None:
         """Undo the passes that have begun in the pause. A position that was only set stays."""
-        if self._was_looked_at() and not keep:
-            self._go_to(_paused_at[self])
+        if self in _paused_at and not keep:
+            self._undo_passes(*_paused_at[self])
         _paused_at.pop(self, None)
 
-    def _one_pass(self) -> Iterator[T]:
-        plan = self.batch_sampler
+    def _undo_passes(self, begun: int, bookmark: _Bookmark) -> None:
+        """Go back to a bookmark, if a pass has begun since it was made."""
+        if self._begun != begun:
+            self._begun = begun
+            self._go_to(bookmark)
+
+    def _one_pass(self, site: int) -> Iterator[T]:
+        plan, start = self.batch_sampler, self._before_look or self._bookmark()
         epoch, skip, steps = plan.epoch, plan.skip, plan.steps_left
         assert self.generator is not None
         self.generator.manual_seed(
             int(np.random.SeedSequence([plan.seed, epoch, get_rank()]).generate_state(1)[0])
         )
-        self._reached, self._is_unfinished = (epoch, skip), True
+        self._reached, self._is_unfinished, self._before_look = (epoch, skip), True, None
         if plan.shuffle:  # in an evaluation, no rank may skip a batch because another has taken more
             _iterated.add(self)
         with loop_boundaries() as gap:
             for step, batch in enumerate(super().__iter__(), 1):
+                if step == 1:
+                    self._begin_look(site, start)
                 # The plan has been read by now. A pass that is abandoned still counts as an epoch.
                 plan.epoch, plan.skip = epoch + 1, 0
                 # The last batch is still in its epoch: resuming there gives an empty pass, then what follows.
                 self._reached = epoch, plan.length if step == steps else skip + step * plan.per_step
+                begun, reached = self._begun, self._reached
                 yield batch
+                if self._begun != begun and self._open == 1:  # the loop's body has made a pass of its own
+                    self._go_to(_Bookmark(reached, (epoch + 1, 0), self._cut, True, None))
+                if site in self._looking_sites and not self._before_look:
+                    self._looking_sites -= {site}
                 gap()
+        # Until training is seen to follow a loader, a whole pass counts, as the updates may be made by hand.
+        look = self._before_look if self._has_trained else None
         if self._reached[0] == epoch:  # else the loop's body has chosen the next pass
             self._move(epoch + 1, 0)
+            if look:
+                self._begin_look(site, look)
+
+    def _begin_look(self, site: int, start: _Bookmark) -> None:
+        """Take this pass for a look, until an optimizer steps."""
+        self._before_look, self._looking_sites = start, self._looking_sites | {site}
+        _watch_steps()
+        _awaiting_step.add(self)
+
+
+@functools.cache
+def _watch_steps() -> None:
+    on_step(Stage.AFTER_UPDATE, _count_passes)
+
+
+def _count_passes(_: Step) -> None:
+    while _awaiting_step:
+        loader = _awaiting_step.pop()
+        loader._before_look, loader._has_trained = None, loader._has_trained or loader._open > 0
+
+
+def _site() -> int:
+    """A number for the lines of code that have led here."""
+    stack = traceback.walk_stack(sys._getframe(1))
+    return zlib.crc32(str([(frame.f_code.co_filename, line) for frame, line in stack]).encode())
 
 
 @contextlib.contextmanager
 def passes_undone(has_trained: Callable[[], object]) -> Iterator[None]:
     """Span a call for some ranks. Unless it trains, its passes do not count, so all ranks shuffle alike."""
-    places = [(each, each._bookmark()) for each in living(RankLoader) if "batch_sampler" in vars(each)]
+    loaders = [each for each in living(RankLoader) if "batch_sampler" in vars(each)]
+    places = [(each, each._begun, each._bookmark()) for each in loaders]
     try:
         yield
     finally:
-        for loader, bookmark in [] if has_trained() else places:
-            if loader._begun != bookmark[0]:
-                loader._go_to(bookmark)
+        for loader, begun, bookmark in [] if has_trained() else places:
+            loader._undo_passes(begun, bookmark)
 
 
 def forget_unfinished_passes() -> None:

@@ -101,10 +101,10 @@ class _LoaderPlace(State):
     """A loader's exact place. With its ``state_dict``, the other ranks would finish an abandoned pass."""
 
     def read(self) -> Any:
-        return self.value._bookmark()[1:]
+        return self.value._bookmark()
 
     def write(self, state: Any) -> None:
-        self.value._go_to((self.value._bookmark()[0], *state))
+        self.value._go_to(state)
 
 
 class _OptimizerSettings(State):

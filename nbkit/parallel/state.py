@@ -181,7 +181,7 @@ class LoaderState(State):
 
     def position(self) -> str | None:
         is_training = isinstance(self.value, RankLoader) and self.value.batch_sampler.shuffle
-        return f"epoch {self.value.batch_sampler.epoch}" if is_training else None
+        return f"epoch {self.value._next_epoch()}" if is_training else None
 
     def snapshot_attributes(self) -> dict[str, Any]:
         loader = self.value

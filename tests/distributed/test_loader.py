@@ -168,3 +168,84 @@ def test_a_look_at_the_data_on_one_rank_leaves_the_ranks_shuffling_alike(group):
     shares = group.pull("[each for batch in looked_at for each in batch.tolist()]")
     assert sorted(shares[0] + shares[1]) == list(range(40))
     group.execute("del looked_at")
+
+
+def trained_on(loader, epochs=3, look=lambda when: None, limit=None):
+    """The batches of each epoch, and the states between the epochs. `look` is called at several moments."""
+    optimizer, seen = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), []
+    look("first")
+    for _ in range(epochs):
+        for batch in islice(loader, limit):
+            look("before a step")
+            optimizer.step()
+            look("after a step")
+            seen.append(batch.tolist())
+        look("between epochs")
+        seen.append(loader.state_dict())
+    return seen
+
+
+def first_batch_of_a_loop(loader):
+    for batch in loader:
+        return batch
+
+
+LOOKS = [
+    lambda loader: next(iter(loader)),
+    first_batch_of_a_loop,
+    lambda loader: list(islice(loader, 2)),
+    list,
+]
+
+
+@pytest.mark.parametrize("how", LOOKS)
+@pytest.mark.parametrize("moment", ["first", "before a step", "after a step", "between epochs"])
+@pytest.mark.parametrize("saved", [{"epoch": 0, "samples": 0}, {"epoch": 1, "samples": 2}])
+def test_looking_at_the_data_does_not_change_what_training_gets(how, moment, saved):
+    plain, looked_at = data_loader(range(8), 2), data_loader(range(8), 2)
+    for loader in plain, looked_at:
+        if how is list:  # a whole pass is a look only once the loader has been trained on
+            trained_on(loader, 1)
+        loader.load_state_dict(saved)
+    assert trained_on(looked_at, look=lambda when: when == moment and how(looked_at)) == trained_on(plain)
+
+
+def test_a_look_between_short_epochs_or_before_set_epoch_keeps_the_place():
+    plain, looked_at = data_loader(range(8), 2), data_loader(range(8), 2)
+
+    def look(when):
+        return when == "between epochs" and next(iter(looked_at))
+
+    assert trained_on(looked_at, look=look, limit=2) == trained_on(plain, limit=2)
+    looked_at.load_state_dict({"epoch": 4, "samples": 6})
+    last = next(iter(looked_at))
+    looked_at.set_epoch(4)
+    assert [each.tolist() for each in looked_at] == [last.tolist()]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_loop_that_takes_a_few_batches_from_each_pass_gets_new_ones(by_hand):
+    loader, optimizer = (
+        data_loader(range(1000), 4),
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1),
+    )
+    seen = []
+    for _ in range(5):
+        seen += [next(iter(loader)) for _ in range(3)]
+        if not by_hand:
+            optimizer.step()
+    for _ in range(3):
+        seen += islice(loader, 2)
+    assert len({tuple(each.tolist()) for each in seen[:15]}) == 15
+    assert len({tuple(each.tolist()) for each in seen[15:]}) == 6
+
+
+def test_a_look_under_a_test_of_the_rank_leaves_the_ranks_shuffling_alike(group):
+    def shares():
+        loader = data_loader(range(40), 4)
+        if torch.distributed.get_rank() == 0:
+            next(iter(loader))
+        return [each for batch in loader for each in batch.tolist()]
+
+    first, second = group.run(shares)
+    assert sorted(first + second) == list(range(40))
