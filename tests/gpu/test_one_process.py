@@ -61,6 +61,26 @@ def test_gpu_peaks_nest_and_leave_the_cache():
     assert gauges.sample(torch.device("cuda", 0)).card.used_bytes >= 64 * MIB
 
 
+@pytest.mark.parametrize("module", [torch.cuda, torch.accelerator])
+def test_a_tracked_block_and_the_programs_own_peak_do_not_disturb_each_other(module):
+    def use(mebibytes):
+        torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
+
+    use(1)
+    module.reset_peak_memory_stats()
+    held = module.memory_allocated()
+    use(64)
+    with track_memory(device="cuda") as small:
+        use(16)
+    assert (small.extra_bytes, module.max_memory_allocated() - held) == (16 * MIB, 64 * MIB)
+    with track_memory(device="cuda") as around_a_reset:
+        use(32)
+        module.reset_peak_memory_stats()
+        use(8)
+    assert (around_a_reset.extra_bytes, module.max_memory_allocated() - held) == (32 * MIB, 8 * MIB)
+    assert memory_stats("cuda").peak_bytes == held + 8 * MIB
+
+
 def test_a_script_that_picked_another_card_is_measured_there():
     code = """import torch, nbkit.monitor
 kept = torch.empty(2**20, device=f"cuda:{torch.cuda.device_count() - 1}")

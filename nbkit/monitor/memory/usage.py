@@ -13,6 +13,7 @@ from typing import ParamSpec, Self, TypeVar
 import psutil
 import torch
 
+from nbkit._torch.peaks import peak_since_restart, restart_peaks
 from nbkit.display import Block, Cell, Layout, Line, Table, format_bytes, show
 from nbkit.distributed import get_device
 
@@ -116,13 +117,17 @@ def reset_peak(device: torch.device) -> None:
         _peak_before_blocks.pop(device, None)
 
 
+def _reset_card(card: int) -> None:
+    reset_peak(torch.device("cuda", card))
+
+
 def _in_use(device: torch.device) -> int:
     return psutil.Process().memory_info().rss if device.type == "cpu" else torch.cuda.memory_allocated(device)
 
 
 def _counter(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return peak_since_restart(device.index)
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -137,7 +142,7 @@ def _restart_counter(device: torch.device) -> bool:
             block.peak_bytes = max(block.peak_bytes, peak)
     if device.type == "cuda":
         if torch.cuda.is_initialized():
-            torch.cuda.reset_peak_memory_stats(device)
+            restart_peaks(device.index, before_reset=_reset_card)
         return True
     try:
         Path("/proc/self/clear_refs").write_text("5")
