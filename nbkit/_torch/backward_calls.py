@@ -16,20 +16,27 @@ class BackwardPatch:
     """Runs each outermost backward pass within ``context(tensors)``, until it is removed."""
 
     def __init__(self, context: Around) -> None:
-        self._context: Around | None = context
-        self._original = original = torch.autograd.backward
+        self._original: Any = None
+        self._is_on = False
 
-        @functools.wraps(original)
-        def backward(tensors: Any, *args: Any, **options: Any) -> None:
-            if torch.compiler.is_compiling() or self._context is None or is_in_backward():
-                return original(tensors, *args, **options)
-            with self._context(tensors):
-                return original(tensors, *args, **options)
+        @functools.wraps(torch.autograd.backward)
+        def backward(tensors: Any, *args: Any, **options: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_on or is_in_backward():
+                return self._original(tensors, *args, **options)
+            with context(tensors):
+                return self._original(tensors, *args, **options)
 
-        self._patched = torch.autograd.backward = backward
+        self._patched, self._is_laid = backward, False
+        self.apply()
+
+    def apply(self) -> None:
+        """Lay the patch again after ``remove``."""
+        if not self._is_laid:
+            self._original, torch.autograd.backward = torch.autograd.backward, self._patched
+        self._is_on = self._is_laid = True
 
     def remove(self) -> None:
         """Undo the patch. If another has been laid over it, this one stays and does nothing."""
-        self._context = None
+        self._is_on = False
         if torch.autograd.backward is self._patched:
-            torch.autograd.backward = self._original
+            torch.autograd.backward, self._is_laid = self._original, False

@@ -471,7 +471,9 @@ report = nbkit.check_determinism(train)
     assert seen[0] == seen[1]
 
 
-def test_weights_that_are_updated_by_hand_survive_a_death(ranks):
+@pytest.mark.parametrize("earlier", ["pass", "unused = torch.optim.SGD(mlp().parameters(), 0.1)"])
+def test_weights_that_are_updated_by_hand_survive_a_death(ranks, earlier):
+    ranks.execute(earlier)
     ranks.execute("""
 weight = torch.zeros(3, requires_grad=True)
 (weight - 1).square().sum().backward()

@@ -322,7 +322,9 @@ def test_a_librarys_frames_count_when_only_they_hold_the_model(notebook):
     assert value(notebook, "weight()") == 1
 
 
-@pytest.mark.parametrize("use", ["step = closure(); step()", "steps = generator(); next(steps)"])
+@pytest.mark.parametrize(
+    "use", ["step = closure(); step()", "steps = generator(); next(steps)", "for loss in generator(): pass"]
+)
 def test_a_model_that_only_a_closure_or_a_generator_holds_is_kept(notebook, use):
     cell = f"""%%ranks
 def closure():

@@ -1,5 +1,6 @@
 """Choosing, from the frames of a call, the functions whose locals make up ``scope``."""
 
+import inspect
 import traceback
 import types
 from dataclasses import replace
@@ -9,16 +10,28 @@ from nbkit.distributed.user_code import is_foundation, is_users
 from nbkit.group.worker import local_values
 from nbkit.group.worker.scope import FunctionLocals
 
+_generators: list[types.FrameType] = []
+
+
+def hold_generators(frames: list[types.FrameType]) -> None:
+    """Hold the user's generators among the frames of a step, in place of the last step's.
+
+    When the body of ``for loss in train():`` raises, Python closes the generator, and no traceback has it.
+    """
+    generators = (each for each in frames if each.f_code.co_flags & inspect.CO_GENERATOR)
+    _generators[:] = [each for each in generators if is_users(each.f_code.co_filename)]
+
 
 def frames_of(error: BaseException) -> list[types.FrameType]:
-    """The frames that an exception has passed, and those of the ones that it followed, innermost first."""
+    """The frames that an exception has ended, and those of the ones that it followed, innermost first."""
     chain: list[BaseException] = []
     earlier: BaseException | None = error
     while earlier is not None and not any(earlier is each for each in chain):
         chain.insert(0, earlier)
         earlier = earlier.__cause__ or earlier.__context__
     walks = ([frame for frame, _ in traceback.walk_tb(each.__traceback__)] for each in chain)
-    return list(dict.fromkeys(frame for walk in walks for frame in reversed(walk)))
+    passed = dict.fromkeys(frame for walk in walks for frame in reversed(walk))
+    return [*(each for each in _generators if each not in passed), *passed]
 
 
 def read_functions(

@@ -35,6 +35,7 @@ from nbkit.distributed.step_hooks import Stage, Step, coordinate, on_step
 from nbkit.distributed.uninterruptible import is_uninterruptible, uninterruptible
 from nbkit.group.protocol import holds
 from nbkit.group.protocol.holds import STEPS_BEGUN, Action, Position, Positions, steps_begun
+from nbkit.group.worker.call_locals import hold_generators
 from nbkit.group.worker.comm_logger import CommLogger
 from nbkit.group.worker.interrupts import Interrupts
 from nbkit.group.worker.votes import Votes
@@ -94,7 +95,7 @@ class StepCoordinator:
         self.steps_taken = WeakIdKeyDictionary()
         """By optimizer, over all calls."""
         self.total = 0
-        """The rank's steps. Until it makes an optimizer, backward passes count, for updates by hand."""
+        """The rank's steps. For updates by hand, backward passes count until a call uses an optimizer."""
         self.is_waiting = False
         self._send, self._comm_logger, self._interrupts, self._park = send, comm_logger, interrupts, park
         self._hold: holds.HoldMessage | None = None
@@ -105,19 +106,23 @@ class StepCoordinator:
         on_step(Stage.COMMIT, lambda _: self.fence.note_step())  # runs only if _commit lets the step pass
         on_step(Stage.COUNT, self._count)
         coordinate(self._loop, self._note_compiled_step)
-        by_hand = BackwardPatch(self._counting_backward)
-        on_new(torch.optim.Optimizer, lambda _: by_hand.remove())
+        self._by_hand = BackwardPatch(self._counting_backward)
+        on_new(torch.optim.Optimizer, lambda _: self._by_hand.remove())
+        on_new(torch.nn.Module, lambda _: hold_generators([]))  # it may need the last model's memory
 
     # Calls, and the owner's messages
 
     def begin_call(self, progress: CallProgress, hold: holds.RunUntil | None) -> None:
         """Start counting, or go on counting after a pause."""
         self.progress = progress
+        if not progress.steps:
+            self._by_hand.apply()
         if hold and not self._current_hold():  # one that came by the control socket is newer
             self._hold = hold
 
     def end_call(self) -> Positions:
         progress, self.progress = self.progress, None
+        hold_generators([])
         if self._stop_tracing:
             self._stop_tracing()
         return progress.positions if progress else {}
@@ -175,6 +180,7 @@ class StepCoordinator:
 
     def _commit(self, step: Step) -> None:
         """Return if all ranks take this step, and otherwise raise."""
+        self._by_hand.remove()
         self.fence.wait()
         progress = self.progress
         if progress is None or not self._interrupts.armed:
@@ -217,6 +223,7 @@ class StepCoordinator:
             return
         site = _site(frames := _callers(step.frame.f_back))
         progress.steps += 1
+        hold_generators(frames)
         if (known := progress.optimizers.get(id(step.optimizer))) is None or known() is None:
             progress.optimizers[id(step.optimizer)] = weakref.ref(step.optimizer)
             progress.weights += map(weakref.ref, itertools.islice(parameters_in(step.optimizer), 1))
