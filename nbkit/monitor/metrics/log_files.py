@@ -12,7 +12,7 @@ import uuid
 import warnings
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from time import monotonic, sleep
@@ -90,7 +90,7 @@ class MetricWriter:
         self.place: list[Any] | None = None
         self._for_next_line: dict[str, Any] = {}
         self._file: LocalFile | RemoteFile | None = None
-        self._waiting: deque[tuple[dict[str, Any], list[str], Readback]] = deque()
+        self._waiting: deque[tuple[dict[str, Any], list[str], list[str], Readback]] = deque()
 
     def note_resumed(self, step: int, saved_at: Sequence[Any] | None, restore: RunMark | None = None) -> None:
         """Have the next line say that the run goes on from ``step``, of the lines before ``saved_at``."""
@@ -117,8 +117,15 @@ class MetricWriter:
             self.record(run, mark.step, {}, 1.0, None)
 
     def record(
-        self, run: str, step: int, values: dict[str, Scalar], weight: float, validation: str | None
+        self,
+        run: str,
+        step: int,
+        values: dict[str, Scalar],
+        weight: float,
+        validation: str | None,
+        trained: Container[str] = (),
     ) -> None:
+        """``on_log`` gets each name in ``trained`` behind that of the validation loop."""
         if is_muted():
             return
         fields = {"step": step, "rank": get_rank(), "run": run, "timestamp": round(time.time(), 3)}
@@ -130,22 +137,25 @@ class MetricWriter:
             fields, self._for_next_line = fields | self._for_next_line, {}
             link: Any = fields.get(_BRANCH, {})
             self.place = [run, link.get("id") or (self.place and self.place[1])]
-        self._waiting.append((fields, [*map(_field, values)], Readback([*values.values()])))
+        names = labels = [*map(_field, values)]
+        if validation:
+            labels = [f"{validation} {name}" if name in trained else _field(name) for name in values]
+        self._waiting.append((fields, names, labels, Readback([*values.values()])))
         self.drain(wait=False)
         if self._waiting or isinstance(self._file, RemoteFile):
             at_cell_end(self._settle)
 
     def drain(self, *, wait: bool) -> None:
         """Write the updates whose values have arrived. With ``wait``, write all and flush the file."""
-        while self._waiting and (wait or self._waiting[0][2].ready()):
-            fields, names, readback = self._waiting.popleft()
-            values = dict(zip(names, readback.result(), strict=True))
+        while self._waiting and (wait or self._waiting[0][-1].ready()):
+            fields, names, labels, readback = self._waiting.popleft()
+            values = readback.result()
             if self._path:
-                strict = {name: v if math.isfinite(v) else str(v) for name, v in values.items()}
+                strict = {n: v if math.isfinite(v) else str(v) for n, v in zip(names, values, strict=True)}
                 self._write(self._path, json.dumps(fields | strict).encode() + b"\n")
             if self.on_log and values:
                 with uncharted() if self.is_charted else nullcontext():
-                    self.on_log({"step": fields["step"]} | values)
+                    self.on_log({"step": fields["step"]} | dict(zip(labels, values, strict=True)))
         if wait and self._file:
             self._file.flush()
 

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from time import perf_counter
 from typing import Any, Literal, TypeVar
@@ -438,9 +438,16 @@ class MetricLogger(Storable, Layout):
         if self._metric_writer is not None and values:
             self._note_active()
             validation = self._loop.validation if self._loop else None
-            self._metric_writer.record(self._run_name, self._step, values, weight, validation)
+            trained = self._names_in_training() if validation else ()
+            self._metric_writer.record(self._run_name, self._step, values, weight, validation, trained)
         if self._loop is None and self._table_key is not None:
             self._changed_outside_loop(self._table_key)
+
+    def _names_in_training(self) -> Container[str]:
+        """The metrics of the training that this logger's validation loop belongs to."""
+        if self._run_state.is_validator and (training := TrainingLogger.of_this_cell()):
+            return training.run.trackers
+        return [name for name, tracker in self._run_state.trackers.items() if tracker.samples]
 
     def _frame(self) -> MetricFrame:
         """Sum up all that this logger knows now. Within a loop, values still on a GPU are left out."""

@@ -275,6 +275,21 @@ def test_validation_batches_are_no_steps(sink, tmp_path, every, own_logger):
         assert re.search(rf" 4 +{2 if every else 4}\b", history.text())  # the last and best loop, not batch
 
 
+@pytest.mark.parametrize("own_logger", [False, True])
+def test_validation_stays_off_a_trackers_training_curve(sink, own_logger):
+    seen = []
+    log = MetricLogger(on_log=seen.append)
+    validator = MetricLogger(on_log=seen.append) if own_logger else log
+    for _ in log.log_every(range(2), header="train"):
+        log.update(loss=1.0)
+        for _ in validator.log_every(range(1), header="val"):
+            validator.update(loss=5.0, accuracy=0.5)
+    assert [{name: value for name, value in each.items() if name != "step"} for each in seen] == [
+        {"loss": 1},
+        {"val loss": 5, "accuracy": 0.5},
+    ] * 2
+
+
 def test_validation_between_plain_updates_leaves_their_steps_alone(sink):
     log = MetricLogger()
     for step in range(6):
