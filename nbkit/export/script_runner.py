@@ -4,12 +4,17 @@ import contextlib
 import importlib.util
 import os
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
 from IPython.utils.path import get_py_filename
 
+from nbkit.distributed.step_hooks import Stage, on_step
 from nbkit.distributed.user_code import is_users
+from nbkit.group.worker.attempts import bare_names
+from nbkit.group.worker.call_locals import frames_of, read_functions
+from nbkit.group.worker.last_work import LastWork
 from nbkit.group.worker.script_state import ScriptState
 from nbkit.group.worker.shell import shell_words
 
@@ -46,15 +51,27 @@ class ScriptRunner:
                 job.callback(state.exit_handlers.run)
                 job.enter_context(state.exit_handlers.ending_trackers())
             sys.argv = [file, *words[1:]]
-            try:
-                exec(code, names)
-            except SystemExit as error:
-                if error.code not in (None, 0):
-                    raise
+            _execute(code, names)
         names.update(before | names | own)
         sys.argv, sys.path[:] = argv, dict.fromkeys([*path, *sys.path])
         files = {name: vars(sys.modules[name]).get("__file__") for name in sys.modules.keys() - modules}
         self._imported = {name for name, file in files.items() if is_job and file and is_users(file)}
+
+
+def _execute(code: types.CodeType, names: dict[str, Any]) -> None:
+    """Run a script. As on a rank, the training objects of its ``main()`` become variables."""
+    last_work, frames, before = LastWork(code), [], {name: id(value) for name, value in names.items()}
+    try:
+        with on_step(Stage.COMMIT, lambda _: last_work.note(has_trained=True)):
+            exec(code, names)
+    except SystemExit as error:
+        if error.code not in (None, 0):
+            raise
+        frames = frames_of(error)
+    functions = read_functions([*frames, *last_work.frames], names, list(names.values()), is_live=False)
+    for name, function in bare_names(functions).items():
+        if name not in names or before.get(name) == id(names[name]):
+            names[name] = function.get(name)
 
 
 def _module_file(name: str) -> tuple[str, str | None]:

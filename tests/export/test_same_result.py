@@ -100,6 +100,21 @@ def test_a_notebook_as_people_write_them_gives_the_same_files(own_kernel, tmp_pa
     assert [line[:9] for line in report.splitlines()[2:]] == ["- Cell 23"]  # the late set_determinism
 
 
+def test_the_model_inside_a_scripts_main_is_there_for_later_cells(own_kernel, tmp_path):
+    program = """%%writefile train.py
+import sys, torch
+def main():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(torch.ones(2)).sum().backward(); optimizer.step()
+sys.exit(main())
+"""
+    start = "import nbkit\ngroup = nbkit.start(2, start_method='forkserver')"
+    cells = [start, program, "%ranks model = None", "%%ranks\n%run train.py", SAVE, "group.close()"]
+    assert_same_weights(*run_both(own_kernel, tmp_path, cells)[:2])
+
+
 def test_a_group_in_a_with_block_gives_the_same_weights(own_kernel, tmp_path):
     cell = """
 from nbkit import start

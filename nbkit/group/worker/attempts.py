@@ -43,14 +43,15 @@ class Attempt:
     """The large variables that the script has left, with their ids, which tell if they were replaced."""
     needs_saving: bool = False
 
-    def bare_names(self) -> dict[str, FunctionLocals]:
-        """By name, the function whose training object answers to it. A model's layers do not."""
-        found: dict[str, FunctionLocals] = {}
-        for function in self.functions:
-            if function.function != "forward":
-                for name in function.training:
-                    found.setdefault(name, function)
-        return {name: each for name, each in found.items() if name not in ("self", "cls", SCOPE)}
+
+def bare_names(functions: list[FunctionLocals]) -> dict[str, FunctionLocals]:
+    """By name, the function whose training object answers to it. A model's layers do not."""
+    found: dict[str, FunctionLocals] = {}
+    for function in functions:
+        if function.function != "forward":
+            for name in function.training:
+                found.setdefault(name, function)
+    return {name: each for name, each in found.items() if name not in ("self", "cls", SCOPE)}
 
 
 class Attempts:
@@ -134,7 +135,7 @@ class Attempts:
         """Keep what a script leaves, before it gives ``__main__`` back. ``before`` has the ids it found."""
         attempt = Attempt(self._call, self._code, self._read(frames), self.script)
         made = [name for name, value in self._names.items() if before.get(name) != id(value)]
-        for name, function in attempt.bare_names().items():
+        for name, function in bare_names(attempt.functions).items():
             if name not in made:
                 self._names[name] = function.get(name)
                 made.append(name)
@@ -227,10 +228,10 @@ class Attempts:
         """
         if not self._is_offered:
             return
-        for name, function in self._paused.bare_names().items() if self._paused else ():
+        for name, function in bare_names(self._paused.functions).items() if self._paused else ():
             self._lend(name, function.get(name))
         for attempt in self._attempts:
-            for name, function in attempt.bare_names().items() if not attempt.script else ():
+            for name, function in bare_names(attempt.functions).items() if not attempt.script else ():
                 is_wanted = name in function.own() or name in _words(code)
                 if is_wanted and name not in self._names and function.get(name) is not FREED:
                     self._lend(name, function.get(name))
@@ -271,7 +272,7 @@ class Attempts:
         newest, self._newest, self._has_changed = self._newest, None, False
         lenders = filter(None, (self._paused, *(each for each in self._attempts if not each.script)))
         names = sorted(
-            {name for each in lenders for name in each.bare_names()}
+            {name for each in lenders for name in bare_names(each.functions)}
             | ({SCOPE} if self._is_offered else set())
         )
         leftovers = list(filter(None, map(self._leftover, self._attempts)))
@@ -288,12 +289,14 @@ class Attempts:
             outer = attempt.functions[max(named, default=0) :]
             entry_points = {name for each in outer for name in each.entry_points}
             names = {
-                n for n, each in attempt.bare_names().items() if n in each.own() and n not in self._names
+                n
+                for n, each in bare_names(attempt.functions).items()
+                if n in each.own() and n not in self._names
             }
         return Leftover(attempt.call, attempt.code, entry_points, names | {SCOPE}, attempt.needs_saving)
 
     def _news(self, attempt: Attempt) -> str:
-        bare, expressions, found = attempt.bare_names(), expressions_for(self._functions()), {}
+        bare, expressions, found = bare_names(attempt.functions), expressions_for(self._functions()), {}
         for function in reversed(attempt.functions):
             for name in function.training if function.function != "forward" else ():
                 value = function.get(name)
@@ -390,7 +393,9 @@ class Attempts:
         for attempt, was_paused in reversed(layout):
             attempt.call = -1 - len(self._attempts)  # fresh ranks may have used its number for another call
             attempt.needs_saving |= was_paused
-            for name, function in attempt.bare_names().items() if was_paused and attempt.script else ():
+            for name, function in (
+                bare_names(attempt.functions).items() if was_paused and attempt.script else ()
+            ):
                 self._names.setdefault(name, function.get(name))
                 attempt.variables[name] = 0
             attempt.variables = {
