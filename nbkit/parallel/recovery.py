@@ -174,9 +174,12 @@ def inconsistencies(summaries: Mapping[int, StateSummary], steps: Mapping[int, i
             checksums.setdefault(members, {}).setdefault(rank, Counter())[checksum] += 1
     differing = {
         name
-        for summary in summaries.values()
+        for rank, summary in summaries.items()
         for name, members, checksum in summary.replicas
-        if any(checksum not in held for held in checksums[members].values())
+        # A model that only one rank still holds has no replica to differ from.
+        if any(
+            checksum not in held and held - checksums[members][rank] for held in checksums[members].values()
+        )
     }
     if differing:
         found.append(f"The replicas of {' and '.join(sorted(differing))} now differ between ranks.")

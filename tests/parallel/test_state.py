@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import nbkit
 from nbkit._torch import instances
 from nbkit.parallel import state_of
+from nbkit.parallel.recovery import StateSummary, inconsistencies
 from nbkit.parallel.state import training_objects
 
 
@@ -95,3 +96,14 @@ def test_what_is_read_from_one_object_can_be_written_into_another(index):
     assert str(target.read()) != str(source.read())
     target.write(source.read())
     assert str(target.read()) == str(source.read())
+
+
+@pytest.mark.parametrize(
+    ("held", "differ"), [(([1], [1, 2]), False), (([1, 3], [1, 2]), True), (([1], [2]), True)]
+)
+def test_a_model_that_only_one_rank_still_holds_is_no_replica_that_differs(held, differ):
+    summaries = {
+        rank: StateSummary(replicas=[("a DDP model", (0, 1), each) for each in checksums])
+        for rank, checksums in enumerate(held)
+    }
+    assert bool(inconsistencies(summaries, {0: 1, 1: 1})) == differ
