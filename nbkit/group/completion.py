@@ -58,7 +58,7 @@ def install(shell: Any) -> None:
 def _place_in(text: str, cursor: int) -> _Place | None:
     """Return None if the cursor is in code for the notebook."""
     line_start = text.rfind("\n", 0, cursor) + 1
-    if magic := re.compile(r"\s*%%ranks\b(.*)\n").match(text, 0, cursor):
+    if magic := re.compile(r"\s*(?:%%(?:time|capture)\b.*\s+)*%%ranks\b(.*)\n").match(text, 0, cursor):
         options, choice = options_in(magic[1].partition("#")[0], anywhere=True)
         code = re.sub(".", " ", magic[0]) + text[magic.end() :]
     elif magic := re.compile(r" *%ranks +(.*)").match(text, line_start, cursor):

@@ -85,6 +85,11 @@ def test_tab_offers_each_completion_once_and_nothing_else(kernel, magic, typed, 
     assert [each.rstrip('"]') for each in completed(kernel, magic + typed)] == [magic + typed + rest]
 
 
+def test_tab_knows_the_ranks_names_under_another_magic(kernel):
+    kernel.run(RANKS_OWN)
+    assert completed(kernel, code := "%%time\n%%ranks\nonly_on_r") == [code + "anks"]
+
+
 def test_tab_and_shift_tab_answer_during_a_background_run(kernel):
     kernel.run(RANKS_OWN)
     kernel.run(
