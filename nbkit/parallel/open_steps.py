@@ -59,3 +59,11 @@ def _writes(gradient: torch.Tensor) -> int | None:
 def accelerators() -> list[Any]:
     """Accelerate's objects, each of which counts in ``step`` the batches that an open step has had."""
     return living(loaded_class("accelerate.accelerator", "Accelerator"))
+
+
+def accelerators_of(optimizer: object) -> list[Any]:
+    """Those that have prepared this optimizer, which may be Accelerate's wrapper or the one inside."""
+    prepared = ((each, own) for each in accelerators() for own in vars(each).get("_optimizers", ()))
+    return [
+        each for each, own in prepared if optimizer is own or optimizer is getattr(own, "optimizer", None)
+    ]

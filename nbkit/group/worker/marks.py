@@ -9,7 +9,7 @@ import inspect
 import reprlib
 import textwrap
 import types
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -149,18 +149,20 @@ def _settings(roots: Sequence[tuple[Any, Any]]) -> dict[_Path, Any]:
     return found
 
 
-def _fields(value: Any) -> list[tuple[Any, Any]]:
+def _fields(value: Any) -> Iterable[tuple[Any, Any]]:
     """Return what an object holds. Of torch's and nbkit's own bookkeeping, a mere look changes too much."""
     kind = type(value)
-    if issubclass(kind, dict):
-        return [item for item in islice(dict.items(value), _MOST_IN_ONE) if type(item[0]) in ATOMS]
+    if issubclass(kind, dict):  # copied first, since a thread may add to it
+        return [item for item in list(islice(dict.items(value), _MOST_IN_ONE)) if type(item[0]) in ATOMS]
     if kind in (list, tuple):
-        return list(enumerate(value[:_MOST_IN_ONE]))
+        return enumerate(value)
     if not kind.__dictoffset__ or (kind.__module__.startswith("nbkit.") and kind.__name__ != "EMA"):
         return []
-    attributes = list(attributes_of(value).items())
-    public = [(key, part) for key, part in attributes if key not in _SET_BY_LOOKING and key[:1] != "_"]
-    is_module = issubclass(kind, nn.Module) and "_modules" in dict(attributes)
+    attributes = dict(attributes_of(value))
+    public = [
+        (key, part) for key, part in attributes.items() if key not in _SET_BY_LOOKING and key[:1] != "_"
+    ]
+    is_module = issubclass(kind, nn.Module) and "_modules" in attributes
     return public + (list(children_of(value).items()) if is_module else [])
 
 

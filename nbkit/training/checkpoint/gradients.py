@@ -20,7 +20,7 @@ from nbkit._torch.instances import living
 from nbkit._torch.tensors import sparse_parts
 from nbkit.parallel import identity, is_piece
 from nbkit.parallel.adapter import GradientSlot, adapters_for
-from nbkit.parallel.open_steps import accelerators, are_kept, were_stepped
+from nbkit.parallel.open_steps import accelerators_of, are_kept, were_stepped
 from nbkit.parallel.optimizers import all_parameters
 from nbkit.tensors import parse_dtype
 from nbkit.tensors.dtypes import is_distributed, is_dtensor, to_local
@@ -62,14 +62,7 @@ class Gradients:
         for module in living(nn.Module) if is_sharded else ():
             for slot in (each for adapter in adapters_for(module) for each in adapter.gradient_slots(module)):
                 self._slots.get(id(slot.parameter), {})[slot.name] = slot
-        self._accelerators = [
-            each
-            for each in accelerators()
-            if any(
-                optimizer is own or optimizer is getattr(own, "optimizer", None)
-                for own in vars(each).get("_optimizers", ())
-            )
-        ]
+        self._accelerators = accelerators_of(optimizer)
         self._batches = 0
         self._terms: list[tuple[GradientSlot, list[_Term]]] = []
         self._sparse: list[tuple[GradientSlot, dict[str, _Term]]] = []
