@@ -15,10 +15,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from nbkit._torch.backward_calls import BackwardPatch
 from nbkit._torch.instances import living
 from nbkit._torch.loaders import without_workers
 from nbkit.distributed.identity import get_rank, get_world_size
-from nbkit.distributed.step_hooks import Stage, Step, loop_boundaries, on_step
+from nbkit.distributed.rendezvous import PATIENCE_S, Rendezvous
+from nbkit.distributed.step_hooks import Stage, loop_boundaries, on_step
 
 T = TypeVar("T")
 Place = tuple[tuple[int, ...], int]
@@ -29,7 +31,8 @@ _iterated: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
 _paused_at: "weakref.WeakKeyDictionary[RankLoader[Any], tuple[int, _Bookmark]]" = weakref.WeakKeyDictionary()
 """During a pause, how many passes each loader had begun before it, and its bookmark."""
 _awaiting_step: "weakref.WeakSet[RankLoader[Any]]" = weakref.WeakSet()
-"""The loaders whose latest pass no optimizer step has followed yet."""
+"""The loaders whose latest pass no training has followed yet."""
+_is_call_for_some_ranks = False
 
 
 def data_loader(
@@ -178,15 +181,16 @@ class RankLoader(DataLoader[T]):
     _cut: tuple[int, int] | None = None
     """Where the last fault ended a pass, as all ranks agreed."""
     _begun = _open = 0  # passes
-    _is_unfinished = _has_trained = False
+    _is_unfinished = _has_trained = _is_order_settled = False
     _before_look: _Bookmark | None = None
-    """Where the loader was before passes that no optimizer step has followed. Such a pass is a look."""
+    """Where the loader was before passes that no training has followed. Such a pass is a look."""
     _looking_sites: frozenset[int] = frozenset()
     """The places in the code whose last pass had no step between its batches."""
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A position just restored within that epoch is kept."""
         self._undo_look()
+        self._is_order_settled = True
         if epoch != self.batch_sampler.epoch:
             self._move(epoch, 0)
 
@@ -198,7 +202,7 @@ class RankLoader(DataLoader[T]):
     def state_dict(self) -> dict[str, int]:
         """The epoch, and how many of its samples all ranks together have been given."""
         place = _paused_at[self][1] if self._was_looked_at() else self._bookmark()
-        if place.before_look and self._has_trained and not self._open:
+        if place.before_look and self._has_trained:
             place = place.before_look
         return dict(zip(("epoch", "samples"), place.reached, strict=True))
 
@@ -235,7 +239,7 @@ class RankLoader(DataLoader[T]):
 
     def _batches_taken(self) -> int | None:
         """How many batches the open pass, or the one to be resumed, has given."""
-        samples = self._reached[1] if self._open else self.batch_sampler.skip
+        samples = self.state_dict()["samples"] if self._open else self.batch_sampler.skip
         return -(-samples // self.batch_sampler.per_step) or None
 
     def _resumable_attributes(self) -> dict[str, Any]:
@@ -246,7 +250,7 @@ class RankLoader(DataLoader[T]):
         plan = copy.copy(self.batch_sampler)
         if self._open and plan.shuffle:
             plan.epoch, plan.skip = self._reached
-        look = None if self._open else self._before_look
+        look = self._before_look if self._has_trained or not self._open else None
         return without_workers(self) | {"batch_sampler": plan, "_open": 0, "_before_look": look}
 
     def _next_epoch(self) -> int:
@@ -296,14 +300,16 @@ class RankLoader(DataLoader[T]):
                 plan.epoch, plan.skip = epoch + 1, 0
                 # The last batch is still in its epoch: resuming there gives an empty pass, then what follows.
                 self._reached = epoch, plan.length if step == steps else skip + step * plan.per_step
-                begun, reached = self._begun, self._reached
+                begun, opened, reached = self._begun, self._open, self._reached
                 yield batch
-                if self._begun != begun and self._open == 1:  # the loop's body has made a pass of its own
+                if self._begun != begun and self._open <= opened:  # the loop's body has made its own pass
                     self._go_to(_Bookmark(reached, (epoch + 1, 0), self._cut, True, None))
                 if site in self._looking_sites and not self._before_look:
                     self._looking_sites -= {site}
+                if self._has_trained and plan.shuffle and not self._is_order_settled:
+                    self._compare_orders(epoch)
                 gap()
-        # Until training is seen to follow a loader, a whole pass counts, as the updates may be made by hand.
+        # Until training is seen to follow a loader, a whole pass counts, as it may need no gradients.
         look = self._before_look if self._has_trained else None
         if self._reached[0] == epoch:  # else the loop's body has chosen the next pass
             self._move(epoch + 1, 0)
@@ -311,21 +317,45 @@ class RankLoader(DataLoader[T]):
                 self._begin_look(site, look)
 
     def _begin_look(self, site: int, start: _Bookmark) -> None:
-        """Take this pass for a look, until an optimizer steps."""
+        """Take this pass for a look, until training follows it."""
         self._before_look, self._looking_sites = start, self._looking_sites | {site}
-        _watch_steps()
+        _watch_training().apply()
         _awaiting_step.add(self)
+
+    def _compare_orders(self, epoch: int) -> None:
+        """Refuse to go on if earlier passes have left the ranks at different epochs."""
+        self._is_order_settled, kind = True, _place(self)[0][:-1]
+        places = (
+            [] if _is_call_for_some_ranks else Rendezvous("loader").meet((kind, epoch), timeout=PATIENCE_S)
+        )
+        epochs = {rank: own for rank, (other, own) in enumerate(places or []) if other == kind}
+        if len(set(epochs.values())) > 1:
+            self._move(first := min(epochs.values()), 0)
+            raise RuntimeError(
+                f"The ranks began to train on different epochs of a data_loader (by rank: {epochs}), so "
+                "their shares overlap. A pass that only some ranks make, as under `if rank == 0`, "
+                f"does that. Call loader.set_epoch({first}) on all ranks before the loop, and run it again."
+            )
 
 
 @functools.cache
-def _watch_steps() -> None:
-    on_step(Stage.AFTER_UPDATE, _count_passes)
+def _watch_training() -> BackwardPatch:
+    """Count passes at each optimizer step. Once applied, the result counts open ones at the next backward."""
 
+    def count(loaders: Iterable[RankLoader[Any]]) -> None:
+        patch.remove()
+        for loader in list(loaders):
+            loader._before_look, loader._has_trained = None, loader._has_trained or loader._open > 0
+            _awaiting_step.discard(loader)
 
-def _count_passes(_: Step) -> None:
-    while _awaiting_step:
-        loader = _awaiting_step.pop()
-        loader._before_look, loader._has_trained = None, loader._has_trained or loader._open > 0
+    @contextlib.contextmanager
+    def at_backward(_: object) -> Iterator[None]:
+        count(each for each in _awaiting_step if each._open)
+        yield
+
+    patch = BackwardPatch(at_backward)
+    on_step(Stage.AFTER_UPDATE, lambda _: count(_awaiting_step) if _awaiting_step else None)
+    return patch
 
 
 def _site() -> int:
@@ -337,11 +367,14 @@ def _site() -> int:
 @contextlib.contextmanager
 def passes_undone(has_trained: Callable[[], object]) -> Iterator[None]:
     """Span a call for some ranks. Unless it trains, its passes do not count, so all ranks shuffle alike."""
+    global _is_call_for_some_ranks
     loaders = [each for each in living(RankLoader) if "batch_sampler" in vars(each)]
     places = [(each, each._begun, each._bookmark()) for each in loaders]
     try:
+        _is_call_for_some_ranks = True
         yield
     finally:
+        _is_call_for_some_ranks = False
         for loader, begun, bookmark in [] if has_trained() else places:
             loader._undo_passes(begun, bookmark)
 

@@ -249,3 +249,57 @@ def test_a_look_under_a_test_of_the_rank_leaves_the_ranks_shuffling_alike(group)
 
     first, second = group.run(shares)
     assert sorted(first + second) == list(range(40))
+
+
+def test_epochs_by_hand_get_new_orders_after_an_optimizer_has_used_the_loader():
+    loader, weight, firsts = data_loader(range(1000), 250), torch.zeros(1, requires_grad=True), []
+    trained_on(loader, 1)
+    for _ in range(3):
+        for batch in loader:
+            weight.sum().backward()
+            firsts.append(batch[0].item())
+        list(loader)
+    plain = data_loader(range(1000), 250)
+    assert firsts == [batch[0].item() for _ in range(4) for batch in plain][4:]
+
+
+def test_a_look_with_a_backward_pass_or_beside_a_kept_iterator_changes_nothing():
+    plain, looked_at = data_loader(range(8), 2), data_loader(range(8), 2)
+    expected = trained_on(plain)
+    next(kept := iter(looked_at))
+
+    def look(when):
+        if when == "between epochs":
+            (next(iter(looked_at)) * torch.ones(1, requires_grad=True)).sum().backward()
+
+    assert trained_on(looked_at, look=lambda when: when == "after a step" and list(looked_at)) == expected
+    del kept
+    assert trained_on(looked_at, look=look) == trained_on(plain)
+
+
+def test_an_iterator_that_is_kept_after_a_look_changes_no_saved_place(group):
+    group.execute("""
+import nbkit, torch
+kept_loader, stepper = nbkit.distributed.data_loader(range(16), 2), torch.optim.SGD([torch.zeros(1)], 0.1)
+for _ in kept_loader: stepper.step()
+next(kept := iter(kept_loader));""")
+    assert group.pull("kept_loader.state_dict()") == [{"epoch": 1, "samples": 0}] * 2
+    snapshot = group.snapshot("kept iterator")
+    straight = group.pull("[each.tolist() for each in kept_loader]")
+    group.restore(snapshot)
+    assert group.pull("[batch.tolist() for batch in kept_loader]") == straight
+    assert len(straight[0]) == 4
+    del group.snapshots["kept iterator"]
+    group.execute("del kept_loader, stepper; kept = None")
+
+
+def test_training_on_different_epochs_is_refused_and_then_goes_right(group):
+    def shares():
+        loader = data_loader(range(40), 4)
+        if torch.distributed.get_rank() == 0:
+            list(loader)
+        with pytest.raises(RuntimeError, match=r"by rank: \{0: 1, 1: 0\}.*set_epoch\(0\)"):
+            trained_on(loader, 1)
+        return trained_on(loader, 1)[:-1]
+
+    assert flat(group.run(shares)) == list(range(40))
