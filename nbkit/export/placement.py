@@ -325,10 +325,13 @@ class Placer:
         """Name the statements that read what only a kernel or a rank provides, such as ``scope``."""
         code = self._code()
         defined = {RUNTIME, "display", "__file__", *PREDEFINED, *dir(builtins), *self._lost} - {"_"}
+        has_script = False  # which leaves variables of its own
         for statement, facts in code:
+            has_script |= ".run_script(" in statement.text
             defined |= facts.binds | facts.rank_binds | self._effects.assigns_globals(statement.tree)
             at_once = {node.id for node in top_level(statement.tree) if isinstance(node, ast.Name)}
-            if "*" not in defined and (missing := sorted((statement.reads & at_once) - defined)):
+            unknown = (statement.reads & at_once) - defined
+            if "*" not in defined and (missing := sorted(unknown & {"scope"} if has_script else unknown)):
                 statement.problem = statement.problem or f"It needs `{missing[0]}`, which no cell assigns."
             elif "_" in statement.reads & at_once and "_" not in facts.binds | facts.rank_binds:
                 statement.problem = statement.problem or (

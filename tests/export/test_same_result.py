@@ -111,8 +111,10 @@ def main():
 sys.exit(main())
 """
     start = "import nbkit\ngroup = nbkit.start(2, start_method='forkserver')"
-    cells = [start, program, "%ranks model = None", "%%ranks\n%run train.py", SAVE, "group.close()"]
-    assert_same_weights(*run_both(own_kernel, tmp_path, cells)[:2])
+    cells = [start, program, "%ranks model = None", "%%ranks\n%run train.py", "%ranks optimizer.step()"]
+    notebook, script, report, _ = run_both(own_kernel, tmp_path, [*cells, SAVE, "group.close()"])
+    assert "Not carried over" not in report
+    assert_same_weights(notebook, script)
 
 
 def test_a_group_in_a_with_block_gives_the_same_weights(own_kernel, tmp_path):
