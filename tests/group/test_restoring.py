@@ -484,6 +484,31 @@ with torch.no_grad(): weight -= 0.25 * weight.grad""")
     assert ranks.pull("weight.tolist()") == [[0.5] * 3] * 2
 
 
+@pytest.mark.parametrize("items", ["range(7)", "nbkit.distributed.data_loader(range(14))"])
+def test_updates_by_hand_are_numbered_by_their_backward_passes(ranks, items):
+    ranks.restart()  # so that no other test's optimizer is left
+    ranks.execute(f"""
+import nbkit, time, torch
+weight, items = torch.zeros(1, requires_grad=True), {items}
+def train():
+    while True:
+        for _ in items:
+            (-weight).sum().backward()
+            weight.data -= weight.grad; weight.grad = None; time.sleep(0.002)""")
+    ranks.submit(lambda: __import__("__main__").train())
+    ranks.pause(step=20)
+    step = ranks.snapshot().step
+    assert step >= 20
+    assert ranks.pull("weight.item()") == [step] * 2
+    ranks.resume()
+    ranks.pause(step=step + 10)
+    assert ranks.snapshot().step > step
+    ranks.interrupt()
+    ranks.restore(step=step)
+    assert ranks.pull("weight.item()") == [step] * 2
+    assert ranks.snapshot().step == step
+
+
 def test_a_rewind_puts_back_buffers_that_are_not_persistent(ranks):
     ranks.execute("""
 model = DDP(mlp()); optimizer = torch.optim.Adam(model.parameters())

@@ -340,6 +340,16 @@ go()"""
     assert value(notebook, "weight()") == 1
 
 
+def test_a_generators_model_is_kept_if_it_is_updated_by_hand(notebook):
+    cell = """%%ranks
+def generator():
+    by_hand = torch.nn.Linear(1, 1)
+    while True: yield by_hand(torch.ones(1)).sum().backward()
+for _ in generator(): 1 / 0"""
+    fail(notebook, cell)
+    assert value(notebook, "group.pull('by_hand.bias.grad.item()')") == [1, 1]
+
+
 def test_a_paused_script_shows_the_ranks_variables_and_can_be_pulled_from_and_stopped(notebook):
     (notebook.cwd / "job").mkdir(exist_ok=True)
     (notebook.cwd / "job/layers.py").write_text("import torch\nclass Net(torch.nn.Linear): pass\n")

@@ -31,6 +31,7 @@ class SnapshotHeader:
     """How many of the blocks are the pickle's buffers. The storages of the device follow them."""
     views: list[Extent] | None = None
     on_device: int = 0
+    steps_by_hand: int = 0
     storage_keys: dict[int, int] = field(default_factory=dict)
     """By block, the key of the storage that it was copied from, if that may be written to again."""
 

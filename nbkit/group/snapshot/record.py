@@ -39,7 +39,7 @@ class Snapshot:
     skipped: Mapping[str, str] = field(compare=False)
     """What could not be kept, by its name or path, with the reason."""
     step: int
-    """The steps that the optimizer in training had taken, or without any, the items of its loop."""
+    """The steps that the optimizer in training had taken. Without one, backward passes or a loop's items."""
     _key: SnapshotKey
     _facts: SnapshotFacts = field(compare=False)
     _saver: ClassVar[Callable[["Snapshot", str | os.PathLike[str]], None]]

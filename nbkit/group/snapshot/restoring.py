@@ -75,6 +75,7 @@ class SnapshotRestorer:
         self._file: io.BytesIO
         self._header, self._file = read_header(image)
         self._notes: list[str] = []
+        self.steps_by_hand = self._header.steps_by_hand
 
     def run(self, call: int, stepped: Callable[[], list[Any]], *, is_paused: bool) -> list[str]:
         """``stepped`` lists the optimizers of the paused run, or of the last call that trained."""

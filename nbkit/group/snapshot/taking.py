@@ -82,7 +82,9 @@ class SnapshotTaker:
         self._among = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         sealed.remember_sources(_MOST_SOURCE_FILES)
 
-    def take(self, job: jobs.TakeSnapshot, stepped: list[Any], items: int) -> messages.SnapshotPart:
+    def take(
+        self, job: jobs.TakeSnapshot, stepped: list[Any], items: int, steps_by_hand: int
+    ) -> messages.SnapshotPart:
         """Write this rank's part, and hand it to the parent.
 
         The last call that trained has ``stepped`` these optimizers, and the last call has passed ``items``.
@@ -94,6 +96,7 @@ class SnapshotTaker:
         identities.refresh()
         variables = variables_of(self._namespace)
         header = self._header(variables)
+        header.steps_by_hand = steps_by_hand
         with deep_and_quiet(), averages_set_aside():
             named = named_objects(self._kept.by_name(variables), stepped)
             states = StateCapture(named, self._steps_taken)
@@ -127,7 +130,7 @@ class SnapshotTaker:
             files=self._files_of(image),
             headroom=draft.headroom,
             skipped=skipped,
-            step=max(counts, default=0),
+            step=max(counts, default=steps_by_hand),
             items=items,
             run=hash(min((identities.key_of(each) or 0 for each in leading), default=0)),
             is_finite=is_finite,

@@ -281,11 +281,13 @@ class Worker:
                 if self._error:
                     debugger.post_mortem(self._error, self._rank)
             case jobs.TakeSnapshot():
-                return self._snapshots.take(job, self._stepped_optimizers(), self._last_progress.items)
+                counts = self._last_progress.items, self._steps.steps_by_hand
+                return self._snapshots.take(job, self._stepped_optimizers(), *counts)
             case jobs.Restore():
                 parts = self._namespace, self._attempts, self._steps.steps_taken, self._device
                 restorer = SnapshotRestorer(job, *parts, self._commit_restore)
                 notes = restorer.run(call, self._stepped_optimizers, is_paused=self._parked)
+                self._steps.steps_by_hand = restorer.steps_by_hand
                 self._rate_watch.end_run()
                 if not self._parked:
                     self._stepped, self._snapshots.trial_weights = {}, []

@@ -5,8 +5,8 @@ owner has asked for a stop, votes with the other ranks, and counts the step as b
 
 A run can be paused at a boundary, which is the gap between two items of ``log_every`` or ``data_loader``. A
 loop with neither has a boundary after each ``optimizer.step()``, at the moment when that loop next goes
-round, so that the scheduler, the EMA and ``zero_grad`` have had their turn. ``protocol/holds.py`` has the
-messages.
+round, so that the scheduler, the EMA and ``zero_grad`` have had their turn. On a rank without an optimizer,
+the user's ``backward()`` stands for the step. ``protocol/holds.py`` has the messages.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ from nbkit._torch.stacks import TORCH
 from nbkit._torch.step_fence import StepFence
 from nbkit.distributed.step_hooks import Stage, Step, coordinate, on_step
 from nbkit.distributed.uninterruptible import is_uninterruptible, uninterruptible
+from nbkit.distributed.user_code import is_ours, is_users
 from nbkit.group.protocol import holds
 from nbkit.group.protocol.holds import STEPS_BEGUN, Action, Position, Positions, steps_begun
 from nbkit.group.worker.call_locals import hold_generators
@@ -96,6 +97,8 @@ class StepCoordinator:
         """By optimizer, over all calls."""
         self.total = 0
         """The rank's steps. For updates by hand, backward passes count until a call uses an optimizer."""
+        self.steps_by_hand = 0
+        """The user's backward passes while the rank had no optimizer. They number the steps of such a run."""
         self.is_waiting = False
         self._send, self._comm_logger, self._interrupts, self._park = send, comm_logger, interrupts, park
         self._hold: holds.HoldMessage | None = None
@@ -145,14 +148,14 @@ class StepCoordinator:
         return dict(progress.positions) if progress and progress.call == call else {}
 
     def step_count(self) -> int:
-        """The steps of the optimizers that this call has stepped, or without any, its loop's items."""
+        """The steps of this call's optimizers, or else those by hand, or else its loop's items."""
         if (progress := self.progress) is None:
             return 0
         optimizers = filter(None, (each() for each in list(progress.optimizers.values())))
         counts = (
             OptimizerState(each).own_step_count() or self.steps_taken.get(each, 0) for each in optimizers
         )
-        return max(counts, default=progress.items)
+        return max(counts, default=(not self.steps_taken and self.steps_by_hand) or progress.items)
 
     def _current_hold(self) -> holds.HoldMessage | None:
         hold, progress = self._hold, self.progress
@@ -208,6 +211,14 @@ class StepCoordinator:
     def _counting_backward(self, _: object) -> Iterator[None]:
         yield
         self.total += 1
+        if (progress := self._progress_of_this_thread()) is None:
+            return
+        callers = _callers(sys._getframe(2))  # above contextlib's frame
+        hold_generators(frames := [each for each in callers if not is_ours(each.f_code.co_filename)])
+        is_users_own = any(is_users(frame.f_code.co_filename) for frame in frames[:2])
+        if is_users_own and not living(torch.optim.Optimizer):
+            self.steps_by_hand += 1
+            self._offer_boundary(progress, frames)
 
     def _note_compiled_step(self) -> None:
         if int(os.environ["WORLD_SIZE"]) > 1:
@@ -216,17 +227,21 @@ class StepCoordinator:
             )
 
     def _count(self, step: Step) -> None:
-        """Count a completed step. If no loop will offer a boundary soon, this step offers one."""
+        """Count a completed step."""
         self.total += 1
         self.steps_taken[step.optimizer] = self.steps_taken.get(step.optimizer, 0) + 1
         if (progress := self._progress_of_this_thread()) is None or is_in_backward() or _is_nested(step):
             return
-        site = _site(frames := _callers(step.frame.f_back))
         progress.steps += 1
-        hold_generators(frames)
+        hold_generators(frames := _callers(step.frame.f_back))
         if (known := progress.optimizers.get(id(step.optimizer))) is None or known() is None:
             progress.optimizers[id(step.optimizer)] = weakref.ref(step.optimizer)
             progress.weights += map(weakref.ref, itertools.islice(parameters_in(step.optimizer), 1))
+        self._offer_boundary(progress, frames)
+
+    def _offer_boundary(self, progress: CallProgress, frames: list[FrameType]) -> None:
+        """Note the place of a step. If no loop will offer a boundary soon, that step offers one."""
+        site = _site(frames)
         in_a_row = progress.steps_since_boundary[site] = progress.steps_since_boundary.get(site, 0) + 1
         position = progress.positions[site] = 0, progress.positions.get(site, (0, 0))[1] + 1
         if self._hold and not self._stop_tracing and (in_a_row > 1 or not progress.open_loops):
