@@ -54,13 +54,15 @@ class WalkResult(NamedTuple):
 
 def reachable(value: Any, parts_of: Callable[[Any], Iterable[Any]], limit: int) -> WalkResult:
     """The value and all that it holds, each once. ``parts_of`` says what an object holds, if anything."""
-    walk, found = Walk[None](limit), []
-    walk.add([(value, None)])
-    for each, _ in walk:
-        if walk.enter(each):
-            found.append(each)
-            walk.add((part, None) for part in parts_of(each) if not walk.has_seen(part))
-    return WalkResult(found, walk.is_cut_short)
+    found, seen = [value], {id(value)}
+    for each in found:
+        for part in parts_of(each):
+            if id(part) not in seen:
+                if len(found) >= limit:
+                    return WalkResult(found, is_cut_short=True)
+                seen.add(id(part))
+                found.append(part)
+    return WalkResult(found, is_cut_short=False)
 
 
 def referents(value: Any, opaque: Any = ()) -> list[Any]:

@@ -4,7 +4,6 @@ Each side's edits since the last arrival both count, field by field. Where both 
 rank's numbers stay.
 """
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator
@@ -27,6 +26,8 @@ from nbkit.object_graph import WalkResult, reachable, referents
 MOST_OBJECTS = 300_000
 _SMALL_BYTES = 1 << 14
 _UNITS = (torch.Tensor, np.ndarray, *HOLDERS)
+_PLAIN = frozenset({list, tuple, dict})
+"""Most of a large value's objects are these, which are spared the comparison with each opaque class."""
 
 
 class _Name(NamedTuple):
@@ -353,11 +354,16 @@ def _all_units_in(value: Any) -> Iterator[Any]:
 
 def _units_in(value: Any) -> Iterator[Any]:
     """The outermost tensors, arrays, modules, optimizers and schedulers that a value is or holds."""
-    return (each for each in _contents(value).objects if issubclass(type(each), _UNITS))
+    objects = _contents(value).objects
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _UNITS)}
+    return (each for each in objects if type(each) in kinds)
 
 
 def _contents(value: Any) -> WalkResult:
-    return reachable(value, functools.partial(referents, opaque=(*_UNITS, *merging.OPAQUE)), MOST_OBJECTS)
+    opaque = (*_UNITS, *merging.OPAQUE)
+    return reachable(
+        value, lambda each: referents(each, () if type(each) in _PLAIN else opaque), MOST_OBJECTS
+    )
 
 
 def is_too_large_to_merge(value: Any) -> bool:
