@@ -22,7 +22,9 @@ NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cf
 JOBS ?= 4
 TOGETHER := --no-print-directory --keep-going --jobs=$(JOBS)
 LABELLED = 2>&1 | sed -u 's/^/[$@] /'
-GROUP_TESTS := tests/group tests/mixing
+GROUP_TESTS := tests/group
+TRAINING_TESTS := $(addprefix tests/,export mixing parallel training)
+SYSTEM_TESTS := tests/test_browser.py tests/group/hosts/test_launchers.py
 QUICK_TESTS := nbkit $(addprefix tests/,display tensors monitor/metrics test_public_api.py) \
 	$(addprefix tests/group/,controller protocol hosts/test_placement.py test_values.py)
 PORTABLE_TESTS := $(addprefix tests/group/test_,not_linux.py recovery.py whole_steps.py snapshots.py batch_size.py)
@@ -34,13 +36,14 @@ LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory
 	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
 	tests/training/test_checkpoint.py
 
-.PHONY: lab test quick lint unit unit-group unit-rest unit-quick gpu gpu-coverage portable nbval compat colab lowest notebooks bench docs
+.PHONY: lab test quick lint unit unit-group unit-training unit-rest unit-quick nbval system browser cluster gpu \
+	gpu-coverage compat portable colab lowest notebooks bench docs
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
 
 test: $(STAMP)
-	@$(MAKE) $(TOGETHER) unit gpu nbval portable lint
+	@$(MAKE) $(TOGETHER) unit nbval lint
 
 quick: $(STAMP)
 	@$(MAKE) $(TOGETHER) unit-quick lint
@@ -51,16 +54,30 @@ lint: $(STAMP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-unit: unit-group unit-rest
+unit: unit-group unit-training unit-rest
 
 unit-group: $(STAMP)
-	$(BIN)/pytest $(GROUP_TESTS) $(LABELLED)
+	$(BIN)/pytest $(GROUP_TESTS) $(addprefix --ignore=,$(SYSTEM_TESTS)) $(LABELLED)
+
+unit-training: $(STAMP)
+	$(BIN)/pytest $(TRAINING_TESTS) $(LABELLED)
 
 unit-rest: $(STAMP)
-	$(BIN)/pytest $(addprefix --ignore=,$(GROUP_TESTS) tests/gpu tests/test_guides.py) $(LABELLED)
+	$(BIN)/pytest $(addprefix --ignore=,$(GROUP_TESTS) $(TRAINING_TESTS) $(SYSTEM_TESTS)) \
+		--ignore=tests/gpu --ignore=tests/test_guides.py $(LABELLED)
 
 unit-quick: $(STAMP)
 	$(BIN)/pytest --quiet $(QUICK_TESTS)
+
+# The tests that need more than pip installs: Chromium, Slurm and Open MPI, and a GPU or a compiler.
+system: $(STAMP)
+	@$(MAKE) $(TOGETHER) browser cluster gpu
+
+browser: $(STAMP)
+	$(BIN)/pytest tests/test_browser.py $(LABELLED)
+
+cluster: $(STAMP)
+	$(BIN)/pytest tests/group/hosts/test_launchers.py $(LABELLED)
 
 # On a real GPU if there is one, and otherwise on the stand-in.
 gpu: $(STAMP)
@@ -77,9 +94,9 @@ portable: $(STAMP)
 nbval: $(STAMP)
 	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks $(LABELLED)
 
-# Other versions than the newest. Their Python and CPU build of torch come from conda-forge.
-compat: $(VENV)/colab/.installed $(VENV)/lowest/.installed
-	@$(MAKE) $(TOGETHER) colab lowest
+# Another platform, and other versions than the newest. Their Python and CPU build of torch come from conda-forge.
+compat: $(STAMP) $(VENV)/colab/.installed $(VENV)/lowest/.installed
+	@$(MAKE) $(TOGETHER) portable colab lowest
 
 colab: $(VENV)/colab/.installed
 	PATH="$(abspath $(VENV))/colab/bin:$$PATH" python -m pytest $(HOSTED_TESTS) $(LABELLED)

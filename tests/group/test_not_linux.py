@@ -17,6 +17,7 @@ from tests.kernel import Kernel
 from tests.test_readme import ROOT, example_cells
 
 
+@pytest.mark.skipif(IS_LINUX, reason="test_readme.py runs it on Linux")
 def test_the_readmes_example_runs_and_rewinds(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     with Kernel(tmp_path) as kernel:
