@@ -1,9 +1,12 @@
 """Training loops written for other libraries, unchanged inside %%ranks."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.kernel import Kernel
 
+FIXTURE = Path(__file__).parent / "training/checkpoint_v1_accumulating"
 SET_UP = """import nbkit, torch
 from tqdm.auto import tqdm
 group = nbkit.start(2, devices="cpu", start_method="forkserver")
@@ -73,6 +76,20 @@ def run(resume):
             nbkit.save_checkpoint("open", model=model, optimizer=optimizer, index=4)
     return model.module.weight.tolist()
 assert run(resume=False) == run(resume=True)""")
+
+
+def test_the_fixture_from_within_accelerates_accumulation_always_loads(notebook):
+    """One process saved it after two of a step's three batches, of 3 and 6, from a weight of 0."""
+    notebook.run("group.restart()")
+    notebook.run(f"""%%ranks
+from accelerate import Accelerator
+accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=3), torch.nn.Linear(1, 1, bias=False)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
+nbkit.load_checkpoint({str(FIXTURE)!r}, model=model, optimizer=optimizer)
+with accelerator.accumulate(model):
+    accelerator.backward(model(torch.tensor([9.0])).sum())
+    optimizer.step()
+assert model.module.weight.item() == -6""")
 
 
 def test_accelerates_loader_resumes_if_it_keeps_its_place_and_is_refused_if_not(notebook):
