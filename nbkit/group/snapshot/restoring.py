@@ -90,6 +90,8 @@ class SnapshotRestorer:
                 self._load_checkpoint(pairs)
             elif is_paused:
                 self._rewind(pairs)
+                if self.steps_by_hand and not stepped():
+                    self._notes.append("A tensor outside any module goes back only when nothing is running.")
             else:
                 del present
                 self._replace_variables(pairs, call)
