@@ -115,10 +115,14 @@ class LiveOutput:
             final |= has_ended != self._has_ended
             self._has_ended = has_ended
             wait = TICK_S * 0.9 * self._has_widget if self._undrawn else _POLL_S
-            if final or not self._published or (self._wants_drawing and now >= self._drawn_at + wait):
+            is_at_once = final or not self._published
+            may_send = now >= self._still_due and is_live()
+            # A still takes its text from the panels, so its parts must not be older than those.
+            is_needed = may_send and self._unsaved and self._undrawn
+            if is_at_once or is_needed or (self._wants_drawing and now >= self._drawn_at + wait):
                 self._draw(final)
                 self._drawn_at = now
-            if final or not self._published or (self._unsaved and now >= self._still_due and is_live()):
+            if is_at_once or (may_send and self._unsaved):
                 self._send_still()
             if self._wants_drawing or (self._unsaved and is_live()):
                 _busy[self] = None

@@ -265,6 +265,19 @@ def test_in_a_notebook(kernel):
     kernel.until(lambda: "Done" in done.text)
 
 
+def test_a_state_that_comes_back_between_two_drawings_reaches_the_saved_text(kernel):
+    cell = kernel.run("""from nbkit.display import outputs
+from nbkit.group.output.console import PlainText
+with outputs._lock:
+    output = outputs.LiveOutput(get_ipython(), widgets=True)
+    output.put(None, PlainText("Running"))
+    output._drawn_at = 0; output.put(None, PlainText("Paused"))  # it is drawn, and no still is due
+    output._still_due = 0; output.put(None, PlainText("Running"))  # a still is due, and no drawing
+    output.put(None, PlainText("Paused"))""")
+    kernel.until(lambda: "Paused" in cell.text, timeout=30)
+    kernel.run("output.settle(); del output, outputs, PlainText")
+
+
 def test_a_run_without_boundaries_says_where_it_is(kernel):
     background = kernel.run("%%ranks --background\nimport time\ntime.sleep(600)")
     pausing = kernel.send("group.pause()")
