@@ -19,10 +19,12 @@ NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cf
 
 # Parts run side by side, so that one computes while another waits. Each is a pytest of its own and not a
 # worker that takes what comes, since the tests share ranks and should meet them in the same order every time.
-JOBS ?= 4
+JOBS ?= 5
 TOGETHER := --no-print-directory --keep-going --jobs=$(JOBS)
 LABELLED = 2>&1 | sed -u 's/^/[$@] /'
 GROUP_TESTS := tests/group
+# The group's tests wait more than the others, so they are two parts, which then end with the rest.
+LATER_GROUP_TESTS := $(wildcard tests/group/test_[m-z]*.py)
 TRAINING_TESTS := $(addprefix tests/,export mixing parallel training)
 SYSTEM_TESTS := tests/test_browser.py tests/group/hosts/test_launchers.py
 QUICK_TESTS := nbkit $(addprefix tests/,display tensors monitor/metrics test_public_api.py) \
@@ -36,8 +38,8 @@ LOWEST_TESTS := nbkit tests/hosted tests/doctor tests/media tests/monitor/memory
 	tests/test_stored_pickles.py $(addprefix tests/group/test_,values.py large_values.py snapshots.py) \
 	tests/training/test_checkpoint.py
 
-.PHONY: lab test quick lint unit unit-group unit-training unit-rest unit-quick nbval system browser cluster gpu \
-	gpu-coverage compat portable colab lowest notebooks bench docs
+.PHONY: lab test quick lint unit unit-group unit-group-2 unit-training unit-rest unit-quick nbval system browser \
+	cluster gpu gpu-coverage compat portable colab lowest notebooks bench docs
 
 lab: $(STAMP)
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. notebooks/01_first_group.ipynb
@@ -54,10 +56,13 @@ lint: $(STAMP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-unit: unit-group unit-training unit-rest
+unit: unit-group unit-group-2 unit-training unit-rest
 
 unit-group: $(STAMP)
-	$(BIN)/pytest $(GROUP_TESTS) $(addprefix --ignore=,$(SYSTEM_TESTS)) $(LABELLED)
+	@$(BIN)/pytest $(GROUP_TESTS) $(addprefix --ignore=,$(SYSTEM_TESTS) $(LATER_GROUP_TESTS)) $(LABELLED)
+
+unit-group-2: $(STAMP)
+	@$(BIN)/pytest $(LATER_GROUP_TESTS) $(LABELLED)
 
 unit-training: $(STAMP)
 	$(BIN)/pytest $(TRAINING_TESTS) $(LABELLED)
