@@ -97,7 +97,7 @@ portable: $(STAMP)
 	PYTHONPATH=$(abspath tests/not_linux) $(BIN)/pytest $(PORTABLE_TESTS) $(LABELLED)
 
 nbval: $(STAMP)
-	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks $(LABELLED)
+	$(COMPARABLE) $(BIN)/pytest $(NBVAL) notebooks/*.ipynb $(LABELLED)
 
 # Another platform, and other versions than the newest. Their Python and CPU build of torch come from conda-forge.
 compat: $(STAMP) $(VENV)/colab/.installed $(VENV)/lowest/.installed
