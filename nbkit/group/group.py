@@ -357,9 +357,13 @@ class Group(Caller):
         self._check_open()
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"name={name!r:.80} is not a name. Pass a string, or nothing.")
-        chosen = self.snapshots._chosen(snapshot, step)
-        call = f"group.restore({chosen.name!r}{f', name={name!r}' * bool(name)})"
-        self._restore(chosen, branch_from(chosen, call, name), says_where=snapshot is None)
+        self.snapshots._chosen(snapshot, step)  # so that a mistake does not pause the run
+        state = self._owner.state()
+        is_going = state.busy and any(not each.done() for each in self.futures)
+        with self.paused() if is_going else contextlib.nullcontext():
+            chosen = self.snapshots._chosen(snapshot, step)  # until now, a newer one could displace it
+            call = f"group.restore({chosen.name!r}{f', name={name!r}' * bool(name)})"
+            self._restore(chosen, branch_from(chosen, call, name), says_where=snapshot is None)
         nearer = [each for each in self.snapshots._all().values() if step and chosen.step < each.step <= step]
         if nearest := max(nearer, key=lambda each: each.step, default=None):
             print(f"nbkit: an earlier run or branch has one of step {nearest.step}, as {nearest.name!r}.")
@@ -390,10 +394,7 @@ class Group(Caller):
     ) -> list[str]:
         """Restore, and return what the ranks have to say of it."""
         job = jobs.Restore(snapshot._key, NOTEBOOK, self._sender.origins(), branch=branch)
-        state = self._owner.state()
-        with self.snapshots._sources(snapshot, job), contextlib.ExitStack() as pause:
-            if state.busy and any(not each.done() for each in self.futures):
-                pause.enter_context(self.paused())
+        with self.snapshots._sources(snapshot, job):
             is_running = self._owner.state().paused
             notes: list[str] = max(self._call(None, job, Needs()).values(), key=len)
         if is_running:

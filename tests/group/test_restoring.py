@@ -509,6 +509,27 @@ def train():
     assert ranks.snapshot().step == step
 
 
+def test_a_rewind_chooses_its_snapshot_once_the_run_has_paused(ranks, monkeypatch, capsys):
+    ranks.execute("""
+model = DDP(mlp()); optimizer = torch.optim.Adam(model.parameters())
+def train():
+    while True: one_step(model, optimizer)
+one_step(model, optimizer)""")
+    ranks.snapshot("early")
+    ranks.snapshot("late")
+    ranks.submit(lambda: __import__("__main__").train())
+    pause = ranks._pause
+
+    def lose_one_meanwhile(**options):
+        del ranks.snapshots["late"]
+        pause(**options)
+
+    monkeypatch.setattr(ranks, "_pause", lose_one_meanwhile)
+    ranks.restore(step=1)
+    assert "back at step 1, from the snapshot 'early'" in capsys.readouterr().out
+    ranks.interrupt()
+
+
 def test_a_rewind_puts_back_buffers_that_are_not_persistent(ranks):
     ranks.execute("""
 model = DDP(mlp()); optimizer = torch.optim.Adam(model.parameters())

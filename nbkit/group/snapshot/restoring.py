@@ -69,7 +69,10 @@ class SnapshotRestorer:
         self._device, self._commit = device, commit
         image = job.images[get_rank() % len(job.images)] if job.images else job.image
         if image is None:
-            raise LookupError("This rank's part of the snapshot ended with its host.")
+            raise LookupError(
+                "This rank's part of the snapshot is gone. A newer one has displaced it, or it ended with "
+                "its host. Choose one from group.snapshots."
+            )
         self._image = MappedImage(image)
         self._header: SnapshotHeader
         self._file: io.BytesIO
