@@ -90,13 +90,12 @@ from tests.mixing import on_ranks
 from tests.parallel import runs
 
 def main(last, made=None):
-    "Two models that only this function holds, with two batches to a step."
+    "Two models that only this function holds. One that a stop has left a step behind catches up first."
     made = made or [on_ranks.KINDS[kind]() for kind in ("DDP", "Wrapped")]
     for _ in nbkit.MetricLogger().log_every(range(10**9)):
-        if on_ranks.steps_of(made[0]) >= last:
+        if (number := min(map(on_ranks.steps_of, made))) >= last:
             return [each.model for each in made]
-        for run in made:
-            number = on_ranks.steps_of(run)
+        for run in [each for each in made if on_ranks.steps_of(each) == number]:
             run.backward(*runs.batch(10**6 + number))
             run.train(number)
 """
