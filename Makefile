@@ -26,7 +26,9 @@ GROUP_TESTS := tests/group
 # The group's tests wait more than the others, so they are two parts, which then end with the rest.
 LATER_GROUP_TESTS := $(wildcard tests/group/test_[m-z]*.py)
 TRAINING_TESTS := $(addprefix tests/,export mixing parallel training)
-SYSTEM_TESTS := tests/test_browser.py tests/group/hosts/test_launchers.py
+BROWSER_TESTS := tests/test_browser.py
+CLUSTER_TESTS := tests/group/hosts/test_launchers.py
+SYSTEM_TESTS := $(BROWSER_TESTS) $(CLUSTER_TESTS)
 QUICK_TESTS := nbkit $(addprefix tests/,display tensors monitor/metrics test_public_api.py) \
 	$(addprefix tests/group/,controller protocol hosts/test_placement.py test_values.py)
 PORTABLE_TESTS := $(addprefix tests/group/test_,not_linux.py recovery.py whole_steps.py snapshots.py batch_size.py)
@@ -79,10 +81,10 @@ system: $(STAMP)
 	@$(MAKE) $(TOGETHER) browser cluster gpu
 
 browser: $(STAMP)
-	$(BIN)/pytest tests/test_browser.py $(LABELLED)
+	$(BIN)/pytest $(BROWSER_TESTS) $(LABELLED)
 
 cluster: $(STAMP)
-	$(BIN)/pytest tests/group/hosts/test_launchers.py $(LABELLED)
+	$(BIN)/pytest $(CLUSTER_TESTS) $(LABELLED)
 
 # On a real GPU if there is one, and otherwise on the stand-in.
 gpu: $(STAMP)
