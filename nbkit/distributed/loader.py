@@ -324,11 +324,12 @@ class RankLoader(DataLoader[T]):
 
     def _compare_orders(self, epoch: int) -> None:
         """Refuse to go on if earlier passes have left the ranks at different epochs."""
-        self._is_order_settled, kind = True, _place(self)[0][:-1]
-        places = (
-            [] if _is_call_for_some_ranks else Rendezvous("loader").meet((kind, epoch), timeout=PATIENCE_S)
-        )
-        epochs = {rank: own for rank, (other, own) in enumerate(places or []) if other == kind}
+        self._is_order_settled = True
+        if _is_call_for_some_ranks:
+            return
+        kind = _place(self)[0][:-1]
+        places = Rendezvous("loader").meet((kind, epoch), timeout=PATIENCE_S) or []
+        epochs = {rank: own for rank, (other, own) in enumerate(places) if other == kind}
         if len(set(epochs.values())) > 1:
             self._move(first := min(epochs.values()), 0)
             raise RuntimeError(
