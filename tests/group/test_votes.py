@@ -1,5 +1,6 @@
 """The vote before a step: what it covers, locally and under a launcher, and what it says when it cannot."""
 
+import itertools
 import math
 import time
 from unittest import mock
@@ -134,6 +135,32 @@ def test_an_optimizer_of_one_rank_is_left_out_with_one_line_and_the_shared_one_i
     said = capsys.readouterr().err
     assert said.count(LAPSE) == 1
     assert "rank 1 did not join this Adam step" in said
+
+
+def train_with_a_probe_until(flag):
+    probe = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+    for number in itertools.count():
+        backward(number)
+        run.optimizer.step()
+        if dist.get_rank() == 0:
+            probe.step()
+        if flag.exists():
+            return
+
+
+def test_a_rank_stays_left_out_after_a_pause_but_not_in_the_next_call(pair, capsys, tmp_path):
+    """Each automatic snapshot is such a pause."""
+    pair.run(training.set_up, "ddp")
+    running = pair.submit(train_with_a_probe_until, tmp_path / "end")
+    for step in (3, 6, 9):
+        pair.pause(step=step)
+    (tmp_path / "end").touch()
+    pair.resume()
+    running.result()
+    assert capsys.readouterr().err.count(LAPSE) == 1
+    with pytest.raises(RankError, match="planted"):
+        pair.run(train_with_a_probe_on_rank_zero)
+    assert capsys.readouterr().err.count(LAPSE) == 1
 
 
 def train_in_pairs():

@@ -78,6 +78,8 @@ class CallProgress:
         """By site, how often a loop has begun."""
         self.steps_since_boundary: dict[int, int] = {}
         """By site, the optimizer steps since a loop last went round."""
+        self.left_out: dict[int, set[int]] = {}
+        """By the board's column, the peers that its votes no longer wait for."""
 
 
 class StepCoordinator:
@@ -200,7 +202,7 @@ class StepCoordinator:
             if step.after_closure or not is_within:
                 self._interrupts.check()  # for an interrupt that had to wait for the last step to end
             with uninterruptible():
-                if self.votes.cast(step.optimizer):
+                if self.votes.cast(step.optimizer, progress.left_out):
                     progress.baseline.note_vote()
         elif len(self.votes.peers_of(step.optimizer)) > 1:
             self.votes.warn_cannot_vote("an optimizer steps within the backward pass, or on another thread")

@@ -6,7 +6,7 @@ of the process groups that it used. Each rank counts its steps on the board, and
 - A peer has reached the step, or has finished the call without it. It is no longer waited for.
 - A peer has failed or was stopped before the step. Then no rank takes it, since all read the same board.
 - A peer has gone on without the step, as when only rank 0 trains a probe. The vote then leaves that peer out
-  for the rest of the call, and one line says so.
+  for the rest of the call, also after a pause, and one line says so.
 
 Unlike a collective, a vote pairs with nothing, so it cannot deadlock a program whose ranks differ.
 """
@@ -14,9 +14,9 @@ Unlike a collective, a vote pairs with nothing, so it cannot deadlock a program 
 import os
 import socket
 import sys
+import threading
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -68,7 +68,6 @@ class Votes:
         self._traffic_at_last_vote: TrafficCounts = {}  # of any optimizer
         self._when_made = WeakIdKeyDictionary()  # by optimizer that has yet to step
         self._columns = WeakIdKeyDictionary()  # by optimizer
-        self._left_out: defaultdict[int, set[int]] = defaultdict(set)  # in this call, by the board's column
         self._said: set[str] = set()
         self._last_published: CommLog | None = None
         instances.on_new(Optimizer, self._note_new)
@@ -101,7 +100,6 @@ class Votes:
 
     def begin_call(self, call: int, absent: Collection[int]) -> None:
         self._call, self._absent = call, absent
-        self._left_out.clear()
         if unanimity.board:
             unanimity.board.begin_call(call)
 
@@ -140,17 +138,20 @@ class Votes:
         # Over two dimensions of a mesh, the peers of a peer count too.
         return frozenset(range(int(os.environ["WORLD_SIZE"])) if len(used) > 1 else next(iter(used), ()))
 
-    def cast(self, optimizer: Optimizer) -> bool:
-        """Raise unless the step is to be taken. Returns whether any peers had a say."""
+    def cast(self, optimizer: Optimizer, left_out: dict[int, set[int]]) -> bool:
+        """Raise unless the step is to be taken. Returns whether any peers had a say.
+
+        ``left_out`` has the peers that are no longer waited for, by the board's column. The vote adds to it.
+        """
         column, peers = self._column_of(optimizer), self.peers_of(optimizer)
         count, total = self._count(column, 1)
         self._board.own_row[BLOCKED] = 0
         if len(peers) < 2:
             return False
-        peers = peers.difference(self._absent, self._left_out[column])
-        ballot = Ballot(self._call, column, count, total, peers)
+        not_awaited = left_out.setdefault(column, set())
+        ballot = Ballot(self._call, column, count, total, peers.difference(self._absent, not_awaited))
         try:
-            self._wait(ballot, type(optimizer).__name__)
+            self._wait(ballot, type(optimizer).__name__, not_awaited)
         except (EOFError, OSError) as error:
             self._board = Board()
             self.warn_cannot_vote(f"this rank has lost its link to the host of rank 0 ({error!r})")
@@ -184,12 +185,12 @@ class Votes:
         row[column], row[ALL_STEPS] = entry(call, counts[0]), entry(call, counts[1])
         return counts
 
-    def _wait(self, ballot: Ballot, name: str) -> None:
+    def _wait(self, ballot: Ballot, name: str, left_out: set[int]) -> None:
         began = time.monotonic()
         blocked_before: dict[int, int] = {}  # by peer, the polls that found it blocked before this wait
         while True:
             is_released = waits.is_released()  # read first, so that the board has the last word
-            if not (late := self._late_peers(ballot)):
+            if not (late := self._late_peers(ballot, left_out)):
                 return
             statuses = {value_of(row[STATUS], ballot.call) for row in late.values()}
             if CallStatus.FAILED in statuses:
@@ -208,7 +209,7 @@ class Votes:
                 ):
                     gone.add(peer)
             if gone:
-                self._left_out[ballot.column] |= gone
+                left_out |= gone
                 ballot = ballot._replace(peers=ballot.peers - gone)
                 place = stack_frames.place(stack_frames.stack_of(sys._getframe()))
                 _say(
@@ -217,12 +218,12 @@ class Votes:
                 )
             time.sleep(0.002)
 
-    def _late_peers(self, ballot: Ballot) -> dict[int, Row]:
+    def _late_peers(self, ballot: Ballot, left_out: set[int]) -> dict[int, Row]:
         late = self._board.late_rows(ballot)
         finished = {
             peer for peer, row in late.items() if value_of(row[STATUS], ballot.call) == CallStatus.FINISHED
         }
-        self._left_out[ballot.column] |= finished
+        left_out |= finished
         return {peer: row for peer, row in late.items() if peer not in finished}
 
     def _collective_counts(self) -> dict[int, int]:
@@ -268,11 +269,17 @@ class _RemoteBoard(Board):
         secured = where.identity.secure(connection, as_server=False)
         secured.settimeout(tls.SILENCE_S)
         self._channel, self._rank = Channel[LateRows](secured), rank
+        self._in_order = threading.Lock()
         self.late_rows(Ballot(0, 0, 0, 0, frozenset()))  # replaces the row of an earlier rank of this number
 
     def publish(self) -> None:
-        self._channel.send(BoardUpdate(self._rank, self.own_row.tobytes()))
+        self._send_row(None)
 
     def late_rows(self, ballot: Ballot) -> Mapping[int, Row]:
-        self._channel.send(BoardUpdate(self._rank, self.own_row.tobytes(), tuple(ballot)))
+        self._send_row(tuple(ballot))
         return self._channel.receive().rows
+
+    def _send_row(self, ballot: tuple[Any, ...] | None) -> None:
+        """The control thread sends too. Its older copy, arriving last, would take back a step's vote."""
+        with self._in_order:
+            self._channel.send(BoardUpdate(self._rank, self.own_row.tobytes(), ballot))
