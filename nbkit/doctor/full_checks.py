@@ -185,10 +185,15 @@ class FullChecks:
         weights: dict[str, torch.Tensor] = self.group.run(training.weights)[0]
         return weights
 
+    def _prepare_for_loss(self, kind: str) -> None:
+        """Note where the run leads. Then rewind, so that ``recover`` takes no later, automatic snapshot."""
+        self._before_loss = self._train_past_snapshot(kind)
+        self.group.restore("doctor")
+
     def _rewind(self) -> str:
         for kind in _KINDS:
             straight = self._train_past_snapshot(kind)
-            self.group.restore()
+            self.group.restore("doctor")
             self.group.run(training.train, 2)
             self._same_bits(straight, f"after {kind} was restored")
         return "DDP and FSDP go on from a snapshot bit for bit"
@@ -267,7 +272,7 @@ class FullChecks:
     def _device_assert(self) -> str:
         if not self._gpus:
             raise Skipped("there is no GPU")
-        self._before_loss = self._train_past_snapshot("DDP")
+        self._prepare_for_loss("DDP")
         error = self.group.submit(training.step_with, training.assert_on_device).exception()
         _expect(error, RankError, "device-side assert", "held on the GPU is lost")
         return "reported as an error that loses the GPU's state, and the rank's process lived"
@@ -275,7 +280,7 @@ class FullChecks:
     def _restart(self) -> str:
         cause = "a rank was killed" if self.group.alive else "the assert"
         if self.group.alive:
-            self._before_loss = self._train_past_snapshot("FSDP")
+            self._prepare_for_loss("FSDP")
             _expect(self.group.submit(_kill_last_rank).exception(), RankDiedError, "SIGKILL")
         with contextlib.redirect_stdout(None):
             self.group.recover()
