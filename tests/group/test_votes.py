@@ -99,6 +99,42 @@ def test_the_vote_holds_after_a_restart_that_keeps_the_launcher(launched):
     assert_all_have_taken(2, launched)
 
 
+FRAMEWORK = """
+def fit(step):
+    try:
+        step()
+    except KeyboardInterrupt:
+        raise SystemExit(1)
+"""
+
+
+def stop_within_a_framework():
+    def step():
+        backward(0)
+        if dist.get_rank() == 1:
+            raise KeyboardInterrupt
+        try:
+            run.optimizer.step()
+        except BaseException as error:
+            run.refusal = type(error)
+            raise
+
+    exec(compile(FRAMEWORK, "site-packages/framework.py", "exec"), framework := {})
+    framework["fit"](step)
+
+
+def refusal():
+    return vars(run).pop("refusal", None)
+
+
+def test_a_stop_that_a_framework_turns_into_an_exit_is_a_stop_for_a_waiting_peer(group):
+    """Lightning does that."""
+    group.run(training.set_up, "ddp")
+    assert group.submit(stop_within_a_framework).exception()
+    assert group.run(refusal) == [KeyboardInterrupt, None]
+    assert_all_have_taken(0, group)
+
+
 def fail_between_two_optimizers():
     first, second = (training.make_optimizer(part) for part in (run.model[0], run.model[1:]))
     for number in range(3):

@@ -212,7 +212,7 @@ class Worker:
         except BaseException as error:
             interrupts.armed = False
             self._control.reserve.release()
-            self._steps.votes.end_call(error)
+            self._steps.votes.end_call(behind_exit(error))
             failure = done.failure = failure_of(error)
             failure.in_model |= self._accumulated
             failure.device_lost = connections.device_is_lost(self._device)
