@@ -98,7 +98,7 @@ class RankDiedError(GroupError):
 
 
 class NoRoomForSnapshot(GroupError):
-    """A snapshot does not fit a host's free memory."""
+    """A snapshot does not fit a host's free memory, or a rank's limit on memory."""
 
 
 class GroupClosedError(GroupError):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+_STEP = 2 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
 # For cgroup v2 ("") and v1 ("memory"), as /proc/self/cgroup names them: the mount folder, the files with the
 # limit and the usage, and the statistic that counts reclaimable cache.
@@ -27,6 +28,11 @@ def untouched_pages(nbytes: int) -> mmap.mmap | None:
         return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     except (OSError, MemoryError):
         return None
+
+
+def most_untouched_pages(most: int) -> mmap.mmap | None:
+    """Map as many ``untouched_pages`` as this process's limits allow, up to ``most`` bytes."""
+    return next(filter(None, map(untouched_pages, range(most, 0, -_STEP))), None)
 
 
 def _below_limits() -> Iterator[int]:

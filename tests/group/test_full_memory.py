@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nbkit.errors import RankError
+from nbkit.errors import NoRoomForSnapshot, RankError
 from tests.group import training
 
 pytestmark = pytest.mark.linux("limits on memory")
@@ -40,5 +40,25 @@ def test_the_group_is_repaired_and_trains_on(victim, kind, wrapper):
         victim.execute("del kept")
         victim.run(training.step, 1)
         torch.testing.assert_close(victim.pull("model", rank=0).state_dict(), training.reference(2))
+    finally:
+        victim.restart()
+
+
+def test_a_snapshot_stops_short_of_the_limit(victim):
+    victim.restart()
+    victim.run(training.set_up, "ddp")
+    victim.execute("import torch; many = [torch.zeros(1) for _ in range(250_000)]")
+    victim.run(limit_memory, resource.RLIMIT_AS)
+    try:
+        with pytest.raises(NoRoomForSnapshot, match=r"limit.*delete large variables"):
+            victim.snapshot("too many")
+        with pytest.raises(RankError, match="variables are intact"):
+            victim.execute("assert rank; torch.distributed.barrier()")
+        victim.execute("del many")
+        victim.snapshot("few")
+        victim.run(training.step, 0)
+        victim.restore("few")
+        torch.testing.assert_close(victim.pull("model", rank=0).state_dict(), training.reference(0))
+        del victim.snapshots["few"]
     finally:
         victim.restart()

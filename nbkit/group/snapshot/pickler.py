@@ -30,6 +30,7 @@ from nbkit._torch import exact_copies
 from nbkit._torch.dtensor import finished_tensor
 from nbkit._torch.instances import loaded_class, new_instance
 from nbkit.distributed.user_code import is_users
+from nbkit.errors import NoRoomForSnapshot
 from nbkit.group.codec import definitions, views
 from nbkit.group.codec.pickler import ValuePickler, same
 from nbkit.group.snapshot import loading, unpicklable
@@ -38,20 +39,27 @@ from nbkit.group.snapshot.naming import is_stateful_loader
 from nbkit.object_graph import attributes_of
 from nbkit.parallel.adapter import Reduction, adapters_for
 from nbkit.parallel.state import state_of, training_classes
+from nbkit.runtime.headroom import most_untouched_pages, untouched_pages
 from nbkit.tensors.dtypes import is_dtensor
 
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _RECURSION_DEPTH = 5000
+_MOST_LEFT_FREE = 128 << 20
 _WIDGET_TRAITS = "description", "options", "min", "max", "step", "value", "children"
 _BLANKS = copyreg.__newobj__, new_instance, exact_copies.new_hooked_optimizer  # type: ignore[attr-defined]
 
 
 class SnapshotPickler(ValuePickler):
-    """Leaves out the objects whose ids are in ``omitted``, and lists in ``refusing`` those that fail."""
+    """Leaves out the objects whose ids are in ``omitted``, and lists in ``refusing`` those that fail.
+
+    Near a limit such as ``ulimit -v``, it gives up once it has taken half of what was left. Python needs
+    memory to leave a ``with`` block by an exception, and without any it tries again for ever.
+    """
 
     def __init__(self, omitted: Mapping[int, Any]) -> None:
         super().__init__()
         self.omitted = omitted
+        self._left_free = len(most_untouched_pages(2 * _MOST_LEFT_FREE) or b"") // 2
         self.refusing: dict[int, str] = {}
         self.met: dict[int, Any] = {}
         """By id, every object that was pickled, apart from built-in values and containers."""
@@ -64,6 +72,8 @@ class SnapshotPickler(ValuePickler):
 
     def reducer_override(self, value: Any) -> Any:
         self.met[id(value)] = value
+        if not len(self.met) % 256 and not untouched_pages(self._left_free):
+            raise NoRoomForSnapshot("A rank is too near its process's memory limit to save so many objects.")
         if id(value) in self.omitted:
             return unpicklable.stand_in(value)
         try:

@@ -21,6 +21,7 @@ from nbkit._torch import exact_copies, remade_groups
 from nbkit._torch.loaders import batches_taken
 from nbkit.distributed.loader import RankLoader
 from nbkit.distributed.rendezvous import Rendezvous
+from nbkit.errors import NoRoomForSnapshot
 from nbkit.group.codec.pickler import SCALARS
 from nbkit.group.protocol import jobs, messages, sealed, stack_frames
 from nbkit.group.protocol.deltas import PREDEFINED
@@ -205,6 +206,8 @@ class SnapshotTaker:
             pickler = SnapshotPickler(omitted)
             try:
                 pickler.dump((variables, self._namespace.merger.pinned))
+            except NoRoomForSnapshot:
+                raise
             except Exception:
                 if not (failures := _failures(variables, omitted)):
                     raise

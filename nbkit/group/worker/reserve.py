@@ -3,7 +3,7 @@
 import mmap
 import resource
 
-from nbkit.runtime.headroom import untouched_pages
+from nbkit.runtime.headroom import most_untouched_pages
 
 _FOR_CONTROL, _FOR_REPAIR = 32 << 20, 224 << 20
 _SLACK = 2 << 20
@@ -26,9 +26,9 @@ class Reserve:
         """Take the reserve. Near the limit, leave room for a cell that deletes something."""
         if self._for_control and self._for_repair:
             return
-        slack = _as_much_as_fits(_SLACK)
-        self._for_control = self._for_control or _as_much_as_fits(_FOR_CONTROL)
-        self._for_repair = self._for_repair or _as_much_as_fits(_FOR_REPAIR)
+        slack = most_untouched_pages(_SLACK)
+        self._for_control = self._for_control or most_untouched_pages(_FOR_CONTROL)
+        self._for_repair = self._for_repair or most_untouched_pages(_FOR_REPAIR)
         del slack
 
     def release_for_control(self) -> None:
@@ -42,7 +42,3 @@ class Reserve:
 
     def release(self) -> None:
         self._for_control = self._for_repair = None
-
-
-def _as_much_as_fits(most: int) -> mmap.mmap | None:
-    return next(filter(None, map(untouched_pages, range(most, 0, -_SLACK))), None)
