@@ -17,6 +17,14 @@ def example_cells():
     return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 
+def assert_the_example_recovers(kernel):
+    kernel.run("import torch; group.snapshot(); rates = group.pull('optimizer.param_groups[0][\"lr\"]')")
+    kernel.run("%ranks optimizer.param_groups[0]['lr'] = 7")
+    kernel.run("group.recover()")
+    kernel.run("assert group.pull('optimizer.param_groups[0][\"lr\"]') == rates != [7, 7]")
+    kernel.run("assert torch.equal(group.pull('model', rank=0)[0].weight, trained[0].weight)")
+
+
 def test_the_example_runs_from_a_wheel_outside_the_checkout(tmp_path):
     pip = [
         sys.executable,
@@ -39,6 +47,7 @@ def test_the_example_runs_from_a_wheel_outside_the_checkout(tmp_path):
 marks = group.metrics["train"].marks  # the stop may come before another step is logged
 assert [mark.kind for mark in marks if mark.text != "stopped"] == ["restore", "visit"]
 assert type(trained) is torch.nn.Sequential and all(p.abs().max() < 10 for p in trained.parameters())""")
+        assert_the_example_recovers(kernel)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from nbkit.errors import RankDiedError, RankError
 from tests.conftest import IS_LINUX
 from tests.group import training
 from tests.kernel import Kernel
-from tests.test_readme import ROOT, example_cells
+from tests.test_readme import ROOT, assert_the_example_recovers, example_cells
 
 
 @pytest.mark.skipif(IS_LINUX, reason="test_readme.py runs it on Linux")
@@ -23,11 +23,7 @@ def test_the_readmes_example_runs_and_rewinds(tmp_path):
     with Kernel(tmp_path) as kernel:
         cells = [kernel.run(code) for code in example_cells()]
         assert "training state is back at step" in cells[2].text
-        kernel.run("import torch; group.snapshot(); rates = group.pull('optimizer.param_groups[0][\"lr\"]')")
-        kernel.run("%ranks optimizer.param_groups[0]['lr'] = 7")
-        kernel.run("group.recover()")
-        kernel.run("assert group.pull('optimizer.param_groups[0][\"lr\"]') == rates != [7, 7]")
-        kernel.run("assert torch.equal(group.pull('model', rank=0)[0].weight, trained[0].weight)")
+        assert_the_example_recovers(kernel)
 
 
 def threads_left_waiting():
