@@ -117,7 +117,7 @@ class Placer:
             self._note_call(statement, facts, call)
         is_setting = effects.sets_for_ranks(node)
         facts.writes = effects.writes(self._without_rank_code(node))
-        facts.is_needed = bool(group_calls) or is_setting or ".run_script(" in statement.text
+        facts.is_needed = bool(group_calls) or is_setting or statement.runs_script
         facts.is_needed |= isinstance(node, ast.Expr) and "seed" in effects.path(node.value)
         facts.only_shows = effects.only_shows(node) and all(
             self._method(c.func) == "pull" for c in group_calls
@@ -327,7 +327,7 @@ class Placer:
         defined = {RUNTIME, "display", "__file__", *PREDEFINED, *dir(builtins), *self._lost} - {"_"}
         has_script = False  # which leaves variables of its own
         for statement, facts in code:
-            has_script |= ".run_script(" in statement.text
+            has_script |= statement.runs_script
             defined |= facts.binds | facts.rank_binds | self._effects.assigns_globals(statement.tree)
             at_once = {node.id for node in top_level(statement.tree) if isinstance(node, ast.Name)}
             unknown = (statement.reads & at_once) - defined

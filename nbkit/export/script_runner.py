@@ -12,7 +12,7 @@ from IPython.utils.path import get_py_filename
 
 from nbkit.distributed.step_hooks import Stage, on_step
 from nbkit.distributed.user_code import is_users
-from nbkit.group.worker.attempts import bare_names
+from nbkit.group.worker.attempts import name_training_objects
 from nbkit.group.worker.call_locals import frames_of, read_functions
 from nbkit.group.worker.last_work import LastWork
 from nbkit.group.worker.script_state import ScriptState
@@ -69,9 +69,7 @@ def _execute(code: types.CodeType, names: dict[str, Any]) -> None:
             raise
         frames = frames_of(error)
     functions = read_functions([*frames, *last_work.frames], names, list(names.values()), is_live=False)
-    for name, function in bare_names(functions).items():
-        if name not in names or before.get(name) == id(names[name]):
-            names[name] = function.get(name)
+    name_training_objects(functions, names, before)
 
 
 def _module_file(name: str) -> tuple[str, str | None]:

@@ -60,6 +60,10 @@ class Statement:
         return self.place not in (Place.COMMENT, Place.LEFT_OUT)
 
     @property
+    def runs_script(self) -> bool:
+        return ".run_script(" in self.text
+
+    @property
     def tree(self) -> ast.Module:
         return _parsed(self.text)
 

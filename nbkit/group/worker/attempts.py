@@ -54,6 +54,19 @@ def bare_names(functions: list[FunctionLocals]) -> dict[str, FunctionLocals]:
     return {name: each for name, each in found.items() if name not in ("self", "cls", SCOPE)}
 
 
+def name_training_objects(
+    functions: list[FunctionLocals], names: dict[str, Any], before: dict[str, int]
+) -> list[str]:
+    """Make variables of the training objects in a script's functions, unless it has assigned those names.
+
+    ``before`` has the ids of the variables that the script found. Returns the names of all that it leaves.
+    """
+    made = [name for name, value in names.items() if before.get(name) != id(value)]
+    found = {name: each.get(name) for name, each in bare_names(functions).items() if name not in made}
+    names.update(found)
+    return [*made, *found]
+
+
 class Attempts:
     """A rank's attempts, newest first. A paused run comes before them all."""
 
@@ -134,12 +147,7 @@ class Attempts:
     def keep_script(self, frames: list[types.FrameType], before: dict[str, int], *, has_failed: bool) -> None:
         """Keep what a script leaves, before it gives ``__main__`` back. ``before`` has the ids it found."""
         attempt = Attempt(self._call, self._code, self._read(frames), self.script)
-        made = [name for name, value in self._names.items() if before.get(name) != id(value)]
-        for name, function in bare_names(attempt.functions).items():
-            if name not in made:
-                self._names[name] = function.get(name)
-                made.append(name)
-        for name in made:
+        for name in name_training_objects(attempt.functions, self._names, before):
             value = self._names[name]
             _, enclosed = local_values.enclosed_by(value) or (None, {})
             is_training = bool(local_values.training_objects_in([value, enclosed]))
