@@ -146,8 +146,10 @@ def test_a_snapshot_returns_to_the_card_also_on_fresh_ranks(cards, kind):
     group.snapshot("trained")
     group.run(run.train, 2)
     expected = group.run(run.weights)[0]
-    for go_back in (group.restore, group.recover):
-        go_back()
+    for on_fresh_ranks in (False, True):
+        group.restore()  # which recover() then prefers to any automatic snapshot of the later steps
+        if on_fresh_ranks:
+            group.recover()
         assert all(group.run(lambda: next(run.current_run().model.parameters()).is_cuda))
         group.run(run.train, 2)
         torch.testing.assert_close(group.run(run.weights)[0], expected, atol=0, rtol=0)
