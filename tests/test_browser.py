@@ -75,9 +75,13 @@ def shows(output, text):
     expect(output).to_contain_text(text, use_inner_text=True)
 
 
+def step_in(text):
+    return int(re.search(r"([\d,]+)/1,000,000", text)[1].replace(",", ""))
+
+
 def step_of(table):
     shows(table, "/1,000,000")
-    return int(re.search(r"([\d,]+)/1,000,000", table.inner_text())[1].replace(",", ""))
+    return step_in(table.inner_text())
 
 
 def rows(output, first):
@@ -161,7 +165,7 @@ def test_a_run_goes_on_after_a_reload_and_a_save_keeps_its_end(lab, option):
     lab.save_and_reload()
     changes(lab, lambda: step_of(table))
     shown, running = step_of(table), saved_text(lab)
-    assert int(re.search(r"(\d+)/1,000,000", running)[1]) >= shown
+    assert step_in(running) >= shown
     assert "Not live" in running
 
     enough(lab)
@@ -171,11 +175,31 @@ def test_a_run_goes_on_after_a_reload_and_a_save_keeps_its_end(lab, option):
     expected |= dict.fromkeys(["ETA", "Not live", "Running in the background"], 0)
     until(lab, lambda: all(saved_text(lab).count(part) == count for part, count in expected.items()))
     assert {part: table.inner_text().count(part) for part in expected} == expected
-    assert f"{step_of(table)}/1,000,000" in saved_text(lab, "text/plain")
+    assert f"{step_of(table):,}/1,000,000" in saved_text(lab, "text/plain")
     lab.save_and_reload()
     shows(table, "smoothing")
     assert {part: table.inner_text().count(part) for part in expected} == expected
     shows(lab.do("'reached', group.metrics[-2].steps"), f"('reached', {step_of(table) + 1})")
+
+
+LATE_TIMER = """if (sessionStorage.isBusy) {
+    delete sessionStorage.isBusy;
+    const onTime = setTimeout;
+    window.setTimeout = (callback, delay, ...rest) =>
+        onTime(callback, delay == 100 && new Error().stack.includes('get_model') ? 3000 : delay, ...rest);
+}"""
+
+
+def test_a_view_comes_alive_on_a_page_so_busy_that_lab_gives_up_on_its_widget(lab):
+    table = lab.begin("%%ranks --background\ntrain()")
+    step_of(table)
+    lab.page.add_init_script(LATE_TIMER)
+    lab.page.evaluate("sessionStorage.isBusy = true")
+    lab.save_and_reload()
+    changes(lab, lambda: step_of(table))
+    expect(table.get_by_role("button", name="Stop")).to_have_count(1)
+    lab.page.reload()  # for the other tests, whose timers are on time
+    lab.ready()
 
 
 def test_a_running_cell_gets_its_view_back_although_it_was_not_saved(lab):

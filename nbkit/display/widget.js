@@ -114,6 +114,22 @@ function keepSaved(model) {
 
 // Showing
 
+/**
+ * Have JupyterLab draw the view again if it has given up on it. After a reload it waits two seconds for a widget,
+ * and does not look again after its last sleep. A busy page then says "model not found" of one that has come.
+ */
+async function redrawIfGivenUp(model) {
+  const notebook = model.widget_manager?.context?.model;
+  const { id } = model.get("still").mark;
+  for (let looks = 0; notebook?.cells && id && looks < 20; looks++) {
+    await new Promise((resolve) => setTimeout(resolve, 500));
+    if (document.querySelector(`.nbkit-live-${id}`)) return;
+    const above = document.querySelector(`.nbkit-still-${id}`)?.closest(".jp-OutputArea-child")?.previousElementSibling;
+    const found = above?.querySelector(".jp-OutputArea-output.jupyter-widgets") && findStill(notebook, id);
+    if (found) return found.outputs.set(found.index - 1, found.outputs.get(found.index - 1).toJSON());
+  }
+}
+
 /** Replace a part's HTML, and keep its lists open and its focus where they were. */
 function setHtml(node, html) {
   const open = [...node.querySelectorAll("details")].map((each) => each.open);
@@ -258,6 +274,7 @@ export default {
   initialize({ model }) {
     // Changes that were sent while a reloaded page was fetching this widget have not reached it.
     model.send({ action: "resend" });
+    redrawIfGivenUp(model);
     return keepSaved(model);
   },
   render,
