@@ -11,8 +11,6 @@ Label = TypeVar("Label")
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), range})
 """The types whose objects hold nothing."""
-_CONTAINERS = frozenset({list, tuple, dict})
-"""Most objects are these, so they are spared the comparison with each opaque class."""
 
 
 class Walk(Generic[Label]):
@@ -68,12 +66,8 @@ def reachable(value: Any, parts_of: Callable[[Any], Iterable[Any]], limit: int) 
 
 
 def referents(value: Any, opaque: Any = ()) -> list[Any]:
-    """What an object holds, apart from numbers and strings.
-
-    One of an ``opaque`` class counts as empty, unless it is a plain list, tuple or dict.
-    """
-    is_opaque = type(value) not in _CONTAINERS and issubclass(type(value), opaque)
-    parts = [] if is_opaque else gc.get_referents(value)
+    """What an object holds, apart from numbers and strings. One of an ``opaque`` class counts as empty."""
+    parts = [] if issubclass(type(value), opaque) else gc.get_referents(value)
     return [] if ATOMS.issuperset(map(type, parts)) else [part for part in parts if type(part) not in ATOMS]
 
 

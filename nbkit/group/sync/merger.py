@@ -26,6 +26,8 @@ from nbkit.object_graph import WalkResult, reachable, referents
 MOST_OBJECTS = 300_000
 _SMALL_BYTES = 1 << 14
 _UNITS = (torch.Tensor, np.ndarray, *HOLDERS)
+_PLAIN = frozenset({list, tuple, dict})
+"""Most of a large value's objects are these, which are spared the comparison with each opaque class."""
 
 
 class _Name(NamedTuple):
@@ -359,7 +361,9 @@ def _units_in(value: Any) -> Iterator[Any]:
 
 def _contents(value: Any) -> WalkResult:
     opaque = (*_UNITS, *merging.OPAQUE)
-    return reachable(value, lambda each: referents(each, opaque), MOST_OBJECTS)
+    return reachable(
+        value, lambda each: referents(each, () if type(each) in _PLAIN else opaque), MOST_OBJECTS
+    )
 
 
 def is_too_large_to_merge(value: Any) -> bool:
