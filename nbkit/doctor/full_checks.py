@@ -177,23 +177,21 @@ class FullChecks:
         if differing := [key for key in expected if not torch.equal(expected[key], held[key])]:
             raise Problem(f"{what}, {differing[0]} differs from the run that went straight on")
 
-    def _train_past_snapshot(self, kind: str) -> dict[str, torch.Tensor]:
-        """Train two steps, take a snapshot, train two more, and return the weights."""
+    def _train_and_rewind(self, kind: str) -> dict[str, torch.Tensor]:
+        """Train two steps past a snapshot, go back to it, and return the weights that were reached.
+
+        ``recover`` then takes that snapshot too, and not a later, automatic one.
+        """
         self.group.run(training.begin, kind, 2)
         self.group.snapshot("doctor")
         self.group.run(training.train, 2)
         weights: dict[str, torch.Tensor] = self.group.run(training.weights)[0]
-        return weights
-
-    def _prepare_for_loss(self, kind: str) -> None:
-        """Note where the run leads. Then rewind, so that ``recover`` takes no later, automatic snapshot."""
-        self._before_loss = self._train_past_snapshot(kind)
         self.group.restore("doctor")
+        return weights
 
     def _rewind(self) -> str:
         for kind in _KINDS:
-            straight = self._train_past_snapshot(kind)
-            self.group.restore("doctor")
+            straight = self._train_and_rewind(kind)
             self.group.run(training.train, 2)
             self._same_bits(straight, f"after {kind} was restored")
         return "DDP and FSDP go on from a snapshot bit for bit"
@@ -272,7 +270,7 @@ class FullChecks:
     def _device_assert(self) -> str:
         if not self._gpus:
             raise Skipped("there is no GPU")
-        self._prepare_for_loss("DDP")
+        self._before_loss = self._train_and_rewind("DDP")
         error = self.group.submit(training.step_with, training.assert_on_device).exception()
         _expect(error, RankError, "device-side assert", "held on the GPU is lost")
         return "reported as an error that loses the GPU's state, and the rank's process lived"
@@ -280,7 +278,7 @@ class FullChecks:
     def _restart(self) -> str:
         cause = "a rank was killed" if self.group.alive else "the assert"
         if self.group.alive:
-            self._prepare_for_loss("FSDP")
+            self._before_loss = self._train_and_rewind("FSDP")
             _expect(self.group.submit(_kill_last_rank).exception(), RankDiedError, "SIGKILL")
         with contextlib.redirect_stdout(None):
             self.group.recover()
