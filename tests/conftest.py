@@ -1,4 +1,7 @@
+import contextlib
 import gc
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,15 @@ from tests.kernel import Kernel
 
 IS_LINUX = sealed.IN_MEMORY
 """False too under `make portable`."""
+
+
+def count_descriptors():
+    """Leaves out the kernel's own files, which a rank's status thread may be reading at any moment."""
+    targets = []
+    for path in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(path))
+    return sum(not target.startswith(("/proc/", "/sys/")) for target in targets)
 
 
 def pytest_configure(config):

@@ -9,7 +9,6 @@ import time
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -23,6 +22,7 @@ from nbkit.group.protocol import recycling, sealed
 from nbkit.group.snapshot.taking import _MOST_SOURCE_FILES
 from nbkit.group.sync import sender
 from nbkit.group.sync.outbound import survey
+from tests.conftest import count_descriptors
 from tests.group.conftest import eventually, sealed_files
 
 LARGE = 1 << 20  # float32 values
@@ -98,14 +98,11 @@ def held(request, group):
 
 
 def test_many_small_tensors_cost_no_descriptors_but_those_held_for_snapshots(group, held):
-    def descriptors():
-        return psutil.Process().num_fds()
-
     def grown():
-        return max(now - then for now, then in zip(group.run(descriptors), before, strict=True))
+        return max(now - then for now, then in zip(group.run(count_descriptors), before, strict=True))
 
     pieces = [torch.full((1 + number % 7 * 400,), float(number)) for number in range(10_000)]
-    before, files = group.run(descriptors), group.run(sealed_files)[0]
+    before, files = group.run(count_descriptors), group.run(sealed_files)[0]
     group.push(pieces=pieces)
     assert grown() <= held
     assert len(group.run(sealed_files)[0] - files) == 3

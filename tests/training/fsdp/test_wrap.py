@@ -1,5 +1,4 @@
 import copy
-import os
 import warnings
 from unittest import mock
 
@@ -13,6 +12,7 @@ from nbkit.tensors import to_local
 from nbkit.tensors.dtypes import is_dtensor
 from nbkit.training import full_state_dict
 from nbkit.training.fsdp.wrap import _compute_dtype
+from tests.conftest import count_descriptors
 from tests.training.models import Block, Net, loss_at, seeded_net, train
 
 
@@ -218,9 +218,9 @@ def test_wrapping_twice_and_an_optimizer_made_after_inference(group):
 def hybrid_over_hosts(hosts):
     with mock.patch("socket.gethostname", return_value=hosts[nbkit.get_rank()]):
         mesh = nbkit.wrap_fsdp(Net(), strategy="hybrid").gain.device_mesh
-        descriptors = len(os.listdir("/proc/self/fd"))
+        descriptors = count_descriptors()
         nbkit.wrap_fsdp(Net(), strategy="hybrid")
-    return mesh.mesh.tolist(), len(os.listdir("/proc/self/fd")) <= descriptors
+    return mesh.mesh.tolist(), count_descriptors() <= descriptors
 
 
 def test_hybrid_shards_within_each_host_and_reuses_its_mesh(group4):
