@@ -1,5 +1,6 @@
 """A real Jupyter kernel, driven the way a front end drives it."""
 
+import contextlib
 import os
 import queue
 import re
@@ -8,10 +9,17 @@ import time
 from dataclasses import dataclass, field
 
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+LONG_S = 60
+"""In place of one of nbkit's short waits, where a test needs what is waited for to come in time."""
 
 
 def is_stand_in(output):
     return "nbkit/widget" in output.get("metadata", {})
+
+
+def was_taken_back(output):
+    """Whether it was text that is shown only while it is true, such as a half-written line, and is gone."""
+    return output.get("began_as_text") and output["data"] == {"text/plain": ""}
 
 
 @dataclass
@@ -44,8 +52,8 @@ class Cell:
 
     @property
     def stills(self):
-        """The outputs, without the widgets that stand in for the next one while the kernel lives."""
-        return [output for output in self.outputs if not is_stand_in(output)]
+        """The outputs, without passing text that is gone, or the widgets that stand in for the next one."""
+        return [output for output in self.outputs if not (is_stand_in(output) or was_taken_back(output))]
 
     @property
     def displays(self):
@@ -117,6 +125,23 @@ class Kernel:
         assert (cell.error and cell.error["ename"]) == raises, cell.traceback if cell.error else cell.text
         return cell
 
+    def assign(self, module, **values):
+        """Set variables of a module in the kernel, without using up a cell's number."""
+        code = f"vars(__import__('importlib').import_module({module.__name__!r})).update({values!r})"
+        cell = Cell(self.client.execute(code, silent=True, stop_on_error=False))
+        self.cells[cell.msg_id] = cell
+        assert self.finish(cell).error is None, cell.traceback
+
+    @contextlib.contextmanager
+    def patched(self, module, **constants):
+        """Give constants of one of nbkit's modules other values in the kernel, for a block."""
+        usual = {name: getattr(module, name) for name in constants}
+        self.assign(module, **constants)
+        try:
+            yield
+        finally:
+            self.assign(module, **usual)
+
     def tell(self, model_id, data):
         """Send a widget what a front end sends, and return what came of it."""
         message = self.client.session.msg("comm_msg", {"comm_id": model_id, "data": data})
@@ -183,7 +208,9 @@ class Kernel:
             return
         cell.messages.append(message)
         if kind in ("stream", "display_data", "execute_result", "error"):
-            cell.outputs.append({"type": kind, **content})
+            data = content.get("data", {})
+            is_text = list(data) == ["text/plain"] and bool(data["text/plain"])
+            cell.outputs.append({"type": kind, "began_as_text": is_text, **content})
         elif kind == "clear_output":
             cell.outputs.clear()
         elif kind == "status" and content["execution_state"] == "idle":

@@ -23,7 +23,12 @@ class BackgroundCall(Future[Any]):
     """The future of a request. ``cancel`` withdraws one that waits its turn, and interrupts one that runs."""
 
     def __init__(
-        self, owner: Owner, request: Request, output: CellOutput, result: Callable[[Finished], Any]
+        self,
+        owner: Owner,
+        request: Request,
+        output: CellOutput,
+        result: Callable[[Finished], Any],
+        began: Callable[[], object] = bool,
     ) -> None:
         super().__init__()
         self.was_asked = False
@@ -36,7 +41,7 @@ class BackgroundCall(Future[Any]):
         if request.number not in owner.state().waiting:
             self._began()
         threading.Thread(
-            target=self._follow, args=(request, output, result), name="nbkit-call", daemon=True
+            target=self._follow, args=(request, output, result, began), name="nbkit-call", daemon=True
         ).start()
 
     def cancel(self) -> bool:
@@ -95,9 +100,19 @@ class BackgroundCall(Future[Any]):
         if not self.running():
             self.set_running_or_notify_cancel()
 
-    def _follow(self, request: Request, output: CellOutput, result: Callable[[Finished], Any]) -> None:
+    def _follow(
+        self,
+        request: Request,
+        output: CellOutput,
+        result: Callable[[Finished], Any],
+        began: Callable[[], object],
+    ) -> None:
+        def begin() -> None:
+            self._began()
+            began()
+
         try:
-            ended = follow(self._owner, request, output, self._began)
+            ended = follow(self._owner, request, output, begin)
             self._request = None  # lets go of the arguments
             if events.is_cancellation(ended):
                 super().cancel()

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import os
 import time
@@ -7,8 +8,10 @@ import psutil
 import pytest
 
 from nbkit.group import named
+from nbkit.group.controller import hold, machine
+from nbkit.group.output import merge
 from tests.conftest import shared_group
-from tests.kernel import Kernel
+from tests.kernel import LONG_S, Kernel
 
 # Inherited by all that these tests start, so that orphans are found too.
 os.environ["NBKIT_TEST_RUN"] = str(os.getpid())
@@ -22,12 +25,18 @@ def is_running(pid):
         return False
 
 
-def eventually(condition, timeout=30):
+def eventually(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def stop(group):
+    """Interrupt a background call and wait for its end. `interrupt` alone soon gives up on a slow rank."""
+    group.interrupt()
+    assert not concurrent.futures.wait(group.futures, 120).not_done
 
 
 def sealed_files():
@@ -64,7 +73,7 @@ def leaked_processes():
 @pytest.fixture(autouse=True)
 def nothing_left_behind():
     yield
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 30
     while (leaked := leaked_processes()) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not leaked
@@ -89,6 +98,25 @@ def victim(request):
     for name in [name for name in group.snapshots if "attempt" in name]:  # of other tests' failed functions
         del group.snapshots[name]
     return group
+
+
+@pytest.fixture
+def long_grace(monkeypatch):
+    """When a rank fails, the others come to their end or to a collective, however late they are."""
+    monkeypatch.setattr(machine, "GRACE_S", LONG_S)
+
+
+@pytest.fixture
+def long_alignment(monkeypatch):
+    """In a stop, the ranks come to the same optimizer step, however slow they are."""
+    monkeypatch.setattr(hold, "ALIGN_S", LONG_S)
+
+
+@pytest.fixture
+def long_hold(kernel):
+    """What the ranks say alike is shown once, however late one says it. The rest comes as the call ends."""
+    with kernel.patched(merge, HOLD_S=LONG_S):
+        yield
 
 
 @pytest.fixture

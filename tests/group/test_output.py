@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbkit.errors import RankError
+from nbkit.group.caller import _WAITING
 from nbkit.group.output.console import Console
 from nbkit.group.output.merge import Merger
 from nbkit.group.output.screen import Screen
@@ -161,6 +162,7 @@ for step in range(30):
     assert "step=29" in cell.text
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_a_background_cell_keeps_its_text_and_does_not_resend_pictures_with_a_table(kernel):
     cell = kernel.run(
         """%%ranks --background
@@ -185,6 +187,7 @@ print("the end")"""
     assert max(len(update["text/html"]) for update in cell.updates if "loss" in update["text/plain"]) < 20_000
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_odd_keys_and_broken_text_are_shown_as_a_kernel_would(kernel):
     cell = kernel.run(
         "%%ranks\nimport numpy\nfrom IPython.display import HTML, JSON\n"
@@ -302,6 +305,7 @@ for step in range(2 if rank else 4):
     ]
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_capture_gets_all_of_a_long_output(kernel):
     cell = kernel.run(
         "%%capture caught\n%%ranks\nfor line in range(900): print(line, end='\\n' * (line < 899))"
@@ -310,6 +314,7 @@ def test_capture_gets_all_of_a_long_output(kernel):
     kernel.run("assert (caught.stdout.split(), caught.stderr) == (list(map(str, range(900))), '')")
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_the_last_result_is_the_ranks_own(kernel):
     kernel.run("%%ranks\nfor _ in range(3): pass\n[rank + 40]")
     kernel.run("'the notebook has one too'")
@@ -324,4 +329,20 @@ def test_a_display_handle_is_updated_from_a_later_cell(kernel, option):
     second = kernel.run("%%ranks\nhandle.update(f'new {rank}'); display('other', display_id=True);")
     kernel.until(lambda: "new 0" in first.text and "new 1" in first.text)
     assert "old" not in first.text
-    assert second.text == "'other'\n"
+    assert second.text.removeprefix(f"{_WAITING}\n") == "'other'\n"
+
+
+@pytest.mark.parametrize("option", ["", "--background"])
+def test_a_queued_cell_updates_a_display_that_is_slow_to_be_drawn(kernel, option):
+    kernel.run("""import time, unittest.mock
+from nbkit.group.output.cell import CellOutput
+def slowly(self, *args, draw=CellOutput._draw, **options): time.sleep(0.5); draw(self, *args, **options)
+slow = unittest.mock.patch.object(CellOutput, "_draw", slowly); slow.start();""")
+    try:
+        first = kernel.run("%%ranks --background\ntime.sleep(0.5); handle = display('old', display_id=True)")
+        second = kernel.run(f"%%ranks {option}\nhandle.update('new')")
+        kernel.run("group.futures[-1].result();")
+    finally:
+        kernel.run("slow.stop();")
+    kernel.until(lambda: "new" in first.text + second.text)
+    assert ("old" in first.text, "new" in first.text, "new" in second.text) == (False, True, False)
