@@ -4,7 +4,8 @@ import textwrap
 
 import pytest
 
-from tests.kernel import Kernel
+from nbkit.group.controller import machine
+from tests.kernel import LONG_S, Kernel
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,8 @@ def test_exit_handlers_run_once_and_a_library_keeps_what_its_import_set_up(noteb
     assert notebook.run("%ranks %run job.py").text == ""
     notebook.run(f"assert group.pull('tracker.events', rank=0) == {one_run}")
     assert (notebook.cwd / "unclosed.txt").read_text() == "final loss"
-    notebook.run("%ranks %run job.py fail", raises="RankError")
+    with notebook.patched(machine, GRACE_S=LONG_S):  # rank 0 may be the later to run it
+        notebook.run("%ranks %run job.py fail", raises="RankError")
     notebook.run(f"assert group.pull('tracker.events', rank=0) == {[*one_run, 'start']}")  # still usable
     notebook.run("%ranks %run job.py")
     notebook.run(f"assert group.pull('tracker.events', rank=0) == {one_run * 3}")

@@ -11,7 +11,7 @@ from nbkit.errors import GroupError, RankDiedError, RankError
 from nbkit.group.snapshot import draft
 from nbkit.monitor import MetricHistory
 from tests.docs import example
-from tests.group.conftest import eventually
+from tests.group.conftest import eventually, stop
 
 SET_UP = """
 import os, random, time, types, torch, torch.distributed as dist, nbkit
@@ -64,7 +64,7 @@ def warmed_up(group, kind="ddp", log_file=None):
 def ranks(victim):
     before = set(victim.snapshots)
     yield victim
-    victim.interrupt()
+    stop(victim)
     for name in set(victim.snapshots) - before:
         del victim.snapshots[name]
 

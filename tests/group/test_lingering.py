@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from nbkit.errors import GroupClosedError, GroupError, RankError
 from nbkit.group.controller.events import Finished, RankOutput, Request
 from nbkit.group.daemon import records, replay
 from nbkit.group.hosts import handshake
+from nbkit.group.output import transcript
 from nbkit.group.protocol import jobs, messages
 from tests.group.conftest import eventually, is_running
 from tests.kernel import Kernel
@@ -68,19 +70,22 @@ def kill(kernel):
 
 
 def steps_in(text):
-    return {int(line.split()[-1]) for line in text.splitlines() if "at step " in line}
+    return set(map(int, re.findall(r"at step (\d+)", text)))
 
 
 def test_a_new_kernel_gets_the_same_group(tmp_path):
     with Kernel(tmp_path) as first:
         first.run(FIRST_KERNEL + "group.execute('kept = 1'); group.snapshot('early')")
+        first.assign(transcript, HEAD_LINES=10**6)  # the run prints for as long as this kernel takes
         run = first.run("run = group.submit(train)")
         first.until(lambda: len(steps_in(run.text)) > 5)
         first.run("later = group.submit(lambda: rate)")
         with pytest.raises(GroupError, match=f"attached to process {first.manager.provisioner.pid}"):
             nbkit.attach()
-        visit = first.send("%%ranks --now\nprint('visiting'); input()")
-        first.until(lambda: "visiting" in visit.stdout)
+        visit = first.send("%%ranks --now\nprint('visiting', step); input()")
+        first.until(lambda: re.search(r"visiting \d+\n", visit.stdout))
+        # The daemon takes output as shown after half a second, and a cell's saved text can lag by more.
+        first.until(lambda: int(re.search(r"visiting (\d+)", visit.stdout)[1]) in steps_in(run.text))
         kill(first)
     listed = command("list").stdout.splitlines()[1].split()
     assert (listed[:3], listed[-1]) == (["default", "busy", "2"], "no")
@@ -103,7 +108,8 @@ def test_a_new_kernel_gets_the_same_group(tmp_path):
         assert "Net(" in second.run("group.pull('model', rank=0)").text
         assert "holds work" in second.run("nbkit.start(2, linger=1)", raises="GroupError").traceback
         second.run("%%ranks --background\nimport os, time\nwhile os.path.exists('stop'): time.sleep(0.02)\n"
-                   "print('last words')\nassert rank, 'planted'\ntorch.distributed.barrier()")  # fmt: skip
+                   "print('last words')\ntorch.distributed.barrier()\n"
+                   "assert rank, 'planted'\ntorch.distributed.barrier()")  # fmt: skip
     (tmp_path / "stop").unlink()  # that kernel was shut down in good order
 
     eventually(lambda: records.record_of("default").call("row")[1]["state"] == "ready")

@@ -2,11 +2,16 @@
 
 import os
 
+import psutil
 import pytest
 
+from nbkit.group import completion
+from nbkit.group.controller import hangs
 from tests.group.conftest import eventually
+from tests.kernel import LONG_S
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_load_ext_registers_the_magics_and_two_notebooks_coexist(kernel, fresh_kernel):
     fresh_kernel.run("%load_ext nbkit")
     assert "nbkit.start" in fresh_kernel.run("%ranks 1", raises="GroupError").traceback
@@ -27,6 +32,7 @@ def test_load_ext_registers_the_magics_and_two_notebooks_coexist(kernel, fresh_k
         *((each, "[rank 0] 0\n[rank 1] 1\n") for each in ("0 1", "0-1", "")),
     ],
 )
+@pytest.mark.usefixtures("long_hold")
 def test_selecting_ranks(kernel, line, text):
     assert kernel.run(f"%%ranks {line}\nrank").text == text
 
@@ -46,8 +52,18 @@ def test_ipython_syntax_works_on_a_rank(kernel):
     kernel.run("timed = 41")
     cell = kernel.run("%%ranks 0\n!echo from-a-shell\n%time answer = timed + 1\nanswer")
     assert "from-a-shell" in cell.stdout
-    # A line that was caught half written shows for a moment in a display, which is then emptied.
-    assert [each for each in cell.displays if each["text/plain"]] == [{"text/plain": "42"}]
+    assert cell.displays == [{"text/plain": "42"}]
+
+
+@pytest.fixture
+def patient_tab(kernel):
+    """A rank's first answer imports jedi, and has it read torch's sources."""
+    with kernel.patched(completion, _PATIENCE_S=LONG_S):
+        yield
+
+
+def rank_process(kernel, rank):
+    return psutil.Process(int(kernel.run(f"group.pids[{rank}]").text))
 
 
 def completed(kernel, code):
@@ -79,6 +95,7 @@ if rank: only_on_1 = {"gamma": 3}"""
         ("fit(in_the_notebook.bit_l", "ength"),
     ],
 )
+@pytest.mark.usefixtures("patient_tab")
 def test_tab_offers_each_completion_once_and_nothing_else(kernel, magic, typed, rest):
     kernel.run(RANKS_OWN)
     kernel.run("in_the_notebook, table = 3, {'also stale': 1}")
@@ -90,6 +107,7 @@ def test_tab_knows_the_ranks_names_under_another_magic(kernel):
     assert completed(kernel, code := "%%time\n%%ranks\nonly_on_r") == [code + "anks"]
 
 
+@pytest.mark.usefixtures("patient_tab")
 def test_tab_and_shift_tab_answer_during_a_background_run(kernel):
     kernel.run(RANKS_OWN)
     kernel.run(
@@ -103,7 +121,7 @@ def test_tab_and_shift_tab_answer_during_a_background_run(kernel):
         assert not kernel.client.inspect("fit(", reply=True, timeout=60)["content"]["found"]
         assert completed(kernel, "x = only_on_r") == []
     finally:
-        kernel.run("group.interrupt()")
+        kernel.run("group.interrupt(); group.futures[-1].exception(60);")
 
 
 @pytest.mark.parametrize(
@@ -114,15 +132,22 @@ def test_tab_and_shift_tab_answer_during_a_background_run(kernel):
         "list(torch.utils.data.DataLoader([600], None, collate_fn=time.sleep, num_workers=1))",
     ],
 )
+@pytest.mark.usefixtures("long_hold")
 def test_the_stop_button_keeps_state(kernel, code):
+    process = rank_process(kernel, 0)
     cell = kernel.send(f"%%ranks\nimport time\nsaved = {code!r}\nprint('running')\n{code}")
     kernel.until(lambda: "running" in cell.text)
-    kernel.manager.interrupt_kernel()
-    kernel.manager.interrupt_kernel()  # a double click is one request
+    process.suspend()  # so that the cell cannot end between the clicks
+    try:
+        kernel.manager.interrupt_kernel()
+        kernel.manager.interrupt_kernel()  # a double click is one request
+    finally:
+        process.resume()
     assert kernel.finish(cell).traceback.startswith("KeyboardInterrupt: The ranks stopped.")
     assert kernel.run("%ranks print(saved, nbkit.all_reduce_mean(rank))").stdout == f"{code} 0.5\n"
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_an_interrupt_while_idle_harms_nothing(kernel):
     kernel.manager.interrupt_kernel()
     eventually(lambda: kernel.finish(kernel.send("pass")).error is None)
@@ -130,14 +155,18 @@ def test_an_interrupt_while_idle_harms_nothing(kernel):
 
 
 def test_a_rank_stuck_in_c_is_named_and_a_second_interrupt_ends_it(kernel):
-    cell = kernel.send(
-        "%%ranks\nimport hashlib\nspared = rank\nprint('running')\n"
-        "if rank: hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)"
-    )
-    kernel.until(lambda: "running" in cell.text)
-    kernel.manager.interrupt_kernel()
-    kernel.until(lambda: "stuck in C code: rank 1 (at cell" in cell.text)
-    kernel.manager.interrupt_kernel()
+    process = rank_process(kernel, 1)
+    with kernel.patched(hangs, ANSWER_S=LONG_S):  # the note is given once, with the answers to one poll
+        cell = kernel.send(
+            "%%ranks\nimport hashlib\nspared = rank\ndist.barrier()\n"
+            "if rank: print('running'); hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)"
+        )
+        kernel.until(lambda: "running" in cell.text)
+        before = process.cpu_times().user
+        eventually(lambda: process.cpu_times().user > before + 0.2)  # it has got from the print into C
+        kernel.manager.interrupt_kernel()
+        kernel.until(lambda: "stuck in C code: rank 1 (at cell" in cell.text)
+        kernel.manager.interrupt_kernel()
     assert "ended rank 1 on your second interrupt" in kernel.finish(cell).traceback
     assert kernel.run("print(group.pull('spared', rank=0)); group.restart()").stdout == "0\n"
 
@@ -165,6 +194,7 @@ def test_breakpoint_while_a_peer_waits(kernel):
     assert "42" in cell.stdout
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_leaving_the_debugger_is_no_error(kernel):
     cell = kernel.send("%%ranks\nif rank: breakpoint()\ndist.barrier()\nprint('went on')")
     kernel.answer("q")

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("long_hold")
+
 # As on Colab, whose IPython needs a module that its Python lacks.
 LOAD_AUTORELOAD = "import importlib, sys; sys.modules.setdefault('imp', importlib)\n%load_ext autoreload"
 

@@ -30,6 +30,7 @@ def threads_left_waiting():
     return sum(thread.name == "nbkit-wait" for thread in threading.enumerate())
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_rank_is_released_although_gloo_stays_blocked(victim):
     before = victim.run(threads_left_waiting)
     with pytest.raises(RankError, match="The group was repaired"):
@@ -74,6 +75,7 @@ def begin_a_collective_and_fail():
     sys.modules["__main__"].work = dist.all_reduce(torch.ones(1), async_op=True)
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_collective_from_before_a_repair_raises_when_it_is_waited_for(victim):
     with pytest.raises(RankError, match="The group was repaired"):
         victim.run(begin_a_collective_and_fail)

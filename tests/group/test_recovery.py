@@ -48,6 +48,7 @@ def test_only_the_root_cause_is_reported(group):
     assert "nbkit/" not in str(error)
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_identical_errors_merge_and_different_ones_do_not(group4):
     error = failure(group4, "int('a' if rank < 3 else 'b')", RankError)
     assert error.ranks == (0, 1, 2, 3)
@@ -61,7 +62,7 @@ def test_an_exception_that_cannot_be_rebuilt_keeps_its_words(group):
 
 
 def test_a_rank_that_still_computes_is_interrupted(group):
-    error = failure(group, "kept = 5\nassert rank == 0\nwhile True: pass", RankError)
+    error = failure(group, "kept = 5\ndist.barrier()\nassert rank == 0\nwhile True: pass", RankError)
     assert error.ranks == (1,)
     assert group.pull("kept") == [5, 5]
 
@@ -329,6 +330,7 @@ def test_death_between_calls(victim):
     assert victim.run(total, 1) == [3, 3]
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_frames_are_kept_for_the_debugger_until_the_next_call(group):
     def hog():
         memory = torch.ones(10)
@@ -342,7 +344,7 @@ def test_frames_are_kept_for_the_debugger_until_the_next_call(group):
 
     with pytest.raises(RankError):
         group.run(hog)
-    assert group.probe(held) == [True, True]
+    assert group.probe(held, timeout=60) == [True, True]
     assert group.run(held) == [False, False]
 
 
@@ -359,6 +361,7 @@ def train_forever(flag):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.usefixtures("long_alignment")
 def test_an_interrupt_stops_all_ranks_on_the_same_step(group, kind, tmp_path):
     for attempt in range(3):
         group.run(training.set_up, kind)
@@ -384,11 +387,12 @@ def slow_import(folder):
 def test_an_interrupt_lets_an_import_finish(group, tmp_path):
     flag = tmp_path / "flag"
     (tmp_path / "slow_module.py").write_text(
-        f"import time\nopen({str(flag)!r}, 'w').close()\ntime.sleep(1)\n"
+        f"import os, time\nwhile not os.path.exists({str(flag)!r}): time.sleep(0.01)\n"
     )
     future = group.submit(slow_import, tmp_path)
-    eventually(lambda: all("slow_module" in stack for stack in group.stacks().values()))
-    group.interrupt()
+    eventually(lambda: all("slow_module.py" in stack for stack in group.stacks().values()))
+    group.interrupt()  # it returns when the ranks seem stuck
+    flag.touch()
     assert isinstance(future.exception(60), KeyboardInterrupt)
     group.execute("import sys; assert 'slow_module' in sys.modules")
 
@@ -400,19 +404,20 @@ def nap():
 def test_a_background_call_can_be_inspected_and_refuses_a_second(group):
     future = group.submit(nap)
     eventually(lambda: all("time.sleep(60)" in stack for stack in group.stacks().values()))
-    assert repr(group.stacks()).startswith("ranks 0, 1:\n")
+    eventually(lambda: repr(group.stacks()).startswith("ranks 0, 1:\n"))
     assert "busy" in repr(group)
-    assert group.probe(os.getpid) == group.pids
+    assert group.probe(os.getpid, timeout=60) == group.pids
     with pytest.raises(GroupError, match="busy with an earlier call"):
         group.run(total, 1)
     group.interrupt()
     assert isinstance(future.exception(60), KeyboardInterrupt)
     group.interrupt()
     assert group.submit(total, 1).result(60) == [3, 3]
-    assert dict(group.stacks()) == {0: "  idle", 1: "  idle"}
+    eventually(lambda: dict(group.stacks()) == {0: "  idle", 1: "  idle"})
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.usefixtures("long_alignment")
 def test_an_interrupted_grad_scaler_does_not_inflate_the_next_step(group, fused, tmp_path):
     group.execute(f"""import torch
 scaled = torch.zeros(1, requires_grad=True)
@@ -432,6 +437,7 @@ def scaled_step():
     assert [(then - now).item() for then, now in zip(before, group.pull("scaled"), strict=True)] == [1, 1]
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_scaler_that_fails_after_unscaling_starts_its_step_again(group):
     code = """w = torch.zeros(1, requires_grad=True)
 sgd, scaler = torch.optim.SGD([w], lr=1), torch.amp.GradScaler("cpu")
@@ -466,6 +472,7 @@ def test_a_call_that_the_kernel_loses_track_of_cannot_meet_the_next(victim):
     victim.restart()
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_whatever_has_come_further_on_one_rank_is_named(victim):
     code = """import nbkit
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -485,6 +492,7 @@ sgd.step()"""
     victim.restart()
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_gradients_accumulated_without_a_collective_are_cleared_and_accelerate_counts_afresh(victim):
     code = """import accelerate
 accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)

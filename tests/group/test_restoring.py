@@ -66,6 +66,10 @@ def make_due(group):
     group._owner.state().health.snapshot_index.due_at = 0
 
 
+def put_off(group):
+    group._owner.state().health.snapshot_index.due_at = time.monotonic() + 600
+
+
 def run_script(group, folder):
     (folder / "train.py").write_text(SCRIPT)
     (folder / "going").unlink(missing_ok=True)
@@ -174,6 +178,7 @@ sys.addresses = addresses()""")
     ranks.execute("""
 assert all(a is b for a, b in zip(sys.outside, (model, adam, loader, knob, ema, model.module[0].weight)))
 assert (addresses(), knob.value, next(again)) == (sys.addresses, 7, 1)""")
+    put_off(ranks)  # a snapshot of the next step would be the one to recover
     assert ranks.pull(going_on) == expected
     ranks.recover()
     assert ranks.pull("knob.value") == [3, 3]
@@ -413,7 +418,7 @@ schedule = torch.optim.lr_scheduler.StepLR(adam, 1, 0.5)"""
     ranks.execute(build)
     for again in (build, build.replace("Adam", "RMSprop"), None):
         ranks.execute(train)
-        ranks._owner.state().health.snapshot_index.due_at = time.monotonic() + 600
+        put_off(ranks)
         ranks.execute(train)
         expected = ranks.pull(state)
         ranks.execute(again) if again else ranks.restart()

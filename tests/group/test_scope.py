@@ -4,7 +4,8 @@ import textwrap
 
 import pytest
 
-from tests.kernel import Kernel
+from nbkit.group.controller import machine
+from tests.kernel import LONG_S, Kernel
 
 SET_UP = """
 import gc, os, pathlib, time, weakref, torch, torch.distributed as dist, nbkit
@@ -75,6 +76,8 @@ arguments = list(map(int, sys.argv[1:]))
 def started(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("scope")) as kernel:
         kernel.run(SET_UP)
+        # A late rank is not cut short by a peer's fault, and a slow pause adds no note.
+        kernel.assign(machine, GRACE_S=LONG_S, PAUSE_NOTE_S=LONG_S)
         yield kernel
 
 
@@ -297,7 +300,9 @@ def test_a_scripts_own_variables_give_way_too_but_not_to_another_script(notebook
 def test_a_snapshot_of_a_paused_script_brings_mains_model_back_after_a_death(notebook):
     script(notebook)
     notebook.run("%%ranks --background\n%run train.py 100000")
-    notebook.run("wait_for_run(); group.pause(); then = weight(); group.snapshot(); group.resume()")
+    notebook.run("wait_for_run(); group.pause(); then = weight(); group.snapshot()")
+    # An automatic snapshot before the death would be the latest, and so the one to come back.
+    notebook.run("group._owner.state().health.snapshot_index.due_at = float('inf'); group.resume()")
     notebook.run("os.kill(group.pids[1], 9); error = group.futures[-1].exception(60)")
     assert 'group.pull("model", rank=0)' in notebook.run("print(error)").stdout
     notebook.run("assert group.pull('model', rank=0).weight.item() >= then; group.recover()")

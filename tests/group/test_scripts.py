@@ -10,6 +10,10 @@ import torch
 import torch.distributed as dist
 
 from nbkit.errors import RankError
+from nbkit.group.controller import machine
+from tests.kernel import LONG_S
+
+pytestmark = pytest.mark.usefixtures("long_hold")
 
 TRAIN = """
 import argparse, json, os, sys
@@ -102,7 +106,8 @@ def test_a_scripts_error_is_a_rank_error(kernel, write, option):
     write(
         "fails.py", "import os\nreached = os.environ['RANK']\nif reached == '1':\n    raise KeyError('typo')"
     )
-    report = kernel.run(f"%ranks %run {option} fails.py", raises="RankError").traceback
+    with kernel.patched(machine, GRACE_S=LONG_S):
+        report = kernel.run(f"%ranks %run {option} fails.py", raises="RankError").traceback
     assert "rank 1 raised KeyError: 'typo'" in report
     assert "fails.py, line 4" in report
     assert shown(kernel, "group.pull('reached', rank=0)") == "'0'"
@@ -155,6 +160,7 @@ print("never")""")
     assert cell.text == "Namespace()\n"
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_init_process_group_joins_and_says_once_what_it_ignored(group, capsys):
     def join():
         dist.init_process_group("nccl", "tcp://127.0.0.1:1", rank=dist.get_rank(), world_size=2)

@@ -7,7 +7,9 @@ import pytest
 
 import nbkit
 from nbkit.errors import DeadlockError, GroupError, RankError
-from tests.group.conftest import eventually
+from nbkit.group.controller import hangs
+from tests.group.conftest import eventually, stop
+from tests.kernel import LONG_S
 
 SET_UP = """
 import itertools, os, random, time, torch, torch.distributed as dist, nbkit
@@ -59,7 +61,7 @@ LOOKS = [
 def ranks(victim):
     victim.execute(SET_UP)
     yield victim
-    victim.interrupt()
+    stop(victim)
 
 
 def begin(group, kind="ddp", loop="log"):
@@ -70,7 +72,7 @@ def begin(group, kind="ddp", loop="log"):
 
 
 def steps(group):
-    return group.probe(eval, "__import__('__main__').step")
+    return group.probe(eval, "__import__('__main__').step", timeout=60)
 
 
 def weights(group):
@@ -279,11 +281,13 @@ with outputs._lock:
 
 
 def test_a_run_without_boundaries_says_where_it_is(kernel):
-    background = kernel.run("%%ranks --background\nimport time\ntime.sleep(600)")
-    pausing = kernel.send("group.pause()")
-    kernel.until(lambda: "no step boundary" in pausing.stderr)
+    background = kernel.run("%%ranks --background\nimport time\nprint('begun'); time.sleep(600)")
+    kernel.until(lambda: "begun" in background.text)
+    with kernel.patched(hangs, ANSWER_S=LONG_S):  # the note is given once, with the answers to one poll
+        pausing = kernel.send("group.pause()")
+        kernel.until(lambda: "no step boundary" in pausing.stderr)
+        kernel.manager.interrupt_kernel()
     assert "line 3" in pausing.stderr
-    kernel.manager.interrupt_kernel()
     assert "was not paused" in kernel.finish(pausing).error["evalue"]
     time.sleep(0.2)
     assert "busy" in kernel.run("group").text

@@ -46,32 +46,44 @@ def test_cancelling_a_running_call_interrupts_it_and_spares_the_next(group):
     assert not following.cancel()
 
 
-def test_queued_calls_each_see_the_notebook_as_it_was(kernel):
-    cell = kernel.run("""import time
-def read_setting(): return setting.item(), constant
-setting, constant, futures = torch.zeros(1), "same", [group.submit(time.sleep, 0.5)]
+@pytest.fixture
+def gate(kernel, tmp_path):
+    """Gives the kernel a `gate`, and a function `wait_at` that returns once that has been touched."""
+    kernel.run(f"""import pathlib, time
+gate = pathlib.Path({str(tmp_path / "gate")!r})
+def wait_at(gate):
+    while not gate.exists(): time.sleep(0.02)""")
+    yield
+    (tmp_path / "gate").touch()
+
+
+def test_queued_calls_each_see_the_notebook_as_it_was(kernel, gate):
+    cell = kernel.run("""def read_setting(): return setting.item(), constant
+setting, constant, futures = torch.zeros(1), "same", [group.submit(wait_at, gate)]
 for _ in range(3):
     setting += 1
     futures.append(group.submit(read_setting))
 assert futures[1].cancel()
+gate.touch()
 print([future.result()[1] for future in futures[2:]])""")
     assert cell.stdout == "[(2.0, 'same'), (3.0, 'same')]\n"
 
 
-def test_a_queued_call_never_runs_on_values_that_failed_to_arrive(kernel):
-    kernel.run("""import time
-class Unloadable:
+def test_a_queued_call_never_runs_on_values_that_failed_to_arrive(kernel, gate):
+    kernel.run("""class Unloadable:
     def __reduce__(self): return int, ("not a number",)
 stale = 1
 group.run(lambda: stale)
 stale, poison = 2, Unloadable()
-futures = [group.submit(time.sleep, 0.5), group.submit(lambda: (stale, poison)), group.submit(lambda: stale)]
+futures = [group.submit(wait_at, gate), group.submit(lambda: (stale, poison)), group.submit(lambda: stale)]
+gate.touch()
 assert "not a number" in str(futures[1].exception())
 assert "Run it again" in str(futures[2].exception())
 assert group.run(lambda: stale) == [2, 2]
 del poison  # a function that reads it has been sent, so later cells could be sent it too""")
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_a_call_for_one_rank_sends_nothing_to_the_others(kernel):
     kernel.run("for_one = torch.zeros(1); tied_to_it = [for_one]")
     kernel.run("%ranks --ranks 0 for_one.add_(1);")
@@ -83,6 +95,7 @@ def test_a_call_for_one_rank_sends_nothing_to_the_others(kernel):
     )
 
 
+@pytest.mark.usefixtures("long_hold")
 def test_a_name_that_one_rank_gives_up_is_not_sent_over_the_others_copy(kernel):
     kernel.run("counted = torch.zeros(1)")
     kernel.run("%ranks counted.add_(5);")
@@ -111,10 +124,10 @@ def interrupt_a_push_twice(group):
     """Rank 0 is suspended, so the push is blocked."""
 
     def press_twice():
-        eventually(lambda: group._owner.state().busy)
+        execution = eventually(lambda: group._owner.driver.controller.execution)
         os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(STUCK_S + 0.2)
-        eventually(lambda: 1 in group._owner.driver.controller.execution.outcomes)
+        eventually(lambda: time.monotonic() > execution.interrupted_at + STUCK_S)
+        eventually(lambda: 1 in execution.outcomes)
         os.kill(os.getpid(), signal.SIGINT)
 
     group.push(precious=7)

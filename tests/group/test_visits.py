@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.kernel import Kernel
+from nbkit.group.controller import machine
+from tests.kernel import LONG_S, Kernel
 
 SET_UP = """
 import contextlib, os, pathlib, time, torch, torch.distributed as dist, nbkit
@@ -39,6 +40,8 @@ def finish(run):
 def started(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("visits")) as kernel:
         kernel.run(SET_UP)
+        # A late rank is not cut short by a peer's fault, and a slow pause adds no note.
+        kernel.assign(machine, GRACE_S=LONG_S, PAUSE_NOTE_S=LONG_S)
         yield kernel
 
 

@@ -127,6 +127,7 @@ def refusal():
     return vars(run).pop("refusal", None)
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_stop_that_a_framework_turns_into_an_exit_is_a_stop_for_a_waiting_peer(group):
     """Lightning does that."""
     group.run(training.set_up, "ddp")
@@ -210,6 +211,7 @@ def train_in_pairs():
         run.optimizer.step()
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_only_the_ranks_that_have_communicated_wait_for_each_other(group4, capsys):
     group4.run(training.set_up, "plain")
     with pytest.raises(RankError, match="planted"):

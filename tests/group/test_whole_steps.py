@@ -113,8 +113,13 @@ class Slow(torch.optim.Optimizer):
             time.sleep(0.3)
 
 
-def step_slowly(flag, closure):
-    training.run.flag, training.run.weights = flag, [torch.zeros(1) for _ in range(4)]
+def wait_for_both_flags(folder):
+    eventually(lambda: (folder / "0").exists() and (folder / "1").exists())
+
+
+def step_slowly(folder, closure):
+    training.run.flag = folder / str(dist.get_rank())
+    training.run.weights = [torch.zeros(1) for _ in range(4)]
     optimizer = Slow(training.run.weights, {})
     while True:
         optimizer.step(closure)
@@ -122,8 +127,8 @@ def step_slowly(flag, closure):
 
 @pytest.mark.parametrize("closure", [None, lambda: 0, lambda: (training.run.flag.touch(), time.sleep(600))])
 def test_an_interrupt_waits_for_a_slow_step_but_not_for_its_closure(group, tmp_path, closure):
-    call = group.submit(step_slowly, tmp_path / "flag", closure)
-    eventually((tmp_path / "flag").exists)
+    call = group.submit(step_slowly, tmp_path, closure)
+    wait_for_both_flags(tmp_path)
     group.interrupt()
     assert isinstance(call.exception(60), KeyboardInterrupt)
     assert all(
@@ -132,22 +137,22 @@ def test_an_interrupt_waits_for_a_slow_step_but_not_for_its_closure(group, tmp_p
 
 
 class Dawdler:
-    def __init__(self, flag):
-        self.flag, self.loaded = flag, []
+    def __init__(self, folder):
+        self.folder, self.loaded = folder, []
 
     def state_dict(self):
         return {"value": 1}
 
     def load_state_dict(self, state):
         self.loaded.append("begun")
-        self.flag.touch()
-        time.sleep(1)
+        (self.folder / str(dist.get_rank())).touch()
+        eventually((self.folder / "go").exists)
         self.loaded.append("ended")
 
 
 def test_an_interrupt_waits_for_the_end_of_a_load(group, tmp_path):
     def save():
-        training.run.dawdler = Dawdler(tmp_path / "flag")
+        training.run.dawdler = Dawdler(tmp_path)
         nbkit.save_checkpoint(tmp_path / "saved", model=training.run.model, dawdler=training.run.dawdler)
 
     group.run(training.set_up, "fsdp")
@@ -158,8 +163,9 @@ def test_an_interrupt_waits_for_the_end_of_a_load(group, tmp_path):
             tmp_path / "saved", dawdler=training.run.dawdler, model=training.run.model
         )
     )
-    eventually((tmp_path / "flag").exists)
-    group.interrupt()
+    wait_for_both_flags(tmp_path)
+    group.interrupt()  # it returns when the ranks seem stuck
+    (tmp_path / "go").touch()
     assert isinstance(call.exception(60), KeyboardInterrupt)
     assert group.run(lambda: training.run.dawdler.loaded) == [["begun", "ended"]] * 2
     torch.testing.assert_close(group.pull("model", rank=0).state_dict(), training.reference(0))
@@ -183,6 +189,7 @@ def read(loader, fail_after=None):
     return training.run.seen
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_after_a_fault_a_loop_is_a_whole_pass_and_resume_repeats_no_sample(group):
     def make():
         training.run.loaders = [
@@ -235,14 +242,15 @@ def test_resume_is_alike_on_a_rank_that_ended_the_pass_in_which_another_failed(g
 def test_a_retried_interrupt_that_lands_in_its_own_handler_still_waits(group, tmp_path):
     def send_slowly():
         start = threading.Timer.start
-        source = "flag.touch()\nfor _ in range(100): time.sleep(0.01)\nrun.sent = True"
+        source = "flag.touch()\nwhile not flag.with_name('go').exists(): time.sleep(0.01)\nrun.sent = True"
         training.run.sent = False
         with mock.patch.object(threading.Timer, "start", lambda timer: (start(timer), time.sleep(0.004))):
             names = {"flag": tmp_path / str(dist.get_rank()), "time": time, "run": training.run}
             exec(compile(source, "group/protocol/wire.py", "exec"), names)
 
     call = group.submit(send_slowly)
-    eventually(lambda: len(list(tmp_path.iterdir())) == 2)
-    group.interrupt()
+    wait_for_both_flags(tmp_path)
+    group.interrupt()  # it returns when the ranks seem stuck
+    (tmp_path / "go").touch()
     assert isinstance(call.exception(60), KeyboardInterrupt)
     assert group.run(lambda: training.run.sent) == [True, True]

@@ -26,7 +26,7 @@ button = ipywidgets.Button(description="Count")
 button.on_click(lambda _: clicks.append(print("clicked")))""")
     yield path
     path.touch()
-    kernel.run("group.interrupt()")
+    kernel.run("group.interrupt(); __import__('concurrent.futures').futures.wait(group.futures, 120);")
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_ranks_widget_works_after_recover_and_after_attach(tmp_path):
         )
 
     with Kernel(tmp_path) as kernel:
-        kernel.run("import nbkit, os; group = nbkit.start(2, devices='cpu', linger=60, name='with widgets')")
+        kernel.run("import nbkit, os; group = nbkit.start(2, devices='cpu', linger=600, name='with widgets')")
         try:
             kernel.run(KNOB)
             kernel.run("group.snapshot(); group.restart(); group.restore()")

@@ -65,7 +65,7 @@ def test_a_manual_start_ignores_strangers(join_folder, tmp_path, capsys):
             with pytest.raises(ssl.SSLError):
                 tls.Identity.generate().secure(socket.create_connection(where), as_server=False)
             assert_refused_without_the_key(where)
-            printed = capsys.readouterr().out
+            printed = eventually(lambda: capsys.readouterr().out)
             joiner = subprocess.Popen([*shlex.split(printed.splitlines()[1]), "--nprocs", "2"])
             with starting.result(120) as group:
                 assert group.run(nbkit.all_reduce_mean, 3) == [3, 3]

@@ -121,7 +121,8 @@ def test_srun_with_a_crash(network, slurm, notebook, single_host):
     notebook.run("group.execute('model = nbkit.wrap_fsdp(torch.nn.Linear(4, 4))'); group.snapshot()")
     weights = value(notebook, "group.pull('model', rank=0).weight.tolist()")
     crash = notebook.run(
-        "%%ranks\nimport ctypes\nkept = 7\nif rank: ctypes.string_at(0)", raises="RankDiedError"
+        "%%ranks\nimport ctypes\nkept = 7\ntorch.distributed.barrier()\nif rank: ctypes.string_at(0)",
+        raises="RankDiedError",
     )
     assert "rank 1 was killed by SIGSEGV (cell" in crash.traceback
     assert value(notebook, "group.pull('kept', rank=0)") == 7
