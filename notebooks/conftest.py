@@ -1,10 +1,18 @@
-"""Skips the GPT-2 notebook where its model cannot be downloaded, and shows what a failed cell wrote."""
+"""Skips the GPT-2 notebook without its model, allows for a busy machine, and shows a failed cell's stderr."""
 
 import pytest
 
 GPT2_NOTEBOOK = "07_finetune_gpt2.ipynb"
 GPT2 = "distilbert/distilgpt2"
 GPT2_FILES = ("config.json", "tokenizer.json", "model.safetensors")
+PATIENCE = """
+from nbkit.group import group
+from nbkit.group.controller import machine
+from nbkit.group.sync import sender
+machine.GRACE_S = machine.PAUSE_NOTE_S = machine.SNAPSHOT_PATIENCE_S = 60
+machine.STUCK_S = group.STUCK_S = sender._SLOW_CHECK_S = 60
+"""
+"""nbkit says so when a rank is slow, and sanitize.cfg cannot mask a whole output that is seldom there."""
 
 
 def pytest_collection_modifyitems(items):
@@ -19,6 +27,12 @@ def pytest_collection_modifyitems(items):
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         for cell in cells:
             cell.add_marker(pytest.mark.skip(reason=f"{GPT2} cannot be downloaded: {error!r:.200}"))
+
+
+def pytest_runtest_call(item):
+    if getattr(item, "cell_num", None) == 0:
+        reply = item.parent.kernel.kc.execute(f"exec({PATIENCE!r}, {{}})", silent=True, reply=True)
+        assert reply["content"]["status"] == "ok", reply["content"]
 
 
 @pytest.hookimpl(wrapper=True)

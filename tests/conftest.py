@@ -26,9 +26,10 @@ def count_descriptors():
 
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
-        from hypothesis import settings
+        from hypothesis import HealthCheck, settings
 
-        settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+        untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+        settings.register_profile("quick", derandomize=True, max_examples=40, database=None, **untimed)
         settings.load_profile("quick")
 
 

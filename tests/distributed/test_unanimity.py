@@ -2,12 +2,17 @@
 
 import random
 import time
+from unittest import mock
 
 import torch.distributed as dist
 
+from nbkit.distributed import unanimity
 from nbkit.distributed.unanimity import is_unanimous
+from tests.kernel import LONG_S
 
 ROUNDS = 600
+PATIENT_ROUNDS = 10
+"""On a busy machine, the ranks may all come in time in none of the others."""
 
 
 def values_in(number):
@@ -21,7 +26,9 @@ def answers():
     delay, found = random.Random(dist.get_rank()).choice, []
     for number in range(ROUNDS):
         time.sleep(delay([0] * 20 + [0.002, 0.003, 0.004]))
-        found.append(is_unanimous(values_in(number)[dist.get_rank()]))
+        patience = LONG_S if number < PATIENT_ROUNDS else unanimity._PATIENCE_S
+        with mock.patch.object(unanimity, "_PATIENCE_S", patience):
+            found.append(is_unanimous(values_in(number)[dist.get_rank()]))
         if not found[-1]:
             dist.barrier()  # in place of the collective that all must then make
     return found

@@ -1,17 +1,35 @@
 import ctypes
 import queue
+import sys
 import threading
 import time
+import traceback
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 import nbkit
 from nbkit.distributed import Watchdog
+from tests.group.conftest import eventually
+
+
+def time_passing_only_at(line):
+    """The watchdog's clock stands still until this thread has come to that line, however late that is."""
+    ident = threading.get_ident()
+
+    def clock():
+        return 1000 * any(each.line == line for each in traceback.extract_stack(sys._current_frames()[ident]))
+
+    return mock.patch("nbkit.distributed.watchdog.monotonic", clock)
 
 
 def test_it_raises_out_of_a_blocked_call_with_the_stack(capsys):
-    with pytest.raises(TimeoutError, match=r"(?s)no step for 0.5 s.*time.sleep\(200\)"), Watchdog(0.5):
+    with (
+        pytest.raises(TimeoutError, match=r"(?s)no step for 0.5 s.*time.sleep\(200\)"),
+        time_passing_only_at("time.sleep(200)"),
+        Watchdog(0.5),
+    ):
         time.sleep(200)
     assert "time.sleep(200)" in capsys.readouterr().err
 
@@ -46,15 +64,18 @@ def test_the_callback_runs_once_for_each_stall():
 
 
 def test_stacks_are_written_even_when_c_code_holds_the_gil(capfd):
+    def written_while_held():
+        ctypes.PyDLL(None).sleep(2)
+        return "written_while_held" in capfd.readouterr().err
+
     with Watchdog(0.5, lambda report: None):
         time.sleep(0.2)
-        ctypes.PyDLL(None).sleep(2)
-    assert "test_stacks_are_written" in capfd.readouterr().err
+        eventually(written_while_held)  # the watchdog's thread may be late to set its timer
 
 
 def wait_in_a_collective(flag):
     if nbkit.get_rank() == 0:
-        with Watchdog(0.3, flag.write_text):
+        with time_passing_only_at("dist.barrier()"), Watchdog(0.3, flag.write_text):
             dist.barrier()
     else:
         while not flag.exists():

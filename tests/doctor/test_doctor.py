@@ -110,8 +110,9 @@ def test_a_planted_fault_fails_its_check_and_spares_the_next(full_checks, capsys
 
 def test_a_check_that_hangs_is_ended_with_its_ranks(full_checks, capsys):
     first, second = full_checks.checks()[:2]
-    pids = full_checks.group.pids
-    hanging = replace(first, run=lambda: full_checks.group.run(time.sleep, 600), limit_s=0.5)
+    group = full_checks.group  # asked for by a check that begins late, it would be the next check's
+    pids = group.pids
+    hanging = replace(first, run=lambda: group.run(time.sleep, 600), limit_s=0.5)
     assert runner.run_checks([hanging, second]) == 1
     found = rows(capsys.readouterr().out)
     assert found["group"] == ("PROBLEM", "it did not end within 0.5 s")

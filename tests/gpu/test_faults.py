@@ -10,7 +10,9 @@ import torch.distributed as dist
 import nbkit
 from nbkit._torch import c10d
 from nbkit.errors import DeadlockError, RankError
+from nbkit.group.controller import machine
 from tests.gpu.conftest import two_ranks
+from tests.kernel import LONG_S
 from tests.training.models import seeded_net
 
 pytestmark = pytest.mark.gpu
@@ -76,7 +78,8 @@ def step_without_reducing_and_fail():
     reduce_and_step(failing_rank=1)
 
 
-def test_running_ahead_reports_a_step_only_if_it_was_spoiled():
+def test_running_ahead_reports_a_step_only_if_it_was_spoiled(monkeypatch):
+    monkeypatch.setattr(machine, "GRACE_S", LONG_S)  # so that rank 0 comes to its step, however late
     with two_ranks("ahead", env={"NBKIT_RUN_AHEAD": 1}) as group:
         with pytest.raises(RankError, match="rank 1 raised AssertionError") as caught:
             group.run(reduce_and_step, failing_rank=1)

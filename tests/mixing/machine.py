@@ -145,13 +145,16 @@ class Mixed(RuleBasedStateMachine):
 
     @move(rank=ranks)
     def fail_after_a_step(self, rank):
-        """One rank's counter and mode are left behind, and ``align`` mends them."""
+        """One rank's counter and mode are left behind, and ``align`` mends them.
+
+        It raises only once the other has gone on, which would else be interrupted if it were late.
+        """
         self.count("align")
         code = f"""%%ranks
 counter = 0
 on_ranks.step(run, rate * scale); run.module.eval()
-if rank == {rank}: raise KeyError("planted")
-counter += 1; run.module.train()"""
+if rank == {rank}: torch.distributed.barrier(); raise KeyError("planted")
+counter += 1; run.module.train(); torch.distributed.barrier()"""
         assert f"group.align({1 - rank})" in self.run(code, raises="RankError").traceback
         self.run(
             f"group.align({1 - rank}); assert group.pull('counter, run.module.training') == [(1, True)] * 2"

@@ -1,3 +1,4 @@
+import functools
 import math
 import socket
 import time
@@ -9,6 +10,9 @@ from torch import nn
 
 import nbkit
 from nbkit.monitor import StragglerDetector, StragglerError, track_memory
+from nbkit.monitor.memory import gauges
+from tests.group.conftest import eventually
+from tests.kernel import LONG_S
 
 
 def log_unevenly():
@@ -63,24 +67,43 @@ for epoch in range(3):
     assert "<b>" not in table["text/html"]
 
 
-def test_the_dashboard_updates_during_a_cell_and_leaves_a_static_view(kernel):
-    shown = kernel.run("dashboard = nbkit.watch_memory(group, interval=0.05)\ndashboard")
+PATIENT_DASHBOARD = f"""import functools, pathlib, threading, time
+group.probe = functools.partial(group.probe, timeout={LONG_S})
+dashboard = nbkit.watch_memory(group, interval=0.05)
+def readings():
+    return dashboard.snapshot().gauges["rank 1"].timeline
+def report_a_rise(flag):
+    while readings()[-1] - min(readings()) < 3 * 2**25:
+        time.sleep(0.01)
+    pathlib.Path(flag).touch()
+dashboard"""
+
+
+@pytest.fixture
+def long_timeline(kernel):
+    with kernel.patched(gauges, TIMELINE_POINTS=10_000):
+        yield
+
+
+def test_the_dashboard_updates_during_a_cell_and_leaves_a_static_view(kernel, long_timeline, tmp_path):
+    shown, flag = kernel.run(PATIENT_DASHBOARD), str(tmp_path / "seen")
     assert shown.widgets
     assert "text/html" in shown.displays[0]
-    kernel.run("""%%ranks
-import time
+    kernel.run(f"threading.Thread(target=report_a_rise, args=[{flag!r}], daemon=True).start()")
+    kernel.run(f"""%%ranks
+import os, time
 ballast = torch.ones(2**25 * rank)
-time.sleep(1.5)
+while not os.path.exists({flag!r}): time.sleep(0.01)
 del ballast
 """)
-    timeline = "dashboard.snapshot().gauges['rank 1'].timeline"
-    kernel.run(f"dashboard.stop(); assert max({timeline}) - {timeline}[-1] > 2**26")
+    kernel.run("dashboard.stop(); del group.probe; assert max(readings()) - readings()[-1] > 2**26")
     assert not shown.widgets
     assert "resident" in shown.displays[0]["text/plain"]
 
 
-def test_the_dashboard_stops_with_its_group():
+def test_the_dashboard_stops_with_its_group(monkeypatch):
     with nbkit.start(1, devices="cpu", name="watched", start_method="forkserver") as group:
+        monkeypatch.setattr(group, "probe", functools.partial(group.probe, timeout=LONG_S))
         dashboard = nbkit.watch_memory(group, interval=0.05)
         group.run(lambda: torch.ones(2**25).sum())
         dashboard.refresh()
@@ -88,9 +111,8 @@ def test_the_dashboard_stops_with_its_group():
         dashboard.reset_peaks()
         dashboard.empty_cache()
         assert dashboard.samples[0].peak_bytes < peak - 2**26
-    while dashboard.running:
-        time.sleep(0.05)
-    assert "the group was closed" in repr(dashboard)
+    eventually(lambda: "the group was closed" in repr(dashboard))
+    assert not dashboard.running
 
 
 def train_with_a_slow_rank(one_section):
@@ -121,12 +143,17 @@ def test_the_slow_rank_is_named_and_not_the_one_that_waits(group, one_section):
 def many_collectives(count, slow_section, subgroup):
     detector = StragglerDetector(every=8, min_seconds=0.04, quiet=True)
     peers, value = dist.new_group() if subgroup else None, torch.zeros(1)
+    collectives_s = 0.0  # A slow section takes half as long again, and on a busy machine these take long.
     for _ in range(8):
         for section in ("data", "step"):
             with detector.section(section):
-                time.sleep(0.1 * (dist.get_rank() == 1 and section == slow_section))
-                for _ in range(count if section == "step" else 0):
-                    dist.all_reduce(value, group=peers)
+                if dist.get_rank() == 1 and section == slow_section:
+                    time.sleep(0.1 + collectives_s * (section == "step"))
+                if section == "step":
+                    began = time.monotonic()
+                    for _ in range(count):
+                        dist.all_reduce(value, group=peers)
+                    collectives_s = time.monotonic() - began
         detector.step()
     if subgroup:
         dist.destroy_process_group(peers)

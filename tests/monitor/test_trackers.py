@@ -181,11 +181,12 @@ def train():
             if step in (5, 10):
                 writer.add_scalar("loss", 1, step)
 """)
-    ranks.submit(lambda: __import__("__main__").train())
+    future = ranks.submit(lambda: __import__("__main__").train())
     ranks.pause(step=20)
     step = ranks.pull("scope.step", rank=0)
     ranks.execute("nbkit.training.set_lr(sgd, 0.5)")
     ranks.interrupt()
+    assert isinstance(future.exception(120), KeyboardInterrupt)
     assert [mark.step for mark in ranks.metrics["rare"].marks if mark.kind == "visit"] == [step]
 
 

@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pynvml
@@ -28,7 +29,8 @@ def near(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCpuAffinity", mask)
     yield near
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), allowed)
+        with suppress(ProcessLookupError):  # it has just ended
+            os.sched_setaffinity(int(thread), allowed)
 
 
 def test_it_pins_to_the_allowed_cores_near_the_visible_gpu(near):

@@ -104,9 +104,16 @@ nbkit.save_checkpoint("checkpoint", model=model, step=2, background=True)
 """
 
 
-def test_a_script_that_ends_during_a_background_save_completes_it(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+@pytest.fixture
+def port():
+    """It stays bound, so that no other process is given it. Nothing listens, so rank 0 can bind it too."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def test_a_script_that_ends_during_a_background_save_completes_it(tmp_path, port):
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     ranks = [

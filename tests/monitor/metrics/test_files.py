@@ -118,7 +118,8 @@ def test_an_idle_log_is_flushed_and_outlasts_an_outage(store, monkeypatch, caplo
     monkeypatch.setattr(store, "info", flaky)
     log.update(loss=1)
     for thread in set(threading.enumerate()) - others:
-        thread.join()
+        if thread.name == "nbkit-log-upload":
+            thread.join()
     assert losses(store.url) == [0, 1]
     assert caplog.text.count("ConnectionError: down") == 1
 

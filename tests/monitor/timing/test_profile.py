@@ -336,12 +336,13 @@ def test_one_process_is_told_of_its_loader(script, capsys, workers):
 
 
 def test_an_error_is_raised_as_it_is_and_nothing_is_left(sink):
-    before = threading.active_count(), signal.getsignal(signal.SIGVTALRM)
+    threads, handler = threading.enumerate(), signal.getsignal(signal.SIGVTALRM)
     with pytest.raises(ZeroDivisionError), profile() as result:
         _ = torch.ones(3).sum(), 1 / 0
     assert "sum" in [operation.name for operation in result.operations]
     assert len(sink.outputs) == 1
-    assert (threading.active_count(), signal.getsignal(signal.SIGVTALRM)) == before
+    assert set(threading.enumerate()) <= set(threads)
+    assert signal.getsignal(signal.SIGVTALRM) == handler
     assert not Kineto.is_running()
 
 
