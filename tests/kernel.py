@@ -19,7 +19,7 @@ def is_stand_in(output):
 
 def was_taken_back(output):
     """Whether it was text that is shown only while it is true, such as a half-written line, and is gone."""
-    return output.get("began_as_text") and output["data"] == {"text/plain": ""}
+    return output.get("had_text") and output["data"] == {"text/plain": ""}
 
 
 @dataclass
@@ -208,9 +208,8 @@ class Kernel:
             return
         cell.messages.append(message)
         if kind in ("stream", "display_data", "execute_result", "error"):
-            data = content.get("data", {})
-            is_text = list(data) == ["text/plain"] and bool(data["text/plain"])
-            cell.outputs.append({"type": kind, "began_as_text": is_text, **content})
+            had_text = bool(content.get("data", {}).get("text/plain"))
+            cell.outputs.append({"type": kind, "had_text": had_text, **content})
         elif kind == "clear_output":
             cell.outputs.clear()
         elif kind == "status" and content["execution_state"] == "idle":

@@ -46,6 +46,21 @@ ctypes.CDLL(None).printf(b"from C");""",
     assert cell.stderr.count("UserWarning: careful") == cell.stderr.count("logged") == 1
 
 
+def test_a_half_written_line_is_shown_until_it_is_whole(kernel, tmp_path):
+    flag = tmp_path / "seen"
+    cell = kernel.send(
+        f"""%%ranks 0
+import os, time
+print("half", end="")
+while not os.path.exists({str(flag)!r}): time.sleep(0.02)
+print(" and whole")"""
+    )
+    kernel.until(lambda: "half" in cell.text)
+    flag.touch()
+    assert kernel.finish(cell).text == "half and whole\n"
+    assert cell.displays == []
+
+
 def test_output_arrives_while_the_cell_runs(kernel):
     flag = kernel.cwd / "seen"
     cell = kernel.send(
