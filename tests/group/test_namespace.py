@@ -109,8 +109,8 @@ def test_a_small_notebook_change_does_not_discard_trained_weights(kernel):
 
 def test_imported_random_functions_use_the_ranks_own_generators(kernel):
     kernel.run(
-        "from random import randint, random\nfrom numpy.random import rand\n"
-        "def draw(seed): nbkit.seed_everything(seed); return randint(0, 10**9), random(), rand()"
+        "from random import randint, random as share\nfrom numpy.random import rand\n"
+        "def draw(seed): nbkit.seed_everything(seed); return randint(0, 10**9), share(), rand()"
     )
     kernel.run("assert group.run(lambda: draw(rank)) == [draw(0), draw(1)]")
 
