@@ -1,11 +1,10 @@
 """Making a call: packing what it needs of the notebook, submitting it, and following it to its end."""
 
 import contextvars
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any
 
 from nbkit.display import notebook_shell
@@ -28,7 +27,6 @@ from nbkit.group.sync.mentions import mentions_of
 from nbkit.group.sync.sender import Deltas, NamespaceSender
 from nbkit.monitor import Profile
 
-_CATCH_UP_S = 10
 _WAITING = (
     "nbkit: this cell is waiting for the background run to end. To run it in the middle of that, interrupt "
     "it, which leaves the run alone, and use %%ranks --now."
@@ -131,13 +129,13 @@ class Caller:
         With ``convert``, which makes a future's result from those values, Pause moves it to the background.
         """
         with StopButton() as mailbox:
-            catch_up = self._waiter_for_earlier_output()
+            earlier = self._unfinished()
             request, output = self._submit(choice, job, needs, mailbox, background=False, waits=waits)
             output.in_place_of_tables = in_place_of_tables
             can_leave = bool(convert) and not (request.visit or self._ends_with_its_block)
-            began = bool if request.visit else catch_up  # the run that is visited has not ended
             try:
-                return self._values(follow(self._owner, request, output, began, leaves_at_pause=can_leave))
+                ended = follow(self._owner, request, output, after=earlier, leaves_at_pause=can_leave)
+                return self._values(ended)
             except PausePressed:
                 output.move_to(BackgroundConsole)
                 self._follow_in_background(request, output, convert or results)
@@ -147,28 +145,23 @@ class Caller:
         self, choice: Ranks, job: jobs.Job, needs: Needs, convert: Callable[[dict[int, Any]], Any]
     ) -> "Future[Any]":
         with StopButton() as mailbox:
-            catch_up = self._waiter_for_earlier_output()
+            earlier = self._unfinished()
             request, output = self._submit(choice, job, needs, mailbox, background=True, waits=True)
-            return self._follow_in_background(request, output, convert, catch_up)
+            return self._follow_in_background(request, output, convert, earlier)
 
-    def _waiter_for_earlier_output(self) -> Callable[[], object]:
-        """What the next call does as it begins: wait until the calls before it have shown all their output.
-
-        Each is followed by a thread of its own, and the next may update a display that one has yet to draw.
-        """
-        earlier = [each for each in self.futures if not each.done()]
-        return functools.partial(wait, earlier, _CATCH_UP_S) if earlier else bool
+    def _unfinished(self) -> "list[Future[Any]]":
+        return [each for each in self.futures if not each.done()]
 
     def _follow_in_background(
         self,
         request: events.Request,
         output: CellOutput,
         convert: Callable[[dict[int, Any]], Any],
-        began: Callable[[], object] = bool,
+        after: "Sequence[Future[Any]]" = (),
     ) -> "Future[Any]":
-        call = BackgroundCall(self._owner, request, output, lambda ended: convert(self._values(ended)), began)
+        call = BackgroundCall(self._owner, request, output, lambda ended: convert(self._values(ended)), after)
         call.can_end_cell = not self._ends_with_its_block
-        self.futures = [*(each for each in self.futures if not each.done()), call]
+        self.futures = [*self._unfinished(), call]
         batch_jobs.watch(call)
         return call
 

@@ -8,8 +8,8 @@ import queue
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, wait
 from time import monotonic
 from typing import Any, assert_never
 
@@ -32,6 +32,7 @@ from nbkit.group.protocol.widgets import WidgetEvent, deliver_to_rank
 
 _QUIET_S = 1.0
 _PATIENCE_S = 0.4
+_CATCH_UP_S = 10
 _mirrors: "weakref.WeakKeyDictionary[Owner, Mirrors]" = weakref.WeakKeyDictionary()
 _Mail = events.Notification | events.Interrupt | None
 
@@ -103,9 +104,20 @@ def follow(
     output: CellOutput,
     began: Callable[[], object] = bool,
     *,
+    after: Sequence[Future[Any]] = (),
     leaves_at_pause: bool = False,
 ) -> Finished:
-    """Show a request's notifications until it ends, and return the last one."""
+    """Show a request's notifications until it ends, and return the last one.
+
+    The calls in ``after`` show all their output first. Each is followed by a thread of its own, and this
+    request may update a display that one of them has yet to draw.
+    """
+
+    def begin() -> None:
+        began()
+        if after and not request.visit:  # the run that is visited has not ended
+            wait(after, _CATCH_UP_S)
+
     output.remote = remote = CallControls(owner, request)
     try:
         ended = _relay(
@@ -113,7 +125,7 @@ def follow(
             request,
             request.mailbox,
             output,
-            began,
+            begin,
             until=lambda: leaves_at_pause and remote.was_paused,
         )
         if ended:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from time import monotonic
 from typing import Any
@@ -28,7 +28,7 @@ class BackgroundCall(Future[Any]):
         request: Request,
         output: CellOutput,
         result: Callable[[Finished], Any],
-        began: Callable[[], object] = bool,
+        after: Sequence[Future[Any]] = (),
     ) -> None:
         super().__init__()
         self.was_asked = False
@@ -41,7 +41,7 @@ class BackgroundCall(Future[Any]):
         if request.number not in owner.state().waiting:
             self._began()
         threading.Thread(
-            target=self._follow, args=(request, output, result, began), name="nbkit-call", daemon=True
+            target=self._follow, args=(request, output, result, after), name="nbkit-call", daemon=True
         ).start()
 
     def cancel(self) -> bool:
@@ -105,14 +105,10 @@ class BackgroundCall(Future[Any]):
         request: Request,
         output: CellOutput,
         result: Callable[[Finished], Any],
-        began: Callable[[], object],
+        after: Sequence[Future[Any]],
     ) -> None:
-        def begin() -> None:
-            self._began()
-            began()
-
         try:
-            ended = follow(self._owner, request, output, begin)
+            ended = follow(self._owner, request, output, self._began, after=after)
             self._request = None  # lets go of the arguments
             if events.is_cancellation(ended):
                 super().cancel()
