@@ -144,6 +144,34 @@ def test_nested_progress_bars_leave_only_their_last_state():
     assert screen.finish() == ["outer 2", "inner 2"]
 
 
+def watch(screen, pieces, gap_s):
+    """The lines that are finished while these pieces arrive, with a gap after each."""
+    lines = []
+    for index, piece in enumerate(pieces):
+        lines += screen.feed(piece, index * gap_s) + screen.settle((index + 1) * gap_s)
+    return lines
+
+
+@pytest.mark.parametrize("gap_s", [0.001, 10])
+def test_each_epochs_bar_is_finished_while_the_next_one_runs(gap_s):
+    pieces = [f"\repoch {epoch}: {done}" for epoch in range(20) for done in ("0%", "50%", "100%\n")]
+    screen = Screen()
+    assert watch(screen, pieces[:-1], gap_s) == [f"epoch {epoch}: 100%" for epoch in range(19)]
+    assert screen.unfinished() == ["epoch 19: 50%"]
+
+
+@pytest.mark.parametrize("gap_s", [0.001, 10])
+@pytest.mark.parametrize("piece_length", [7, 1000])
+def test_a_display_of_several_rows_is_never_finished_in_part(gap_s, piece_length):
+    erase = "\r\x1b[2K" + "\x1b[1A\x1b[2K" * 2
+    frames = [erase + "printed\n" * (step == 2) + f"a {step}\nb {step}\nc {step}" for step in range(1, 6)]
+    pieces = [each[at : at + piece_length] for each in frames for at in range(0, len(each), piece_length)]
+    screen = Screen()
+    screen.feed("a 0\nb 0\nc 0", now=0)  # nothing tells the first frame from plain lines
+    assert watch(screen, pieces, gap_s) == ["printed"]
+    assert screen.unfinished() == ["a 5", "b 5", "c 5"]
+
+
 def test_output_that_cannot_be_shown_does_not_cost_the_run(group, capsys):
     with mock.patch.object(Console, "display", side_effect=OSError("disk full")):
         group.execute("import time; display(1); time.sleep(0.3); display(2); finished = True")
@@ -226,14 +254,15 @@ def test_control_codes_never_show_wherever_the_text_is_cut(cuts):
 
 def test_a_rich_progress_display_leaves_only_its_last_frame(kernel):
     cell = kernel.run("""%%ranks 0
-import rich.console, rich.progress
+import rich.console, rich.progress, time
 terminal = rich.console.Console(force_terminal=True, color_system=None)
 with rich.progress.Progress(console=terminal, auto_refresh=False) as progress:
     tasks = [progress.add_task(name, total=5) for name in ("alpha", "beta", "gamma")]
-    for _ in range(5):
+    for step in range(5):
         for task in tasks:
             progress.advance(task)
         progress.refresh()
+        time.sleep(step == 1)  # a slow step
 """)
     assert "\x1b" not in cell.text
     assert re.findall(r"(\w+) .* (\d+)%", cell.stdout)[-3:] == [

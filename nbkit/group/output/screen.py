@@ -23,7 +23,7 @@ class Bar(str):
 
 
 class Screen:
-    """One stream of one rank.
+    """One stream of one rank. Rows are held until the cursor is not expected to come back to them.
 
     >>> screen = Screen()
     >>> screen.feed("one\\n\\r 10%\\r 90%", now=0), screen.unfinished()
@@ -38,6 +38,9 @@ class Screen:
         self._overwrite = False
         self._bars = False
         self._touched = 0.0
+        self._erased = -1  # down to this row, a display of several rows is being drawn again
+        self._drawn = -1  # the row that was last drawn over
+        self._highest = 0  # the highest row that the cursor has been in since then
         self._cut = ""  # the start of a control code, whose end is yet to come
 
     def feed(self, text: str, now: float) -> list[str]:
@@ -54,27 +57,30 @@ class Screen:
         self._bars, self._touched = True, now
         lines = []
         plain = False  # the row under the cursor holds text that no carriage return came before
-        erased = -1  # down to this row, a display of several rows is being drawn again
         for part in _CONTROLS.split(text):
             code = part[-1] if part.startswith("\x1b") and _CONTROLS.fullmatch(part) else None
             if part == "\r" or code == "G":
                 self._overwrite = True
             elif code == "K":
                 self._rows[self._cursor], self._overwrite = "", True
-                erased = max(erased, self._cursor)
+                self._erased = max(self._erased, self._cursor)
             elif code:
-                self._cursor = max(0, self._cursor - int(part[2:-1] or 1))
+                self._move_up(int(part[2:-1] or 1))
                 self._overwrite |= code == "F"
             elif part in ("\n", "\r\n"):
                 self._cursor += 1
                 self._overwrite = False
                 self._rows += [""] * (self._cursor + 1 - len(self._rows))
                 if plain:
-                    lines += self._take_above()
+                    lines += self._take_above(self._cursor)
                 plain = False
             elif part:
+                if self._overwrite:
+                    if self._cursor == self._drawn:  # a whole redraw has passed, and left these rows alone
+                        lines += self._take_above(self._highest)
+                    self._drawn = self._highest = self._cursor
                 row = self._rows[self._cursor]
-                plain = plain or not (self._overwrite or row or self._cursor <= erased)
+                plain = plain or not (self._overwrite or row or self._cursor <= self._erased)
                 drawn = self._overwrite or isinstance(row, Bar)
                 row = part if self._overwrite else row + part
                 self._rows[self._cursor] = Bar(row) if drawn else row
@@ -82,22 +88,31 @@ class Screen:
         return lines
 
     def settle(self, now: float) -> list[str]:
-        """Return the bars above the cursor that are finished.
-
-        Bars above the cursor are finished once it stays below: nested bars move down and straight up.
-        """
-        return self._take_above() if self._cursor and now - self._touched > _SETTLE_S else []
+        """Return the rows above the cursor, if it has come to rest on a new line below them all."""
+        is_below = self._cursor > self._erased and not self._rows[self._cursor]
+        return self._take_above(self._cursor) if is_below and now - self._touched > _SETTLE_S else []
 
     def unfinished(self) -> list[str]:
         return [row for row in self._rows if row.strip()]
 
     def finish(self) -> list[str]:
-        lines = self._take_above() + self.unfinished()
-        self._rows, self._bars = [""], False
+        lines = self._take_above(self._cursor) + self.unfinished()
+        self._rows, self._bars, self._erased, self._drawn = [""], False, -1, -1
         return lines
 
-    def _take_above(self) -> list[str]:
-        lines, self._rows = self._rows[: self._cursor], self._rows[self._cursor :]
-        self._cursor = 0
-        self._bars = self._rows != [""]
+    def _move_up(self, rows: int) -> None:
+        if rows == 1 and self._cursor == 0 <= self._erased and not self._rows[0]:
+            # The upper rows of this display looked like plain lines. Make room to hold its next frame whole.
+            self._rows.insert(0, "")
+            self._erased, self._drawn = self._erased + 1, -1
+        self._cursor = max(0, self._cursor - rows)
+        self._highest = min(self._highest, self._cursor)
+
+    def _take_above(self, row: int) -> list[str]:
+        if not row:
+            return []
+        lines, self._rows = self._rows[:row], self._rows[row:]
+        self._cursor, self._highest = self._cursor - row, 0
+        self._erased, self._drawn = max(-1, self._erased - row), max(-1, self._drawn - row)
+        self._bars = self._rows != [""] or self._erased >= 0
         return lines
