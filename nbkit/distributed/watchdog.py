@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, Self
 
 from nbkit.distributed.identity import get_rank
+from nbkit.distributed.thread_stacks import thread_stacks
 
 # A signal that nothing else uses: SIGALRM, SIGUSR1 and SIGUSR2 belong to test runners and schedulers.
 _SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
@@ -122,9 +123,10 @@ class Watchdog:
     def _fire(self) -> None:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         report = f"Rank {get_rank()} reported no step for {self.timeout_s:g} s. Its threads were here:\n"
-        for ident, frame in sys._current_frames().items():
+        for ident, frames in thread_stacks().items():
             if ident != threading.get_ident():
-                report += f"\n{names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+                stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in reversed(frames))
+                report += f"\n{names.get(ident, ident)}:\n{''.join(stack.format())}"
         if self._on_timeout is not None:
             self._on_timeout(report)
             return

@@ -1,6 +1,5 @@
 import ctypes
 import queue
-import sys
 import threading
 import time
 import traceback
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 import nbkit
 from nbkit.distributed import Watchdog
+from nbkit.distributed.thread_stacks import thread_stacks
 from tests.group.conftest import eventually
 
 
@@ -19,7 +19,8 @@ def time_passing_only_at(line):
     ident = threading.get_ident()
 
     def clock():
-        return 1000 * any(each.line == line for each in traceback.extract_stack(sys._current_frames()[ident]))
+        stack = traceback.StackSummary.extract((each, each.f_lineno) for each in thread_stacks(ident)[ident])
+        return 1000 * any(each.line == line for each in stack)
 
     return mock.patch("nbkit.distributed.watchdog.monotonic", clock)
 

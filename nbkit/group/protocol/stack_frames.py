@@ -3,10 +3,13 @@
 import linecache
 import os
 import re
+import sys
+import threading
 import traceback
 import types
 from collections.abc import Mapping, Sequence
 
+from nbkit.distributed.thread_stacks import thread_stacks
 from nbkit.distributed.user_code import is_ours as is_ours
 from nbkit.distributed.user_code import is_users as is_users
 from nbkit.distributed.user_code import labels as labels
@@ -18,9 +21,15 @@ _BENEATH_A_COLLECTIVE = "c10d_logger.py", "_ops.py", "threading.py", "_base.py",
 _CELL_FILE = re.compile(r"(<ranks-\d+>|/[^\s\"']*/ipykernel_\d+/\d+\.py)(?::(\d+)(?=:))?")
 
 
-def stack_of(frame: types.FrameType | None) -> list[Frame]:
-    """The frames of a running call, outermost first, from where the user's code begins."""
-    return within_call([_frame(*each) for each in traceback.walk_stack(frame)][::-1])
+def own_stack() -> list[Frame]:
+    """The frames of the call that this thread runs, outermost first, from where the user's code begins."""
+    return within_call([_frame(*each) for each in traceback.walk_stack(sys._getframe())][::-1])
+
+
+def main_stack() -> list[Frame]:
+    """As ``own_stack``, for a side thread that looks at the main one."""
+    frames = thread_stacks(ident := threading.main_thread().ident or 0).get(ident, [])
+    return within_call([_frame(each, each.f_lineno) for each in reversed(frames)])
 
 
 def _frame(frame: types.FrameType, line: int | None) -> Frame:

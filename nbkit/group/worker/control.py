@@ -140,7 +140,8 @@ class Control:
                 case messages.StepCount():
                     answer = self.steps.step_count()
                 case messages.Stack():
-                    answer = (self.interrupts.armed and stack_frames.render(_main_frames())) or "  idle"
+                    frames = stack_frames.main_stack() if self.interrupts.armed else []
+                    answer = stack_frames.render(frames) or "  idle"
                 case messages.SwitchNotebook(notebook):
                     answer = self._namespace.adopt(notebook)
                 case messages.ExportImage():
@@ -161,7 +162,7 @@ class Control:
             return shell.completions(own, about.code, about.cursor, use_jedi=about.use_jedi)
 
     def _status(self) -> Status | None:
-        frames = _main_frames()
+        frames = stack_frames.main_stack()
         # A half-made process group raises; the owner waits for an answer before it asks again.
         with contextlib.suppress(Exception):
             with self._groups:
@@ -187,10 +188,6 @@ class Control:
                 self.steps.votes.publish_status(status, is_held=self.steps.is_waiting)
                 return status
         return None
-
-
-def _main_frames() -> list[stack_frames.Frame]:
-    return stack_frames.stack_of(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
 def _in_thread(function: Callable[..., None], *args: Any) -> None:

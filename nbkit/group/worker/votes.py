@@ -211,7 +211,7 @@ class Votes:
             if gone:
                 left_out |= gone
                 ballot = ballot._replace(peers=ballot.peers - gone)
-                place = stack_frames.place(stack_frames.stack_of(sys._getframe()))
+                place = stack_frames.place(stack_frames.own_stack())
                 _say(
                     f"{rank_label(gone)} did not join this {name} step{place and f' ({place})'}, so it no "
                     f"longer waits for {'them' if len(gone) > 1 else 'that rank'}."

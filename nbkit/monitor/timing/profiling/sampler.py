@@ -13,6 +13,7 @@ from typing import NamedTuple
 from nbkit._torch import c10d
 from nbkit._torch.stacks import TORCH
 from nbkit.distributed import is_initialized
+from nbkit.distributed.thread_stacks import thread_stacks
 from nbkit.distributed.user_code import is_ours, is_users, name_line
 
 SAMPLE_S = 0.002
@@ -81,18 +82,18 @@ class Sampler:
 
     def look(self, *, is_recording: bool) -> None:
         """Take one sample."""
-        frame, now, cpu = sys._current_frames().get(self._ident), time.time_ns(), self._cpu_ns()
+        frames, now, cpu = thread_stacks(self._ident).get(self._ident, []), time.time_ns(), self._cpu_ns()
         # To take the GIL by force, this thread sleeps twice more. A busy machine delays it without that.
         sleeps, self._sleeps = self._sleeps, _own_sleeps()
         has_fought = self._sleeps - sleeps not in (1, 2)
-        state, innermost = 0, frame.f_code.co_filename if frame else ""
+        state, innermost = 0, frames[0].f_code.co_filename if frames else ""
         if cpu - self._cpu < _LEAST_CPU_SHARE * (now - self._time):
             state |= ThreadState.STALLED
         elif has_fought and now - self._time >= (SAMPLE_S + sys.getswitchinterval()) * 1e9:
             state |= ThreadState.IN_PYTHON
         if innermost.startswith(_COMMUNICATING) or is_ours(innermost):
             state |= ThreadState.MAY_COMMUNICATE
-        place, loading = self._where(frame)
+        place, loading = self._where(frames)
         if self._visit[0] != (visit := (place, loading, state & ThreadState.STALLED)):
             self._visit = visit, now
         elif now - (since := self._visit[1]) >= _LONG_NS:
@@ -125,16 +126,15 @@ class Sampler:
     def _window(self, sample: StackSample) -> int:
         return (sample.time + self._shift) // self._spacing_ns
 
-    def _where(self, frame: types.FrameType | None) -> tuple[str, bool]:
+    def _where(self, frames: list[types.FrameType]) -> tuple[str, bool]:
         """Return the user's innermost line, and whether a ``DataLoader`` is at work."""
         place, loading = "", False
-        while frame is not None:
+        for frame in frames:
             filename = frame.f_code.co_filename
             loading |= filename.startswith(_DATA)
             if not place and is_users(filename) and _is_written_by_hand(filename):
                 line = filename, frame.f_lineno or 0
                 place = self._places.get(line) or self._places.setdefault(line, name_line(*line))
-            frame = frame.f_back
         return place, loading
 
     def _groups_used(self) -> tuple[str, ...]:
