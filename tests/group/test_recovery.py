@@ -197,6 +197,30 @@ def test_a_mismatch_that_gloo_answers_by_aborting_names_both_sides(victim):
     assert "rank 1 called all_reduce of 1002 float32" in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("crash", "said"),
+    [
+        ("read()", "(the executed code, line 2).\n"),
+        (
+            "threading.Thread(target=read).start()",
+            "line 3). The signal came in another thread, in read (the executed code, line 2).\n",
+        ),
+        (
+            "libc.pthread_create(ctypes.byref(ctypes.c_size_t()), None, libc.strlen, None)",
+            "line 3). The signal came in another thread, which was running no Python code.\n",
+        ),
+    ],
+    ids=["main", "python", "native"],
+)
+def test_a_crash_in_another_thread_is_not_laid_to_the_line_that_was_running(victim, crash, said):
+    code = f"""import ctypes, threading, time; libc = ctypes.PyDLL(None)
+def read(): libc.strlen(None)
+if rank == 0: {crash}; time.sleep(120)"""
+    with pytest.raises(RankDiedError, match="rank 0 was killed by SIGSEGV") as caught:
+        victim.execute(code)
+    assert said in str(caught.value)
+
+
 def test_uneven_but_correct_communication_is_not_failed(group4):
     group4.execute(
         PRELUDE

@@ -251,10 +251,21 @@ def _signal_name(death: Death) -> str | None:
 
 
 def crash_site(crash: str, labels: Mapping[str, str]) -> str:
-    """Where the main thread was, from faulthandler's dump."""
-    for block in crash.split("\n\n"):
-        frames = [(f, int(n), name) for f, n, name in re.findall(r'File "(.*)", line (\d+) in (.*)', block)]
-        if frames := stack_frames.within_call(frames[::-1]):
+    """Where the main thread was, from faulthandler's dump, and the thread that crashed if that is another."""
+    stacks = {
+        heading: [(f, int(n), name) for f, n, name in re.findall(r'File "(.*)", line (\d+) in (.*)', lines)]
+        for heading, lines in re.findall(r"(?m)^((?:Current t|T)hread .*)\n((?: .*\n)*)", crash)
+    }
+    crashed = next((stack for heading, stack in stacks.items() if heading.startswith("Current")), [])
+    for stack in stacks.values():
+        if frames := stack_frames.within_call(stack[::-1]):
             operation, place = stack_frames.blocking_call(frames), stack_frames.place(frames, labels)
-            return (f" in {operation}" if operation else "") + (f" ({place})" if place else "")
+            site = (f" in {operation}" if operation else "") + (f" ({place})" if place else "")
+            if stack is crashed:
+                return site
+            if not crashed:
+                return f"{site}. The signal came in another thread, which was running no Python code"
+            filename, line, function = crashed[0]
+            where = f"{labels.get(filename, filename)}, line {line}"
+            return f"{site}. The signal came in another thread, in {function} ({where})"
     return ""
