@@ -6,11 +6,12 @@ GPT2_NOTEBOOK = "07_finetune_gpt2.ipynb"
 GPT2 = "distilbert/distilgpt2"
 GPT2_FILES = ("config.json", "tokenizer.json", "model.safetensors")
 PATIENCE = """
-from nbkit.group import group
-from nbkit.group.controller import machine
-from nbkit.group.sync import sender
-machine.GRACE_S = machine.PAUSE_NOTE_S = machine.SNAPSHOT_PATIENCE_S = 60
-machine.STUCK_S = group.STUCK_S = sender._SLOW_CHECK_S = 60
+from unittest import mock
+mock.patch.multiple(
+    "nbkit.group.controller.machine", GRACE_S=60, PAUSE_NOTE_S=60, SNAPSHOT_PATIENCE_S=60, STUCK_S=60
+).start()
+mock.patch("nbkit.group.group.STUCK_S", 60).start()
+mock.patch("nbkit.group.sync.sender._SLOW_CHECK_S", 60).start()
 """
 """nbkit says so when a rank is slow, and sanitize.cfg cannot mask a whole output that is seldom there."""
 
