@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import threading
 
 import psutil
 import pytest
@@ -34,12 +35,37 @@ def test_the_group_is_repaired_and_trains_on(victim, kind, wrapper):
     victim.run(training.step, 0)
     victim.run(limit_memory, kind)
     try:
-        for ranks in ([1], [1], [0, 1]):
+        for ranks in ([1], [1], [0, 1], [1], [1]):
             with pytest.raises(RankError, match=r"(?s)(alloc|Memory|enforce fail a\n).*variables are intact"):
                 victim.run(leak_graphs, ranks)
         victim.execute("del kept")
         victim.run(training.step, 1)
         torch.testing.assert_close(victim.pull("model", rank=0).state_dict(), training.reference(2))
+    finally:
+        victim.restart()
+
+
+def address_space_taken_by_threads(count):
+    def allocate():
+        held = bytearray(4096)
+        all_there.wait()
+        return held
+
+    all_there, before = threading.Barrier(count), psutil.Process().memory_info().vms
+    threading.stack_size(1 << 20)
+    threads = [threading.Thread(target=allocate) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return psutil.Process().memory_info().vms - before
+
+
+def test_new_threads_do_not_use_up_a_limited_address_space(victim):
+    victim.restart()
+    try:
+        victim.execute("import resource; resource.setrlimit(resource.RLIMIT_AS, (1 << 40, -1))")
+        assert max(victim.run(address_space_taken_by_threads, 12)) < 64 << 20  # one of glibc's arenas
     finally:
         victim.restart()
 
